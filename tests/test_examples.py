@@ -1,9 +1,13 @@
 """Each example checks its own result, and ends with an error if that is wrong."""
 
+import gzip
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "reference/examples"
 
@@ -32,3 +36,58 @@ def test_serve():
     errors = [float(error) for error in re.findall(r"RMSE (\S+),", output)]
     assert len(errors) == 3 and max(errors) - min(errors) < 0.01
     assert "Both checkpoints serve the same predictions" in output
+
+
+@pytest.fixture
+def read_ratings(tmp_path):
+    def read(content):
+        (tmp_path / "ratings").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return runpy.run_path(str(EXAMPLES / "ratings.py"))["read"](tmp_path / "ratings")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "7::042::3.5::1000\n3::9::4::1001\n",
+        "7\t042\t3.5\r\n\r\n3\t9\t4\r\n".encode("utf-16"),
+        "\ufeffuserId,movieId,rating,timestamp\n7,042,3.5,1000\n3,9,4,1001\n",
+        "timestamp,rating,movieId,userId\n1000,3.5,042,7\n1001,4,9,3\n",
+        ",user_id,item_id,rating,rating_timestamp\n0,7,042,3.5,1000\n1,3,9,4,1001\n",
+        'Ratings of 2024;;\n;;\n"User-ID";"ISBN";"Book-Rating"\n7;"042";3,5\n3;9;4\n',
+        'u7,042,3.5,"a stray quote\nu3,9,4,fine\n',
+    ],
+)
+def test_ratings_as_people_save_them(read_ratings, content):
+    data = read_ratings(content)
+    assert data.users.tolist() == [1, 0]
+    assert data.item_ids[data.items].tolist() == ["042", "9"]
+    assert data.scores.tolist() == [3.5, 4]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        *((f"7,42,{score}\n3,9,4\n", "line 1: expected user") for score in ("NaN", "inf", "n/a", "")),
+        ("user,item,rating\n7,42,#N/A\n3,9,4\n", "line 2: expected user"),
+        ("7,42,3\n3,9,4\nTotal,,7\n", "line 3: expected user"),
+        ("7,42\n3,9,4\n", "line 1: expected user"),
+        ("a,b,c\n7,42,3\n", "line 1: the header .* name them user, item and rating"),
+        ("u7,i42,n/a\nu3,i9,4\n", "line 1: the header"),
+        ("7 42 3\n", "holds no lines .* separated by"),
+        ("", "holds no lines"),
+        (gzip.compress(b"7,42,3\n", mtime=0), "is not text"),
+        pytest.param("7" * 200_000, "line 1: field larger", id="long"),
+    ],
+)
+def test_ratings_that_are_refused(read_ratings, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_ratings(content)
+
+
+def test_the_demo_refuses_too_few_ratings(tmp_path):
+    (tmp_path / "few").write_text("7,42,3\n")
+    command = [sys.executable, EXAMPLES / "demo.py", "--ratings", tmp_path / "few"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "at least 5 users and 5 items" in result.stderr

@@ -15,6 +15,8 @@ import embzarr.cli
 
 STEPS, SAVE_AT = 200, 100
 TOLERANCE = 1e-4
+FEWEST_ROWS = 5
+"""With fewer, a rank may get an empty shard, which FBGEMM cannot train on CPU."""
 
 
 def main() -> None:
@@ -25,7 +27,9 @@ def main() -> None:
         data = ratings.read(options.ratings) if options.ratings else ratings.generate()
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    source = options.ratings or "generated data (pass --ratings FILE for real ratings)"
+    if min(data.users.max(), data.items.max()) + 1 < FEWEST_ROWS:
+        parser.error(f"{options.ratings} needs at least {FEWEST_ROWS} users and {FEWEST_ROWS} items")
+    source = options.ratings or "generated data (for real ratings: make demo RATINGS=FILE)"
     print(f"{len(data.scores):,} ratings of {len(data.item_ids):,} items, from {source}", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
