@@ -1,6 +1,5 @@
 """The `embzarr` command."""
 
-import argparse
 import importlib
 import os
 import pkgutil
@@ -10,6 +9,7 @@ from types import ModuleType
 
 import embzarr
 from embzarr.cli import commands
+from embzarr.cli.arguments import Parser
 from embzarr.cli.output import Exit, printable
 from embzarr.errors import CheckpointError, UnsupportedError, UsageError
 
@@ -24,7 +24,7 @@ def _command_modules(arguments: Sequence[str]) -> dict[str, ModuleType]:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     modules = _command_modules(arguments)
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="embzarr",
         description="Inspect, check and convert embzarr checkpoints.",
         epilog="Exit status: 0 fine, 1 invalid or different, 2 wrong usage, 3 unsupported.",

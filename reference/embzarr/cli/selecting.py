@@ -1,18 +1,21 @@
 """The arguments that `rows` and `export` share."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 import embzarr
+from embzarr.cli.arguments import CHECKPOINT, local_path
 from embzarr.cli.output import printable
 from embzarr.convert.selection.id_file import STANDARD_INPUT, read_id_file
 from embzarr.convert.selection.id_list import IdList
 from embzarr.convert.selection.rows import IdKind, Selection, check_id_kind, id_limit
+from embzarr.errors import UsageError
 
 
 def add_table_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("path", metavar="PATH", help=CHECKPOINT)
     parser.add_argument("table", metavar="TABLE", help="its key, or its short name")
 
 
@@ -28,10 +31,11 @@ def add_id_arguments(parser: argparse.ArgumentParser, without_ids: str) -> None:
     ids.required = False
     parser.add_argument(
         "--ids-file",
-        metavar="F",
+        metavar="FILE",
+        type=local_path,
         action="append",
         default=[],
-        help="ids as text, one-column CSV, JSON or .npy; - is standard input",
+        help="ids as text, one-column CSV, JSON or .npy; - is standard input; may be repeated",
     )
     parser.add_argument("--slot", metavar="NAME", help="read this optimizer slot instead of the weights")
     parser.add_argument(
@@ -51,9 +55,18 @@ def select(options: argparse.Namespace, files: Sequence[str]) -> Selection:
         if text == STANDARD_INPUT:
             read_id_file(text, ids)
         else:
-            ids.add_argument(text)
+            _add_argument(ids, text)
     for file in files:
         read_id_file(file, ids)
     for note in ids.notes:
         print(f"embzarr: {printable(note)}", file=sys.stderr)
     return Selection(table, ids if options.ids or files else None, options.slot, kind)
+
+
+def _add_argument(ids: IdList, text: str) -> None:
+    try:
+        ids.add_argument(text)
+    except UsageError:
+        if os.path.isfile(text):
+            raise UsageError(f"{text!r} is not an id; to read ids from it, put --ids-file first") from None
+        raise

@@ -5,6 +5,7 @@ import os
 import textwrap
 from pathlib import Path
 
+from embzarr.cli.arguments import local_path
 from embzarr.cli.output import Exit, print_json, print_table, printable
 from embzarr.conformance.cases import FEATURES
 from embzarr.conformance.export import export_cases
@@ -23,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         _add_role_arguments(
             actions.add_parser(role, help=f"test a {role} through its adapter", usage=usage), role
         )
-    actions.add_parser("cases", help="write the cases into a folder").add_argument("folder", metavar="DIR")
+    cases = actions.add_parser("cases", help="write the cases into a folder")
+    cases.add_argument("folder", metavar="DIR", type=local_path, help="a local folder, new or empty")
 
 
 def _add_role_arguments(parser: argparse.ArgumentParser, role: str) -> None:
@@ -59,7 +61,7 @@ def _add_role_arguments(parser: argparse.ArgumentParser, role: str) -> None:
         help="copies to run (%(default)s)",
     )
     add("--json", action="store_true", help="print the report as JSON")
-    add("--junit", metavar="FILE", help="also write the report as JUnit XML")
+    add("--junit", metavar="FILE", type=local_path, help="also write the report as JUnit XML")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import math
 
+from embzarr.cli.arguments import LOCATION
 from embzarr.cli.output import Exit, print_json, printable
 from embzarr.cli.progress import progress_bar
 from embzarr.convert.comparing.checkpoints import Finding, compare
@@ -11,8 +12,8 @@ from embzarr.format.documents import Json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A")
-    parser.add_argument("b", metavar="B")
+    parser.add_argument("a", metavar="A", help=f"one checkpoint: {LOCATION}")
+    parser.add_argument("b", metavar="B", help="the other")
     parser.add_argument("--weights-only", action="store_true", help="ignore optimizers")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 

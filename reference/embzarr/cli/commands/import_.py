@@ -4,6 +4,7 @@ import argparse
 import sys
 from dataclasses import fields
 
+from embzarr.cli.arguments import DESTINATION, add_compression, compression
 from embzarr.cli.output import Exit, print_table, printable
 from embzarr.cli.progress import progress_bar
 from embzarr.convert.importing import ImportOptions, import_checkpoint
@@ -12,8 +13,8 @@ from embzarr.format.optimizer import KINDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC")
-    parser.add_argument("destination", metavar="DST")
+    parser.add_argument("source", metavar="SRC", help="a folder, file or URL")
+    parser.add_argument("destination", metavar="DST", help=DESTINATION)
     supplied = parser.add_argument_group("what the source did not record, for tables only")
     supplied.add_argument("--optimizer", metavar="KIND", help=", ".join(KINDS))
     supplied.add_argument("--lr", type=float, metavar="X", help="the learning rate")
@@ -37,10 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="leave out a dotted path of the source, such as ema or 'model.*.cache'; may be repeated",
     )
-    parser.add_argument("--compression", metavar="CODEC", help="zstd or blosc")
+    add_compression(parser, default="none")
 
 
 def run(options: argparse.Namespace) -> int:
+    options.compression = compression(options)
     chosen = ImportOptions(**{field.name: getattr(options, field.name) for field in fields(ImportOptions)})
     with progress_bar("importing") as progress:
         report = import_checkpoint(options.source, options.destination, chosen, progress)

@@ -5,12 +5,13 @@ import json
 from collections import Counter
 
 from embzarr.checkpoint.summary import summarize
+from embzarr.cli.arguments import CHECKPOINT
 from embzarr.cli.output import Exit, byte_size, print_json, print_table, printable
 from embzarr.format.documents import Json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("path", metavar="PATH", help=CHECKPOINT)
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
 
 

@@ -2,15 +2,16 @@
 
 import argparse
 
+from embzarr.cli.arguments import CHECKPOINT, DESTINATION
 from embzarr.cli.output import Exit, byte_size, print_table
 from embzarr.cli.progress import progress_bar
 from embzarr.convert.quantizing import quantize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC")
-    parser.add_argument("destination", metavar="DST")
-    parser.add_argument("--bits", type=int, choices=[8, 4, 2], required=True)
+    parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
+    parser.add_argument("destination", metavar="DST", help=DESTINATION)
+    parser.add_argument("--bits", type=int, choices=[8, 4, 2], required=True, help="per value")
 
 
 def run(options: argparse.Namespace) -> int:

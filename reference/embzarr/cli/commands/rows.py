@@ -11,9 +11,10 @@ from embzarr.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] PATH TABLE [ID ...]"
     add_table_arguments(parser)
     add_id_arguments(parser, without_ids="they are read from standard input")
-    parser.add_argument("--format", choices=list(FORMATS), default="table")
+    parser.add_argument("--format", choices=list(FORMATS), default="table", help="default: %(default)s")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -4,6 +4,7 @@ import argparse
 from collections import Counter
 
 import embzarr
+from embzarr.cli.arguments import CHECKPOINT
 from embzarr.cli.output import Exit, print_json, print_table, printable
 from embzarr.cli.progress import progress_bar
 from embzarr.convert.statistics import wording
@@ -15,7 +16,7 @@ _LISTED_ROWS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("path", metavar="PATH", help=CHECKPOINT)
     parser.add_argument("--html", metavar="OUT", help="also write a self-contained page with plots")
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
 

@@ -3,13 +3,14 @@
 import argparse
 
 from embzarr.checkpoint.verification import verify_path
+from embzarr.cli.arguments import CHECKPOINT
 from embzarr.cli.output import Exit, print_json, printable
 from embzarr.cli.progress import progress_bar
 from embzarr.parallel import Meter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("path", metavar="PATH", help=CHECKPOINT)
     parser.add_argument("--quick", action="store_true", help="check only manifests and file sizes")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 

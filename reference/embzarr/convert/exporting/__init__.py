@@ -1,7 +1,8 @@
 """Stream a table, a slot or chosen rows into one file that other tools read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 from embzarr.convert.exporting.npy import write_npy
 from embzarr.convert.exporting.output_file import replacing
@@ -15,11 +16,17 @@ from embzarr.parallel import Meter, Progress
 WRITERS = {".npy": write_npy, ".parquet": write_parquet, ".safetensors": write_safetensors}
 
 
-def export(selection: Selection, path: str, progress: Progress | None = None) -> None:
+def writer_for(path: str) -> Callable[[BinaryIO, Selection, Iterator[Batch]], None]:
     """The suffix of `path` chooses the format."""
     write = WRITERS.get(os.path.splitext(path)[1].lower())
     if not write:
-        raise UsageError(f"cannot tell a format from {path!r}; end it in one of {', '.join(WRITERS)}")
+        suffixes = ", ".join(WRITERS)
+        raise UsageError(f"cannot tell a format from the output name {path!r}; end it in one of {suffixes}")
+    return write
+
+
+def export(selection: Selection, path: str, progress: Progress | None = None) -> None:
+    write = writer_for(path)
     with replacing(path, selection.table._tree.store.location) as file:
         write(file, selection, _metered(selection, progress))
 

@@ -32,7 +32,7 @@ def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
 
 
 def _target(path: str, checkpoint: str) -> Path:
-    if "://" in path or "\0" in path:
+    if not path or "://" in path or "\0" in path:
         raise UsageError(f"cannot write to {path!r}: give the path of a local file")
     target = Path(os.path.realpath(os.path.expanduser(path)))
     if not os.path.isdir(target.parent):

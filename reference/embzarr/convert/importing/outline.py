@@ -85,7 +85,7 @@ def _not_skipped(paths: list[Path], options: ImportOptions, report: ImportReport
     for pattern in options.skip:
         skipped = dict.fromkeys(path for path in paths if _matches(dotted(path), pattern))
         if not skipped:
-            raise UsageError(f"--skip {pattern!r} matches nothing more in {listed(list(map(dotted, paths)))}")
+            raise UsageError(f"--skip {pattern!r} matches none of {listed(list(map(dotted, paths)))}")
         for path in skipped:
             report.notes.add(dotted(path), "left out by --skip")
         paths = [path for path in paths if path not in skipped]
@@ -103,7 +103,7 @@ def _find_tables(contents: Contents, paths: list[Path], options: ImportOptions) 
         stateless = {p for p in paths if p[-2:-1] == (STATE,) and not is_tensor(load_leaf(contents, p))}
         named = [(str(path[-1]), name) for name, path in by_name.items() if path not in stateless]
         short = dict.fromkeys([*named, *((short_name(last), name) for last, name in named)])
-        catalog = Catalog("tensor in the source", by_name, by_name.__getitem__, short_names=short)
+        catalog = Catalog("source tensor", by_name, by_name.__getitem__, short_names=short)
         return list(dict.fromkeys(catalog[name] for name in options.tables))
     if len(paths) == 1 and (contents.tool == NPY or not keys.is_table_key(paths[0][-1])):
         return paths

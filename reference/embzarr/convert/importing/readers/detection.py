@@ -8,6 +8,7 @@ from embzarr.convert.importing.readers.files import Files, damaged
 from embzarr.convert.importing.readers.torch_archive import ZIP_MAGIC
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.storage import Location, open_store
+from embzarr.storage.local import LocalStore
 
 _EXPECTED = "a DCP or torchsnapshot folder, a .npy file or a safetensors file"
 
@@ -27,9 +28,11 @@ def read_source(location: Location) -> Contents:
     _explain_folder(folder, path)
     if name and (files := _beside(parent)).has(name):
         return _read_file(files, name)
-    reason = (
-        store.why_no_checkpoint() or f"has neither {dcp.INDEX} nor {snapshot.INDEX}, which are hidden files"
-    )
+    reason = f"has neither {dcp.INDEX} nor {snapshot.INDEX}, which are hidden files"
+    if isinstance(store, LocalStore):
+        reason = store.why_no_checkpoint() or reason
+    else:  # an object store has no folders to look for
+        reason = f"does not exist, or is a folder that {reason}"
     raise InvalidCheckpointError(f"{path} {reason}; expected {_EXPECTED}")
 
 

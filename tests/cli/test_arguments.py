@@ -1,0 +1,40 @@
+"""What a mistyped command line is told."""
+
+import numpy as np
+import pytest
+
+import embzarr
+
+
+@pytest.fixture(autouse=True)
+def saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    embzarr.write("c", {"t": np.ones((10, 2), np.float32)})
+    np.save("t.npy", np.ones((10, 2), np.float32))
+    (tmp_path / "ids.txt").write_text("5\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "phrases"),
+    [
+        ("--vers", ["usage: embzarr [-h]"]),
+        ("verify c --qu", ["usage: embzarr verify", "unrecognized arguments: --qu"]),
+        ("conformance reader --valid -- true", ["usage: embzarr conformance reader", "arguments: --valid"]),
+        ("rows c t 5 --form csv", ["usage: embzarr rows [options] PATH TABLE [ID ...]", "arguments: --form"]),
+        ("rows c t ids.txt", ["'ids.txt' is not an id", "--ids-file"]),
+        ("export c t 0:5 out.npy", ["the output name '0:5'"]),
+        ("stats c --html=", ["cannot write to '': give the path of a local file"]),
+        ("import t.npy new --table u", ["no source tensor 'u'; there are: 't'"]),
+        ("import t.npy new --skip u", ["--skip 'u' matches none of 't'"]),
+    ],
+)
+def test_wrong_usage_names_the_cause(cli, command, phrases):
+    status, out, err = cli(*command.split())
+    assert (status, out) == (2, "")
+    assert [phrase for phrase in phrases if phrase not in err] == []
+
+
+@pytest.mark.parametrize("command", ["import t.npy new", "archive c new"])
+def test_compression_none(cli, command, tmp_path):
+    assert cli(*command.split(), "--compression", "none").status == 0
+    assert np.ones(20, np.float32).tobytes() in (tmp_path / "new/tables/t/weight/c.0.0").read_bytes()
