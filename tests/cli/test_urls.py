@@ -1,0 +1,88 @@
+"""Every path of every command, as a URL: it works, or is refused."""
+
+import json
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import safetensors.numpy
+import torch
+from numpy.testing import assert_array_equal
+
+import embzarr
+from tests.convert.importing.sources import TOOLS, USER, save_with
+
+VALUES = np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def url(s3):
+    with embzarr.Writer(f"{s3.url}/c") as writer:
+        writer.add_table("t", VALUES, optimizer=embzarr.OptimizerState("adagrad", {"sum": VALUES**2}))
+    return f"{s3.url}/c"
+
+
+@pytest.mark.parametrize("source", [*TOOLS, "user.npy", "model.safetensors"])
+def test_import(cli, s3, source, tmp_path):
+    if source in TOOLS:
+        save_with(source, {"net": {USER: torch.from_numpy(VALUES)}}, tmp_path / source)
+    np.save("user.npy", VALUES)
+    safetensors.numpy.save_file({USER: VALUES}, "model.safetensors")
+    for file in filter(lambda file: file.is_file(), tmp_path.rglob("*")):
+        s3.put(str(file.relative_to(tmp_path)), file.read_bytes())
+    remote = f"{s3.url}/{source}"
+    for old, new in (remote, "new"), (source, f"{s3.url}/up"), (remote, f"{s3.url}/across"):
+        assert cli("import", old, new).status == 0
+        assert_array_equal(embzarr.open(new).tables["user"].weight, VALUES)
+
+
+@pytest.mark.parametrize("name", ["absent", "absent.npy"])
+def test_import_of_nothing(cli, s3, name):
+    status, _, err = cli("import", f"{s3.url}/{name}", f"{s3.url}/new")
+    assert status == 1 and f"{name} does not exist" in err
+    assert s3.names() == []
+
+
+def test_rows_export_and_stats(cli, url, tmp_path):
+    printed = json.loads(cli("rows", url, "t", 17, "4:6", "--slot", "sum", "--format", "json").out)
+    assert printed == {"ids": [17, 4, 5], "rows": (VALUES[[17, 4, 5]] ** 2).tolist()}
+    for suffix in "npy", "parquet", "safetensors":
+        assert cli("export", url, "t", f"t.{suffix}").status == 0
+    assert_array_equal(np.load("t.npy"), VALUES)
+    assert pyarrow.parquet.read_table("t.parquet")["weight"].to_pylist() == VALUES.tolist()
+    assert_array_equal(safetensors.numpy.load_file("t.safetensors")["weight"], VALUES)
+    status, out, _ = cli("stats", url, "--html", "report.html")
+    verdict = "No NaN or infinite values in 1 table."
+    assert status == 0 and verdict in out and verdict in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("command", ["archive", "quantize --bits 8"])
+def test_copies_between_a_bucket_and_a_folder(cli, url, command):
+    assert cli("archive", url, "local").status == 0
+    assert cli("diff", url, "local").status == 0
+    assert cli(*command.split(), url, "down").status == 0
+    assert cli(*command.split(), "local", f"{url}-up").status == 0
+    assert cli("diff", "down", f"{url}-up").out == "same: 1 entries compared\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "export {url} t {url}-t.npy",
+        "stats {url} --html {url}-report.html",
+        "rows {url} t --ids-file {url}-ids.txt",
+        "export {url} t t.npy --ids-file {url}-ids.txt",
+        "conformance cases {url}-cases",
+        "conformance reader --junit {url}-report.xml -- true",
+    ],
+)
+def test_other_files_are_local(cli, s3, url, command, tmp_path):
+    before = s3.names()
+    status, out, err = cli(*command.format(url=url).split())
+    assert (status, out) == (2, "") and "local" in err.splitlines()[-1]
+    assert s3.names() == before and list(tmp_path.iterdir()) == []
