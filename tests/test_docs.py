@@ -1,19 +1,49 @@
-"""Run the examples in the manual, and follow its links."""
+"""Run the examples in the manual, follow its links, and hold it to the public names and flags."""
 
+import argparse
+import inspect
+import json
 import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
+import torch
 
 import embzarr
-from embzarr.cli import main
+import embzarr.torchrec
+from embzarr.checkpoint.builder import Builder
+from embzarr.cli import _command_modules, main
+from embzarr.conformance.reference.serving import answer
+from embzarr.format.root import Run
+from embzarr.format.row_space import IdMap
 from embzarr.torchrec import save
+from tests.convert.importing.sources import USER, save_with
+from tests.convert.selection.tables import FREE, add
 from tests.support.models import Job, Table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ALL_PAGES = [*PAGES, *sorted(ROOT.glob("conformance/*.md"))]
 RUNNABLE = [page for page in PAGES if re.search("```(python|console)", page.read_text())]
+MANUAL = "".join(page.read_text() for page in ALL_PAGES)
+VALUES = np.ones((2, 4), np.float32)
+
+
+def blocks(page, languages):
+    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def write_other_inputs():
+    optimizer = {"state": {USER: {"sum": torch.ones(2, 4)}}}
+    save_with("dcp", {"model": {USER: torch.ones(2, 4)}, "optimizer": optimizer}, "old/step-100")
+    np.save("items.npy", VALUES)
+    safetensors.numpy.save_file({"wte.weight": VALUES}, "model.safetensors")
+    id_map = IdMap("hashed", (0, 2), FREE, {"raw_ids": "int64"}, {"hashes_input": False})
+    with Builder("search", Run.checked(None, None)) as builder:
+        add(builder, "query", VALUES, more={"id_map/raw_ids": np.array([-7, 8812734401])}, id_map=id_map)
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
@@ -21,20 +51,82 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = Job([Table("user", rows=1000, dim=64), Table("item", rows=500, dim=64)], "adagrad", sharded=False)
     save("step-100", job.train([0]).model, job.optimizer, step=100)
+    write_other_inputs()
     names = {"model": job.model, "optimizer": job.optimizer, "train_step": lambda: job.train([1])}
     # The adapter in the writer's guide serves requests from standard input.
     names["my_write"] = embzarr.write
     monkeypatch.setattr("sys.stdin", ['{"op": "hello"}', '{"op": "write", "path": "c", "checkpoint": {}}'])
-    for language, code in re.findall(
-        r"^```(python|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    ):
+    for language, code in blocks(page, "python|console"):
         if language == "python":
             exec(code, names)
         for command in re.findall(r"^\$ embzarr (.*)", code, re.MULTILINE):
-            assert main(shlex.split(command)) == 0, command
+            assert main(shlex.split(command, comments=True)) == 0, command
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("conformance/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("StepLR", {"step_size": 2}), ("LinearLR", {}), ("LambdaLR", {"lr_lambda": lambda step: 0.5**step})],
+)
+def test_a_scheduler_resumes_as_the_manual_says(kind, options, path):
+    def start():
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        return model, optimizer, getattr(torch.optim.lr_scheduler, kind)(optimizer, **options)
+
+    def rates(steps):
+        for _ in range(steps):
+            yield optimizer.param_groups[0]["lr"]
+            optimizer.step()
+            scheduler.step()
+
+    model, optimizer, scheduler = start()
+    list(rates(2))
+    save(path, model, optimizer, metadata={"scheduler": scheduler.state_dict()})
+    uninterrupted = list(rates(4))
+    model, optimizer, scheduler = start()
+    scheduler.load_state_dict(embzarr.torchrec.load(path, model, optimizer).metadata["scheduler"])
+    assert list(rates(4)) == uninterrupted
+
+
+def test_the_protocols_example_is_a_checkpoint(path):
+    example = json.loads(blocks(ROOT / "conformance/PROTOCOL.md", "json")[-1][1])
+    assert answer({"op": "write", "path": str(path), "checkpoint": example}) == {"status": "ok"}
+    table = embzarr.open(path).tables["user"]
+    assert (table.weight[:].tolist(), table.optimizer.state["sum"][:].tolist()) == ([[1, 2]], [[3]])
+
+
+def flags(parser):
+    for action in parser._actions:
+        yield from action.option_strings
+        for subparser in action.choices.values() if isinstance(action.choices, dict) else ():
+            yield from flags(subparser)
+
+
+@pytest.mark.parametrize("command", _command_modules([]))
+def test_every_flag_is_in_the_manual(command):
+    parser = argparse.ArgumentParser(add_help=False)
+    _command_modules([command])[command].add_arguments(parser)
+    assert set(flags(parser)) - {"-h", "--help"} <= set(re.findall(r"--[a-z-]+", MANUAL))
+
+
+@pytest.mark.parametrize("module", [embzarr, embzarr.torchrec], ids=lambda module: module.__name__)
+def test_every_public_name_and_option_is_in_the_manual(module):
+    names = set(module.__all__)
+    for value in (getattr(module, name) for name in module.__all__):
+        methods = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
+        public = {name: method for name, method in methods if name == "__init__" or name[0] != "_"}
+        names |= public.keys() - {"__init__"}
+        for function in filter(inspect.isfunction, [value, *public.values()]):
+            parameters = inspect.signature(function).parameters.values()
+            names |= {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.DOTALL))
+    assert names - set(re.findall(r"\w+", code)) == set()
+
+
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)", page.read_text()):
+        assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
