@@ -58,7 +58,8 @@ def read(path: Path) -> Ratings:
             raise ValueError(f"{place}: expected user, item and rating, found {str(fields)[:200]}")
         rows.append((user, item, float(score.replace(",", "."))))
     if not rows:
-        raise ValueError(f"{path} holds no lines of user, item and rating, separated by :: , ; or a tab")
+        separators = "'::', a tab, a semicolon or a comma"
+        raise ValueError(f"{path} holds no lines of user, item and rating, separated by {separators}")
     user_ids, item_ids, scores = zip(*rows, strict=True)
     known_items, items = np.unique(item_ids, return_inverse=True)
     return Ratings(
