@@ -51,7 +51,7 @@ def check_reads(data, reader, values):
     starts = [data.draw(st.integers(0, length)) for length in values.shape]
     sizes = [data.draw(st.integers(0, n - start)) for n, start in zip(values.shape, starts, strict=True)]
     box, whole = Box(tuple(starts), tuple(sizes)), Box.whole(values.shape)
-    rows = np.array(sorted(data.draw(st.sets(st.integers(0, len(values) - 1)))), np.int64)
+    rows = np.array(data.draw(st.lists(st.integers(0, len(values) - 1))), np.int64)
     reader._batch_chunks = data.draw(st.sampled_from([1, 2, 100]))
     with mock.patch.object(syscalls, "VECTORED", data.draw(st.booleans())):
         assert_bits_equal(reader.read(whole), values)

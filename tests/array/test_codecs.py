@@ -4,7 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embzarr.array import codecs
-from embzarr.array.joined_crc import MOST_CHUNKS, joined_crc
+from embzarr.array.frames import Frames
+from embzarr.format.array_manifest import ArrayManifest
+from embzarr.format.entries import ArraySpec
+from embzarr.format.grid import Grid
 
 
 def test_the_crc_is_rfc_3720s():
@@ -34,7 +37,13 @@ def test_a_chunk_must_decompress_to_exactly_its_size(name, encode, size):
             codecs.decompress_into({"name": name}, payload, memoryview(bytearray(length)))
 
 
-@given(st.integers(1, MOST_CHUNKS), st.integers(1, 300), st.randoms(use_true_random=True))
-def test_the_joined_crc_is_that_of_the_joined_bytes(count, size, random):
-    data = memoryview(random.randbytes(count * size))
-    assert joined_crc(codecs.crcs_of(codecs.split(data, size)), size) == codecs.crc32c(data)
+@given(st.integers(1, 200), st.integers(1, 300), st.randoms(use_true_random=True))
+def test_one_crc_tells_whether_every_frame_is_intact(count, size, random):
+    grid = Grid((size,), (size,), (size,))
+    frames = Frames(ArrayManifest(ArraySpec((size,), "uint8"), grid, []), 200)
+    for frame in frames.each(count):
+        frame[:-4] = random.randbytes(size)
+        frame[-4:] = codecs.crc32c(frame[:-4]).to_bytes(4, "little")
+    assert frames.are_intact(count)
+    frames.data[random.randrange(count * (size + 4))] ^= random.randrange(1, 256)
+    assert not frames.are_intact(count)

@@ -6,10 +6,12 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from embzarr.array import chunk_map, codecs, reader
+from embzarr.array.frames import Frames
 from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint import tree
 from embzarr.conformance.cases import FEATURES
@@ -59,20 +61,19 @@ def changing(member, change, side):
 
 
 def skips_chunk_crcs():
-    codecs.crcs_of = lambda chunks: Anything()
+    Frames.are_intact = lambda frames, count: True
 
 
 def skips_index_crcs():
-    codecs.crcs_of = lambda chunks, crc=codecs.crc32c: np.array([crc(c) for c in chunks], "<u4")
-    codecs.crc32c = lambda data: Anything()
+    chunk_map.codecs = SimpleNamespace(**vars(codecs) | {"crc32c": lambda data: Anything()})
     chunk_map._MOST_CACHED_SLOTS = 0  # or the index would be compared with the usual one
 
 
 def skips_chunk_crcs_in_row_reads():
-    real = codecs.crcs_of
+    real = Frames.are_intact
 
     def respond(request):
-        codecs.crcs_of = (lambda chunks: Anything()) if request["op"] == "rows" else real
+        Frames.are_intact = (lambda frames, count: True) if request["op"] == "rows" else real
         return answer(request)
 
     return respond

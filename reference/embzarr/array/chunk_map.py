@@ -23,14 +23,15 @@ class ChunkMap(NamedTuple):
     """A file's in-bounds chunks in grid order."""
 
     box: Box
-    chunks_per_axis: Shape
+    across: int
+    """The number of its columns of chunks."""
     chunk_height: int
     offsets: NDArray
     lengths: NDArray
     crcs: NDArray
 
     def fault(self, rule: Rule, chunk: int, problem: str) -> InvalidCheckpointError:
-        start = self.box.offsets[0] + int(chunk) // math.prod(self.chunks_per_axis[1:]) * self.chunk_height
+        start = self.box.offsets[0] + int(chunk) // self.across * self.chunk_height
         rows = start, min(start + self.chunk_height, self.box.ends[0])
         return InvalidCheckpointError(f"chunk {chunk} {problem}", rule=rule, rows=rows)
 
@@ -59,13 +60,15 @@ def _usual_index(length: int, chunks: int, slots: int) -> tuple[bytes, NDArray, 
 def read_map(source: Source, manifest: ArrayManifest, file: int) -> ChunkMap:
     grid, record = manifest.grid, manifest.files[file]
     box = grid.file_box(file)
-    per_axis = tuple(map(ceil_div, box.sizes, grid.chunk_shape))
-    chunks, slots = math.prod(per_axis), math.prod(grid.slots_per_axis)
+    if is_one_column := grid.file_shape[1:] == grid.chunk_shape[1:]:
+        chunks, slots = ceil_div(box.sizes[0], grid.chunk_shape[0]), grid.file_shape[0] // grid.chunk_shape[0]
+    else:
+        chunks, slots = math.prod(map(ceil_div, box.sizes, grid.chunk_shape)), math.prod(grid.slots_per_axis)
     table_bytes = CRC_BYTES * chunks * manifest.crc_table
     tail_bytes = table_bytes + 16 * slots + CRC_BYTES
     data_end = record.size - tail_bytes
     try:
-        tail = bytes(source.read(data_end, tail_bytes)) if data_end >= 0 else None
+        tail = source.read(data_end, tail_bytes) if data_end >= 0 else None
     finally:
         check_size(source.size, record.size)  # after the read, which tells an object store's size for free
     if tail is None:
@@ -74,28 +77,28 @@ def read_map(source: Source, manifest: ArrayManifest, file: int) -> ChunkMap:
     crcs = np.frombuffer(tail[:table_bytes], CRC_TYPE)
     length = manifest.chunk_bytes + CRC_BYTES
     # Nearly every index is the one that we would write, and then one comparison checks all of it.
-    is_plain = not manifest.compressor and slots == grid.slots_per_axis[0] <= _MOST_CACHED_SLOTS
+    is_plain = not manifest.compressor and is_one_column and slots <= _MOST_CACHED_SLOTS
     usual = _usual_index(length, chunks, slots) if is_plain and chunks * length <= data_end else None
     if usual and tail.endswith(usual[0]):
-        found = ChunkMap(box, per_axis, grid.chunk_shape[0], usual[1], usual[2], crcs)
+        found = ChunkMap(box, 1, grid.chunk_shape[0], usual[1], usual[2], crcs)
     else:
-        unread = ChunkMap(box, per_axis, grid.chunk_shape[0], crcs, crcs, crcs)
-        found = _with_index(unread, tail[table_bytes:], data_end, manifest)
+        per_axis = tuple(map(ceil_div, box.sizes, grid.chunk_shape))
+        unread = ChunkMap(box, chunks // per_axis[0], grid.chunk_shape[0], crcs, crcs, crcs)
+        found = _with_index(unread, per_axis, tail[table_bytes:], data_end, manifest)
 
     if not table_bytes:
         found = found._replace(crcs=np.empty(chunks, CRC_TYPE))
         targets = codecs.split(codecs.byte_view(found.crcs), CRC_BYTES)
-        ends = (found.offsets + found.lengths).tolist()
-        source.read_into(
-            [(end - CRC_BYTES, CRC_BYTES, [crc]) for end, crc in zip(ends, targets, strict=True)]
-        )
+        source.read_each((found.offsets + found.lengths - CRC_BYTES).tolist(), targets)
     if codecs.file_digest(found.crcs) != record.digest:
         message = "the file is not the one that was saved here: damaged, swapped or from another save"
         raise InvalidCheckpointError(message, rule=Rule.FILE_DIGEST)
     return found
 
 
-def _with_index(chunk_map: ChunkMap, data: bytes, data_end: int, manifest: ArrayManifest) -> ChunkMap:
+def _with_index(
+    chunk_map: ChunkMap, per_axis: Shape, data: bytes, data_end: int, manifest: ArrayManifest
+) -> ChunkMap:
     def refuse(wrong: NDArray, rule: Rule, problem: str) -> None:
         if wrong.any():
             raise chunk_map.fault(rule, int(wrong.argmax()), problem)
@@ -103,7 +106,7 @@ def _with_index(chunk_map: ChunkMap, data: bytes, data_end: int, manifest: Array
     if codecs.crc32c(data[:-CRC_BYTES]) != int.from_bytes(data[-CRC_BYTES:], "little"):
         raise InvalidCheckpointError("the index does not match its CRC", rule=Rule.INDEX_CRC)
     index = np.frombuffer(data[:-CRC_BYTES], "<u8").reshape(*manifest.grid.slots_per_axis, 2)
-    offsets, lengths = index[tuple(map(slice, chunk_map.chunks_per_axis))].reshape(-1, 2).T
+    offsets, lengths = index[tuple(map(slice, per_axis))].reshape(-1, 2).T
     refuse((offsets == ABSENT) & (lengths == ABSENT), Rule.CHUNK_PRESENT, "is absent")
     refuse(np.maximum(offsets, lengths) > data_end, Rule.CHUNK_RANGE, "lies outside the file's data")
     offsets, lengths = offsets.astype(np.int64), lengths.astype(np.int64)

@@ -1,20 +1,22 @@
 """Read checked chunks from one chunk file."""
 
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from embzarr.array import codecs
 from embzarr.array.chunk_map import ChunkMap
 from embzarr.array.codecs import CRC_BYTES, CRC_TYPE
-from embzarr.array.joined_crc import MOST_CHUNKS, joined_crc
+from embzarr.array.frames import Frames
 from embzarr.format.array_manifest import ArrayManifest
+from embzarr.format.documents import Json
 from embzarr.format.dtypes import NDArray
 from embzarr.format.rules import Rule
-from embzarr.storage.base import Source, Span
+from embzarr.storage.base import Source
 
-_FEWEST_JOINED = 32
+Chunks = slice | NDArray
+"""Numbers of a file's chunks."""
 
 
 class FileReader(NamedTuple):
@@ -22,57 +24,53 @@ class FileReader(NamedTuple):
     manifest: ArrayManifest
     chunk_map: ChunkMap
 
-    def fetch(self, chunks: NDArray, out: memoryview) -> None:
-        """Fill `out` with the decoded chunks, one after another."""
-        chunk_map, compressor, chunk_bytes = (
-            self.chunk_map,
-            self.manifest.compressor,
-            self.manifest.chunk_bytes,
-        )
-        offsets, lengths = chunk_map.offsets[chunks].tolist(), chunk_map.lengths[chunks].tolist()
-        targets = codecs.split(out, chunk_bytes)
-        payloads = [memoryview(bytearray(n - CRC_BYTES)) for n in lengths] if compressor else targets
-        stored = bytearray(CRC_BYTES * len(chunks))
-        self.source.read_into(_spans(offsets, lengths, payloads, codecs.split(memoryview(stored), CRC_BYTES)))
-
-        expected = chunk_map.crcs[chunks]
-        if not compressor and _FEWEST_JOINED <= len(chunks) <= MOST_CHUNKS:
-            intact = codecs.crc32c(out) == joined_crc(expected, chunk_bytes)
+    def read(self, chunks: Chunks, frames: Frames) -> NDArray:
+        """The decoded chunks, as a view of `frames`."""
+        offsets = self.chunk_map.offsets[chunks].tolist()
+        count = len(offsets)
+        if self.manifest.compressor:
+            self._decompress(chunks, offsets, self.manifest.compressor, frames)
+            return frames.chunks[:count]
+        if _is_run(offsets, frames.frame_bytes):
+            self.source.read_into(offsets[0], frames.data[: count * frames.frame_bytes])
         else:
-            intact = codecs.crcs_of(payloads).tobytes() == stored
-        if not intact or stored != expected.tobytes():
-            own = np.frombuffer(stored, CRC_TYPE)
-            if (wrong := codecs.crcs_of(payloads) != own).any():
-                raise chunk_map.fault(Rule.CHUNK_CRC, chunks[wrong.argmax()], "does not match its CRC")
-            raise chunk_map.fault(
-                Rule.CRC_TABLE, chunks[(own != expected).argmax()], "is not the one that was saved here"
-            )
-        if compressor:
-            for chunk, payload, target in zip(chunks, payloads, targets, strict=True):
-                try:
-                    codecs.decompress_into(compressor, payload, target)
-                except ValueError as error:
-                    raise chunk_map.fault(
-                        Rule.CHUNK_SIZE, chunk, f"cannot be decompressed: {error}"
-                    ) from None
+            self.source.read_each(offsets, frames.each(count))
+        stored = frames.crcs[:count].tobytes()
+        if not frames.are_intact(count) or stored != self.chunk_map.crcs[chunks].tobytes():
+            self._refuse(chunks, [frame[:-CRC_BYTES] for frame in frames.each(count)], stored)
+        return frames.chunks[:count]
+
+    def _decompress(self, chunks: Chunks, offsets: list[int], compressor: Json, frames: Frames) -> None:
+        lengths = self.chunk_map.lengths[chunks].tolist()
+        data, starts = memoryview(bytearray(sum(lengths))), list(accumulate(lengths[:-1], initial=0))
+        packed = [data[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+        if offsets == [offsets[0] + start for start in starts]:
+            self.source.read_into(offsets[0], data)
+        else:
+            self.source.read_each(offsets, packed)
+        payloads, stored = [p[:-CRC_BYTES] for p in packed], b"".join(p[-CRC_BYTES:] for p in packed)
+        if not codecs.crcs_of(payloads).tobytes() == stored == self.chunk_map.crcs[chunks].tobytes():
+            self._refuse(chunks, payloads, stored)
+        for place, (payload, frame) in enumerate(zip(payloads, frames.each(len(payloads)), strict=True)):
+            try:
+                codecs.decompress_into(compressor, payload, frame[:-CRC_BYTES])
+            except ValueError as error:
+                self._fault(Rule.CHUNK_SIZE, chunks, place, f"cannot be decompressed: {error}")
+
+    def _refuse(self, chunks: Chunks, payloads: list[memoryview], stored: bytes) -> NoReturn:
+        """Find the chunk that made a batch fail."""
+        own = np.frombuffer(stored, CRC_TYPE)
+        if (wrong := codecs.crcs_of(payloads) != own).any():
+            self._fault(Rule.CHUNK_CRC, chunks, int(wrong.argmax()), "does not match its CRC")
+        place = int((own != self.chunk_map.crcs[chunks]).argmax())
+        self._fault(Rule.CRC_TABLE, chunks, place, "is not the one that was saved here")
+
+    def _fault(self, rule: Rule, chunks: Chunks, place: int, problem: str) -> NoReturn:
+        raise self.chunk_map.fault(
+            rule, np.arange(len(self.chunk_map.crcs))[chunks][place], problem
+        ) from None
 
 
-def _spans(
-    offsets: list[int], lengths: list[int], payloads: list[memoryview], crcs: list[memoryview]
-) -> list[Span]:
-    """One span per run of chunks that follow one another in the file."""
-    if len(offsets) > _FEWEST_JOINED and list(accumulate(lengths[:-1], initial=offsets[0])) == offsets:
-        interleaved = payloads * 2
-        interleaved[::2], interleaved[1::2] = payloads, crcs
-        return [(offsets[0], sum(lengths), interleaved)]
-    spans: list[Span] = []
-    start = end = offsets[0]
-    buffers: list[memoryview] = []
-    for offset, length, payload, crc in zip(offsets, lengths, payloads, crcs, strict=True):
-        if offset != end:
-            spans.append((start, end - start, buffers))
-            start, buffers = offset, []
-        buffers += (payload, crc)
-        end = offset + length
-    spans.append((start, end - start, buffers))
-    return spans
+def _is_run(offsets: list[int], length: int) -> bool:
+    end = offsets[0] + len(offsets) * length
+    return offsets[-1] + length == end and offsets == list(range(offsets[0], end, length))

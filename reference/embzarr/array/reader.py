@@ -1,33 +1,31 @@
 """Read boxes and rows of one stored array. Values come in their stored type."""
 
 import hashlib
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from embzarr.array import codecs
 from embzarr.array.chunk_map import ChunkMap, check_size, read_map
+from embzarr.array.columns import Column, Columns, columns_of
 from embzarr.array.file_reader import FileReader
 from embzarr.array.file_writer import BATCH_BYTES
+from embzarr.array.frames import Frames
+from embzarr.array.picks import Batch, Picks, copy_picks
+from embzarr.array.runs import copy_rows
 from embzarr.errors import CheckpointError, InvalidCheckpointError
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import ArrayManifest, file_name
-from embzarr.format.boxes import Box, Shape, ceil_div
+from embzarr.format.boxes import Box
 from embzarr.format.dtypes import NDArray
-from embzarr.format.grid import cells_touching, flat_index
 from embzarr.format.rules import Rule
-from embzarr.format.tiling import run_starts
 from embzarr.parallel import Task, run_tasks
-from embzarr.storage.base import Store, reading
+from embzarr.storage.base import READ_FAILURES, Source, Store, fail_reading
 
 TASK_BYTES = 16 * 2**20
 _CACHED_MAPS = 128
-_FEW_CHUNKS = 24
+_MANY_ROWS = 2000
 
 
 class ArrayReader:
@@ -55,118 +53,82 @@ class ArrayReader:
 
     def read_into(self, box: Box, out: NDArray) -> None:
         """Read on the calling thread. After an error `out` holds unchecked bytes."""
-        for file in self.grid.files_touching(box):
-            with self._open(file) as reader:
-                for column, first_chunk in self._columns(reader, box):
-                    for part in self._parts(column.overlap(box)):
-                        self._read_part(reader, column, first_chunk, part, out[part.within(box)])
-
-    def _parts(self, box: Box) -> Iterator[Box]:
-        """Rows that fill whole chunks can go straight to their target, so they are kept apart from edges."""
-        height = self.grid.chunk_shape[0]
-        if box.sizes[0] <= min(_FEW_CHUNKS, self._batch_chunks) * height:
-            yield box
+        if not out.size:
             return
-        start, stop = box.rows
-        inner_start = ceil_div(start, height) * height
-        for a, b in pairwise([start, inner_start, stop // height * height, stop]):
-            yield from box.with_rows(a, b).slabs(self._batch_chunks * height, inner_start)
-
-    def _read_part(self, reader: FileReader, column: Box, first_chunk: int, part: Box, out: NDArray) -> None:
-        height, top = self.grid.chunk_shape[0], column.offsets[0]
-        first, stop = (part.offsets[0] - top) // height, ceil_div(part.ends[0] - top, height)
-        chunks = first_chunk + np.arange(first, stop) * math.prod(reader.chunk_map.chunks_per_axis[1:])
-        covered = column.with_rows(top + first * height, top + stop * height)
-        if covered == part and out.flags.c_contiguous:
-            reader.fetch(chunks, codecs.byte_view(out))
-        else:
-            scratch = np.empty(covered.sizes, self.dtype)
-            reader.fetch(chunks, codecs.byte_view(scratch))
-            out[...] = scratch[part.within(covered)]
+        (start, stop), height, file_height = box.rows, self.grid.chunk_shape[0], self.grid.file_shape[0]
+        columns = columns_of(self.grid, box)
+        frames = Frames(self.manifest, min(self._batch_chunks, (stop - 1) // height - start // height + 1))
+        for top in range(start - start % file_height, stop, file_height):
+            target = out[max(0, top - start) : top + file_height - start]
+            copy = partial(copy_rows, max(0, start - top), target, frames)
+            self._each_column(top // file_height, columns, copy)
 
     def take(self, rows: NDArray, span: Box) -> NDArray:
-        """Read sorted rows; `span` bounds the other axes."""
+        """Read rows in any order; `span` bounds the other axes."""
         out = np.empty((len(rows), *span.sizes[1:]), self.dtype)
-        if out.size:
-            cuts = [*run_starts(rows // self.grid.file_shape[0]).tolist(), len(rows)]
-            tasks = (partial(self._take_from_files, rows[a:b], span, out[a:b]) for a, b in pairwise(cuts))
-            run_tasks(tasks, self.store.threads_for_small_io)
+        if not out.size:
+            return out
+        picks, columns = Picks(rows, self.grid, self._batch_chunks), columns_of(self.grid, span)
+        idle: list[Frames] = []
+
+        def pick(level: int, batches: list[Batch]) -> None:
+            try:
+                frames = idle.pop()
+            except IndexError:
+                frames = Frames(self.manifest, picks.most_chunks)
+            self._each_column(level, columns, partial(copy_picks, batches, out, frames))
+            idle.append(frames)
+
+        # Cached chunks come so fast that a third thread would only wait for the interpreter.
+        threads = max(self.store.threads_for_small_io, 2 if len(rows) >= _MANY_ROWS else 1)
+        run_tasks((partial(pick, *each) for each in picks.by_level.items()), threads)
         return out
 
-    def _take_from_files(self, rows: NDArray, span: Box, out: NDArray) -> None:
-        """All the rows lie in one row of files."""
-        height = self.grid.chunk_shape[0]
-        box = span.with_rows(int(rows[0]), int(rows[0]) + 1)
-        levels, within = np.divmod(rows % self.grid.file_shape[0], height)
-        needed, position = np.unique(levels, return_inverse=True)
-        scratch = np.empty((min(len(needed), self._batch_chunks), *self.grid.chunk_shape), self.dtype)
-        for file in self.grid.files_touching(box):
-            with self._open(file) as reader:
-                for column, first_chunk in self._columns(reader, box):
-                    chunks = first_chunk + needed * math.prod(reader.chunk_map.chunks_per_axis[1:])
-                    shared = column.overlap(box)
-                    source, target = shared.within(column)[1:], shared.within(box)[1:]
-                    for start in range(0, len(chunks), len(scratch)):
-                        batch = chunks[start : start + len(scratch)]
-                        reader.fetch(batch, codecs.byte_view(scratch[: len(batch)]))
-                        found = slice(*np.searchsorted(position, [start, start + len(batch)]))
-                        picked: Any = (position[found] - start, within[found], *source)
-                        out[(found, *target)] = scratch[picked]
+    def _each_column(self, level: int, columns: Columns, use: Callable[[FileReader, Column], None]) -> None:
+        """`level` is a row of files."""
+        for place, in_file in columns.by_file.items():
+            file = level * columns.files_across + place
+            try:
+                with self.store.open(self.file_path(file)) as source:
+                    reader = self._reader(source, file)
+                    for column in in_file:
+                        use(reader, column)
+            except READ_FAILURES as error:
+                self._fail(error, file)
 
-    def _columns(self, reader: FileReader, box: Box) -> Iterator[tuple[Box, int]]:
-        """The file's columns of chunks that meet the box, each with the number of its top chunk."""
-        widths: Shape = self.grid.chunk_shape[1:]
-        file_box = reader.chunk_map.box
-        if self.grid.file_shape[1:] == widths:
-            yield Box(file_box.offsets, (file_box.sizes[0], *widths)), 0
-            return
-        shared, origin = box.overlap(file_box), file_box.offsets
-        for cell in cells_touching(shared.offsets[1:], shared.ends[1:], widths):
-            offsets = tuple(c * width for c, width in zip(cell, widths, strict=True))
-            position = tuple((o - at) // w for o, at, w in zip(offsets, origin[1:], widths, strict=True))
-            column = Box((origin[0], *offsets), (file_box.sizes[0], *widths))
-            yield column, flat_index(position, reader.chunk_map.chunks_per_axis[1:])
+    def _reader(self, source: Source, file: int) -> FileReader:
+        chunk_map = self._maps.get(file) or read_map(source, self.manifest, file)
+        if len(self._maps) >= _CACHED_MAPS:
+            self._maps = {}  # swapped rather than locked, as a lock could be held across a fork
+        self._maps[file] = chunk_map
+        return FileReader(source, self.manifest, chunk_map)
 
     def check_size(self, file: int) -> None:
-        with self._naming(file) as path:
-            check_size(self.store.size(path), self.manifest.files[file].size)
+        try:
+            check_size(self.store.size(self.file_path(file)), self.manifest.files[file].size)
+        except READ_FAILURES as error:
+            self._fail(error, file)
 
     def check_contents(self, file: int) -> None:
-        with self._open(file) as reader:
-            count = len(reader.chunk_map.crcs)
-            scratch = memoryview(
-                np.empty(min(count, self._batch_chunks) * self.manifest.chunk_bytes, np.uint8).data
-            )
-            for start in range(0, count, self._batch_chunks):
-                chunks = np.arange(start, min(count, start + self._batch_chunks))
-                reader.fetch(chunks, scratch[: len(chunks) * self.manifest.chunk_bytes])
-        if expected := self.manifest.files[file].sha256:
-            with self._naming(file) as path:
-                if sha256_of(self.store, path) != expected:
-                    raise InvalidCheckpointError("the file does not match its SHA-256", rule=Rule.FILE_SHA256)
-
-    @contextmanager
-    def _open(self, file: int) -> Iterator[FileReader]:
+        path, sha256 = self.file_path(file), self.manifest.files[file].sha256
         try:
-            with self.store.open(self.file_path(file)) as source:
-                chunk_map = self._maps.get(file) or read_map(source, self.manifest, file)
-                if len(self._maps) >= _CACHED_MAPS:
-                    self._maps = {}  # swapped rather than locked, as a lock could be held across a fork
-                self._maps[file] = chunk_map
-                yield FileReader(source, self.manifest, chunk_map)
-        except (CheckpointError, OSError, EOFError):
-            with self._naming(file):
-                raise
+            with self.store.open(path) as source:
+                reader = self._reader(source, file)
+                count = len(reader.chunk_map.crcs)
+                frames = Frames(self.manifest, min(count, self._batch_chunks))
+                for start in range(0, count, frames.count):
+                    reader.read(slice(start, start + frames.count), frames)
+            if sha256 and sha256_of(self.store, path) != sha256:
+                raise InvalidCheckpointError("the file does not match its SHA-256", rule=Rule.FILE_SHA256)
+        except READ_FAILURES as error:
+            self._fail(error, file)
 
-    @contextmanager
-    def _naming(self, file: int) -> Iterator[str]:
-        path = self.file_path(file)
+    def _fail(self, error: Exception, file: int) -> NoReturn:
         try:
-            with reading(path, if_missing=Rule.FILE_PRESENT):
-                yield path
-        except CheckpointError as error:
-            error.rows = error.rows or self.grid.file_box(file).rows
-            error._locate(file=path, table=self.key, checkpoint=self.store.location)
+            fail_reading(error, self.file_path(file), if_missing=Rule.FILE_PRESENT)
+        except CheckpointError as failure:
+            failure.rows = failure.rows or self.grid.file_box(file).rows
+            failure._locate(file=self.file_path(file), table=self.key, checkpoint=self.store.location)
             raise
 
 

@@ -109,16 +109,20 @@ class Array(ABC):
             if isinstance(item, slice):
                 picked = range(*item.indices(self.shape[axis]))
                 if axis == 0 and abs(picked.step) > 1:
-                    rows = np.arange(picked.start, picked.stop, picked.step)[:: 1 if picked.step > 0 else -1]
-                    index[place] = slice(None, None, 1 if picked.step > 0 else -1)
+                    rows = np.arange(picked.start, picked.stop, picked.step)
+                    index[place] = slice(None)
                 else:
                     offsets[axis] = min(picked[0], picked[-1]) if picked else 0
                     sizes[axis] = abs(picked[-1] - picked[0]) + 1 if picked else 0
                     index[place] = slice(None, None, picked.step)
             elif axis == 0 and not (_is_mask(item) and item.ndim > 1):
                 ids = self._ids(item)
-                rows, inverse = np.unique(ids, return_inverse=True)
-                index[place] = inverse.reshape(ids.shape) if ids.ndim else 0
+                rows = ids.reshape(-1)
+                # Alone, a list of ids has its result already; with other indices NumPy's rules decide.
+                is_alone = ids.ndim == len(index) == 1
+                index[place] = (
+                    slice(None) if is_alone else np.arange(ids.size).reshape(ids.shape) if ids.ndim else 0
+                )
         box = Box(tuple(offsets), tuple(sizes))
         return (self._read(box) if rows is None else self._take(rows, box)), index
 

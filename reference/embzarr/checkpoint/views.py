@@ -29,8 +29,7 @@ class View:
 
     def take(self, rows: NDArray) -> NDArray:
         """Whole rows in any order, in the stored type."""
-        distinct, inverse = np.unique(rows, return_inverse=True)
-        return self.reader.take(distinct, Box.whole(self.shape))[inverse]
+        return self.reader.take(rows, Box.whole(self.shape))
 
     def read(self, box: Box) -> NDArray:
         out = np.empty(box.sizes, dtypes.stored(self.dtype))

@@ -40,8 +40,6 @@ class Grid(NamedTuple):
         return tuple(map(ceil_div, self.file_shape, self.chunk_shape))
 
     def file_position(self, file: int) -> Shape:
-        if not file:
-            return (0,) * len(self.shape)
         position = []
         for count in reversed(self.files_per_axis):
             file, coordinate = divmod(file, count)
@@ -50,6 +48,8 @@ class Grid(NamedTuple):
 
     def file_box(self, file: int) -> Box:
         """The part of the array that a file holds."""
+        if not file:
+            return Box((0,) * len(self.shape), tuple(map(min, self.file_shape, self.shape)))
         offsets = tuple(map(mul, self.file_position(file), self.file_shape))
         return Box(offsets, tuple(map(min, self.file_shape, map(sub, self.shape, offsets))))
 

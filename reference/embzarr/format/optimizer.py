@@ -160,6 +160,8 @@ def block_mean(values: NDArray, bounds: Shape, start: int, stop: int) -> NDArray
     edges = np.clip(bounds, start, stop)
     widths = np.diff(edges)
     used = widths > 0  # an infinity in a block that does not overlap must not leak in as 0 * inf
+    if used.sum() == 1:
+        return values[:, used.argmax()].astype(np.float64)
     mean: NDArray = (values[:, used].astype(np.float64) * widths[used]).sum(axis=1) / (stop - start)
     return mean
 

@@ -3,16 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import NoReturn
 
-from embzarr.errors import InvalidCheckpointError, StorageError
+from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError
 from embzarr.format.rules import Rule
 from embzarr.parallel import THREADS
 
 NETWORK_THREADS = 12
 
 Buffer = bytes | memoryview
-Span = tuple[int, int, list[memoryview]]
-"""The offset and length of consecutive bytes of a file, and the buffers that they fill in turn."""
+READ_FAILURES = (CheckpointError, OSError, EOFError)
 
 
 class Source(ABC):
@@ -24,17 +24,19 @@ class Source(ABC):
         """Cheapest after a `read`."""
 
     @abstractmethod
-    def read_into(self, spans: Sequence[Span]) -> None:
-        """Fill every buffer, or raise EOFError."""
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer, or raise EOFError."""
 
-    def read(self, offset: int, length: int) -> memoryview:
-        data = memoryview(bytearray(length))
-        self.read_into([(offset, length, [data])])
-        return data
+    @abstractmethod
+    def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
+        """Fill each buffer from its own offset, or raise EOFError."""
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> bytes: ...
 
     def read_all(self, limit: int) -> bytes:
         """The whole file, or nothing if its `size` is past the limit."""
-        return bytes(self.read(0, self.size)) if self.size <= limit else b""
+        return self.read(0, self.size) if self.size <= limit else b""
 
 
 class Sink(ABC):
@@ -121,18 +123,24 @@ class Store(ABC):
         """Remove unfinished saves of the chosen children, where that can never harm a commit."""
 
 
+def fail_reading(error: Exception, path: str, if_missing: Rule) -> NoReturn:
+    """Raise one of `READ_FAILURES` as what it means for a checkpoint."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        raise InvalidCheckpointError("the file is missing", rule=if_missing, file=path) from None
+    if isinstance(error, EOFError):
+        message = "the file shrank while being read"
+        raise InvalidCheckpointError(message, rule=Rule.FILE_SIZE, file=path) from None
+    if isinstance(error, OSError):
+        raise StorageError(f"cannot read: {error}", file=path) from error
+    raise error
+
+
 @contextmanager
 def reading(path: str, if_missing: Rule) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise InvalidCheckpointError("the file is missing", rule=if_missing, file=path) from None
-    except EOFError:
-        raise InvalidCheckpointError(
-            "the file shrank while being read", rule=Rule.FILE_SIZE, file=path
-        ) from None
-    except OSError as error:
-        raise StorageError(f"cannot read: {error}", file=path) from error
+    except (OSError, EOFError) as error:
+        fail_reading(error, path, if_missing)
 
 
 @contextmanager

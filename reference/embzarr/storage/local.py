@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from embzarr.errors import StorageError
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.storage import file_systems, syscalls
-from embzarr.storage.base import NETWORK_THREADS, Source, Span, Store, writing
+from embzarr.storage.base import NETWORK_THREADS, Source, Store, writing
 from embzarr.storage.local_draft import LocalDraft, is_draft, remove_drafts
 
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
@@ -33,8 +33,14 @@ class _LocalSource(Source, AbstractContextManager[Source]):
     def size(self) -> int:
         return self._size
 
-    def read_into(self, spans: Sequence[Span]) -> None:
-        syscalls.read_spans(self._fd, spans)
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        syscalls.read_into(self._fd, offset, buffer)
+
+    def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
+        syscalls.read_each(self._fd, offsets, buffers)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return syscalls.read(self._fd, offset, length)
 
 
 def _size_of_regular_file(status: os.stat_result) -> int:

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import add
 from typing import Any
 
 from embzarr.errors import StorageError, UnsupportedError, UsageError
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.storage.after_fork import bucket_for
-from embzarr.storage.base import NETWORK_THREADS, Source, Span, Store, writing
+from embzarr.storage.base import NETWORK_THREADS, Source, Store, writing
 from embzarr.storage.bucket import Bucket
 from embzarr.storage.remote_draft import CLAIM, CLAIMANTS, RemoteDraft
 
@@ -32,26 +33,26 @@ class _RemoteSource(Source):
         self._size, data = self._bucket.get(self._path, limit=limit)
         return data
 
-    def read(self, offset: int, length: int) -> memoryview:
+    def read(self, offset: int, length: int) -> bytes:
         if not length:
-            return memoryview(b"")
+            return b""
         with self._expecting(offset + length):
             self._size, data = self._bucket.get(self._path, (offset, offset + length))
         if len(data) != length:
             raise EOFError
-        return memoryview(data)
+        return data
 
-    def read_into(self, spans: Sequence[Span]) -> None:
-        spans = [span for span in spans if span[1]]
-        starts, lengths = [span[0] for span in spans], [span[1] for span in spans]
-        with self._expecting(max((start + length for start, length, _ in spans), default=0)):
-            bodies = self._bucket.get_ranges(self._path, starts, lengths, _MERGE_GAP_BYTES)
-        for (_, length, buffers), body in zip(spans, bodies, strict=True):
-            data, start = memoryview(body), 0
-            if len(data) != length:
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.read_each([offset], [buffer])
+
+    def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
+        lengths = list(map(len, buffers))
+        with self._expecting(max(map(add, offsets, lengths))):
+            bodies = self._bucket.get_ranges(self._path, offsets, lengths, _MERGE_GAP_BYTES)
+        for buffer, body in zip(buffers, bodies, strict=True):
+            if len(data := memoryview(body)) != len(buffer):
                 raise EOFError
-            for buffer in buffers:
-                buffer[:] = data[start : (start := start + len(buffer))]
+            buffer[:] = data
 
     @contextmanager
     def _expecting(self, end: int) -> Iterator[None]:

@@ -7,51 +7,56 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import repeat
 from typing import Any
 
-from embzarr.storage.base import Buffer, Span
+from embzarr.storage.base import Buffer
 
 VECTORED = hasattr(os, "preadv") and hasattr(os, "writev")
 BINARY = getattr(os, "O_BINARY", 0)
 _IOV_MAX = 1024
-_LONG_SPAN_BYTES = 2**20
+_LONG_RUN_BYTES = 2**19
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 _SYNC_FILE_RANGE_WRITE = 2
 
 
-def read_spans(fd: int, spans: Sequence[Span]) -> None:
-    """Scattered spans are read one by one while they are cached, and requested together once one is not."""
-    done = 0
-    if len(spans) > 2 and VECTORED and _NO_WAIT:
-        with suppress(OSError):
-            for offset, length, buffers in spans:
-                if os.preadv(fd, buffers[:_IOV_MAX], offset, _NO_WAIT) != length:
-                    break
-                done += 1
-        for offset, length, _ in spans[done:]:
-            os.posix_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED)
-    elif spans and spans[0][1] >= _LONG_SPAN_BYTES and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)  # doubles the read-ahead
-    for span in spans[done:]:
-        _read_fully(fd, *span)
-
-
-def _read_fully(fd: int, offset: int, length: int, buffers: list[memoryview]) -> None:
-    while length:
+def read(fd: int, offset: int, length: int) -> bytes:
+    data = b""
+    while len(data) < length:
         if VECTORED:
-            count = os.preadv(fd, buffers[:_IOV_MAX], offset)
+            more = os.pread(fd, length - len(data), offset + len(data))
         else:
-            os.lseek(fd, offset, os.SEEK_SET)
-            data = memoryview(os.read(fd, length))
-            count = len(data)
-            for buffer in buffers:
-                part, data = data[: len(buffer)], data[len(buffer) :]
-                buffer[: len(part)] = part
-        if not count:
+            os.lseek(fd, offset + len(data), os.SEEK_SET)
+            more = os.read(fd, length - len(data))
+        if not more:
             raise EOFError
-        offset, length = offset + count, length - count
-        if length:
-            buffers = _skip(buffers, count)
+        data += more
+    return data
+
+
+def read_each(fd: int, offsets: list[int], buffers: list[memoryview]) -> None:
+    """Cached bytes are read at once. If any are not cached, all are requested together, then read."""
+    if len(offsets) > 2 and VECTORED and _NO_WAIT:
+        with suppress(OSError):
+            counts = map(os.preadv, repeat(fd), zip(buffers, strict=True), offsets, repeat(_NO_WAIT))
+            if sum(counts) == sum(map(len, buffers)):
+                return
+        for offset, buffer in zip(offsets, buffers, strict=True):
+            os.posix_fadvise(fd, offset, len(buffer), os.POSIX_FADV_WILLNEED)
+    for offset, buffer in zip(offsets, buffers, strict=True):
+        read_into(fd, offset, buffer)
+
+
+def read_into(fd: int, offset: int, buffer: memoryview) -> None:
+    if not VECTORED:
+        buffer[:] = read(fd, offset, len(buffer))
+        return
+    if len(buffer) >= _LONG_RUN_BYTES and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)  # doubles the read-ahead
+    while buffer:
+        if not (count := os.preadv(fd, [buffer], offset)):
+            raise EOFError
+        offset, buffer = offset + count, buffer[count:]
 
 
 def write_fully(fd: int, buffers: Sequence[Buffer]) -> int:

@@ -22,7 +22,7 @@ class Payload:
     _runs: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The start and CRC of each run of bytes read so far, by its end."""
 
-    def read(self, source: Source, offset: int, length: int) -> memoryview:
+    def read(self, source: Source, offset: int, length: int) -> bytes:
         data = source.read(self.start + offset, length)
         if self.crc is not None:
             # Each dict operation is atomic. A run that a race overwrites is only read again by `check`.
