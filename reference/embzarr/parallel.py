@@ -20,6 +20,10 @@ Progress = Callable[[int, int], object]
 
 def run_tasks(tasks: Iterable[Task], threads: int = THREADS) -> None:
     """Start tasks in order. After a failure start no more, wait for the running ones, and raise it."""
+    if threads == 1:
+        for each in tasks:
+            each()
+        return
     pending = iter(tasks)
     first = list(itertools.islice(pending, threads))
     helpers = len(first) - 1
@@ -49,6 +53,8 @@ def run_tasks(tasks: Iterable[Task], threads: int = THREADS) -> None:
 
 
 def map_in_order(function: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
+    if threads == 1:
+        return list(map(function, items))
     results: dict[int, R] = {}
 
     def compute(index: int) -> None:

@@ -1,14 +1,20 @@
 """Manifests that are intact, but wrong, hostile or from the future."""
 
 import json
+import re
 
 import jsonschema
 import numpy as np
 import pytest
 import referencing
+from hypothesis import given
+from hypothesis import strategies as st
 
 import embzarr
 from embzarr import InvalidCheckpointError, UnsupportedError
+from embzarr.format.array_manifest import ArrayManifest, FileRecord
+from embzarr.format.entries import ArraySpec
+from embzarr.format.grid_choice import choose_grid
 from embzarr.format.schemas import bundled
 from tests.support.damage import edit_manifest, manifest
 
@@ -107,3 +113,22 @@ def test_a_newer_major_version_is_unsupported(saved):
     edit_manifest(saved, "", lambda d: d["attributes"].update(embzarr={"version": "2.0"}))
     with pytest.raises(UnsupportedError, match=r"format 2\.0"):
         embzarr.open(saved)
+
+
+@given(
+    st.lists(st.integers(0, 300), max_size=3),
+    st.sampled_from(["bool", "int8", "bfloat16", "float64"]),
+    st.randoms(use_true_random=True),
+)
+def test_the_shortcut_for_usual_array_manifests_agrees_with_the_full_check(shape, dtype, random):
+    spec = ArraySpec(tuple(shape), dtype)
+    grid = choose_grid(spec.stored_shape, 1)
+    data = ArrayManifest(spec, grid, [FileRecord(1234, "a" * 64)] * grid.file_count).to_bytes()
+    assert data == json.dumps(json.loads(data), separators=(",", ":")).encode()
+    assert (ArrayManifest._parse_usual(data, spec) is not None) == (grid.file_count == 1)
+    numbers = list(re.finditer(rb"\d+", data))
+    for found in [None, *random.sample(numbers, 8)]:
+        other = random.choice([b"0", b"1", b"7", b"01", b"600", b"1,1", b"9" * 15, b"9" * 16, b"8.0"])
+        changed = data[: found.start()] + other + data[found.end() :] if found else data
+        if quick := ArrayManifest._parse_usual(changed, spec):
+            assert quick == ArrayManifest._parse_any(changed, spec)

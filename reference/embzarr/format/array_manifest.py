@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import mod
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,8 +17,13 @@ from embzarr.format.entries import ArraySpec
 from embzarr.format.grid import Grid
 from embzarr.format.rules import MAX_CHUNK_BYTES, MAX_CHUNKS_PER_FILE, Rule, broken
 
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_CRC = {"name": "crc32c"}
+_BYTES = '{"name":"bytes","configuration":{"endian":"little"}}'
+_CRC = '{"name":"crc32c"}'
+_CELL = rb'"chunk_shape":\[([1-9]\d{0,14}(?:,[1-9]\d{0,14}){0,30})\]'
+_ONE_FILE = re.compile(
+    rb".{0,999}?%b.{0,999}?%b.{0,999}" % (_CELL, _CELL)
+    + rb'"sizes":\[(\d{1,15})\],"chunk_crc32c_sha256":\["([0-9a-f]{64})"\]}}}}'
+)
 
 
 class FileRecord(NamedTuple):
@@ -26,6 +33,8 @@ class FileRecord(NamedTuple):
 
 
 def file_name(grid: Grid, file: int, separator: str = ".") -> str:
+    if not file:
+        return "c" + f"{separator}0" * len(grid.shape)
     return separator.join(["c", *map(str, grid.file_position(file))])
 
 
@@ -45,36 +54,43 @@ class ArrayManifest:
 
     def to_bytes(self) -> bytes:
         spec, grid = self.spec, self.grid
-        files: Json = {
-            "sizes": [file.size for file in self.files],
-            "chunk_crc32c_sha256": [file.digest for file in self.files],
-        }
-        if any(file.sha256 for file in self.files):
-            files["sha256"] = [file.sha256 for file in self.files]
-        sharding = {
-            "chunk_shape": grid.chunk_shape,
-            "codecs": [_BYTES, *([self.compressor] if self.compressor else []), _CRC],
-            "index_codecs": [_BYTES, _CRC],
-            "index_location": "end",
-        }
-        return strict_json.dumps(
-            {
-                "zarr_format": 3,
-                "node_type": "array",
-                "shape": grid.shape,
-                "data_type": dtypes.zarr_name(spec.dtype),
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid.file_shape}},
-                "chunk_key_encoding": {"name": "default", "configuration": {"separator": self.separator}},
-                "fill_value": False if spec.dtype == "bool" else 0,
-                "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-                "dimension_names": spec.dimensions
-                or [f"dim_{length}_{i}" for i, length in enumerate(grid.shape)],
-                "attributes": {"embzarr": {"crc_table": self.crc_table, "files": files}},
-            }
-        )
+        sizes, digests, sha256s = zip(*self.files, strict=True) if self.files else ((), (), ())
+        files = f'"sizes":{_numbers(sizes)},"chunk_crc32c_sha256":{_digests(digests)}'
+        files += f',"sha256":{_digests(sha256s)}' if any(sha256s) else ""
+        compressor = f"{strict_json.dumps(self.compressor).decode()}," if self.compressor else ""
+        names = spec.dimensions or tuple(f"dim_{length}_{i}" for i, length in enumerate(grid.shape))
+        # As text, which takes a fifth of the time of building and encoding objects.
+        data = (
+            f'{{"zarr_format":3,"node_type":"array","shape":{_numbers(grid.shape)},'
+            f'"data_type":"{dtypes.zarr_name(spec.dtype)}",'
+            f'"chunk_grid":{{"name":"regular","configuration":{{"chunk_shape":{_numbers(grid.file_shape)}}}}},'
+            f'"chunk_key_encoding":{{"name":"default","configuration":{{"separator":"{self.separator}"}}}},'
+            f'"fill_value":{"false" if spec.dtype == "bool" else 0},'
+            f'"codecs":[{{"name":"sharding_indexed","configuration":{{"chunk_shape":{_numbers(grid.chunk_shape)},'
+            f'"codecs":[{_BYTES},{compressor}{_CRC}],"index_codecs":[{_BYTES},{_CRC}],"index_location":"end"}}}}],'
+            f'"dimension_names":{_names(names)},'
+            f'"attributes":{{"embzarr":{{"crc_table":{str(self.crc_table).lower()},"files":{{{files}}}}}}}}}'
+        ).encode()
+        strict_json.check_manifest_size(len(data))
+        return data
 
     @classmethod
     def parse(cls, data: bytes, spec: ArraySpec) -> Self:
+        return cls._parse_usual(data, spec) or cls._parse_any(data, spec)
+
+    @classmethod
+    def _parse_usual(cls, data: bytes, spec: ArraySpec) -> Self | None:
+        """Small arrays come by the thousand, nearly all just as we would write them. None for any other."""
+        if not (found := _ONE_FILE.fullmatch(data)):
+            return None
+        file_shape, chunk_shape = (tuple(map(int, found[i].split(b","))) for i in (1, 2))
+        grid = Grid(spec.stored_shape, file_shape, chunk_shape)
+        manifest = cls(spec, grid, [FileRecord(int(found[3]), found[4].decode())])
+        fits = not _grid_fault(grid, spec) and grid.file_count == 1
+        return manifest if fits and manifest.to_bytes() == data else None
+
+    @classmethod
+    def _parse_any(cls, data: bytes, spec: ArraySpec) -> Self:
         document = strict_json.loads(data)
         schemas.check(document, "array", len(data))
         manifest, sharding = document["attributes"]["embzarr"], document["codecs"][0]["configuration"]
@@ -97,6 +113,19 @@ class ArrayManifest:
             manifest.get("crc_table", False),
             document["chunk_key_encoding"].get("configuration", {}).get("separator", "/"),
         )
+
+
+def _numbers(values: Sequence[int]) -> str:
+    return f"[{','.join(map(str, values))}]"
+
+
+def _digests(values: Sequence[str]) -> str:
+    return '["' + '","'.join(values) + '"]' if values else "[]"
+
+
+@lru_cache(maxsize=64)
+def _names(names: tuple[str, ...]) -> str:
+    return strict_json.dumps(names).decode()
 
 
 def _is_fill_value(value: object, data_type: str) -> bool:
@@ -141,15 +170,21 @@ def _check_metadata(document: Json, grid: Grid, spec: ArraySpec) -> Iterator[Che
         yield fault(Rule.ARRAY_DIMENSIONS, "dimension_names", f"must be {list(spec.dimensions)}")
     elif names is not None and len(names) != len(grid.shape):
         yield fault(Rule.ARRAY_DIMENSIONS, "dimension_names", "must have one name per axis")
-    itemsize = dtypes.stored(spec.dtype).itemsize
-    if not len(grid.shape) == len(grid.file_shape) == len(grid.chunk_shape) or any(
-        file % chunk for file, chunk in zip(grid.file_shape, grid.chunk_shape, strict=True)
+    if found := _grid_fault(grid, spec):
+        yield fault(found[0], "codecs[0].configuration.chunk_shape", found[1])
+
+
+def _grid_fault(grid: Grid, spec: ArraySpec) -> tuple[Rule, str] | None:
+    shape, files, chunks = grid
+    if not len(shape) == len(files) == len(chunks) or any(map(mod, files, chunks)):
+        return Rule.ZARR_GRID, f"chunks of {chunks} must divide files of {files}, on every array axis"
+    size = math.prod(chunks)
+    if (
+        size * dtypes.stored(spec.dtype).itemsize > MAX_CHUNK_BYTES
+        or math.prod(files) > size * MAX_CHUNKS_PER_FILE
     ):
-        message = f"chunks of {grid.chunk_shape} must divide files of {grid.file_shape}, on every array axis"
-        yield fault(Rule.ZARR_GRID, "codecs[0].configuration.chunk_shape", message)
-    elif (
-        math.prod(grid.chunk_shape) * itemsize > MAX_CHUNK_BYTES
-        or math.prod(grid.slots_per_axis) > MAX_CHUNKS_PER_FILE
-    ):
-        message = f"a file may have {MAX_CHUNKS_PER_FILE:,} chunks of {MAX_CHUNK_BYTES:,} bytes at most"
-        yield fault(Rule.LIMIT_CHUNK, "codecs[0].configuration.chunk_shape", message)
+        return (
+            Rule.LIMIT_CHUNK,
+            f"a file may have {MAX_CHUNKS_PER_FILE:,} chunks of {MAX_CHUNK_BYTES:,} bytes at most",
+        )
+    return None
