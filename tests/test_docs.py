@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from torch.optim import lr_scheduler as schedules
 
 import embzarr
 import embzarr.torchrec
@@ -64,14 +65,19 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
-    [("StepLR", {"step_size": 2}), ("LinearLR", {}), ("LambdaLR", {"lr_lambda": lambda step: 0.5**step})],
+    "schedule",
+    [
+        lambda o: schedules.StepLR(o, step_size=2),
+        schedules.LinearLR,
+        lambda o: schedules.LambdaLR(o, lambda step: 0.5**step),
+        lambda o: schedules.SequentialLR(o, [schedules.LinearLR(o), schedules.MultiStepLR(o, [1])], [3]),
+    ],
 )
-def test_a_scheduler_resumes_as_the_manual_says(kind, options, path):
+def test_a_scheduler_resumes_as_the_manual_says(schedule, path):
     def start():
         model = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        return model, optimizer, getattr(torch.optim.lr_scheduler, kind)(optimizer, **options)
+        return model, optimizer, schedule(optimizer)
 
     def rates(steps):
         for _ in range(steps):

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,9 @@ from embzarr.format.root import Run
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
 KEYS = st.text() | st.sampled_from(["$int", "$map"]) | st.integers() | st.tuples(st.integers())
 VALUES = st.recursive(
-    LEAVES, lambda v: st.lists(v) | st.tuples(v, v) | st.dictionaries(KEYS, v), max_leaves=12
+    LEAVES,
+    lambda v: st.lists(v) | st.tuples(v, v) | st.dictionaries(KEYS, v) | st.lists(KEYS).map(Counter),
+    max_leaves=12,
 )
 
 

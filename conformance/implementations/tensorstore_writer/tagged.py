@@ -1,6 +1,7 @@
 """Python values to and from tagged JSON (section 2)."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,12 +27,18 @@ def tag(value: object) -> object:
             return [tag(item) for item in value]
         case tuple():
             return {"$tuple": [tag(item) for item in value]}
+        case Counter():
+            return {"$counter": _pairs(value)}
         case Mapping() if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return tag_members(value)
         case Mapping():
-            require(not any(map(_holds_nan, value)), "json-tagged", "a key is or holds NaN")
-            return {"$map": [[tag(key), tag(item)] for key, item in value.items()]}
+            return {"$map": _pairs(value)}
     raise RuleError("json-tagged", f"a {type(value).__name__} has no tagged form")
+
+
+def _pairs(mapping: Mapping[Any, object]) -> list[list[object]]:
+    require(not any(map(_holds_nan, mapping)), "json-tagged", "a key is or holds NaN")
+    return [[tag(key), tag(item)] for key, item in mapping.items()]
 
 
 def _holds_nan(key: object) -> bool:
@@ -53,6 +60,8 @@ def untag(value: object) -> Any:
             return tuple(untag(item) for item in items)
         case {"$map": list(pairs)}:
             return {untag(key): untag(item) for key, item in pairs}
+        case {"$counter": list(pairs)}:
+            return Counter(untag({"$map": pairs}))
         case dict():
             return untag_members(value)
         case list():

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from embzarr.format.rules import MAX_JSON_DEPTH, MAX_SAFE_INTEGER, Rule, broken
 _MAX_DIGITS = 4000
 _INTEGER = re.compile(rf"-?[0-9]{{1,{_MAX_DIGITS}}}")
 _TOO_LARGE = 10**_MAX_DIGITS
+_MAPPINGS: dict[str, type[dict[Any, Any]]] = {"$map": dict, "$counter": Counter}
 
 
 def encode(value: object, where: str, depth: int = 0) -> Any:
@@ -37,7 +39,8 @@ def encode(value: object, where: str, depth: int = 0) -> Any:
     if isinstance(value, tuple):
         return {"$tuple": encode(list(value), where, depth + 1)}
     if isinstance(value, Mapping):
-        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+        tag = "$counter" if isinstance(value, Counter) else "$map"
+        if tag == "$map" and all(isinstance(key, str) and not key.startswith("$") for key in value):
             return encode_each(value, where, depth)
         pairs = [
             [encode(key, f"a key of {where}", depth + 3), encode(item, f"{where}[{key!r}]", depth + 3)]
@@ -45,7 +48,7 @@ def encode(value: object, where: str, depth: int = 0) -> Any:
         ]
         if any(map(_holds_nan, value)):
             raise UsageError(f"a key of {where} is or holds NaN, which equals nothing", rule=Rule.JSON_TAGGED)
-        return {"$map": pairs}
+        return {tag: pairs}
     raise UsageError(
         f"{where} is a {type(value).__name__}, which JSON cannot hold; "
         "use None, bool, int, float, str, list, tuple or dict (tensors and arrays have .tolist())"
@@ -88,10 +91,10 @@ def decode(value: Any, field: str) -> Any:
         return int(body)
     if tag == "$tuple" and isinstance(body, list):
         return tuple(decode(body, field))
-    if tag == "$map" and isinstance(body, list) and all(isinstance(p, list) and len(p) == 2 for p in body):
+    if tag in _MAPPINGS and isinstance(body, list) and all(isinstance(p, list) and len(p) == 2 for p in body):
         try:
             if len(pairs := dict(decode(body, field))) == len(body) and not any(map(_holds_nan, pairs)):
-                return pairs
+                return _MAPPINGS[tag](pairs)
         except TypeError:  # a list or an object as a key
             pass
     raise broken(Rule.JSON_TAGGED, f"malformed tagged value {str(value)[:80]}", field)

@@ -11,8 +11,13 @@ const FORMS = new Map([
   ["$float", (body) => ["inf", "-inf", "nan"].includes(body)],
   ["$int", (body) => typeof body === "string" && /^-?[0-9]{1,4000}$/.test(body)],
   ["$tuple", (body) => Array.isArray(body) && body.every(isTagged)],
-  ["$map", (body) => Array.isArray(body) && body.every(isPair) && hasDistinctKeys(body)],
+  ["$map", isMapping],
+  ["$counter", isMapping],
 ]);
+
+function isMapping(body) {
+  return Array.isArray(body) && body.every(isPair) && hasDistinctKeys(body);
+}
 
 function isTagged(value) {
   if (typeof value === "number") return Number.isFinite(value);
@@ -51,5 +56,6 @@ export function checkTaggedMembers(members, where) {
 
 export function checkTaggedMapping(value, where) {
   checkTagged(value, where);
-  check([undefined, "$map"].includes(tagOf(value)), "json-tagged", where, "metadata is not a mapping");
+  const standsForMapping = [undefined, "$map", "$counter"].includes(tagOf(value));
+  check(standsForMapping, "json-tagged", where, "metadata is not a mapping");
 }

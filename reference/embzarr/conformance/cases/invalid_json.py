@@ -57,6 +57,7 @@ def cases() -> Iterator[ReaderCase]:
         "map-key-holds-nan": {"$map": [[{"$tuple": [{"$float": "nan"}]}, "a"]]},
         "map-keys-1-and-true": {"$map": [[1, "a"], [True, "b"]]},
         "map-keys-equal-in-value": {"$map": [[1.0, "a"], [{"$int": "01"}, "b"]]},
+        "counter-key-twice": {"$counter": [[1, 1], [1, 2]]},
         "bare-integer-past-2-to-the-53": -(2**53),
     }.items():
         yield edited(rule, variant, "run", {"metadata": {"deep": [tagged]}})

@@ -69,6 +69,7 @@ def _runs() -> Iterator[ReaderCase]:
         "integers": [{"$int": "-9007199254740993"}, {"$int": "1" + "0" * 40}, 2**53 - 1, -1],
         "tuple": {"$tuple": [1, {"$tuple": []}, [None, True, "1"]]},
         "map": {"$map": [[1, "one"], ["$float", "nan"], [{"$tuple": [1, 2]}, {"a": None}]]},
+        "counter": {"$counter": [[30, 1], ["a", 2]]},
     }
     yield valid("json-tagged", "every-form", basic() | {"metadata": tagged})
     yield valid("json-tagged", "metadata-is-a-map", basic() | {"metadata": {"$map": [[3, "three"]]}})
