@@ -10,6 +10,7 @@ from embzarr.checkpoint.catalog import Catalog
 from embzarr.checkpoint.raw_ids import RawIds, as_ids
 from embzarr.checkpoint.tree import Node, Tree
 from embzarr.errors import CheckpointError, UsageError
+from embzarr.format import quantized
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, QUANTIZED, TABLES, TableEntry
 from embzarr.format.index import Listing
@@ -130,7 +131,7 @@ class Table(_Stored):
     @cached_property
     def weight(self) -> Array:
         if bits := self._entry.bits:
-            readers = [self._tree.array(self._node, name) for name in ("codes", "scale", "bias")]
+            readers = [self._tree.array(self._node, name) for name in quantized.PARTS]
             return DequantizedArray(readers, self.shape, bits)
         return self._array("weight")
 

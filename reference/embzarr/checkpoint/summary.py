@@ -37,7 +37,7 @@ def _entry(tree: Tree, listing: Listing) -> Json:
         return summary | {"unsupported": error.message}
     entry = node.entry
     summary["bytes"] = sum(
-        file.size for name in entry.arrays for file in tree.array(node, name).manifest.files
+        file.size for reader in tree.arrays(node).values() for file in reader.manifest.files
     )
     summary["optimizer"] = entry.optimizer and entry.optimizer.to_json()
     if isinstance(entry, TableEntry):

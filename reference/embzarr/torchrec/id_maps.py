@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from embzarr.checkpoint.id_maps import used_entries
 from embzarr.checkpoint.raw_ids import RawIds
 from embzarr.checkpoint.views import MovedView, View
 from embzarr.distributed.load import SavedEntry
@@ -78,7 +77,7 @@ class Rerouting:
         self._start, self._stop = live.pieces[RAW_IDS].box.rows
         self.shard = bounds.index(self._start)
         found = [np.empty((3, 0), np.int64)]
-        for block in used_entries(saved.entry, saved.readers):
+        for block in RawIds(saved.entry.id_map, saved.readers.__getitem__).in_entry_order():
             mine = live.owners(block.raw_ids) == self.shard
             found.append(np.stack([block.raw_ids[mine], block.entries[mine], block.rows[mine]]))
         ids = np.hstack(found)

@@ -14,9 +14,10 @@ from embzarr.distributed.team import DEFAULT_TIMEOUT, Team
 from embzarr.errors import CheckpointError, CheckpointWarning, InvalidCheckpointError, UsageError
 from embzarr.format.root import check_step
 from embzarr.storage import Location, open_store
+from embzarr.torchrec.calls import idle_team
 from embzarr.torchrec.loading import load
 from embzarr.torchrec.report import LoadReport
-from embzarr.torchrec.saving import Saving, idle_team
+from embzarr.torchrec.saving import Saving
 
 
 class CheckpointManager:

@@ -1,8 +1,6 @@
 """`save` and `async_save`."""
 
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,25 +10,13 @@ from embzarr.distributed import background
 from embzarr.distributed import save as collective
 from embzarr.distributed.background import PendingSave
 from embzarr.distributed.pieces import LocalEntry
-from embzarr.distributed.team import DEFAULT_TIMEOUT, Team, team_for
+from embzarr.distributed.team import DEFAULT_TIMEOUT, Team
 from embzarr.errors import UnsupportedError
 from embzarr.format.root import Run
 from embzarr.storage import Location
-from embzarr.torchrec import modules
+from embzarr.torchrec.calls import collector_paused, idle_team
 from embzarr.torchrec.discovery import discover
 from embzarr.torchrec.live import LiveEntry
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Our many short-lived objects would set off full collections, which take long on a large model."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()
@@ -81,11 +67,6 @@ def async_save(
     team = idle_team(model, process_group, timeout)
     saving = Saving(team, path, model, optimizer, step, metadata, compression, discard_incomplete)
     return background.start(team, saving)
-
-
-def idle_team(model: nn.Module, process_group: Any, timeout: float) -> Team:
-    background.wait()
-    return team_for(process_group or modules.process_group_of(model), timeout)
 
 
 @dataclass

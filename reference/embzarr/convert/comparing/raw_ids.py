@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.checkpoint.id_maps import used_entries
+from embzarr.checkpoint.raw_ids import RawIds
 from embzarr.format.boxes import ceil_div
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import TableEntry
@@ -38,8 +38,9 @@ def match_ids(*sides: tuple[TableEntry, Mapping[str, ArrayReader]]) -> Iterator[
 
 
 def _share_of(table: TableEntry, readers: Mapping[str, ArrayReader], share: int, passes: int) -> NDArray:
+    assert table.id_map
     parts = [np.empty((3, 0), np.int64)]
-    for block in used_entries(table, readers):
+    for block in RawIds(table.id_map, readers.__getitem__).in_entry_order():
         chosen = (block.raw_ids.view(np.uint64) * _SCRAMBLE >> np.uint64(32)) % passes == share
         parts.append(np.stack([block.raw_ids[chosen], block.entries[chosen], block.rows[chosen]]))
     return np.hstack(parts)

@@ -105,8 +105,7 @@ class Selection:
         if isinstance(rows, range):
             values = self._array._read(whole.with_rows(rows.start, rows.stop))
         else:
-            distinct, inverse = np.unique(rows, return_inverse=True)
-            values = self._array._take(distinct, whole)[inverse]
+            values = self._array._take(rows, whole)
         stored = np.ascontiguousarray(values, dtypes.stored(self.dtype))
         return Batch(_as_array(ids), stored.reshape(len(ids), self.width))
 
