@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.measuring import Figures, Settings
+from embzarr.distributed.inventory import Holdings, merge
 from embzarr.distributed.planner import Layout, assign_files, plan_writes
 from embzarr.format.array_manifest import ArrayManifest, FileRecord
 from embzarr.format.boxes import ceil_div
-from embzarr.format.entries import ArraySpec, TableEntry
+from embzarr.format.entries import ArraySpec, Entry, TableEntry
 from embzarr.format.grid import Grid
 from embzarr.format.sharding import Sharding
 
@@ -55,11 +56,29 @@ def _layouts(tables: list[int], plan: str, world: int) -> Iterator[Layout]:
             yield Layout((rows, width * blocks), 4, offsets, sizes, ranks)
 
 
+def _holdings(layouts: list[Layout], world: int) -> list[Holdings]:
+    """What each rank would report, with each array as an entry of its own."""
+    entries = [
+        (Entry(key=str(i), shape=each.shape, dtype="float32"), False) for i, each in enumerate(layouts)
+    ]
+    boxes = np.vstack(
+        [np.column_stack([np.full(len(x.ranks), i), x.offsets, x.sizes]) for i, x in enumerate(layouts)]
+    )
+    ranks = np.concatenate([layout.ranks for layout in layouts])
+    by_rank = np.split(
+        boxes[np.argsort(ranks, kind="stable")], np.bincount(ranks, minlength=world).cumsum()[:-1]
+    )
+    described = pickle.dumps(entries)
+    return [Holdings(described, {2: held}) for held in by_rank]
+
+
 def _simulate(tables: list[int], plan: str, world: int) -> dict[str, float]:
-    layouts = list(_layouts(tables, plan, world))
+    holdings = _holdings(list(_layouts(tables, plan, world)), world)
     start = time.process_time()
+    layouts = merge(holdings).layouts
+    merged = time.process_time()
     plan_writes(layouts, world, world // 2)
-    seconds = time.process_time() - start
+    planned = time.process_time()
 
     written, held = np.zeros(world, np.int64), np.zeros(world, np.int64)
     grids, moved, largest_file = [], 0, 0
@@ -70,7 +89,8 @@ def _simulate(tables: list[int], plan: str, world: int) -> dict[str, float]:
         largest_file = max(largest_file, 4 * math.prod(grid.file_shape))
         np.add.at(held, layout.ranks, 4 * layout.sizes.prod(axis=1))
     return {
-        "planning, s": seconds,
+        "planning, s": planned - merged,
+        "merging on rank 0, s": merged - start,
         "moved, %": 100 * moved / written.sum(),
         "largest load / mean": written.max() / written.mean(),
         "(written - one file) / held": max(0, ((written - largest_file) / np.maximum(held, 1)).max()),
