@@ -122,3 +122,8 @@ def test_many_small_files_are_synced_together_and_an_error_stops_the_commit(tmp_
     assert names(tmp_path) == []
     embzarr.write(tmp_path / "c", tables)
     assert embzarr.verify(tmp_path / "c").ok
+
+
+def test_a_file_url_is_its_path(tmp_path):
+    embzarr.write((tmp_path / "a b").as_uri(), TABLES, step=3)
+    assert embzarr.open(tmp_path / "a b").step == 3
