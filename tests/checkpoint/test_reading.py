@@ -155,3 +155,17 @@ def test_reprs_say_what_is_there_even_after_damage(checkpoint, path):
     assert repr(table.optimizer.state["sum"]) == f"<embzarr.Array sum of {table.key!r}: (23, 1) float32>"
     (path / "tables/user/zarr.json").unlink()
     assert repr(embzarr.open(path).tables["user"]) == f"<embzarr.Table {table.key!r}: (23, 6) float32>"
+
+
+def test_a_folder_that_is_nearly_a_checkpoint_gets_a_hint(tmp_path):
+    for step in (900, 1000):
+        embzarr.write(tmp_path / f"job/step-{step}", {"t": np.ones((1, 1))})
+    (tmp_path / "dcp").mkdir()
+    (tmp_path / "dcp/.metadata").touch()
+    for name, hint in [
+        ("job", "such as step-1000"),
+        ("job/step-900/tables/t/weight", r"name the whole: \S+/job/step-900 "),
+        ("dcp", "a DCP checkpoint, which `embzarr import`"),
+    ]:
+        with pytest.raises(embzarr.InvalidCheckpointError, match=hint):
+            embzarr.open(tmp_path / name)

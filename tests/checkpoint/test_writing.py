@@ -177,3 +177,21 @@ def test_metadata_is_checked_before_the_first_write(tmp_path):
     with pytest.raises(UsageError, match=r"metadata\['when'\]\[0\] is a bytes"):
         embzarr.write(tmp_path / "new/step", {"t": VALUES}, metadata={"when": [b""]})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: "adagrad", "must be an embzarr.OptimizerState"),
+        (lambda: embzarr.OptimizerState("Adagrad"), "spelled 'adagrad'"),
+        (lambda: embzarr.OptimizerState("adagrad", np.ones((1, 1))), "state must be a dict"),
+        (lambda: embzarr.OptimizerState("sgd", {}, {"learning_rate": 0.1}), "is called 'lr'"),
+        (lambda: embzarr.OptimizerState("adam", {}, {"betas": (0.9, 0.99)}), "'beta1' and 'beta2'"),
+    ],
+)
+def test_an_optimizer_that_would_never_be_restored_is_refused(path, make, message):
+    with embzarr.Writer(path) as writer:
+        with pytest.raises(embzarr.UsageError, match=message):
+            writer.add_table("t", np.ones((1, 1)), optimizer=make())
+        with pytest.raises(embzarr.UsageError, match=message):
+            writer.stream_table("t", (1, 1), optimizer=make())

@@ -59,8 +59,8 @@ def test_wrong_arguments(saved, tmp_path):
             (tmp_path / "absent", {}, "absent does not exist"),
             (tmp_path, {}, "not a committed embzarr checkpoint"),
             (7, {}, "must be a str"),
-            (saved[0], {"tables": ["aa"]}, "no table in the model 'aa'; the nearest: 'a'"),
-            (saved[0], {"rename": {"z": "a"}}, "no entry in the checkpoint 'z'"),
+            (saved[0], {"tables": ["aa"]}, "no table 'aa' in the model; the nearest: 'a'"),
+            (saved[0], {"rename": {"z": "a"}}, "no entry 'z' in the checkpoint"),
             (saved[0], {"rename": ["a"]}, "rename must be a dict"),
         ]:
             with pytest.raises(CheckpointError, match=message):

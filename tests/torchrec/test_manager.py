@@ -151,3 +151,11 @@ def test_a_sharded_job_restarts_at_another_world_size(s3):
     assert first == 4
     (uninterrupted,) = run(1, lambda: Job([Table("t")], "adagrad", head=True).train(range(7)).values())
     assert_same(resumed, uninterrupted, 1e-5)
+
+
+def test_wrong_options_are_refused_before_there_is_a_checkpoint(path):
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(embzarr.UsageError, match="no option 'wieghts_only'.*'weights_only'"):
+        CheckpointManager(path, model).restore(wieghts_only=True)
+    with pytest.raises(embzarr.UsageError, match="not 'gzip'"):
+        CheckpointManager(path, model, compression="gzip")

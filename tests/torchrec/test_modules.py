@@ -222,5 +222,5 @@ def test_refusals_name_the_cause(path, build, error, message):
 def test_an_optimizer_for_another_model_is_refused(path):
     with pytest.raises(UsageError, match=r"shape \(3, 2\) that is not in the model"):
         save(path, nn.Linear(2, 2), torch.optim.Adam(nn.Linear(2, 3).parameters()))
-    with pytest.raises(UsageError, match="not a int"):
+    with pytest.raises(UsageError, match="not int"):
         save(path, nn.Linear(2, 2), 100)

@@ -13,7 +13,8 @@ def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameEr
     names = list(dict.fromkeys(known))
     close = difflib.get_close_matches(str(name), names, n=5, cutoff=0.5)
     hint = f"the nearest: {listed(close)}" if close else f"there are: {listed(names) or 'none'}"
-    return UnknownNameError(f"no {what} {name!r}; {hint}")
+    noun, _, place = what.partition(" in ")
+    return UnknownNameError(f"no {noun} {name!r}{f' in {place}' if place else ''}; {hint}")
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:

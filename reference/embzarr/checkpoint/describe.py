@@ -14,6 +14,8 @@ from embzarr.format.root import check_step
 from embzarr.format.sharding import unsharded
 from embzarr.format.tagged import check_text
 
+_OTHER_NAMES = {"learning_rate": "'lr'", "epsilon": "'eps'", "betas": "'beta1' and 'beta2'"}
+
 
 @dataclass(frozen=True)
 class OptimizerState:
@@ -26,6 +28,24 @@ class OptimizerState:
     step: int | None = None
     column_bounds: Sequence[int] | None = None
     """The k + 1 bounds of the row-wise slots' column blocks. Needed only where k > 1."""
+
+    def __post_init__(self) -> None:
+        """Unknown kinds and names are kept as they are, so a near miss would never be restored."""
+        kind = check_text(self.kind, "the optimizer's kind")
+        if kind not in KINDS and kind.lower() in KINDS:
+            raise UsageError(f"the optimizer kind {kind!r} is spelled {kind.lower()!r}")
+        for name, value in (("state", self.state), ("hyperparameters", self.hyperparameters)):
+            if not isinstance(value, Mapping):
+                raise UsageError(f"the optimizer's {name} must be a dict, not {type(value).__name__}")
+        for other, ours in _OTHER_NAMES.items() if kind in KINDS else ():
+            if other in self.hyperparameters:
+                raise UsageError(f"the hyperparameter {other!r} is called {ours}")
+
+
+def check_optimizer(optimizer: object, key: str) -> None:
+    if not isinstance(optimizer, OptimizerState | None):
+        message = f"optimizer must be an embzarr.OptimizerState, not {type(optimizer).__name__}"
+        raise UsageError(message, table=key)
 
 
 def table_entry(key: str, shape: Shape, dtype: str, features: Sequence[str]) -> TableEntry:

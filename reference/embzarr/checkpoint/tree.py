@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from embzarr.array.reader import ArrayReader
+from embzarr.checkpoint.near_misses import hint_for
 from embzarr.errors import CheckpointError, InvalidCheckpointError
 from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, digest, parse_group
@@ -53,8 +54,7 @@ class Tree:
         try:
             self.root = Root.parse(uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED))
         except CheckpointError as error:
-            if error.rule == Rule.ROOT_COMMITTED:
-                error.message += f"; {store.location} is not a committed embzarr checkpoint"
+            error.message += hint_for(error, store)
             error._locate(file=MANIFEST_NAME)
             raise
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from embzarr.checkpoint.builder import Builder
-from embzarr.checkpoint.describe import OptimizerState, table_entry, with_optimizer
+from embzarr.checkpoint.describe import OptimizerState, check_optimizer, table_entry, with_optimizer
 from embzarr.checkpoint.sources import ArraySource
 from embzarr.checkpoint.table_stream import TableStream
 from embzarr.errors import UsageError
@@ -32,7 +32,7 @@ def write(
     left an unfinished save at `path` is dead.
     """
     if not isinstance(tables, Mapping):
-        raise UsageError(f"tables must be a dict from key to array, not a {type(tables).__name__}")
+        raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")
     names = [(TABLES, short_name(check_text(key, "a table's key"))) for key in tables]
     with Builder(path, Run.checked(step, metadata), compression, names, None, discard_incomplete) as builder:
         for key, weight in tables.items():
@@ -84,6 +84,7 @@ class Writer:
         features: Sequence[str] = (),
     ) -> TableStream:
         """Begin a table whose rows, and their optimizer state, will be appended in order."""
+        check_optimizer(optimizer, key)
         if optimizer and optimizer.state:
             raise UsageError("give a streamed table's optimizer state to append(), with its rows", table=key)
         lengths = tuple(check_step(length, "a length") or 0 for length in shape)
@@ -93,5 +94,6 @@ class Writer:
         return stream
 
     def _add(self, entry: Entry, value: ArraySource, optimizer: OptimizerState | None) -> None:
+        check_optimizer(optimizer, entry.key)
         entry, sources = with_optimizer(entry, value, optimizer)
         self._builder.write(entry, {name: source.lend for name, source in sources.items()})

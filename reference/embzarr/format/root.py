@@ -72,7 +72,7 @@ class Run:
     def checked(cls, step: Any, metadata: Any, extra_state: Mapping[str, Any] | None = None) -> Self:
         """Validate a user's values before anything is written, and copy them against later changes."""
         if metadata is not None and not isinstance(metadata, Mapping):
-            raise UsageError(f"metadata must be a dict, not a {type(metadata).__name__}")
+            raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}")
         draft = Root("0" * 32, {})
         run = cls(check_step(step), metadata or {}, extra_state or {})
         try:

@@ -20,7 +20,7 @@ def open_store(location: Location) -> Store:
     try:
         path = os.fsdecode(location)
     except TypeError:
-        raise UsageError(f"a path must be a str or os.PathLike, not a {type(location).__name__}") from None
+        raise UsageError(f"a path must be a str or os.PathLike, not {type(location).__name__}") from None
     if not path or "\0" in path:
         raise UsageError(f"{path!r} is not a path")
     if mangled := re.match(rf"({'|'.join(_SCHEMES)}):/(?!/)", path):

@@ -108,6 +108,6 @@ class RemoteDraft(Draft):
     def _claimed(self) -> StorageError:
         return StorageError(
             f"another save has begun at {self._url}; save to a new path, or, if its writer is surely dead, "
-            "pass discard_incomplete=True",
+            "delete what it left, or in Python pass discard_incomplete=True",
             rule=Rule.COMMIT_EXCLUSIVE,
         )

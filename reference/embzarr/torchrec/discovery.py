@@ -29,7 +29,7 @@ _TABLE_HOLDERS = ("embedding_bags", "embeddings")
 
 def discover(model: nn.Module, optimizer: Any, world_size: int, tables_only: bool = False) -> LiveModel:
     if not isinstance(model, nn.Module):
-        raise UsageError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     optimizers = list(flatten(optimizer))
     walk = _Walk({id(group) for each in optimizers for group in each.param_groups}, world_size, tables_only)
     walk.visit("", modules.unwrap(model))

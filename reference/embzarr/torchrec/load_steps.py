@@ -98,7 +98,7 @@ class Load:
         tree = Tree(self._store)
         run, saved = tree.run(), tree.index(TABLES) + tree.index(DENSE)
         raise_first(check_keys(saved))
-        self._report = LoadReport(self._store.location, run.step, run.metadata)
+        self._report = LoadReport(path=self._store.location, step=run.step, metadata=run.metadata)
         self._pairs = matching.match(self._targets, saved, self._options, self._report)
         self._extra_state = matching.match_extra_state(
             list(extra_keys), run.extra_state, self._options, self._report

@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, Self
 
 from torch import nn
 
+from embzarr.array.codecs import check_compression
+from embzarr.checkpoint.catalog import listed
 from embzarr.checkpoint.series import Series
 from embzarr.distributed import background
 from embzarr.distributed import save as collective
@@ -16,6 +19,7 @@ from embzarr.format.root import check_step
 from embzarr.storage import Location, open_store
 from embzarr.torchrec.calls import idle_team
 from embzarr.torchrec.loading import load
+from embzarr.torchrec.options import LoadOptions
 from embzarr.torchrec.report import LoadReport
 from embzarr.torchrec.saving import Saving
 
@@ -47,6 +51,7 @@ class CheckpointManager:
         for name, value in (("every", every or 0), ("keep_last", keep_last), ("keep_every", keep_every)):
             if check_step(value, name) == 0:
                 raise UsageError(f"{name} must be at least 1")
+        check_compression(compression)
         self._series = Series(open_store(folder))
         self._model, self._optimizer = model, optimizer
         self._every, self._keep_last, self._keep_every = every, keep_last, keep_every
@@ -61,6 +66,11 @@ class CheckpointManager:
         With `fallback`, a damaged checkpoint gives a warning and the one before it is tried.
         Other options are those of `load`.
         """
+        known = [option.name for option in fields(LoadOptions)]
+        if unknown := sorted(options.keys() - known):  # or a slip would show only at the first restart
+            raise UsageError(
+                f"restore() has no option {listed(unknown)}; it has {listed(known, most=len(known))}"
+            )
         places = self._on_rank_0(self._team(), lambda: list(self._series.committed()))
         options |= {"process_group": self._process_group, "timeout": self._timeout}
         for place in places:
@@ -78,7 +88,7 @@ class CheckpointManager:
                 raise
             self._restored_step = report.step = place.step if report.step is None else report.step
             return report
-        return LoadReport(None, step=0)
+        return LoadReport(path=None, step=0)
 
     def save(self, step: int, metadata: Mapping[Any, Any] | None = None, *, force: bool = False) -> bool:
         """Save if `step` is due and was not just restored, or with `force`. Returns whether it did."""

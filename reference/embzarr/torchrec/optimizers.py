@@ -31,7 +31,7 @@ def flatten(optimizer: Any) -> Iterator[Any]:
         yield from flatten(_inner(optimizer))
         yield optimizer
     elif optimizer is not None:
-        raise UsageError(f"optimizer must be a torch or TorchRec optimizer, not a {type(optimizer).__name__}")
+        raise UsageError(f"optimizer must be a torch or TorchRec optimizer, not {type(optimizer).__name__}")
 
 
 def _inner(optimizer: Any) -> Any:

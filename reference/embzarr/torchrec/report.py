@@ -14,7 +14,7 @@ class Note(NamedTuple):
     text: str
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, kw_only=True)
 class LoadReport:
     path: str | None
     """None if a `CheckpointManager` had nothing to restore."""

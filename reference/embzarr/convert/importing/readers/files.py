@@ -113,7 +113,7 @@ class Files:
         if length > MAX_INDEX_BYTES:
             raise UnsupportedError(f"an index may have at most {MAX_INDEX_BYTES:,} bytes", file=path)
         with self.open(path) as source:
-            return bytes(source.read(offset, length))
+            return source.read(offset, length)
 
 
 class _Missing(InvalidCheckpointError):

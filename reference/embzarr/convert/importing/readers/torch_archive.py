@@ -48,7 +48,7 @@ class _Window(io.RawIOBase):
     def __init__(self, source: Source, start: int, length: int) -> None:
         self._source, self._start, self._length, self._position = source, start, length, 0
         size = min(length, _END_BYTES)
-        self._ends = {offset: bytes(source.read(start + offset, size)) for offset in {0, length - size}}
+        self._ends = {offset: source.read(start + offset, size) for offset in {0, length - size}}
 
     def seekable(self) -> bool:
         return True
@@ -69,4 +69,4 @@ class _Window(io.RawIOBase):
         for offset, data in self._ends.items():
             if offset <= start and start + size <= offset + len(data):
                 return data[start - offset : start - offset + size]
-        return bytes(self._source.read(self._start + start, size)) if size else b""
+        return self._source.read(self._start + start, size)
