@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec, ZstdCodec
 
+from embzarr.array import runs
 from embzarr.array.appender import Appender
 from embzarr.array.file_writer import ArrayPlan, write_file
 from embzarr.array.reader import ArrayReader
@@ -53,7 +54,10 @@ def check_reads(data, reader, values):
     box, whole = Box(tuple(starts), tuple(sizes)), Box.whole(values.shape)
     rows = np.array(data.draw(st.lists(st.integers(0, len(values) - 1))), np.int64)
     reader._batch_chunks = data.draw(st.sampled_from([1, 2, 100]))
-    with mock.patch.object(syscalls, "VECTORED", data.draw(st.booleans())):
+    with (
+        mock.patch.object(syscalls, "VECTORED", data.draw(st.booleans())),
+        mock.patch.object(runs, "_LONG_BYTES", data.draw(st.sampled_from([1, 2**20]))),
+    ):
         assert_bits_equal(reader.read(whole), values)
         assert_bits_equal(reader.read(box), values[box.within(whole)])
         assert_bits_equal(reader.take(rows, box), values[rows][(slice(None), *box.within(whole)[1:])])

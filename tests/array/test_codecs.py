@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from embzarr.array import codecs
 from embzarr.array.frames import Frames
+from embzarr.array.joined_crc import MOST_CHUNKS, joined_crcs
 from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.entries import ArraySpec
 from embzarr.format.grid import Grid
@@ -47,3 +48,10 @@ def test_one_crc_tells_whether_every_frame_is_intact(count, size, random):
     assert frames.are_intact(count)
     frames.data[random.randrange(count * (size + 4))] ^= random.randrange(1, 256)
     assert not frames.are_intact(count)
+
+
+@given(st.integers(1, MOST_CHUNKS), st.integers(1, 300), st.randoms(use_true_random=True))
+def test_the_joined_crc_is_that_of_the_joined_bytes(count, size, random):
+    data = memoryview(random.randbytes(2 * count * size))
+    crcs = codecs.crcs_of(codecs.split(data, size)).reshape(2, count)
+    assert joined_crcs(crcs, size) == list(map(codecs.crc32c, codecs.split(data, count * size)))

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import embzarr
 from embzarr import CheckpointError
+from embzarr.array.file_reader import FileReader
 from tests.support.damage import flip_bit
 
 
@@ -157,12 +159,48 @@ def test_verify_lists_every_problem(path, tiny_files):
     ]
 
 
-@pytest.mark.parametrize("rows", [slice(None), slice(0, None, 300)])
-def test_damage_within_a_large_batch_names_its_rows(path, rows):
+FRAME = 2**14 + 4
+
+
+def flip_the_same_bit_twice(file):
+    for chunk in (141, 177):  # in one batch, where they must not cancel out
+        flip_bit(file, chunk * FRAME + 5)
+
+
+def swap_two_chunks(file):
+    data = np.fromfile(file, np.uint8)
+    frames = data[: 300 * FRAME].reshape(300, FRAME)
+    frames[[141, 177]] = frames[[177, 141]]
+    data.tofile(file)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.s_[:], np.s_[7:], np.s_[:, :8], np.s_[::256], np.arange(1, 300, 2) * 256],
+    ids=["direct", "direct from within a chunk", "columns", "every chunk", "scattered chunks"],
+)
+@pytest.mark.parametrize(
+    ("damage", "rule"),
+    [
+        (flip_the_same_bit_twice, "chunk-crc"),
+        (lambda file: flip_bit(file, 142 * FRAME - 1), "chunk-crc"),
+        (swap_two_chunks, "crc-table"),
+    ],
+)
+def test_damage_within_a_large_batch_names_its_rows(path, index, damage, rule):
     """Batches of many chunks are checked with one CRC."""
-    embzarr.write(path, {"t": np.ones((256 * 100, 16), np.float32)})
-    for chunk in (41, 77):  # the same flip twice must not cancel out
-        flip_bit(path / "tables/t/weight/c.0.0", chunk * (2**14 + 4) + 5)
+    values = np.random.default_rng(0).random((256 * 300, 16), np.float32)
+    embzarr.write(path, {"t": values})
+    np.testing.assert_array_equal(embzarr.open(path).tables["t"].weight[index], values[index])
+    damage(path / "tables/t/weight/c.0.0")
     with pytest.raises(CheckpointError) as caught:
-        embzarr.open(path).tables["t"].weight[rows]
-    assert (caught.value.rule, caught.value.rows) == ("chunk-crc", (41 * 256, 42 * 256))
+        embzarr.open(path).tables["t"].weight[index]
+    assert (caught.value.rule, caught.value.rows) == (rule, (141 * 256, 142 * 256))
+
+
+def test_long_runs_are_read_without_a_copy(path):
+    """The ordinary read would hide a direct one that always gave up."""
+    embzarr.write(path, {"t": np.ones((256 * 300, 16), np.float32)})
+    with mock.patch.object(FileReader, "read", autospec=True, side_effect=FileReader.read) as read:
+        embzarr.open(path).tables["t"].weight[7:]
+    assert [call.args[1] for call in read.call_args_list] == [slice(0, 1, 1), slice(257, 300, 1)]

@@ -11,14 +11,17 @@ from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.boxes import Shape
 from embzarr.format.dtypes import NDArray
 
+_PAGE_BYTES = 4096
+_LARGE_BYTES = 2**19
+
 
 class Frames:
     """Neighbouring chunks arrive here in one piece, and any batch is checked in one call."""
 
     def __init__(self, manifest: ArrayManifest, count: int) -> None:
-        frames = np.empty(count, _frame_type(manifest.spec.dtype, manifest.grid.chunk_shape))
-        self.count, self.frame_bytes = count, frames.itemsize
-        self.data = frames.view(np.uint8).data
+        self.count, self.frame_bytes = count, manifest.chunk_bytes + CRC_BYTES
+        self.data = _memory(count * self.frame_bytes)
+        frames = np.frombuffer(self.data, _frame_type(manifest.spec.dtype, manifest.grid.chunk_shape))
         self.chunks: NDArray = frames["chunk"]
         self.crcs: NDArray = frames["crc"]
         self._each: list[memoryview] = []
@@ -29,6 +32,14 @@ class Frames:
 
     def are_intact(self, count: int) -> bool:
         return bool(crc32c(self.data[: count * self.frame_bytes]) == _intact_crc(count, self.frame_bytes))
+
+
+def _memory(size: int) -> memoryview:
+    """Large blocks start on a page: some AMD processors copy three times slower to just past one's start."""
+    if size < _LARGE_BYTES:
+        return np.empty(size, np.uint8).data
+    memory = np.empty(size + _PAGE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _PAGE_BYTES :][:size].data
 
 
 @lru_cache(maxsize=1024)

@@ -114,6 +114,7 @@ class ArrayReader:
         try:
             with self.store.open(path) as source:
                 reader = self._reader(source, file)
+                source.expect_long_read()
                 count = len(reader.chunk_map.crcs)
                 frames = Frames(self.manifest, min(count, self._batch_chunks))
                 for start in range(0, count, frames.count):

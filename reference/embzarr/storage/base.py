@@ -31,6 +31,13 @@ class Source(ABC):
     def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
         """Fill each buffer from its own offset, or raise EOFError."""
 
+    def expect_long_read(self) -> None:  # noqa: B027
+        """A hint."""
+
+    def scatter(self, offset: int, buffers: list[memoryview]) -> int:
+        """Try to fill the buffers in turn with consecutive bytes, in one call. Returns how many came."""
+        return 0
+
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes: ...
 

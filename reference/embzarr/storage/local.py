@@ -39,6 +39,12 @@ class _LocalSource(Source, AbstractContextManager[Source]):
     def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
         syscalls.read_each(self._fd, offsets, buffers)
 
+    def expect_long_read(self) -> None:
+        syscalls.read_further_ahead(self._fd)
+
+    def scatter(self, offset: int, buffers: list[memoryview]) -> int:
+        return os.preadv(self._fd, buffers, offset) if syscalls.VECTORED else 0
+
     def read(self, offset: int, length: int) -> bytes:
         return syscalls.read(self._fd, offset, length)
 

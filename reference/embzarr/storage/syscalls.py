@@ -15,7 +15,6 @@ from embzarr.storage.base import Buffer
 VECTORED = hasattr(os, "preadv") and hasattr(os, "writev")
 BINARY = getattr(os, "O_BINARY", 0)
 _IOV_MAX = 1024
-_LONG_RUN_BYTES = 2**19
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 _SYNC_FILE_RANGE_WRITE = 2
 
@@ -51,12 +50,16 @@ def read_into(fd: int, offset: int, buffer: memoryview) -> None:
     if not VECTORED:
         buffer[:] = read(fd, offset, len(buffer))
         return
-    if len(buffer) >= _LONG_RUN_BYTES and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)  # doubles the read-ahead
     while buffer:
         if not (count := os.preadv(fd, [buffer], offset)):
             raise EOFError
         offset, buffer = offset + count, buffer[count:]
+
+
+def read_further_ahead(fd: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
 
 def write_fully(fd: int, buffers: Sequence[Buffer]) -> int:
