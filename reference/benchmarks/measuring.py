@@ -81,3 +81,12 @@ def fsync_all(folder: Path) -> None:
 def drop_from_cache(folder: Path) -> None:
     for fd in _descriptors(folder):
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_into_cache(folder: Path) -> None:
+    """Files that were just written need not be cached: some machines drop idle pages within seconds."""
+    buffer = bytearray(2**21)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass

@@ -10,7 +10,16 @@ import safetensors.numpy
 import tensorstore
 
 import embzarr
-from benchmarks.measuring import GIB, Figures, Samples, Settings, bytes_read, drop_from_cache, fsync_all
+from benchmarks.measuring import (
+    GIB,
+    Figures,
+    Samples,
+    Settings,
+    bytes_read,
+    drop_from_cache,
+    fsync_all,
+    read_into_cache,
+)
 
 DIM = 128
 
@@ -18,8 +27,9 @@ DIM = 128
 def random_rows(settings: Settings) -> Figures:
     rows = int(settings.gib * GIB) // (DIM * 4)
     values = np.arange(rows * DIM, dtype=np.uint32).reshape(rows, DIM).view(np.float32)
-    checkpoint, file = settings.folder / "checkpoint", settings.folder / "table.safetensors"
+    checkpoint, file = settings.folder / "checkpoint", settings.folder / "mapped/table.safetensors"
     embzarr.write(checkpoint, {"t": values})
+    file.parent.mkdir()
     safetensors.numpy.save_file({"t": values}, file)
     fsync_all(settings.folder)  # or the disk would still be busy with that file
     start = file.stat().st_size - values.nbytes
@@ -31,11 +41,11 @@ def random_rows(settings: Settings) -> Figures:
         "safetensors": lambda ids: np.memmap(file, np.float32, "r", start, values.shape)[ids],
     }
     samples, random = Samples(), np.random.default_rng(0)
-    for cache, rounds in (("warm", 3 * settings.rounds), ("cold", settings.rounds)):
+    caches = ("warm", read_into_cache, 3 * settings.rounds), ("cold", drop_from_cache, settings.rounds)
+    for cache, prepare, rounds in caches:
         for name in samples.rounds(rounds, engines):
             ids = random.integers(rows, size=10_000)
-            if cache == "cold":
-                drop_from_cache(settings.folder)
+            prepare(file.parent if name == "safetensors" else checkpoint)
             began = time.perf_counter()
             found = engines[name](ids)
             samples.add(f"10,000 random rows, {cache}, s", name, time.perf_counter() - began)

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import embzarr.torchrec
 from benchmarks.engines import Dcp, Embzarr, Engine, Raw, Safetensors, Torchsnapshot
-from benchmarks.measuring import GIB, Figures, Samples, Settings, drop_from_cache
+from benchmarks.measuring import GIB, Figures, Samples, Settings, drop_from_cache, read_into_cache
 from benchmarks.models import DIM, Model
 from benchmarks.ranks import launch, on_rank_0, together
 
@@ -83,9 +83,8 @@ class _Trial:
         self._add(work, engine, together(engine.save, self.path(engine), model))
 
     def load(self, work: str, engine: Engine, model: Model, weights_only: bool = False) -> None:
-        if "cold" in work:
-            on_rank_0(drop_from_cache, self.path(engine))
         model.clear()
+        on_rank_0(drop_from_cache if "cold" in work else read_into_cache, self.path(engine))
         self._add(work, engine, together(engine.load, self.path(engine), model, weights_only))
         model.check(f"{engine.name}: {work}", weights_only)
 

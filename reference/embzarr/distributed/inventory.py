@@ -65,22 +65,20 @@ def merge(everyone: Sequence[Holdings]) -> Inventory:
     entries = list(merged.values())
     arrays = [(i, path) for i, entry in enumerate(entries) for path in entry.arrays]
     numbers = {(entries[i].key, path): number for number, (i, path) in enumerate(arrays)}
+    narrow = np.min_scalar_type(len(arrays))  # NumPy sorts up to 16 bits by radix
     renumber = {
-        data: np.array([numbers[entry.key, path] for entry, _ in view for path in entry.arrays], np.int64)
+        data: np.array([numbers[entry.key, path] for entry, _ in view for path in entry.arrays], narrow)
         for data, view in views.items()
     }
     shards: dict[int, NDArray] = {}
     for axes in {axes for holdings in everyone for axes in holdings.boxes}:
-        table = np.vstack(
-            [
-                np.column_stack([renumber[h.entries][b[:, 0]], np.full(len(b), rank), b[:, 1:]])
-                for rank, h in enumerate(everyone)
-                if (b := h.boxes.get(axes)) is not None
-            ]
-        )
-        table = table[np.argsort(table[:, 0], kind="stable")]
-        starts = run_starts(table[:, 0])
-        shards |= zip(table[starts, 0].tolist(), np.split(table[:, 1:], starts[1:]), strict=True)
+        held = [(rank, h.entries, h.boxes[axes]) for rank, h in enumerate(everyone) if axes in h.boxes]
+        array_of = np.concatenate([renumber[data][boxes[:, 0]] for _, data, boxes in held])
+        order = np.argsort(array_of, kind="stable")
+        table = np.concatenate([boxes for *_, boxes in held]).take(order, axis=0)
+        table[:, 0] = np.repeat([rank for rank, *_ in held], [len(boxes) for *_, boxes in held])[order]
+        starts = run_starts(array_of := array_of[order])
+        shards |= zip(array_of[starts].tolist(), np.split(table, starts[1:]), strict=True)
 
     layouts = []
     for number, (i, path) in enumerate(arrays):
