@@ -94,7 +94,7 @@ def plan_writes(layouts: Sequence[Layout], world_size: int, rank: int) -> WriteP
 
 def assign_files(layout: Layout, load: NDArray) -> tuple[Grid, Parts]:
     """Give each file to the rank that holds most of it, and add the bytes to each rank's `load`."""
-    # An axis per row from here on, as NumPy is slow along a short last axis.
+    # An axis per row from here on, as NumPy is slow along a short last axis. Indexing would undo that order.
     offsets, sizes, ranks = (
         np.ascontiguousarray(layout.offsets.T),
         np.ascontiguousarray(layout.sizes.T),
@@ -102,13 +102,17 @@ def assign_files(layout: Layout, load: NDArray) -> tuple[Grid, Parts]:
     )
     if not sizes.all():
         filled = sizes.all(axis=0)
-        offsets, sizes, ranks = offsets[:, filled], sizes[:, filled], ranks[filled]
+        offsets, sizes, ranks = (
+            offsets.compress(filled, axis=1),
+            sizes.compress(filled, axis=1),
+            ranks[filled],
+        )
     starts = None
     if not (offsets[0, 1:] > offsets[0, :-1]).all():
         # Replicas of a box end up together, the least loaded first.
         order = np.lexsort((load[ranks], *offsets[::-1]))
         ranks, starts = ranks[order], run_starts(offsets.T[order])
-        offsets, sizes = offsets[:, order[starts]], sizes[:, order[starts]]
+        offsets, sizes = offsets.take(order[starts], axis=1), sizes.take(order[starts], axis=1)
     grid = choose_grid(layout.shape, layout.itemsize, [_cuts(axis) for axis in offsets])
     replicated = offsets.shape[1] < len(ranks)
 
