@@ -22,7 +22,7 @@ from tests.torchrec import test_managed_collision as collision
 FROZEN = Path(__file__).parents[2] / "conformance/frozen/1.0"
 NAMES = sorted(folder.name for folder in FROZEN.iterdir() if folder.is_dir())
 # Pinned here, so that regenerating the list together with the files fails too.
-SUMS_SHA256 = "51576b544579e5622f2628e054d5ab142b2bc63860a8f98624e9c32176d5ff71"
+SUMS_SHA256 = "35a230421897fd8d3b076e9c335289681ab8af51b377b8d360f9acdc73954862"
 
 
 def frozen(name):
@@ -178,7 +178,7 @@ def test_together_they_cover_the_format():
         listing.get("aliases") for index in documents("tables") for listing in manifest(index)["entries"]
     )
     assert any(run.get("managed_as") for run in runs) and any(run["extra_state"] for run in runs)
-    assert all(f'"{tag}"' in json.dumps(runs) for tag in ("$float", "$int", "$tuple", "$map"))
+    assert all(f'"{tag}"' in json.dumps(runs) for tag in ("$float", "$int", "$tuple", "$map", "$counter"))
     several_files = [array for array in arrays if len(manifest(array)["files"]["sizes"]) > 1]
     second_codecs = {array["codecs"][0]["configuration"]["codecs"][1]["name"] for array in several_files}
     assert second_codecs == {"crc32c", "zstd", "blosc"}
