@@ -12,7 +12,7 @@ import torch.distributed as dist
 import embzarr
 from embzarr import InvalidCheckpointError, StorageError
 from embzarr.distributed.save import _Save
-from embzarr.torchrec.loading import _Load
+from embzarr.torchrec.load_steps import Load
 from tests.faults.jobs import assert_holds, job_at, opens, reach, weights_at
 from tests.support.models import assert_same
 from tests.support.ranks import Ranks, run
@@ -68,7 +68,7 @@ def test_a_checkpoint_is_deleted_during_a_load(tmp_path, path, stage, replaced):
     def job():
         job_at(1).save(path)
         job_at(2).save(tmp_path / "other")
-        model, original = job_at(0), getattr(_Load, stage)
+        model, original = job_at(0), getattr(Load, stage)
 
         def then_delete(*arguments):
             result = original(*arguments)
@@ -77,7 +77,7 @@ def test_a_checkpoint_is_deleted_during_a_load(tmp_path, path, stage, replaced):
                 shutil.copytree(tmp_path / "other", path)
             return result
 
-        with mock.patch.object(_Load, stage, then_delete), pytest.raises(InvalidCheckpointError) as caught:
+        with mock.patch.object(Load, stage, then_delete), pytest.raises(InvalidCheckpointError) as caught:
             model.load(path)
         if stage == "match":
             assert_same(model.weights(), weights_at(0))
