@@ -16,7 +16,10 @@ _LARGE_BYTES = 2**19
 
 
 class Frames:
-    """Neighbouring chunks arrive here in one piece, and any batch is checked in one call."""
+    """Neighbouring chunks arrive here in one piece, and any batch is checked in one call.
+
+    Make it only once a file's index has been checked, as a manifest alone can claim any size.
+    """
 
     def __init__(self, manifest: ArrayManifest, count: int) -> None:
         self.count, self.frame_bytes = count, manifest.chunk_bytes + CRC_BYTES

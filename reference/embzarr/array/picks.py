@@ -36,7 +36,8 @@ class Picks:
         frame_of_chunk = np.arange(len(chunks)) - np.repeat(cuts, sizes)
         frames = np.repeat(frame_of_chunk, np.diff(first_rows, append=len(rows)))
 
-        self.most_chunks = int(sizes.max())
+        self._most_chunks = int(sizes.max())
+        self._idle: list[Frames] = []
         self.by_level: dict[int, list[Batch]] = {}
         row_cuts = pairwise([*first_rows[cuts].tolist(), len(rows)])
         for level, start, size, (a, b) in zip(
@@ -45,13 +46,17 @@ class Picks:
             batch = Batch(chunks[start : start + size], frames[a:b], within[a:b], places[a:b])
             self.by_level.setdefault(level, []).append(batch)
 
-
-def copy_picks(
-    batches: list[Batch], out: NDArray, frames: Frames, reader: FileReader, column: Column
-) -> None:
-    across = reader.chunk_map.across
-    for batch in batches:
-        values = reader.read(batch.chunks if across == 1 else batch.chunks * across + column.number, frames)
-        source: Any = (batch.frames, batch.rows, *column.in_chunk)
-        target: Any = (batch.places, *column.in_target)
-        out[target] = values[source]
+    def copy(self, batches: list[Batch], out: NDArray, reader: FileReader, column: Column) -> None:
+        try:
+            frames = self._idle.pop()
+        except IndexError:
+            frames = Frames(reader.manifest, self._most_chunks)
+        across = reader.chunk_map.across
+        for batch in batches:
+            values = reader.read(
+                batch.chunks if across == 1 else batch.chunks * across + column.number, frames
+            )
+            source: Any = (batch.frames, batch.rows, *column.in_chunk)
+            target: Any = (batch.places, *column.in_target)
+            out[target] = values[source]
+        self._idle.append(frames)

@@ -12,7 +12,7 @@ from embzarr.array.columns import Column, Columns, columns_of
 from embzarr.array.file_reader import FileReader
 from embzarr.array.file_writer import BATCH_BYTES
 from embzarr.array.frames import Frames
-from embzarr.array.picks import Batch, Picks, copy_picks
+from embzarr.array.picks import Picks
 from embzarr.array.runs import copy_rows
 from embzarr.errors import CheckpointError, InvalidCheckpointError
 from embzarr.format import dtypes
@@ -55,12 +55,11 @@ class ArrayReader:
         """Read on the calling thread. After an error `out` holds unchecked bytes."""
         if not out.size:
             return
-        (start, stop), height, file_height = box.rows, self.grid.chunk_shape[0], self.grid.file_shape[0]
+        (start, stop), file_height = box.rows, self.grid.file_shape[0]
         columns = columns_of(self.grid, box)
-        frames = Frames(self.manifest, min(self._batch_chunks, (stop - 1) // height - start // height + 1))
         for top in range(start - start % file_height, stop, file_height):
             target = out[max(0, top - start) : top + file_height - start]
-            copy = partial(copy_rows, max(0, start - top), target, frames)
+            copy = partial(copy_rows, max(0, start - top), target, self._batch_chunks)
             self._each_column(top // file_height, columns, copy)
 
     def take(self, rows: NDArray, span: Box) -> NDArray:
@@ -69,19 +68,13 @@ class ArrayReader:
         if not out.size:
             return out
         picks, columns = Picks(rows, self.grid, self._batch_chunks), columns_of(self.grid, span)
-        idle: list[Frames] = []
-
-        def pick(level: int, batches: list[Batch]) -> None:
-            try:
-                frames = idle.pop()
-            except IndexError:
-                frames = Frames(self.manifest, picks.most_chunks)
-            self._each_column(level, columns, partial(copy_picks, batches, out, frames))
-            idle.append(frames)
-
+        tasks = (
+            partial(self._each_column, level, columns, partial(picks.copy, batches, out))
+            for level, batches in picks.by_level.items()
+        )
         # Cached chunks come so fast that a third thread would only wait for the interpreter.
         threads = max(self.store.threads_for_small_io, 2 if len(rows) >= _MANY_ROWS else 1)
-        run_tasks((partial(pick, *each) for each in picks.by_level.items()), threads)
+        run_tasks(tasks, threads)
         return out
 
     def _each_column(self, level: int, columns: Columns, use: Callable[[FileReader, Column], None]) -> None:
