@@ -53,7 +53,9 @@ def _serving(command, port, folder):
             with contextlib.suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
                 if not client.list_buckets()["Buckets"]:
                     client.create_bucket(Bucket=BUCKET)
-                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(5000))
+                # A new SeaweedFS takes one object, then stalls for 15 seconds while it makes more volumes.
+                for number in range(4):
+                    client.put_object(Bucket=BUCKET, Key=f"ready-{number}", Body=bytes(5000))
                 break
             assert process.poll() is None, (folder / "log").read_text()
             time.sleep(0.2)
