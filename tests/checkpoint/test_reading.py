@@ -169,3 +169,12 @@ def test_a_folder_that_is_nearly_a_checkpoint_gets_a_hint(tmp_path):
     ]:
         with pytest.raises(embzarr.InvalidCheckpointError, match=hint):
             embzarr.open(tmp_path / name)
+
+
+def test_many_ids_are_read_on_several_threads_in_their_order(path, tiny_files):
+    random = np.random.default_rng(0)
+    values, ids = random.random((2000, 4), np.float32), random.integers(2000, size=5000)
+    embzarr.write(path, {"t": values})
+    weight = embzarr.open(path).tables["t"].weight
+    for index in ids, (ids, slice(1, 3)), ids.reshape(50, 100):
+        np.testing.assert_array_equal(weight[index], values[index])
