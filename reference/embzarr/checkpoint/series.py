@@ -42,7 +42,7 @@ class Series:
         for place in self._newest_first():
             store = self.store.child(place.name)
             try:
-                Tree(store)
+                Tree(store, explain=False)
             except CheckpointError as error:
                 if error.rule == Rule.ROOT_COMMITTED and store.is_unfinished():
                     continue
@@ -54,7 +54,7 @@ class Series:
         kept = 0
         for place in self._newest_first() if keep_last else ():
             try:
-                tree = Tree(self.store.child(place.name))
+                tree = Tree(self.store.child(place.name), explain=False)
                 is_ours = tree.run().managed_as == place.name
             except CheckpointError:
                 continue

@@ -47,14 +47,15 @@ class Node(NamedTuple):
 class Tree:
     """Holds no state but the root, so it is cheap to send to other processes."""
 
-    def __init__(self, store: Store, uncommitted_root: bytes | None = None) -> None:
+    def __init__(self, store: Store, uncommitted_root: bytes | None = None, explain: bool = True) -> None:
+        """With `explain`, a failure looks around for a hint, which costs requests."""
         self.store = store
         if not uncommitted_root and (reason := store.why_no_checkpoint()):
             raise InvalidCheckpointError(f"{store.location} {reason}", rule=Rule.ROOT_COMMITTED)
         try:
             self.root = Root.parse(uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED))
         except CheckpointError as error:
-            error.message += hint_for(error, store)
+            error.message += hint_for(error, store) if explain else ""
             error._locate(file=MANIFEST_NAME)
             raise
 
