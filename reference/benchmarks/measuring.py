@@ -84,7 +84,7 @@ def drop_from_cache(folder: Path) -> None:
 
 
 def read_into_cache(folder: Path) -> None:
-    """Files that were just written need not be cached: some machines drop idle pages within seconds."""
+    """Files that were just written need not be cached: some machines drop idle pages early."""
     buffer = bytearray(2**21)
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb", buffering=0) as file:

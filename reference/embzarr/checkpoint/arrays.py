@@ -118,11 +118,10 @@ class Array(ABC):
             elif axis == 0 and not (_is_mask(item) and item.ndim > 1):
                 ids = self._ids(item)
                 rows = ids.reshape(-1)
-                # Alone, a list of ids has its result already; with other indices NumPy's rules decide.
-                is_alone = ids.ndim == len(index) == 1
-                index[place] = (
-                    slice(None) if is_alone else np.arange(ids.size).reshape(ids.shape) if ids.ndim else 0
-                )
+                if ids.ndim == len(index) == 1:
+                    index[place] = slice(None)  # the block is the result already
+                else:
+                    index[place] = np.arange(ids.size).reshape(ids.shape) if ids.ndim else 0
         box = Box(tuple(offsets), tuple(sizes))
         return (self._read(box) if rows is None else self._take(rows, box)), index
 

@@ -23,7 +23,7 @@ from embzarr.format.rules import Rule
 from embzarr.format.schemas import bundled
 from embzarr.parallel import Meter, Progress, map_in_order, run_tasks
 from embzarr.storage import Location
-from embzarr.storage.base import reading
+from embzarr.storage.base import READ_FAILURES, fail_reading
 
 CHECKSUMS = "SHA256SUMS"
 _PASSES = 4  # verify the source, copy it, verify the copy, compare its values
@@ -73,8 +73,10 @@ class _Archiver(Builder):
                 manifest, files=[f._replace(sha256=s) for f, s in zip(manifest.files, sums, strict=True)]
             )
 
-        with reading(f"{entry.section}/{folder}", if_missing=Rule.FILE_PRESENT):
+        try:
             manifests = {name: with_sums(name, manifest) for name, manifest in manifests.items()}
+        except READ_FAILURES as error:
+            fail_reading(error, f"{entry.section}/{folder}", if_missing=Rule.FILE_PRESENT)
         super().finish(entry, folder, manifests)
 
     def _commit(self) -> None:

@@ -59,7 +59,7 @@ class ArrayManifest:
         files += f',"sha256":{_digests(sha256s)}' if any(sha256s) else ""
         compressor = f"{strict_json.dumps(self.compressor).decode()}," if self.compressor else ""
         names = spec.dimensions or tuple(f"dim_{length}_{i}" for i, length in enumerate(grid.shape))
-        # As text, which takes a fifth of the time of building and encoding objects.
+        # As text, since a load calls this for every small array that it parses.
         data = (
             f'{{"zarr_format":3,"node_type":"array","shape":{_numbers(grid.shape)},'
             f'"data_type":"{dtypes.zarr_name(spec.dtype)}",'

@@ -143,14 +143,6 @@ def fail_reading(error: Exception, path: str, if_missing: Rule) -> NoReturn:
 
 
 @contextmanager
-def reading(path: str, if_missing: Rule) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError) as error:
-        fail_reading(error, path, if_missing)
-
-
-@contextmanager
 def writing(location: str, path: str | None = None) -> Iterator[None]:
     try:
         yield
