@@ -44,5 +44,5 @@ bench: $(READY)
 # Needs only torch and embzarr's own dependencies, pytest, hypothesis and cloudpickle.
 GPU_PYTHON ?= $(abspath $(BIN))/python
 gpu: $(if $(filter file,$(origin GPU_PYTHON)),$(READY))
-	PYTHONPATH=reference $(GPU_PYTHON) -m pytest tests/distributed/test_staging.py
+	PYTHONPATH=reference $(GPU_PYTHON) -m pytest tests/torch/test_gpu.py
 	cd reference && $(GPU_PYTHON) -m benchmarks.cuda $(ARGS)

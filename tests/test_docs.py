@@ -18,12 +18,12 @@ import embzarr.torchrec
 from embzarr.checkpoint.builder import Builder
 from embzarr.cli import _command_modules, main
 from embzarr.conformance.reference.serving import answer
+from embzarr.format.entries import IdMap
 from embzarr.format.root import Run
-from embzarr.format.row_space import IdMap
 from embzarr.torchrec import save
-from tests.convert.importing.sources import USER, save_with
-from tests.convert.selection.tables import FREE, add
+from tests.importers.sources import USER, save_with
 from tests.support.models import Job, Table
+from tests.support.tables import FREE, add
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -122,7 +122,7 @@ def test_every_public_name_and_option_is_in_the_manual(module):
         methods = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
         public = {name: method for name, method in methods if name == "__init__" or name[0] != "_"}
         names |= public.keys() - {"__init__"}
-        for function in filter(inspect.isfunction, [value, *public.values()]):
+        for function in filter(inspect.isroutine, [value, *public.values()]):
             parameters = inspect.signature(function).parameters.values()
             names |= {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.DOTALL))

@@ -11,18 +11,19 @@ import embzarr
 
 PACKAGE = Path(embzarr.__file__).parent
 LAYERS = [
-    ["errors", "parallel"],
+    ["errors", "parallel", "stages"],
+    ["messages", "stack"],
     ["format"],
     ["storage"],
     ["array"],
     ["checkpoint"],
-    ["distributed"],
-    ["torchrec", "convert"],
+    ["torch"],
+    ["torchrec", "importers", "tools"],
     ["conformance"],
     ["cli", "__init__", "__main__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-ONLY_IN = {"torch": {"distributed", "torchrec"}, "torchrec": {"torchrec"}, "fbgemm_gpu": {"torchrec"}}
+ONLY_IN = {"torch": {"torch", "torchrec"}, "torchrec": {"torchrec"}, "fbgemm_gpu": {"torchrec"}}
 
 
 def imports(file):
@@ -41,7 +42,7 @@ def test_imports_point_down(layer):
             if top == "embzarr":
                 other = rest[0] if rest and rest[0] in LEVEL else "__init__"
                 assert other == layer or LEVEL[other] < LEVEL[layer] or LEVEL[layer] == len(LAYERS) - 1, file
-                assert (layer, other) != ("convert", "distributed"), file
+                assert other != "torch" or layer in ("torch", "torchrec"), file
 
 
 def test_every_module_has_a_layer():

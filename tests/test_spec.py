@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,17 +60,13 @@ def test_any_bool_byte_but_zero_is_true(path):
 @pytest.mark.parametrize("shards", [1, 2, 3, 7])
 @pytest.mark.parametrize("hash_size", [10, 4000, 2**63 - 1])
 def test_the_routing_formula_is_fbgemms(shards, hash_size):
-    from embzarr.torchrec.internals import LiveIdMap
+    from embzarr.torchrec.managed_collision import owners
 
     block = -(-hash_size // shards)
     edges = [*(block * shard for shard in range(shards + 1)), hash_size, 10**12, 2**63, 2**64 - 9]
     unsigned = [(edge + step) % 2**64 for edge in edges for step in range(-4, 5)]
-    live = SimpleNamespace(
-        record=SimpleNamespace(shard_bounds=range(shards + 1)),
-        _module=SimpleNamespace(input_size=lambda: hash_size),
-    )
-    owners = LiveIdMap.owners(live, np.array(unsigned, np.uint64).view(np.int64))
-    assert owners.tolist() == [i // block if i < block * shards else i % shards for i in unsigned]
+    found = owners(np.array(unsigned, np.uint64).view(np.int64), hash_size, shards)
+    assert found.tolist() == [i // block if i < block * shards else i % shards for i in unsigned]
 
 
 def update(w, g, record):

@@ -16,16 +16,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from benchmarks.measuring import GIB, Figures, Samples, Settings
 from benchmarks.ranks import launch, on_rank_0, together
-from embzarr.checkpoint.tree import Tree
-from embzarr.checkpoint.views import View
-from embzarr.distributed.load import Fill, fill_all
-from embzarr.distributed.pieces import LocalEntry, Piece
-from embzarr.distributed.save import SaveRequest, save
-from embzarr.distributed.team import team_for
-from embzarr.format.boxes import Box
-from embzarr.format.entries import DENSE, Entry
-from embzarr.format.root import Run
-from embzarr.storage import open_store
+from embzarr.torch import load, save
 
 
 def _job(settings: Settings, device: str) -> Figures:
@@ -34,18 +25,13 @@ def _job(settings: Settings, device: str) -> Figures:
     module.set_device(rank)
     shard = torch.rand(int(settings.gib * GIB) // (512 * world), 128, device=device)
     expected, path = shard.clone(), settings.folder / "c"
-    state = {"t": DTensor.from_local(shard, init_device_mesh(device, (world,)), [Shard(0)])}
-    piece = Piece(Box((rank * len(shard), 0), tuple(shard.shape)), shard)
-    entries = [
-        LocalEntry(Entry(key="t", shape=(world * len(shard), 128), dtype="float32"), {"value": [piece]})
-    ]
-
-    def load() -> None:
-        tree = Tree(open_store(path))
-        fill_all([Fill(View(tree.array(tree.node(tree.index(DENSE)[0]), "value")), piece)])
-
+    model = torch.nn.Embedding(1, 128)
+    model.weight = torch.nn.Parameter(
+        DTensor.from_local(shard, init_device_mesh(device, (world,)), [Shard(0)])
+    )
+    state = model.state_dict()
     engines: dict[str, Any] = {
-        "embzarr": (lambda: save(team_for(None), lambda: SaveRequest(path, entries, Run())), load),
+        "embzarr": (lambda: save(path, model), lambda: load(path, model)),
         "DCP": (lambda: dcp.save(state, checkpoint_id=path), lambda: dcp.load(state, checkpoint_id=path)),
     }
     samples = Samples()

@@ -14,6 +14,8 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +29,7 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
 
 import embzarr
-from embzarr.checkpoint.series import Series
-from embzarr.distributed import save as collective
+from embzarr.stages import Stage, watching
 from embzarr.torchrec import CheckpointManager
 
 ROWS, DIM = {"user": 20_011, "item": 1_009}, 16
@@ -36,6 +37,12 @@ MOST_RANKS = 3
 PATIENCE = 60.0
 """Seconds. Far below the save's own timeout, so a rank that ends within it has noticed the kill."""
 PHASES = ["between saves", "inside a save", "inside a prune"]
+PHASE_FROM = {
+    Stage.SAVE_STARTED: "inside a save",
+    Stage.COMMITTED: "between saves",
+    Stage.PRUNING: "inside a prune",
+    Stage.PRUNED: "between saves",
+}
 
 _context = multiprocessing.get_context("fork")
 
@@ -84,24 +91,20 @@ def shards(model: Any, step: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]
                 yield shard.tensor.detach(), values[top : top + len(shard.tensor)]
 
 
-def announce(owner: Any, name: str, phase: str, board: Board) -> None:
-    original = getattr(owner, name)
-
-    def announced(*arguments: Any) -> None:
-        board.phase.value = PHASES.index(phase)
-        original(*arguments)
-        board.phase.value = 0
-
-    setattr(owner, name, announced)
+def announce(board: Board, stage: Stage) -> None:
+    if stage in PHASE_FROM:
+        board.phase.value = PHASES.index(PHASE_FROM[stage])
 
 
 def run_rank(rank: int, world: int, meeting: Path, folder: Path, background: bool, board: Board) -> None:
     faulthandler.register(signal.SIGUSR1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world), LOCAL_RANK=str(rank))
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=world)
-    if rank == 0:
-        announce(collective._Save, "run", "inside a save", board)
-        announce(Series, "prune", "inside a prune", board)
+    with watching(partial(announce, board)) if rank == 0 else nullcontext():
+        keep_saving(rank, world, folder, background, board)
+
+
+def keep_saving(rank: int, world: int, folder: Path, background: bool, board: Board) -> None:
     model = build(world)
     manager = CheckpointManager(folder, model, keep_last=1, background=background)
     restored = manager.restore().step or 0

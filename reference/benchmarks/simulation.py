@@ -8,13 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.measuring import Figures, Settings
-from embzarr.distributed.inventory import Holdings, merge
-from embzarr.distributed.planner import Layout, assign_files, plan_writes
 from embzarr.format.array_manifest import ArrayManifest, FileRecord
-from embzarr.format.boxes import ceil_div
-from embzarr.format.entries import ArraySpec, Entry, TableEntry
+from embzarr.format.entries import ArraySpec, Entry, Sharding, TableEntry
+from embzarr.format.geometry import ShardTable, ceil_div
 from embzarr.format.grid import Grid
-from embzarr.format.sharding import Sharding
+from embzarr.torch.global_plan import LocalPlan, merge_plans
+from embzarr.torch.planner import ShardedArray, assign_files, plan_writes
 
 DIM = 128
 WORLD_SIZES = (8, 64, 1024, 4096)
@@ -35,7 +34,7 @@ def planning(settings: Settings) -> Figures:
     }
 
 
-def _layouts(tables: list[int], plan: str, world: int) -> Iterator[Layout]:
+def _layouts(tables: list[int], plan: str, world: int) -> Iterator[ShardedArray]:
     """Each table's weights, then its row-wise Adagrad state."""
     next_rank = 0
     for rows in tables:
@@ -53,29 +52,32 @@ def _layouts(tables: list[int], plan: str, world: int) -> Iterator[Layout]:
         for width in (DIM // blocks, 1):
             offsets = np.column_stack([tops, index * width * (blocks > 1)])
             sizes = np.column_stack([np.minimum(height, rows - tops), np.full(count, width)])
-            yield Layout((rows, width * blocks), 4, offsets, sizes, ranks)
+            yield ShardedArray((rows, width * blocks), 4, ShardTable(offsets, sizes, ranks))
 
 
-def _holdings(layouts: list[Layout], world: int) -> list[Holdings]:
+def _local_plans(layouts: list[ShardedArray], world: int) -> list[LocalPlan]:
     """What each rank would report, with each array as an entry of its own."""
     entries = [
-        (Entry(key=str(i), shape=each.shape, dtype="float32"), False) for i, each in enumerate(layouts)
+        (Entry(key=str(i), shape=each.shape, dtype="float32"), False, ()) for i, each in enumerate(layouts)
     ]
     boxes = np.vstack(
-        [np.column_stack([np.full(len(x.ranks), i), x.offsets, x.sizes]) for i, x in enumerate(layouts)]
+        [
+            np.column_stack([np.full(len(x.shards.ranks), i), x.shards.offsets, x.shards.sizes])
+            for i, x in enumerate(layouts)
+        ]
     )
-    ranks = np.concatenate([layout.ranks for layout in layouts])
+    ranks = np.concatenate([layout.shards.ranks for layout in layouts])
     by_rank = np.split(
         boxes[np.argsort(ranks, kind="stable")], np.bincount(ranks, minlength=world).cumsum()[:-1]
     )
     described = pickle.dumps(entries)
-    return [Holdings(described, {2: held}) for held in by_rank]
+    return [LocalPlan(described, {2: held}) for held in by_rank]
 
 
 def _simulate(tables: list[int], plan: str, world: int) -> dict[str, float]:
-    holdings = _holdings(list(_layouts(tables, plan, world)), world)
+    local_plans = _local_plans(list(_layouts(tables, plan, world)), world)
     start = time.process_time()
-    layouts = merge(holdings).layouts
+    layouts = merge_plans(local_plans).arrays
     merged = time.process_time()
     plan_writes(layouts, world, world // 2)
     planned = time.process_time()
@@ -85,9 +87,9 @@ def _simulate(tables: list[int], plan: str, world: int) -> dict[str, float]:
     for layout in layouts:
         grid, parts = assign_files(layout, written)
         grids.append(grid)
-        moved += 4 * int(parts.sizes.prod(axis=1)[parts.holders != parts.owners].sum())
+        moved += 4 * int(parts.shards.sizes.prod(axis=1)[parts.shards.ranks != parts.owners].sum())
         largest_file = max(largest_file, 4 * math.prod(grid.file_shape))
-        np.add.at(held, layout.ranks, 4 * layout.sizes.prod(axis=1))
+        np.add.at(held, layout.shards.ranks, 4 * layout.shards.sizes.prod(axis=1))
     return {
         "planning, s": planned - merged,
         "merging on rank 0, s": merged - start,
@@ -101,7 +103,7 @@ def _simulate(tables: list[int], plan: str, world: int) -> dict[str, float]:
     }
 
 
-def _manifest_bytes(layouts: list[Layout], grids: list[Grid], world: int) -> int:
+def _manifest_bytes(layouts: list[ShardedArray], grids: list[Grid], world: int) -> int:
     total = 0
     for layout, grid in zip(layouts, grids, strict=True):
         file = FileRecord(4 * math.prod(grid.file_shape), "0" * 64)
@@ -109,7 +111,7 @@ def _manifest_bytes(layouts: list[Layout], grids: list[Grid], world: int) -> int
             ArrayManifest(ArraySpec(grid.shape, "float32"), grid, [file] * grid.file_count).to_bytes()
         )
         if layout.shape[1] == DIM:
-            sharding = Sharding("row_wise", world, layout.offsets, layout.sizes, layout.ranks)
+            sharding = Sharding("row_wise", world, layout.shards)
             total += len(
                 TableEntry(
                     key="t", name="t", shape=layout.shape, dtype="float32", sharding=sharding
@@ -118,15 +120,20 @@ def _manifest_bytes(layouts: list[Layout], grids: list[Grid], world: int) -> int
     return total
 
 
-def _read_amplification(grids: list[Grid], targets: Iterator[Layout]) -> float:
+def _read_amplification(grids: list[Grid], targets: Iterator[ShardedArray]) -> float:
     """Loading row-wise on three quarters of the ranks: whole chunks and file tails, over the bytes needed."""
     read = needed = 0
     for grid, target in zip(grids, targets, strict=True):
-        filled = target.sizes[:, 0] > 0
-        tops, ends = target.offsets[filled, 0], (target.offsets + target.sizes)[filled, 0]
+        filled = target.shards.sizes[:, 0] > 0
+        tops, ends = (
+            target.shards.offsets[filled, 0],
+            (target.shards.offsets + target.shards.sizes)[filled, 0],
+        )
         (file_height, _), (chunk_height, chunk_width) = grid.file_shape, grid.chunk_shape
         chunks, files = (int(((ends - 1) // h - tops // h + 1).sum()) for h in (chunk_height, file_height))
-        per_column = chunks * (4 * chunk_height * chunk_width + 4) + files * (20 * grid.slots_per_axis[0] + 4)
+        per_column = chunks * (4 * chunk_height * chunk_width + 4) + files * (
+            20 * grid.chunks_per_file[0] + 4
+        )
         read += per_column * grid.files_per_axis[1]
         needed += 4 * math.prod(grid.shape)
     return read / needed

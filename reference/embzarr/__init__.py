@@ -1,7 +1,7 @@
 """An open checkpoint format for embedding tables. Only `embzarr.torchrec` imports torch."""
 
-from embzarr.checkpoint.arrays import Array
-from embzarr.checkpoint.describe import OptimizerState
+from embzarr.checkpoint.arguments import OptimizerState
+from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.reader import Checkpoint, Table, open
 from embzarr.checkpoint.verification import verify
 from embzarr.checkpoint.writer import Writer, write

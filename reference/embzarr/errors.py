@@ -28,18 +28,20 @@ class CheckpointError(Exception):
         self.rows = rows
         """The first row affected and the row after the last."""
         self.json_path = json_path
-        self._checkpoint: str | None = None
-        self._related: tuple[CheckpointError, ...] = ()
+        self.checkpoint: str | None = None
+        """The checkpoint that holds the file."""
+        self.related: tuple[CheckpointError, ...] = ()
+        """Further problems that the same check found."""
 
-    def _locate(
+    def locate(
         self, *, file: str | None = None, table: str | None = None, checkpoint: str | None = None
     ) -> Self:
         """Add what an outer layer knows, without overriding an inner one."""
-        errors: list[CheckpointError] = [self, *self._related]
+        errors: list[CheckpointError] = [self, *self.related]
         for error in errors:
             error.file = error.file or file
             error.table = error.table or table
-            error._checkpoint = error._checkpoint or checkpoint
+            error.checkpoint = error.checkpoint or checkpoint
         return self
 
     def __str__(self) -> str:
@@ -90,5 +92,5 @@ def raise_first(problems: Iterable[CheckpointError]) -> None:
     """Raise the first problem, if any, carrying the rest along so that `verify` can list them."""
     found = list(problems)
     if found:
-        found[0]._related = tuple(found[1:])
+        found[0].related = tuple(found[1:])
         raise found[0]

@@ -2,8 +2,9 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -76,3 +77,10 @@ class Meter:
             with self._lock:
                 self._done += count
                 self._progress(self._done, self._total)
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `map`, a few items at a time. No thread runs while the caller holds a result."""
+    pending = iter(items)
+    while group := list(islice(pending, THREADS)):
+        yield from map_in_order(function, group)

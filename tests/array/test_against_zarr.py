@@ -3,7 +3,6 @@
 import hashlib
 import json
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -13,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec, ZstdCodec
 
-from embzarr.array import runs
-from embzarr.array.appender import Appender
-from embzarr.array.file_writer import ArrayPlan, write_file
+from embzarr.array import gather
 from embzarr.array.reader import ArrayReader
+from embzarr.array.source import InMemory
+from embzarr.array.writer import Appender, ArrayPlan, write_file
 from embzarr.format.array_manifest import ArrayManifest
-from embzarr.format.boxes import Box
 from embzarr.format.entries import ArraySpec
+from embzarr.format.geometry import Box
 from embzarr.format.grid import Grid
 from embzarr.storage import open_store, syscalls
 
@@ -56,7 +55,7 @@ def check_reads(data, reader, values):
     reader._batch_chunks = data.draw(st.sampled_from([1, 2, 100]))
     with (
         mock.patch.object(syscalls, "VECTORED", data.draw(st.booleans())),
-        mock.patch.object(runs, "_LONG_BYTES", data.draw(st.sampled_from([1, 2**20]))),
+        mock.patch.object(gather, "_LONG_BYTES", data.draw(st.sampled_from([1, 2**20]))),
     ):
         assert_bits_equal(reader.read(whole), values)
         assert_bits_equal(reader.read(box), values[box.within(whole)])
@@ -81,13 +80,12 @@ def test_zarr_reads_what_we_write(case, compression, streamed, data):
                 values, sorted(data.draw(st.lists(st.integers(0, len(values)), max_size=5)))
             ):
                 appender.append(block)
-            manifest = appender.finish()
+            manifest = plan.manifest(appender.records)
         else:
-
-            def lend(box):
-                return nullcontext(values[box.within(Box.whole(values.shape))])
-
-            manifest = plan.manifest([write_file(draft, plan, file, lend) for file in range(grid.file_count)])
+            source = InMemory(values, values.dtype.name)
+            manifest = plan.manifest(
+                [write_file(draft, plan, file, source) for file in range(grid.file_count)]
+            )
         draft.put("a/zarr.json", manifest.to_bytes())
         draft.commit(b"{}")
         assert_bits_equal(zarr.open_array(f"{folder}/c/a", mode="r")[...], values)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embzarr.array import codecs
-from embzarr.array.frames import Frames
-from embzarr.array.joined_crc import MOST_CHUNKS, joined_crcs
+from embzarr.array.chunk_file import ChunkBuffer
+from embzarr.array.codecs import MOST_CHUNKS, joined_crcs
 from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.entries import ArraySpec
 from embzarr.format.grid import Grid
@@ -41,7 +41,7 @@ def test_a_chunk_must_decompress_to_exactly_its_size(name, encode, size):
 @given(st.integers(1, 200), st.integers(1, 300), st.randoms(use_true_random=True))
 def test_one_crc_tells_whether_every_frame_is_intact(count, size, random):
     grid = Grid((size,), (size,), (size,))
-    frames = Frames(ArrayManifest(ArraySpec((size,), "uint8"), grid, []), 200)
+    frames = ChunkBuffer(ArrayManifest(ArraySpec((size,), "uint8"), grid, []), 200)
     for frame in frames.each(count):
         frame[:-4] = random.randbytes(size)
         frame[-4:] = codecs.crc32c(frame[:-4]).to_bytes(4, "little")

@@ -1,10 +1,10 @@
 import pytest
 
-from embzarr.format import grid_choice
+from embzarr.format import grid
 
 
 @pytest.fixture
 def tiny_files(monkeypatch):
     """Small arrays get many chunks and files."""
-    monkeypatch.setattr(grid_choice, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(grid_choice, "FILE_BYTES", 256)
+    monkeypatch.setattr(grid, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(grid, "FILE_BYTES", 256)

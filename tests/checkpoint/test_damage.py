@@ -9,7 +9,7 @@ import pytest
 
 import embzarr
 from embzarr import CheckpointError
-from embzarr.array.file_reader import FileReader
+from embzarr.array.chunk_file import FileReader
 from tests.support.damage import flip_bit
 
 

@@ -11,10 +11,10 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_array_equal
 
 import embzarr
-from embzarr.checkpoint import builder, lazy
+from embzarr.checkpoint import builder, indexing
 from embzarr.format.grid import Grid
-from tests.convert.selection.tables import write_quantized
 from tests.support.damage import flip_bit
+from tests.support.tables import write_quantized
 
 VALUES = np.arange(30 * 8, dtype=np.float32).reshape(30, 8)
 
@@ -34,7 +34,7 @@ def test_dask_chunks_follow_the_files(path, monkeypatch):
     assert weight.to_dask().chunks == ((12, 12, 6), (6, 2))
     assert_array_equal(weight.to_dask().compute(), VALUES, strict=True)
     assert_array_equal(weight.to_dask()[[29, 3, 3], 5:].compute(), VALUES[[29, 3, 3], 5:])
-    monkeypatch.setattr(lazy, "CHUNK_BYTES", 8 * 8 * 4)
+    monkeypatch.setattr(indexing, "DASK_CHUNK_BYTES", 8 * 8 * 4)
     assert weight.to_dask().chunks == ((8, 4, 8, 4, 6), (6, 2))
 
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import embzarr
 from embzarr import InvalidCheckpointError, UnsupportedError
 from embzarr.format.array_manifest import ArrayManifest, FileRecord
+from embzarr.format.documents import bundled
 from embzarr.format.entries import ArraySpec
-from embzarr.format.grid_choice import choose_grid
-from embzarr.format.schemas import bundled
+from embzarr.format.grid import choose_grid
 from tests.support.damage import edit_manifest, manifest
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)

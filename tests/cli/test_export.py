@@ -10,10 +10,10 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import embzarr
-from embzarr.convert.exporting import parquet
-from embzarr.convert.selection import rows
-from tests.convert.selection.tables import SLOT_VALUES, write_quantized, write_slots
+from embzarr.tools.exporting import parquet
+from embzarr.tools.selection import rows
 from tests.support.damage import flip_bit
+from tests.support.tables import SLOT_VALUES, write_quantized, write_slots
 
 VALUES = np.random.default_rng(0).normal(size=(1000, 8)).astype(np.float32)
 each_format = pytest.mark.parametrize("suffix", [".npy", ".parquet", ".safetensors"])

@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import embzarr
-from embzarr.convert.selection import text
-from tests.convert.selection.tables import SLOT_VALUES, write_quantized, write_slots
+from embzarr.tools.selection import text
 from tests.support.damage import flip_bit
+from tests.support.tables import SLOT_VALUES, write_quantized, write_slots
 
 VALUES = np.random.default_rng(0).normal(size=(1000, 8)).astype(np.float32)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import embzarr
-from tests.convert.selection.tables import SLOT_VALUES, write_slots
 from tests.support.damage import edit_manifest, flip_bit, manifest
+from tests.support.tables import SLOT_VALUES, write_slots
 
 MARKUP = "</title></pre><script>alert('x')</script><img src=x>\x1b[31m"
 

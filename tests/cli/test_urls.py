@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import embzarr
-from tests.convert.importing.sources import TOOLS, USER, save_with
+from tests.importers.sources import TOOLS, USER, save_with
 
 VALUES = np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32)
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from embzarr.array import chunk_map, codecs, reader
-from embzarr.array.frames import Frames
+from embzarr.array import chunk_file, codecs, reader
+from embzarr.array.chunk_file import ChunkBuffer
 from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint import tree
 from embzarr.conformance.cases import FEATURES
@@ -20,7 +20,7 @@ from embzarr.conformance.cases.content import bits_of, from_bits
 from embzarr.conformance.cases.encoder import Layout, encode
 from embzarr.conformance.reference.serving import answer, serve
 from embzarr.errors import InvalidCheckpointError
-from embzarr.format import documents, entries, root, schemas
+from embzarr.format import documents, entries, root
 from embzarr.format.array_manifest import ArrayManifest
 
 
@@ -61,19 +61,19 @@ def changing(member, change, side):
 
 
 def skips_chunk_crcs():
-    Frames.are_intact = lambda frames, count: True
+    ChunkBuffer.are_intact = lambda frames, count: True
 
 
 def skips_index_crcs():
-    chunk_map.codecs = SimpleNamespace(**vars(codecs) | {"crc32c": lambda data: Anything()})
-    chunk_map._MOST_CACHED_SLOTS = 0  # or the index would be compared with the usual one
+    chunk_file.codecs = SimpleNamespace(**vars(codecs) | {"crc32c": lambda data: Anything()})
+    chunk_file._MOST_CACHED_SLOTS = 0  # or the index would be compared with the usual one
 
 
 def skips_chunk_crcs_in_row_reads():
-    real = Frames.are_intact
+    real = ChunkBuffer.are_intact
 
     def respond(request):
-        Frames.are_intact = (lambda frames, count: True) if request["op"] == "rows" else real
+        ChunkBuffer.are_intact = (lambda frames, count: True) if request["op"] == "rows" else real
         return answer(request)
 
     return respond
@@ -90,23 +90,23 @@ def skips_manifest_digests():
 def skips_file_sizes():
     def read_map(source, manifest, file):
         files = [record._replace(size=source.size) for record in manifest.files]
-        return chunk_map.read_map(source, replace(manifest, files=files), file)
+        return chunk_file.read_map(source, replace(manifest, files=files), file)
 
     reader.read_map = read_map
 
 
 def reading_as_zeros(rule):
-    real = ArrayReader.read
+    real = ArrayReader.read_into
 
-    def read(self, box):
+    def read_into(self, box, out):
         try:
-            return real(self, box)
+            real(self, box, out)
         except InvalidCheckpointError as error:
             if error.rule != rule:
                 raise
-            return np.zeros(box.sizes, self.dtype)
+            out[...] = 0
 
-    ArrayReader.read = read
+    ArrayReader.read_into = read_into
 
 
 def ignores_required_features():
@@ -114,7 +114,7 @@ def ignores_required_features():
 
 
 def ignores_the_byte_order():
-    real = schemas.check
+    real = documents.check_schema
 
     def check(document, *arguments):
         for record in objects_in(document):
@@ -122,7 +122,7 @@ def ignores_the_byte_order():
                 record["endian"] = "little"
         real(document, *arguments)
 
-    schemas.check = check
+    documents.check_schema = check
 
 
 def assumes_its_own_separator():

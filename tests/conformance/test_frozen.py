@@ -39,6 +39,10 @@ def sha256(file):
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
+def whole(source):
+    return source.read(source.whole)
+
+
 def bits(array):
     values = np.asarray(array)
     return values.dtype, values.shape, values.tobytes()
@@ -59,7 +63,10 @@ def check_optimizer(stored, expected):
         assert {name: list(b) for name, b in found.column_bounds.items()} == expected["column_bounds"]
         for name, value in expected["hyperparameters"].items():
             assert same_value(found.hyperparameters[name], value), name
-        assert expected["values"].items() <= stored._node.entry.optimizer.to_json()["values"].items()
+        assert (
+            expected["values"].items()
+            <= stored.__embzarr_entry__().entry.optimizer.to_json()["values"].items()
+        )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -82,13 +89,19 @@ def test_it_opens_whole(name):
         for slot, values in stored.optimizer.state.items() if stored.optimizer else ():
             found[f"{key}/optimizer/{slot}"] = bits(values)
     for key, table in checkpoint.tables.items():
-        expected, id_map = facts["tables"][key], table._entry.id_map
+        expected, id_map = facts["tables"][key], table.__embzarr_entry__().entry.id_map
         assert (table.name, list(table.features)) == (expected["name"], expected["features"])
-        assert (table.sharding.type, table._entry.bits) == (expected["sharding"], expected.get("bits"))
+        assert (table.sharding.type, table.__embzarr_entry__().entry.bits) == (
+            expected["sharding"],
+            expected.get("bits"),
+        )
         assert bool(id_map) == ("id_map" in expected)
         if id_map:
             assert expected["id_map"].items() <= id_map.to_json().items()
-            found |= {f"{key}/id_map/{part}": bits(table._array(f"id_map/{part}")) for part in id_map.arrays}
+            found |= {
+                f"{key}/id_map/{part}": bits(whole(table.__embzarr_entry__().array(f"id_map/{part}")))
+                for part in id_map.arrays
+            }
         if (ids := arrays.pop(f"{key}/lookup/ids", None)) is not None:
             found[f"{key}/lookup/values"] = bits(table.weight[table.rows_of(ids)])
     assert found == {key: bits(values) for key, values in arrays.items()}

@@ -3,7 +3,6 @@
 import os
 import shutil
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,11 +10,10 @@ import torch.distributed as dist
 
 import embzarr
 from embzarr import InvalidCheckpointError, StorageError
-from embzarr.distributed.save import _Save
-from embzarr.torchrec.load_steps import Load
 from tests.faults.jobs import assert_holds, job_at, opens, reach, weights_at
 from tests.support.models import assert_same
 from tests.support.ranks import Ranks, run
+from tests.support.stages import at
 
 
 def race(path, environment, meeting_place, stage):
@@ -23,17 +21,15 @@ def race(path, environment, meeting_place, stage):
 
     def job(seed):
         reach(environment)
-        original = getattr(_Save, stage)
 
-        def together(*arguments):
+        def together():
             (meeting_place / str(seed)).touch()
             while len(os.listdir(meeting_place)) < 2:
                 time.sleep(0.001)
-            return original(*arguments)
 
-        setattr(_Save, stage, together)
         try:
-            job_at(seed).save(path)
+            with at(stage, together):
+                job_at(seed).save(path)
         except StorageError as error:
             assert error.rule in ("commit-exclusive", "commit-immutable"), error
             return False
@@ -48,7 +44,7 @@ def race(path, environment, meeting_place, stage):
     return [seed for seed, ranks in outcomes.items() if ranks[0] is True]
 
 
-@pytest.mark.parametrize("stage", ["_begin", "_commit"])
+@pytest.mark.parametrize("stage", ["save_agreed", "committing"])
 def test_two_jobs_save_to_one_folder(tmp_path, stage):
     (winner,) = race(tmp_path / "run/c", {}, tmp_path / "met", stage)
     assert_holds(tmp_path / "run/c", winner)
@@ -56,32 +52,30 @@ def test_two_jobs_save_to_one_folder(tmp_path, stage):
 
 
 def test_two_jobs_save_to_one_url(s3, tmp_path):
-    winners = race(f"{s3.url}/c", s3.environment, tmp_path / "met", "_begin")
+    winners = race(f"{s3.url}/c", s3.environment, tmp_path / "met", "save_agreed")
     assert len(winners) == opens(f"{s3.url}/c")  # both may stand back, if the server's create is not atomic
     for winner in winners:
         assert_holds(f"{s3.url}/c", winner)
 
 
 @pytest.mark.parametrize("replaced", [False, True])
-@pytest.mark.parametrize("stage", ["match", "decide", "check_overflows"])
+@pytest.mark.parametrize("stage", ["load_matched", "load_resolved", "load_checked"])
 def test_a_checkpoint_is_deleted_during_a_load(tmp_path, path, stage, replaced):
     def job():
         job_at(1).save(path)
         job_at(2).save(tmp_path / "other")
-        model, original = job_at(0), getattr(Load, stage)
+        model = job_at(0)
 
-        def then_delete(*arguments):
-            result = original(*arguments)
+        def delete():
             shutil.rmtree(path)
             if replaced:  # by files of the same names and sizes, each with good checksums of its own
                 shutil.copytree(tmp_path / "other", path)
-            return result
 
-        with mock.patch.object(Load, stage, then_delete), pytest.raises(InvalidCheckpointError) as caught:
+        with at(stage, delete), pytest.raises(InvalidCheckpointError) as caught:
             model.load(path)
-        if stage == "match":
+        if stage == "load_matched":
             assert_same(model.weights(), weights_at(0))
-        assert ("partly overwritten" in str(caught.value)) == (stage != "match")
+        assert ("partly overwritten" in str(caught.value)) == (stage != "load_matched")
         dist.barrier()
         model.load(tmp_path / "other")
         assert_same(model.weights(), weights_at(2))

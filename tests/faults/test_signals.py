@@ -8,39 +8,14 @@ import pytest
 import torch.distributed as dist
 
 from embzarr import CheckpointError
-from embzarr.distributed.save import _Save
-from embzarr.storage import local_draft, remote_draft
 from embzarr.torchrec import CheckpointManager
 from tests.faults.jobs import assert_holds, job_at, opens, reach, weights_at
 from tests.support.models import assert_same
 from tests.support.ranks import DIED, Ranks, run
+from tests.support.stages import at
 
-BEFORE_THE_COMMIT = ["begun", "writing data", "manifests written"]
-STAGES = [*BEFORE_THE_COMMIT, "committed", "pruning"]
-
-
-def after(owner, name, action, only_if=lambda *_: True):
-    original = getattr(owner, name)
-
-    def hooked(*arguments, **options):
-        result = original(*arguments, **options)
-        if only_if(*arguments):
-            action()
-        return result
-
-    setattr(owner, name, hooked)
-
-
-def at_stage(stage, action):
-    if stage == "writing data":
-        after(local_draft._LocalSink, "write", action)
-        after(remote_draft._RemoteSink, "write", action)
-    elif stage == "pruning":  # the old checkpoint has lost its root and nothing else
-        after(os, "unlink", action, lambda path: str(path).endswith("step-1/zarr.json"))
-        after(remote_draft.Bucket, "delete", action)
-    else:
-        method = {"begun": "_begin", "manifests written": "_write_manifests", "committed": "_commit"}[stage]
-        after(_Save, method, action)
+BEFORE_THE_COMMIT = ["draft_begun", "chunks_written", "manifests_written"]
+STAGES = [*BEFORE_THE_COMMIT, "committed", "root_deleted"]
 
 
 def manager_of(job, folder, **options):
@@ -53,10 +28,12 @@ def kill_and_restart(folder, environment, stage, victims, background):
         with manager_of(job_at(1), folder) as manager:
             manager.save(1)
         dist.barrier()
-        if dist.get_rank() == 0:
-            at_stage(stage, lambda: [os.kill(pids.pop(), signal.SIGKILL) for _ in list(pids)])
+        pids = pids if dist.get_rank() == 0 else []
         try:
-            with manager_of(job_at(2), folder, background=background) as manager:
+            with (
+                at(stage, lambda: [os.kill(pids.pop(), signal.SIGKILL) for _ in list(pids)]),
+                manager_of(job_at(2), folder, background=background) as manager,
+            ):
                 manager.save(2)
         except CheckpointError as error:
             assert "lost contact" in str(error)
@@ -74,7 +51,7 @@ def kill_and_restart(folder, environment, stage, victims, background):
     assert committed or "saved" not in outcomes
     if stage not in BEFORE_THE_COMMIT:
         assert committed
-    elif (stage, victims) != ("manifests written", [1]):  # rank 1 may have finished its part by then
+    elif (stage, victims) != ("manifests_written", [1]):  # rank 1 may have finished its part by then
         assert not committed
     assert committed or opens(f"{folder}/step-1")
     for step in (1, 2):
@@ -111,18 +88,19 @@ def test_a_kill_on_an_object_store(s3, stage, victims, background):
 def test_the_call_after_a_background_save_does_not_wait_for_a_rank_that_died_in_it(tmp_path, next_call):
     def job():
         manager = manager_of(job_at(1), tmp_path)
-        if dist.get_rank() == 1:
-            at_stage("writing data", lambda: os.kill(os.getpid(), signal.SIGKILL))
-        manager.save(1)
-        with pytest.raises(CheckpointError, match="previous background save failed.*lost contact"):
-            manager.save(2) if next_call == "save" else manager.restore()
+        with at("chunks_written", lambda: dist.get_rank() == 1 and os.kill(os.getpid(), signal.SIGKILL)):
+            manager.save(1)
+            with pytest.raises(CheckpointError, match="previous background save failed.*lost contact"):
+                manager.save(2) if next_call == "save" else manager.restore()
 
     with Ranks(2) as ranks:
         ranks.start(job)
         assert ranks.results(timeout=60) == [None, DIED]
 
 
-@pytest.mark.parametrize(("stage", "sleeper"), [("begun", 0), ("writing data", 2), ("manifests written", 1)])
+@pytest.mark.parametrize(
+    ("stage", "sleeper"), [("draft_begun", 0), ("chunks_written", 2), ("manifests_written", 1)]
+)
 def test_a_stopped_rank_is_waited_for_only_until_the_timeout(tmp_path, stage, sleeper):
     def job(pids):
         model, rank, stops = job_at(1), dist.get_rank(), [signal.SIGSTOP]
@@ -133,10 +111,11 @@ def test_a_stopped_rank_is_waited_for_only_until_the_timeout(tmp_path, stage, sl
             with contextlib.suppress(IndexError):
                 os.kill(os.getpid(), stops.pop())
 
-        if rank == sleeper:
-            at_stage(stage, stop_once)
         awake = dist.new_group([each for each in range(3) if each != sleeper])
-        with pytest.raises(CheckpointError, match="timeout=3 seconds"):
+        with (
+            at(stage, lambda: rank == sleeper and stop_once()),
+            pytest.raises(CheckpointError, match="timeout=3 seconds"),
+        ):
             model.save(tmp_path / "later", timeout=3)
         if rank != sleeper:
             dist.barrier(awake)  # both have given up while the third is still stopped

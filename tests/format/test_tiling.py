@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from embzarr.format.tiling import tiles
+from embzarr.format.geometry import tiles
 from tests.support.layouts import partitions
 
 

@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from embzarr.format.boxes import Box
+from embzarr.format.geometry import Box
 
 
 @st.composite

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,26 +8,21 @@ import torch.distributed as dist
 
 import embzarr
 from embzarr import CheckpointError, StorageError, UsageError
-from embzarr.distributed import background
-from embzarr.distributed.save import _Save
+from embzarr.torch import background
 from embzarr.torchrec import async_save, release_memory
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import on_ranks
+from tests.support.stages import at
 
 TABLES = [Table("a"), Table("b", "column_wise"), Table("c", "data_parallel")]
-
-
-def held_back(gate):
-    write_files = _Save._write_files
-    return mock.patch.object(_Save, "_write_files", lambda self: gate.wait() and write_files(self))
 
 
 def test_the_checkpoint_is_the_state_at_the_call_while_training_goes_on(tmp_path):
     @on_ranks(2)
     def _():
         job = Job(TABLES, "adagrad", head=True).train(range(2)).save(tmp_path / "sync")
-        metadata = {"seen": [2]}
-        with held_back(gate := threading.Event()):
+        metadata, gate = {"seen": [2]}, threading.Event()
+        with at("writing_files", gate.wait):
             pending = async_save(tmp_path / "async", job.model, job.optimizer, metadata=metadata)
             metadata["seen"].append(3)
             job.optimizer.param_groups[0]["lr"] = 0.2
@@ -40,7 +34,7 @@ def test_the_checkpoint_is_the_state_at_the_call_while_training_goes_on(tmp_path
             pending.result()
         assert pending.done()
 
-    from embzarr.convert.comparing.checkpoints import compare
+    from embzarr.tools.comparing.checkpoints import compare
 
     result = compare(tmp_path / "sync", tmp_path / "async")
     assert (result.differences, result.entries) == ([], 5)
@@ -55,13 +49,13 @@ def test_later_calls_wait_and_the_memory_is_reused(tmp_path):
         for step in range(4):
             expected.append(job.train([step]).weights())
             async_save(tmp_path / str(step), job.model, job.optimizer)
-            addresses.add(background._state.memory._bytes.data_ptr())
+            addresses.add(background._state.memory.data_ptr())
         for step in reversed(range(4)):
             job.load(tmp_path / str(step))
             assert_same(job.weights(), expected[step])
         assert len(addresses) == 1
         release_memory()
-        assert not len(background._state.memory._bytes)
+        assert not len(background._state.memory)
 
 
 def test_a_failure_surfaces_on_every_rank(tmp_path):
@@ -88,10 +82,10 @@ def test_a_failure_surfaces_on_every_rank(tmp_path):
 def test_exit_waits_for_the_save_and_reports_its_failure(path):
     program = f"""
 import time, torch
-from embzarr.distributed.save import _Save
+from embzarr.stages import watching
 from embzarr.torchrec import async_save
-begin = _Save._begin
-_Save._begin = lambda *arguments: time.sleep(0.5) or begin(*arguments)
+slow = watching(lambda stage: stage == "save_agreed" and time.sleep(0.5))
+slow.__enter__()
 async_save({str(path)!r}, torch.nn.Linear(2, 2))
 """
     subprocess.run([sys.executable, "-c", program], check=True)

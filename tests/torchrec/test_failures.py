@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 import embzarr
 from embzarr import CheckpointError, InvalidCheckpointError, StorageError, UsageError
-from embzarr.distributed.save import _Save
-from embzarr.distributed.staging import Staging
 from embzarr.storage import syscalls
+from embzarr.torch.staging import Staging
 from tests.support.damage import flip_bit
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import DIED, Ranks, on_ranks
+from tests.support.stages import at
 
 TABLES = [Table("a"), Table("b", "column_wise"), Table("c", rows=100_003)]
 
@@ -51,7 +51,7 @@ def test_arguments_that_differ_between_ranks_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("failing_rank", [0, 1])
-@pytest.mark.parametrize("victim", [(syscalls, "write_fully"), (syscalls, "sync_folder"), (Staging, "lend")])
+@pytest.mark.parametrize("victim", [(syscalls, "write_fully"), (syscalls, "sync_folder"), (Staging, "read")])
 def test_a_failure_on_one_rank_is_raised_on_all_and_a_retry_works(path, victim, failing_rank):
     @on_ranks(3)
     def _():
@@ -85,14 +85,15 @@ def test_ranks_that_do_not_share_the_path_fail_before_data_is_written(path):
 
 
 @pytest.mark.parametrize(
-    ("stage", "victim"), [("_prepare", 1), ("_write_files", 2), ("_write_manifests", 1), ("_commit", 0)]
+    ("stage", "victim"), [("planning", 1), ("writing_files", 2), ("writing_manifests", 1), ("committing", 0)]
 )
 def test_a_killed_rank_leaves_nothing_that_opens(tmp_path, stage, victim):
     def job():
         model = Job(TABLES, "adagrad").save(tmp_path / "earlier")
-        if dist.get_rank() == victim:
-            setattr(_Save, stage, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-        with pytest.raises(CheckpointError, match="lost contact with another rank"):
+        with (
+            at(stage, lambda: dist.get_rank() == victim and os.kill(os.getpid(), signal.SIGKILL)),
+            pytest.raises(CheckpointError, match="lost contact with another rank"),
+        ):
             model.save(tmp_path / "later")  # with the default timeout, so only a closed connection ends it
 
     with Ranks(3) as ranks:

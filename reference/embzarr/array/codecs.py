@@ -1,7 +1,8 @@
-"""Checksums and optional compression of single chunks."""
+"""Checksums and optional compression of chunks."""
 
 import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -105,3 +106,32 @@ def _blosc_size(data: memoryview) -> int:
     if len(data) < 16 or int.from_bytes(data[12:16], "little") != len(data):
         raise ValueError("its blosc header is wrong")
     return int.from_bytes(data[4:8], "little")
+
+
+MOST_CHUNKS = 512
+"""With their CRCs, as many buffers as one system call takes."""
+
+
+def joined_crcs(crcs: NDArray, chunk_bytes: int) -> list[int]:
+    """The CRC of each row's chunks laid end to end, so that a batch is checked in one call.
+
+    It rests on crc(a + b) = shift(crc(a), len(b)) XOR crc(b), with shift linear.
+    """
+    shifted = _shifts(chunk_bytes)[-crcs.shape[1] :] * _bits(crcs)
+    return list(np.bitwise_xor.reduce(shifted.reshape(len(crcs), -1), axis=1).tolist())
+
+
+def _bits(crcs: NDArray) -> NDArray:
+    return np.unpackbits(crcs.view(np.uint8), bitorder="little").reshape(*crcs.shape, 32)
+
+
+@lru_cache(maxsize=64)
+def _shifts(chunk_bytes: int) -> NDArray:
+    """Row -1 - k has what each bit of a CRC becomes when k more chunks follow."""
+    zeros = bytes(chunk_bytes)
+    step = np.array([crc32c(zeros, 1 << bit) for bit in range(32)], CRC_TYPE) ^ CRC_TYPE.type(crc32c(zeros))
+    rows = np.array([[1 << bit for bit in range(32)]], CRC_TYPE)
+    while len(rows) < MOST_CHUNKS:
+        rows = np.vstack([np.bitwise_xor.reduce(step * _bits(rows), axis=-1), rows])
+        step = np.bitwise_xor.reduce(step * _bits(step), axis=-1)
+    return rows

@@ -7,32 +7,28 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from embzarr.array.chunk_map import ChunkMap, check_size, read_map
-from embzarr.array.columns import Column, Columns, columns_of
-from embzarr.array.file_reader import FileReader
-from embzarr.array.file_writer import BATCH_BYTES
-from embzarr.array.frames import Frames
-from embzarr.array.picks import Picks
-from embzarr.array.runs import copy_rows
+from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, check_size, read_map
+from embzarr.array.gather import Column, Columns, RowGather, columns_of, copy_rows
+from embzarr.array.source import ArraySource
+from embzarr.array.writer import BATCH_BYTES
 from embzarr.errors import CheckpointError, InvalidCheckpointError
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import ArrayManifest, file_name
-from embzarr.format.boxes import Box
 from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box
 from embzarr.format.rules import Rule
-from embzarr.parallel import Task, run_tasks
-from embzarr.storage.base import READ_FAILURES, Source, Store, fail_reading
+from embzarr.parallel import run_tasks
+from embzarr.storage.base import READ_FAILURES, InputFile, Store, fail_reading
 
-TASK_BYTES = 16 * 2**20
 _CACHED_MAPS = 128
 _MANY_ROWS = 2000
 
 
-class ArrayReader:
+class ArrayReader(ArraySource):
     def __init__(self, store: Store, path: str, manifest: ArrayManifest, key: str) -> None:
         self.store, self.path, self.manifest, self.key = store, path, manifest, key
         self.spec, self.grid = manifest.spec, manifest.grid
-        self.dtype = dtypes.stored(manifest.spec.dtype)
+        self.shape, self.dtype = manifest.grid.shape, manifest.spec.dtype
         self._batch_chunks = max(1, BATCH_BYTES // manifest.chunk_bytes)
         self._maps: dict[int, ChunkMap] = {}
 
@@ -42,17 +38,16 @@ class ArrayReader:
     def file_path(self, file: int) -> str:
         return f"{self.path}/{file_name(self.grid, file, self.manifest.separator)}"
 
+    def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
+        return self.grid.slabs(box, max_bytes // self.itemsize)
+
     def read(self, box: Box) -> NDArray:
-        out = np.empty(box.sizes, self.dtype)
-        run_tasks(self.read_tasks(box, out), self.store.threads)
+        out = np.empty(box.sizes, dtypes.stored(self.dtype))
+        self.read_into(box, out)
         return out
 
-    def read_tasks(self, box: Box, out: NDArray) -> Iterator[Task]:
-        for slab in self.grid.slabs(box, TASK_BYTES // self.dtype.itemsize):
-            yield partial(self.read_into, slab, out[slab.within(box)])
-
     def read_into(self, box: Box, out: NDArray) -> None:
-        """Read on the calling thread. After an error `out` holds unchecked bytes."""
+        """After an error `out` holds unchecked bytes."""
         if not out.size:
             return
         (start, stop), file_height = box.rows, self.grid.file_shape[0]
@@ -62,25 +57,26 @@ class ArrayReader:
             copy = partial(copy_rows, max(0, start - top), target, self._batch_chunks)
             self._each_column(top // file_height, columns, copy)
 
-    def take(self, rows: NDArray, span: Box) -> NDArray:
-        """Read rows in any order; `span` bounds the other axes."""
-        out = np.empty((len(rows), *span.sizes[1:]), self.dtype)
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        span = span or self.whole
+        out = np.empty((len(rows), *span.sizes[1:]), dtypes.stored(self.dtype))
         if not out.size:
             return out
-        picks, columns = Picks(rows, self.grid, self._batch_chunks), columns_of(self.grid, span)
+        gather, columns = RowGather(rows, self.grid, self._batch_chunks), columns_of(self.grid, span)
         tasks = (
-            partial(self._each_column, level, columns, partial(picks.copy, batches, out))
-            for level, batches in picks.by_level.items()
+            partial(self._each_column, file_row, columns, partial(gather.copy, batches, out))
+            for file_row, batches in gather.by_file_row.items()
         )
         # Cached chunks come so fast that a third thread would only wait for the interpreter.
         threads = max(self.store.threads_for_small_io, 2 if len(rows) >= _MANY_ROWS else 1)
         run_tasks(tasks, threads)
         return out
 
-    def _each_column(self, level: int, columns: Columns, use: Callable[[FileReader, Column], None]) -> None:
-        """`level` is a row of files."""
+    def _each_column(
+        self, file_row: int, columns: Columns, use: Callable[[FileReader, Column], None]
+    ) -> None:
         for place, in_file in columns.by_file.items():
-            file = level * columns.files_across + place
+            file = file_row * columns.files_across + place
             try:
                 with self.store.open(self.file_path(file)) as source:
                     reader = self._reader(source, file)
@@ -89,7 +85,7 @@ class ArrayReader:
             except READ_FAILURES as error:
                 self._fail(error, file)
 
-    def _reader(self, source: Source, file: int) -> FileReader:
+    def _reader(self, source: InputFile, file: int) -> FileReader:
         chunk_map = self._maps.get(file) or read_map(source, self.manifest, file)
         if len(self._maps) >= _CACHED_MAPS:
             self._maps = {}  # swapped rather than locked, as a lock could be held across a fork
@@ -109,9 +105,9 @@ class ArrayReader:
                 reader = self._reader(source, file)
                 source.expect_long_read()
                 count = len(reader.chunk_map.crcs)
-                frames = Frames(self.manifest, min(count, self._batch_chunks))
-                for start in range(0, count, frames.count):
-                    reader.read(slice(start, start + frames.count), frames)
+                buffer = ChunkBuffer(self.manifest, min(count, self._batch_chunks))
+                for start in range(0, count, buffer.count):
+                    reader.read(slice(start, start + buffer.count), buffer)
             if sha256 and sha256_of(self.store, path) != sha256:
                 raise InvalidCheckpointError("the file does not match its SHA-256", rule=Rule.FILE_SHA256)
         except READ_FAILURES as error:
@@ -122,7 +118,7 @@ class ArrayReader:
             fail_reading(error, self.file_path(file), if_missing=Rule.FILE_PRESENT)
         except CheckpointError as failure:
             failure.rows = failure.rows or self.grid.file_box(file).rows
-            failure._locate(file=self.file_path(file), table=self.key, checkpoint=self.store.location)
+            failure.locate(file=self.file_path(file), table=self.key, checkpoint=self.store.location)
             raise
 
 

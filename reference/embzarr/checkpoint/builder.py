@@ -1,52 +1,167 @@
-"""Build a checkpoint entry by entry in one process: the engine of `Writer` and of every converter."""
+"""Write entries from their chunk files up to their manifests, and whole checkpoints in one process."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
 from embzarr.array.codecs import check_compression
-from embzarr.array.file_writer import ArrayPlan, Lend, write_file
-from embzarr.checkpoint import assembly
-from embzarr.errors import UsageError
+from embzarr.array.reader import sha256_of
+from embzarr.array.source import ArraySource
+from embzarr.array.writer import Appender, ArrayPlan, write_file
+from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import dtypes
-from embzarr.format.array_manifest import ArrayManifest, FileRecord
-from embzarr.format.boxes import Box
+from embzarr.format.array_manifest import FileRecord
+from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, digest
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import Entry
-from embzarr.format.grid_choice import choose_grid
-from embzarr.format.index import Listing
-from embzarr.format.root import Run
-from embzarr.parallel import Meter, run_tasks
+from embzarr.format.entries import DENSE, TABLES, Entry, parse_entry
+from embzarr.format.grid import Grid, choose_grid
+from embzarr.format.names import Folders
+from embzarr.format.root import Listing, Root, Run, index_bytes, parse_index
+from embzarr.format.rules import Rule
+from embzarr.parallel import Meter, map_in_order
 from embzarr.storage import Location, open_store
+from embzarr.storage.base import READ_FAILURES, Draft, fail_reading
+
+FileRecords = Mapping[str, Sequence[FileRecord]]
+"""The files of each of an entry's arrays, by its path."""
+
+
+def new_save_id() -> str:
+    return secrets.token_hex(16)
+
+
+class EntryFolders:
+    """Gives each entry its folder, and refuses a key that is taken."""
+
+    def __init__(self, expected: Iterable[tuple[str, str]] = ()) -> None:
+        """`expected` has the section and short name of entries known in advance."""
+        known = list(expected)
+        self._folders = {s: Folders(name for section, name in known if section == s) for s in (TABLES, DENSE)}
+        self._keys: set[str] = set()
+
+    def assign(self, entry: Entry) -> str:
+        keys = [entry.key, *entry.aliases]
+        if len(set(keys)) != len(keys) or self._keys.intersection(keys):
+            raise UsageError("this key, or an alias of it, is used twice", table=entry.key)
+        self._keys.update(keys)
+        return self._folders[entry.section].assign(entry.key, entry.short_name)
+
+
+def check_entry(entry: Entry) -> None:
+    """Refuse, before any data is written, an entry that a reader would refuse."""
+    try:
+        parse_entry(entry.to_bytes(dict.fromkeys([*entry.groups, *entry.arrays], "0" * 64)), entry.section)
+    except CheckpointError as error:
+        where = f" ({error.json_path.removeprefix('$.attributes.embzarr.')})" if error.json_path else ""
+        raise UsageError(error.message + where, rule=error.rule, table=entry.key) from None
+
+
+class EntryWriter:
+    """Lays out one entry's arrays, and writes its manifests once some process has written their files."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        entry: Entry,
+        folder: str,
+        compression: str | None,
+        grids: Iterable[Grid] | None = None,
+    ) -> None:
+        """`grids` are in the order of the entry's arrays. By default they follow no shards."""
+        self.entry, self._draft, self._folder = entry, draft, folder
+        self._path = f"{entry.section}/{folder}"
+        if grids is None:
+            specs = entry.arrays.values()
+            grids = [choose_grid(spec.stored_shape, dtypes.stored(spec.dtype).itemsize) for spec in specs]
+        self.plans = {
+            name: ArrayPlan(f"{self._path}/{name}", spec, grid, compression)
+            for (name, spec), grid in zip(entry.arrays.items(), grids, strict=True)
+        }
+
+    def write_files(self, sources: Mapping[str, ArraySource], meter: Meter) -> FileRecords:
+        return self._for_each_file(
+            lambda name, file: write_file(self._draft, self.plans[name], file, sources[name], meter)
+        )
+
+    def with_sha256(self, records: FileRecords) -> FileRecords:
+        """Read the files back, to record the SHA-256 of each."""
+
+        def read_back(name: str, file: int) -> FileRecord:
+            path = self.plans[name].file_path(file)
+            try:
+                return records[name][file]._replace(sha256=sha256_of(self._draft.readable(), path))
+            except READ_FAILURES as error:
+                fail_reading(error, path, if_missing=Rule.FILE_PRESENT)
+
+        return self._for_each_file(read_back)
+
+    def _for_each_file(self, work: Callable[[str, int], FileRecord]) -> FileRecords:
+        files = [(name, file) for name, plan in self.plans.items() for file in range(plan.grid.file_count)]
+        records: dict[str, list[FileRecord]] = {name: [] for name in self.plans}
+        for (name, _), record in zip(files, map_in_order(lambda place: work(*place), files), strict=True):
+            records[name].append(record)
+        return records
+
+    def write_manifests(self, records: FileRecords) -> Listing:
+        entry = self.entry
+        documents = dict.fromkeys(entry.groups, PLAIN_GROUP)
+        documents |= {name: plan.manifest(records[name]).to_bytes() for name, plan in self.plans.items()}
+        children = {name: _put(self._draft, f"{self._path}/{name}", data) for name, data in documents.items()}
+        return Listing.of(entry, self._folder, _put(self._draft, self._path, entry.to_bytes(children)))
+
+
+def write_top(draft: Draft, save_id: str, run: Run, listings: Sequence[Listing]) -> bytes:
+    """Write the run and the indexes, and return the root that commits them."""
+    children = {"run": _put(draft, "run", run.to_bytes(save_id))}
+    for section in (TABLES, DENSE):
+        data = index_bytes(listing for listing in listings if listing.section == section)
+        parse_index(data, section)  # never commit an index that is past the limits
+        children[section] = _put(draft, section, data)
+    return Root(save_id, children).to_bytes()
+
+
+def _put(draft: Draft, path: str, manifest: bytes) -> str:
+    draft.put(f"{path}/{MANIFEST_NAME}", manifest)
+    return digest(manifest)
 
 
 class Builder:
-    """Leaving the `with` block commits; an exception discards everything."""
+    """Builds a checkpoint entry by entry. Leaving the `with` block commits; an exception discards it."""
 
     def __init__(
         self,
         path: Location,
         run: Run,
+        *,
         compression: str | None = None,
         expected: Iterable[tuple[str, str]] = (),
         meter: Meter | None = None,
         discard_incomplete: bool = False,
+        sha256: bool = False,
+        before_commit: Callable[[Draft, bytes], object] | None = None,
     ) -> None:
-        """`expected` has the section and short name of the entries to come, where those are known."""
+        """
+        Args:
+            expected: The section and short name of the entries to come, where those are known.
+            sha256: Record the SHA-256 of every chunk file.
+            before_commit: Is given the finished draft and its root. It may add files, or raise.
+        """
         check_compression(compression)
-        self.run, self.save_id = run, assembly.new_save_id()
-        self.draft = open_store(path).draft(self.save_id, discard_incomplete)
-        self._listings: dict[str, Listing | None] = {}
+        self._run, self._save_id = run, new_save_id()
+        self._draft = open_store(path).draft(self._save_id, discard_incomplete)
         self._compression, self._meter = compression, meter or Meter(None)
-        self._placement = assembly.Placement(expected)
+        self._sha256, self._before_commit = sha256, before_commit
+        self._folders = EntryFolders(expected)
+        self._listings: dict[str, Listing | None] = {}
         self._refusal: str | None = "use the writer in a `with` block"
         self._entered = False
 
     def __enter__(self) -> Self:
         if self._entered:
             raise UsageError("a writer can be used only once")
-        self.draft.begin()
+        self._draft.begin()
         self._entered, self._refusal = True, None
         return self
 
@@ -54,59 +169,50 @@ class Builder:
         try:
             if not failure:
                 with self.writing():
-                    self._commit()
+                    listings = [listing for listing in self._listings.values() if listing]
+                    root = write_top(self._draft, self._save_id, self._run, listings)
+                    if self._before_commit:
+                        self._before_commit(self._draft, root)
+                    self._draft.commit(root)
         finally:
             self._refusal = "the writer is closed"
-            self.draft.abort()  # nothing is left to remove after a commit
+            self._draft.abort()  # nothing is left to remove after a commit
 
-    def _commit(self) -> None:
-        self.draft.commit(self._write_top())
-
-    def _write_top(self) -> bytes:
-        listings = [listing for listing in self._listings.values() if listing]
-        return assembly.write_top(self.draft, self.save_id, self.run, listings)
-
-    def write(self, entry: Entry, values: Mapping[str, Lend]) -> None:
-        """`values` has a lender for each of `entry.arrays`. Several threads call them, a slab at a time."""
-        folder = self.place(entry)
-        plans = self.plans(entry, folder)
-        files = {name: range(plan.grid.file_count) for name, plan in plans.items()}
-        records: dict[tuple[str, int], FileRecord] = {}
-
-        def write_one(name: str, file: int) -> None:
-            records[name, file] = write_file(
-                self.draft, plans[name], file, partial(self._metered, values[name])
-            )
-
+    def write(self, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
+        """`sources` has one for each of `entry.arrays`."""
+        writer = EntryWriter(self._draft, entry, self.reserve(entry), self._compression)
         with self.writing():
-            run_tasks(partial(write_one, name, file) for name in plans for file in files[name])
-            manifests = {
-                name: plans[name].manifest([records[name, f] for f in files[name]]) for name in plans
-            }
-            self.finish(entry, folder, manifests)
+            self._finish(writer, writer.write_files(sources, self._meter))
 
-    def place(self, entry: Entry) -> str:
-        """Check an entry and give it its folder."""
+    def reserve(self, entry: Entry) -> str:
+        """Check an entry, and give it its folder and its place in the index."""
         if self._refusal:
             raise UsageError(self._refusal)
-        assembly.check_entry(entry)
-        folder = self._placement.place(entry)
-        self._listings[entry.key] = None  # keeps the order in which entries were begun
+        check_entry(entry)
+        folder = self._folders.assign(entry)
+        self._listings[entry.key] = None
         return folder
 
-    def plans(self, entry: Entry, folder: str) -> dict[str, ArrayPlan]:
-        return {
-            name: ArrayPlan(
-                f"{entry.section}/{folder}/{name}",
-                spec,
-                choose_grid(spec.stored_shape, dtypes.stored(spec.dtype).itemsize),
-                self._compression,
-            )
-            for name, spec in entry.arrays.items()
-        }
+    @contextmanager
+    def appending(self, entry: Entry, folder: str) -> Iterator[Callable[[str, NDArray], None]]:
+        """Write an entry whose rows arrive in order. The function takes an array's path and its next rows."""
+        writer = EntryWriter(self._draft, entry, folder, self._compression)
+        appenders = {name: Appender(self._draft, plan) for name, plan in writer.plans.items()}
+        try:
+            yield partial(self._append, appenders)
+            with self.writing():
+                self._finish(writer, {name: appender.records for name, appender in appenders.items()})
+        finally:
+            for appender in appenders.values():
+                appender.close()
 
-    def finish(self, entry: Entry, folder: str, manifests: Mapping[str, ArrayManifest]) -> None:
-        self._listings[entry.key] = assembly.write_entry(self.draft, folder, entry, manifests)
+    def _append(self, appenders: Mapping[str, Appender], name: str, rows: NDArray) -> None:
+        with self.writing():
+            appenders[name].append(rows)
+
+    def _finish(self, writer: EntryWriter, records: FileRecords) -> None:
+        records = writer.with_sha256(records) if self._sha256 else records
+        self._listings[writer.entry.key] = writer.write_manifests(records)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -118,9 +224,3 @@ class Builder:
         except BaseException as error:
             self._refusal = f"nothing was committed, because an earlier write failed: {error}"
             raise
-
-    @contextmanager
-    def _metered(self, lend: Lend, box: Box) -> Iterator[NDArray]:
-        with lend(box) as values:
-            yield values
-            self._meter.advance(values.nbytes)

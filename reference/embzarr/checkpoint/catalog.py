@@ -1,25 +1,12 @@
 """Read-only mappings that open their values on first use."""
 
-import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from embzarr.errors import UnknownNameError
+from embzarr.messages import listed, unknown_name
 
 T = TypeVar("T")
-
-
-def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameError:
-    names = list(dict.fromkeys(known))
-    close = difflib.get_close_matches(str(name), names, n=5, cutoff=0.5)
-    hint = f"the nearest: {listed(close)}" if close else f"there are: {listed(names) or 'none'}"
-    noun, _, place = what.partition(" in ")
-    return UnknownNameError(f"no {noun} {name!r}{f' in {place}' if place else ''}; {hint}")
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 class Catalog(Mapping[str, T]):

@@ -4,19 +4,16 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, cast
 
-from embzarr.checkpoint import lazy
-from embzarr.checkpoint.arrays import Array, DequantizedArray, PlainArray
 from embzarr.checkpoint.catalog import Catalog
-from embzarr.checkpoint.raw_ids import RawIds, as_ids
-from embzarr.checkpoint.tree import Node, Tree
+from embzarr.checkpoint.id_map import as_ids
+from embzarr.checkpoint.indexing import Array, rows_named
+from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, UsageError
-from embzarr.format import quantized
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import DENSE, QUANTIZED, TABLES, TableEntry
-from embzarr.format.index import Listing
+from embzarr.format.entries import DENSE, QUANTIZED, TABLES, Sharding, TableEntry
 from embzarr.format.optimizer import OptimizerRecord
-from embzarr.format.root import Run
-from embzarr.format.sharding import Sharding
+from embzarr.format.root import Listing, Run
+from embzarr.messages import import_extra
 from embzarr.storage import Location, open_store
 
 
@@ -26,6 +23,8 @@ def open(path: Location) -> "Checkpoint":
 
 
 class Checkpoint:
+    """An open checkpoint. Its manifests and values are read, and checked, when they are first needed."""
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self.path = tree.store.location
@@ -59,7 +58,7 @@ class Checkpoint:
         """Every other parameter and buffer, by key."""
         return self._catalog("dense entry", DENSE, Dense)
 
-    def _catalog(self, what: str, section: str, kind: type["_Stored"]) -> Catalog[Any]:
+    def _catalog(self, what: str, section: str, kind: type["_PublicEntry"]) -> Catalog[Any]:
         listings = {listing.key: listing for listing in self._tree.index(section)}
         return Catalog(
             what,
@@ -73,11 +72,13 @@ class Checkpoint:
         return f"<embzarr.Checkpoint {self.path!r}, format {self.version}>"
 
 
-def _open_entry(kind: type["_Stored"], tree: Tree, listings: Mapping[str, Listing], key: str) -> "_Stored":
+def _open_entry(
+    kind: type["_PublicEntry"], tree: Tree, listings: Mapping[str, Listing], key: str
+) -> "_PublicEntry":
     return kind(tree, listings[key])
 
 
-class _Stored:
+class _PublicEntry:
     def __init__(self, tree: Tree, listing: Listing) -> None:
         self._tree, self._listing = tree, listing
         self.key = listing.key
@@ -88,25 +89,32 @@ class _Stored:
         """The name of the logical type, such as "float32" or "bfloat16"."""
 
     @cached_property
-    def _node(self) -> Node:
-        return self._tree.node(self._listing)
+    def _stored(self) -> StoredEntry:
+        return self._tree.entry(self._listing)
+
+    def __embzarr_entry__(self) -> StoredEntry:
+        return self._stored
 
     @cached_property
     def optimizer(self) -> "Optimizer | None":
-        record = self._node.entry.optimizer
-        return Optimizer(self._tree, self._node, record) if record else None
+        record = self._stored.entry.optimizer
+        return Optimizer(self._stored, record) if record else None
 
-    def _array(self, path: str) -> Array:
-        return PlainArray(self._tree.array(self._node, path), path)
+    def _values(self) -> Array:
+        stored, entry = self._stored, self._stored.entry
+        label = f"weight ({entry.bits}-bit)" if entry.bits else entry.value_path
+        return Array(stored.values(), stored.value_readers(), label, self.shape)
 
     def __repr__(self) -> str:
         return f"<embzarr.{type(self).__name__} {self.key!r}: {self.shape} {self.dtype}>"
 
 
-class Table(_Stored):
+class Table(_PublicEntry):
+    """An embedding table: its `weight`, its `optimizer`, and how it was sharded."""
+
     @property
     def _entry(self) -> TableEntry:
-        return cast(TableEntry, self._node.entry)
+        return cast(TableEntry, self._stored.entry)
 
     @property
     def name(self) -> str:
@@ -130,10 +138,7 @@ class Table(_Stored):
 
     @cached_property
     def weight(self) -> Array:
-        if bits := self._entry.bits:
-            readers = [self._tree.array(self._node, name) for name in quantized.PARTS]
-            return DequantizedArray(readers, self.shape, bits)
-        return self._array("weight")
+        return self._values()
 
     def rows_of(self, ids: Any, *, hashed: bool = False) -> NDArray:
         """The row that holds each raw id, for indexing `weight` and the optimizer's state.
@@ -143,22 +148,15 @@ class Table(_Stored):
         """
         self._check_hashing(hashed)
         wanted = as_ids(ids, self.key)
-        return self._raw_ids.rows_of(wanted) if self._raw_ids else self.weight._ids(wanted)
-
-    @cached_property
-    def _raw_ids(self) -> RawIds | None:
-        id_map = self._entry.id_map
-        return RawIds(id_map, partial(self._tree.array, self._node)) if id_map else None
-
-    @property
-    def _hashes_input(self) -> bool:
-        return bool(self._entry.id_map and self._entry.id_map.parameters.get("hashes_input"))
+        id_map = self._stored.id_map()
+        return id_map.rows_of(wanted) if id_map else rows_named(wanted, self.shape[0], self.key)
 
     def _check_hashing(self, hashed: bool) -> None:
-        if self._hashes_input and not hashed:
+        hashes_input = self._entry.id_map is not None and self._entry.id_map.hashes_input
+        if hashes_input and not hashed:
             message = "the id map holds ids after the model's own hash function (hashes_input)"
             raise UsageError(f"{message}; apply it to the ids, and pass hashed=True", table=self.key)
-        if hashed and not self._hashes_input:
+        if hashed and not hashes_input:
             raise UsageError(
                 "the table does not hash its ids (no hashes_input); give raw ids", table=self.key
             )
@@ -172,7 +170,8 @@ class Table(_Stored):
                 dimensions: Any = fixed or tuple(f"{name}_axis_{axis}" for axis in range(slot.ndim))
                 taken = name in ("weight", "row", "col")
                 variables[f"optimizer/{name}" if taken else name] = (dimensions, slot.to_dask())
-        return lazy.dataset(variables, {"key": self.key, "row_space": self.row_space})
+        xarray = import_extra("xarray", "dask", "an xarray view")
+        return xarray.Dataset(variables, attrs={"key": self.key, "row_space": self.row_space})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return self.weight.__array__(dtype, copy)
@@ -188,12 +187,12 @@ class Table(_Stored):
         return f"<embzarr.Table {self.key!r}: {', '.join(facts)}>"
 
 
-class Dense(_Stored):
+class Dense(_PublicEntry):
     """A parameter or buffer that is not a table. Indexing it indexes its value."""
 
     @cached_property
     def value(self) -> Array:
-        return self._array("value")
+        return self._values()
 
     def __getitem__(self, index: Any) -> Any:
         return self.value[index]
@@ -205,13 +204,11 @@ class Dense(_Stored):
 class Optimizer:
     """The canonical optimizer record of a table or dense parameter."""
 
-    def __init__(self, tree: Tree, node: Node, record: OptimizerRecord) -> None:
+    def __init__(self, stored: StoredEntry, record: OptimizerRecord) -> None:
         self.kind = record.kind
         self.step = record.step
         self.hyperparameters: Mapping[str, Any] = record.hyperparameters
-        self.state: Mapping[str, Array] = Catalog(
-            "slot", record.slots, partial(_open_slot, tree, node, record)
-        )
+        self.state: Mapping[str, Array] = Catalog("slot", record.slots, partial(_open_slot, stored))
         self.column_bounds = {name: s.column_bounds for name, s in record.slots.items() if s.column_bounds}
         """For each row-wise slot of k columns, the k + 1 table columns at which its blocks start and end."""
 
@@ -220,5 +217,6 @@ class Optimizer:
         return f"<embzarr.Optimizer {self.kind}: lr {lr}, step {self.step}, slots {list(self.state)}>"
 
 
-def _open_slot(tree: Tree, node: Node, record: OptimizerRecord, name: str) -> Array:
-    return PlainArray(tree.array(node, record.slot_path(name)), name)
+def _open_slot(stored: StoredEntry, name: str) -> Array:
+    reader = stored.slot(name)
+    return Array(reader, [reader], name, reader.spec.shape)

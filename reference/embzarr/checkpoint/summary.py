@@ -5,7 +5,7 @@ from embzarr.errors import UnsupportedError
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, QUANTIZED, TABLES, TableEntry
-from embzarr.format.index import Listing
+from embzarr.format.root import Listing
 from embzarr.parallel import map_in_order
 from embzarr.storage import Location, open_store
 
@@ -32,13 +32,11 @@ def _entry(tree: Tree, listing: Listing) -> Json:
     summary: Json = {"key": listing.key, "name": listing.name, "path": listing.path}
     summary |= {"shape": list(listing.shape), "dtype": listing.dtype}
     try:
-        node = tree.node(listing)
+        stored = tree.entry(listing)
     except UnsupportedError as error:
         return summary | {"unsupported": error.message}
-    entry = node.entry
-    summary["bytes"] = sum(
-        file.size for reader in tree.arrays(node).values() for file in reader.manifest.files
-    )
+    entry = stored.entry
+    summary["bytes"] = sum(file.size for reader in stored.arrays().values() for file in reader.manifest.files)
     summary["optimizer"] = entry.optimizer and entry.optimizer.to_json()
     if isinstance(entry, TableEntry):
         sharding = entry.sharding
@@ -48,6 +46,6 @@ def _entry(tree: Tree, listing: Listing) -> Json:
         summary["sharding"] = {
             "type": sharding.type,
             "world_size": sharding.world_size,
-            "shards": len(sharding._ranks),
+            "shards": len(sharding.table.ranks),
         }
     return summary

@@ -1,20 +1,22 @@
 """Walk a checkpoint's manifests down from its root, checking each against its parent's digest."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from embzarr.array.reader import ArrayReader
-from embzarr.checkpoint.near_misses import hint_for
+from embzarr.array.source import ArraySource, Dequantized
+from embzarr.checkpoint.id_map import StoredIdMap
 from embzarr.errors import CheckpointError, InvalidCheckpointError
+from embzarr.format import quantized
 from embzarr.format.array_manifest import ArrayManifest
-from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, digest, parse_group
+from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, check_manifest_size, digest, parse_group
 from embzarr.format.entries import DENSE, TABLES, Entry, parse_entry
-from embzarr.format.index import Listing, parse_index
-from embzarr.format.root import Root, Run
+from embzarr.format.root import Listing, Root, Run, parse_index
 from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
-from embzarr.format.strict_json import check_manifest_size
 from embzarr.parallel import map_in_order
 from embzarr.storage.base import READ_FAILURES, Store, fail_reading
 
@@ -30,18 +32,50 @@ class _Link(NamedTuple):
     key: str = ""
 
 
-class Node(NamedTuple):
-    """An entry together with its place in a checkpoint."""
+class StoredEntry:
+    """An entry in a checkpoint. This is the one place that turns its stored arrays into values."""
 
-    entry: Entry
-    path: str
-    children: Mapping[str, str]
+    def __init__(self, tree: "Tree", entry: Entry, path: str, children: Mapping[str, str]) -> None:
+        self.tree, self.entry, self.path, self.children = tree, entry, path, children
+        self.readers: dict[str, ArrayReader] = {}
+        """The arrays whose manifests have been read."""
 
-    def link(self, name: str) -> _Link:
-        return _Link(f"{self.path}/{name}", self.children[name], self.path, self.entry.key)
+    def with_entry(self, entry: Entry) -> "StoredEntry":
+        return StoredEntry(self.tree, entry, self.path, self.children)
 
-    def without_optimizer(self) -> "Node":
-        return self._replace(entry=replace(self.entry, optimizer=None))
+    def without_optimizer(self) -> "StoredEntry":
+        return self.with_entry(replace(self.entry, optimizer=None))
+
+    def array(self, name: str) -> ArrayReader:
+        """One of `entry.arrays`, as it is stored."""
+        if name not in self.readers:
+            self.tree.open_arrays([(self, name)])
+        return self.readers[name]
+
+    def arrays(self) -> dict[str, ArrayReader]:
+        return {name: self.array(name) for name in self.entry.arrays}
+
+    def value_readers(self) -> list[ArrayReader]:
+        """The arrays that the values come from, the largest first."""
+        return [
+            self.array(name) for name in (quantized.PARTS if self.entry.bits else [self.entry.value_path])
+        ]
+
+    def values(self) -> ArraySource:
+        """A table's weight, or a dense entry's value."""
+        readers = self.value_readers()
+        return Dequantized(readers, self.entry.shape, self.entry.bits) if self.entry.bits else readers[0]
+
+    def slot(self, name: str) -> ArrayReader:
+        assert self.entry.optimizer
+        return self.array(self.entry.optimizer.slot_path(name))
+
+    def id_map(self) -> StoredIdMap | None:
+        return StoredIdMap(self.entry.id_map, self.array) if self.entry.id_map else None
+
+
+def _link(stored: StoredEntry, name: str) -> _Link:
+    return _Link(f"{stored.path}/{name}", stored.children[name], stored.path, stored.entry.key)
 
 
 class Tree:
@@ -55,8 +89,8 @@ class Tree:
         try:
             self.root = Root.parse(uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED))
         except CheckpointError as error:
-            error.message += hint_for(error, store) if explain else ""
-            error._locate(file=MANIFEST_NAME)
+            error.message += _hint_for(error, store) if explain else ""
+            error.locate(file=MANIFEST_NAME)
             raise
 
     def run(self) -> Run:
@@ -67,51 +101,47 @@ class Tree:
             _Link(section, self.root.children[section]), partial(parse_index, section=section)
         )
 
-    def node(self, listing: Listing) -> Node:
-        return self.nodes([listing])[0]
+    def listings(self) -> list[Listing]:
+        return self.index(TABLES) + self.index(DENSE)
 
-    def nodes(self, listings: Sequence[Listing], threads: int = 1) -> list[Node]:
+    def entry(self, listing: Listing) -> StoredEntry:
+        return self.entries([listing])[0]
+
+    def entries(self, listings: Sequence[Listing], threads: int = 1) -> list[StoredEntry]:
         links = [_Link(each.path, each.sha256, each.section, each.key) for each in listings]
-        return self._manifests(links, [partial(_parse_node, listing=each) for each in listings], threads)
+        return self._manifests(links, [partial(self._parse_entry, each) for each in listings], threads)
 
-    def array(self, node: Node, name: str) -> ArrayReader:
-        return self._readers([(node, name)], 1)[0]
+    def _parse_entry(self, listing: Listing, data: bytes) -> StoredEntry:
+        entry, children = parse_entry(data, listing.section, listing.aliases)
+        listing.check_against(entry)
+        return StoredEntry(self, entry, listing.path, children)
 
-    def arrays(self, node: Node) -> dict[str, ArrayReader]:
-        return self.all_arrays([node])[0]
-
-    def all_arrays(self, nodes: Sequence[Node], threads: int = 1) -> list[dict[str, ArrayReader]]:
-        readers = iter(self._readers([(node, name) for node in nodes for name in node.entry.arrays], threads))
-        return [dict(zip(node.entry.arrays, readers, strict=False)) for node in nodes]
-
-    def _readers(self, arrays: Sequence[tuple[Node, str]], threads: int) -> list[ArrayReader]:
-        links = [node.link(name) for node, name in arrays]
-        parsers = [partial(ArrayManifest.parse, spec=node.entry.arrays[name]) for node, name in arrays]
+    def open_arrays(self, arrays: Sequence[tuple[StoredEntry, str]], threads: int = 1) -> None:
+        """Read the manifests of many arrays in one go, which is faster than each on first use."""
+        links = [_link(stored, name) for stored, name in arrays]
+        parsers = [partial(ArrayManifest.parse, spec=stored.entry.arrays[name]) for stored, name in arrays]
         manifests = self._manifests(links, parsers, threads)
-        return [
-            ArrayReader(self.store, link.path, manifest, link.key)
-            for link, manifest in zip(links, manifests, strict=True)
-        ]
+        for (stored, name), link, manifest in zip(arrays, links, manifests, strict=True):
+            stored.readers[name] = ArrayReader(self.store, link.path, manifest, link.key)
 
     def files(self) -> Iterator[tuple[str, str | None]]:
         """Every file below the root's manifest, with its SHA-256 if that is recorded."""
         for name in ("run", TABLES, DENSE):
             yield f"{name}/{MANIFEST_NAME}", self.root.children[name]
-        for listing in self.index(TABLES) + self.index(DENSE):
-            node = self.node(listing)
-            yield f"{node.path}/{MANIFEST_NAME}", listing.sha256
-            for name in [*node.entry.groups, *node.entry.arrays]:
-                yield f"{node.path}/{name}/{MANIFEST_NAME}", node.children[name]
-            for reader in self.arrays(node).values():
-                yield from (
-                    (reader.file_path(i), file.sha256) for i, file in enumerate(reader.manifest.files)
-                )
+        for listing in self.listings():
+            stored = self.entry(listing)
+            yield f"{stored.path}/{MANIFEST_NAME}", listing.sha256
+            for name in [*stored.entry.groups, *stored.entry.arrays]:
+                yield f"{stored.path}/{name}/{MANIFEST_NAME}", stored.children[name]
+            for reader in stored.arrays().values():
+                for file, record in enumerate(reader.manifest.files):
+                    yield reader.file_path(file), record.sha256
 
-    def check_group(self, node: Node, name: str) -> None:
+    def check_group(self, stored: StoredEntry, name: str) -> None:
         def parse(data: bytes) -> object:
             return data == PLAIN_GROUP or parse_group(data, "group")
 
-        self._manifest(node.link(name), parse)
+        self._manifest(_link(stored, name), parse)
 
     def _manifest(self, link: _Link, parse: Callable[[bytes], T]) -> T:
         return self._manifests([link], [parse], 1)[0]
@@ -142,7 +172,7 @@ class Tree:
             raise
 
     def _locate(self, error: CheckpointError, link: _Link) -> None:
-        error._locate(
+        error.locate(
             file=f"{link.path}/{MANIFEST_NAME}", table=link.key or None, checkpoint=self.store.location
         )
 
@@ -156,7 +186,27 @@ class Tree:
             fail_reading(error, file, if_missing)
 
 
-def _parse_node(data: bytes, listing: Listing) -> Node:
-    entry, children = parse_entry(data, listing.section, listing.aliases)
-    listing.check_against(entry)
-    return Node(entry, listing.path, children)
+_FOREIGN = {".metadata": "a DCP", ".snapshot_metadata": "a torchsnapshot"}
+
+
+def _hint_for(error: CheckpointError, store: Store) -> str:
+    """Say what a location holds instead of a checkpoint. `error` came from its root."""
+    inside = re.fullmatch(r"(.+)/(?:run|tables|dense)(?:/[^/]+){0,3}", store.location)
+    if inside and error.rule == Rule.MANIFEST_SCHEMA:
+        return f"; if this is a part of a checkpoint, name the whole: {inside[1]}"
+    if error.rule != Rule.ROOT_COMMITTED:
+        return ""
+    return f"; {store.location} is not a committed embzarr checkpoint{_instead(store)}"
+
+
+def _instead(store: Store) -> str:
+    for file, maker in _FOREIGN.items():
+        with suppress(*READ_FAILURES):
+            store.size(file)
+            return f"; it is {maker} checkpoint, which `embzarr import` converts"
+    with suppress(CheckpointError):
+        if steps := [name for name in store.children() if re.fullmatch(r"step-[0-9.]+", name)]:
+            return (
+                f"; name one of the folders in it, such as {max(steps, key=lambda name: (len(name), name))}"
+            )
+    return ""

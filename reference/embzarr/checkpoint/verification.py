@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from embzarr.array.reader import ArrayReader
-from embzarr.checkpoint.raw_ids import RawIds
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError
 from embzarr.format.documents import MANIFEST_NAME
-from embzarr.format.entries import DENSE, TABLES, TableEntry
-from embzarr.format.index import Listing, check_keys
+from embzarr.format.entries import DENSE, TABLES
+from embzarr.format.root import Listing, check_keys
 from embzarr.format.rules import Rule
 from embzarr.parallel import Meter, Task, run_tasks
 from embzarr.storage import Location, open_store
@@ -33,10 +32,6 @@ class VerifyReport:
     def unsupported(self) -> bool:
         """Nothing was found wrong, but a part needs a later release and was not checked."""
         return not self.ok and all(isinstance(problem, UnsupportedError) for problem in self.problems)
-
-    def _raise_first(self) -> None:
-        if self.problems:
-            raise self.problems[0]
 
     def __bool__(self) -> bool:
         return self.ok
@@ -60,7 +55,7 @@ def verify_path(path: Location, quick: bool, meter: Meter | None = None) -> Veri
     try:
         return verify_tree(Tree(store), quick, meter)
     except CheckpointError as error:
-        return VerifyReport([error, *error._related], 0, 0)
+        return VerifyReport([error, *error.related], 0, 0)
 
 
 def verify_tree(tree: Tree, quick: bool = False, meter: Meter | None = None) -> VerifyReport:
@@ -82,7 +77,7 @@ class _Walk:
         try:
             yield
         except CheckpointError as error:
-            self.problems += [error, *error._related]
+            self.problems += [error, *error.related]
 
     def tasks(self, tree: Tree) -> Iterator[Task]:
         with self._noting():
@@ -92,28 +87,28 @@ class _Walk:
             with self._noting():
                 listings = tree.index(section)
                 file = f"{section}/{MANIFEST_NAME}"
-                self.problems += [problem._locate(file=file) for problem in check_keys(listings, keys)]
+                self.problems += [problem.locate(file=file) for problem in check_keys(listings, keys)]
                 for listing in listings:
                     keys += listing.keys
                     yield from self._entry_tasks(tree, listing)
 
     def _entry_tasks(self, tree: Tree, listing: Listing) -> Iterator[Task]:
         with self._noting():
-            node = tree.node(listing)
-            for name in node.entry.groups:
+            stored = tree.entry(listing)
+            for name in stored.entry.groups:
                 with self._noting():
-                    tree.check_group(node, name)
-            readers = {}
-            for name in node.entry.arrays:
+                    tree.check_group(stored, name)
+            for name in stored.entry.arrays:
                 with self._noting():
-                    reader = readers[name] = tree.array(node, name)
+                    reader = stored.array(name)
                     for file in range(reader.grid.file_count):
                         yield partial(self._check_file, reader, file)
-            id_map = node.entry.id_map if isinstance(node.entry, TableEntry) else None
-            if id_map and not self._quick and all(f"id_map/{name}" in readers for name in id_map.arrays):
-                raw_ids = RawIds(id_map, readers.__getitem__)
-                yield partial(self._check_id_map, raw_ids.check_rows, Rule.ID_MAP_ROWS)
-                yield partial(self._check_id_map, raw_ids.check_order, Rule.ID_MAP_ORDER)
+            has_every_array = all(
+                name in stored.readers for name in stored.entry.arrays if name.startswith("id_map/")
+            )
+            if not self._quick and has_every_array and (id_map := stored.id_map()):
+                yield partial(self._check_id_map, id_map.check_rows, Rule.ID_MAP_ROWS)
+                yield partial(self._check_id_map, id_map.check_order, Rule.ID_MAP_ORDER)
 
     def _check_file(self, reader: ArrayReader, file: int) -> None:
         with self._noting():
@@ -121,7 +116,7 @@ class _Walk:
             size = reader.manifest.files[file].size
             with self._lock:
                 self.files, self.bytes = self.files + 1, self.bytes + size
-            self._meter.advance(reader.grid.file_box(file).volume * reader.dtype.itemsize)
+            self._meter.advance(reader.grid.file_box(file).volume * reader.itemsize)
 
     def _check_id_map(self, check: Callable[[], None], rule: Rule) -> None:
         try:

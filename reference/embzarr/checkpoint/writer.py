@@ -1,20 +1,84 @@
 """Write a checkpoint from one process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
-from embzarr.checkpoint.builder import Builder
-from embzarr.checkpoint.describe import OptimizerState, check_optimizer, table_entry, with_optimizer
-from embzarr.checkpoint.sources import ArraySource
-from embzarr.checkpoint.table_stream import TableStream
+from embzarr.array.writer import BATCH_BYTES
+from embzarr.checkpoint.arguments import (
+    OptimizerState,
+    UserArray,
+    check_optimizer,
+    optimizer_record,
+    table_entry,
+    with_optimizer,
+)
+from embzarr.checkpoint.builder import Builder, check_entry
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
-from embzarr.format.entries import TABLES, Entry
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import TABLES, Entry, TableEntry
 from embzarr.format.names import short_name
 from embzarr.format.root import Run, check_step
 from embzarr.format.tagged import check_text
 from embzarr.storage import Location
+
+
+class TableStream:
+    """Made by `Writer.stream_table`."""
+
+    def __init__(self, builder: Builder, entry: TableEntry, optimizer: OptimizerState | None) -> None:
+        self._builder, self._optimizer = builder, optimizer
+        self._entry: Entry = entry
+        self._bare = entry
+        self._append: Callable[[str, NDArray], None] | None = None
+        self._open = ExitStack()
+        self._rows = 0
+        self._folder = builder.reserve(entry)
+
+    def append(self, weight: Any, /, **state: Any) -> None:
+        """Add the next rows, with the same rows of each optimizer slot as keyword arguments."""
+        key, (rows, columns) = self._bare.key, self._bare.shape
+        block = UserArray(weight, key)
+        if len(block.entry_shape) != 2 or (block.entry_shape[1], block.dtype) != (columns, self._bare.dtype):
+            message = (
+                f"expected rows of {columns} {self._bare.dtype} values, got {block.entry_shape} {block.dtype}"
+            )
+            raise UsageError(message, table=key)
+        if self._rows + block.entry_shape[0] > rows:
+            raise UsageError(f"more than the declared {rows} rows were appended", table=key)
+        if state and not self._optimizer:
+            raise UsageError("optimizer state needs optimizer= in stream_table", table=key)
+        optimizer = self._optimizer and replace(self._optimizer, state=state)
+        entry, sources = with_optimizer(self._bare, block, optimizer, rows)
+        if self._append and entry.optimizer != self._entry.optimizer:
+            raise UsageError("every append must bring the same slots, widths and types", table=key)
+        append = self._append or self._begin(entry)
+        with self._builder.writing():
+            for name, source in sources.items():
+                for slab in source.slabs(source.whole, BATCH_BYTES):
+                    append(name, source.read(slab))
+        self._rows += block.shape[0]
+
+    def _begin(self, entry: Entry) -> Callable[[str, NDArray], None]:
+        check_entry(entry)
+        self._entry = entry
+        self._append = self._open.enter_context(self._builder.appending(entry, self._folder))
+        return self._append
+
+    def __exit__(self, *failure: Any) -> None:
+        """`Writer` calls this when its own block ends."""
+        if failure[0]:
+            self._open.__exit__(*failure)
+            return
+        with self._open, self._builder.writing():
+            key, rows = self._bare.key, self._bare.shape[0]
+            if self._rows != rows:
+                raise UsageError(f"only {self._rows} of the declared {rows} rows were appended", table=key)
+            if not self._append:
+                record = optimizer_record(self._optimizer, {}) if self._optimizer else None
+                self._begin(replace(self._bare, optimizer=record))
 
 
 def write(
@@ -34,10 +98,13 @@ def write(
     if not isinstance(tables, Mapping):
         raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")
     names = [(TABLES, short_name(check_text(key, "a table's key"))) for key in tables]
-    with Builder(path, Run.checked(step, metadata), compression, names, None, discard_incomplete) as builder:
+    run = Run.checked(step, metadata)
+    with Builder(
+        path, run, compression=compression, expected=names, discard_incomplete=discard_incomplete
+    ) as builder:
         for key, weight in tables.items():
-            source = ArraySource(weight, key)
-            builder.write(table_entry(key, source.shape, source.dtype, ()), {"weight": source.lend})
+            source = UserArray(weight, key)
+            builder.write(table_entry(key, source.entry_shape, source.dtype, ()), {"weight": source})
 
 
 class Writer:
@@ -52,7 +119,9 @@ class Writer:
         compression: str | None = None,
         discard_incomplete: bool = False,
     ) -> None:
-        self._builder = Builder(path, Run.checked(step, metadata), compression, (), None, discard_incomplete)
+        self._builder = Builder(
+            path, Run.checked(step, metadata), compression=compression, discard_incomplete=discard_incomplete
+        )
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
@@ -66,13 +135,13 @@ class Writer:
         self, key: str, weight: Any, *, optimizer: OptimizerState | None = None, features: Sequence[str] = ()
     ) -> None:
         """Write a whole table. `weight` and the optimizer's state are read a slice at a time."""
-        source = ArraySource(weight, key)
-        self._add(table_entry(key, source.shape, source.dtype, features), source, optimizer)
+        source = UserArray(weight, key)
+        self._add(table_entry(key, source.entry_shape, source.dtype, features), source, optimizer)
 
     def add_dense(self, key: str, value: Any, *, optimizer: OptimizerState | None = None) -> None:
         """Write a parameter or buffer of any rank."""
-        source = ArraySource(value, check_text(key, "a key"))
-        self._add(Entry(key=key, shape=source.shape, dtype=source.dtype), source, optimizer)
+        source = UserArray(value, check_text(key, "a key"))
+        self._add(Entry(key=key, shape=source.entry_shape, dtype=source.dtype), source, optimizer)
 
     def stream_table(
         self,
@@ -90,10 +159,10 @@ class Writer:
         lengths = tuple(check_step(length, "a length") or 0 for length in shape)
         entry = table_entry(key, lengths, dtypes.logical_name(dtype, key), features)
         stream = TableStream(self._builder, entry, optimizer)
-        self._open.push(stream._close)
+        self._open.push(stream.__exit__)
         return stream
 
-    def _add(self, entry: Entry, value: ArraySource, optimizer: OptimizerState | None) -> None:
+    def _add(self, entry: Entry, value: UserArray, optimizer: OptimizerState | None) -> None:
         check_optimizer(optimizer, entry.key)
         entry, sources = with_optimizer(entry, value, optimizer)
-        self._builder.write(entry, {name: source.lend for name, source in sources.items()})
+        self._builder.write(entry, sources)

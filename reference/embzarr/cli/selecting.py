@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import embzarr
 from embzarr.cli.arguments import CHECKPOINT, local_path
 from embzarr.cli.output import printable
-from embzarr.convert.selection.id_file import STANDARD_INPUT, read_id_file
-from embzarr.convert.selection.id_list import IdList
-from embzarr.convert.selection.rows import IdKind, Selection, check_id_kind, id_limit
 from embzarr.errors import UsageError
+from embzarr.tools.selection.id_file import STANDARD_INPUT, read_id_file
+from embzarr.tools.selection.id_list import IdList
+from embzarr.tools.selection.rows import IdKind, Selection, check_id_kind, id_limit
 
 
 def add_table_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from embzarr.errors import CheckpointError, InvalidCheckpointError, raise_first
-from embzarr.format import dtypes, schemas, strict_json
+from embzarr.format import documents, dtypes
 from embzarr.format.documents import Json, integers
 from embzarr.format.entries import ArraySpec
 from embzarr.format.grid import Grid
@@ -57,7 +57,7 @@ class ArrayManifest:
         sizes, digests, sha256s = zip(*self.files, strict=True) if self.files else ((), (), ())
         files = f'"sizes":{_numbers(sizes)},"chunk_crc32c_sha256":{_digests(digests)}'
         files += f',"sha256":{_digests(sha256s)}' if any(sha256s) else ""
-        compressor = f"{strict_json.dumps(self.compressor).decode()}," if self.compressor else ""
+        compressor = f"{documents.dumps(self.compressor).decode()}," if self.compressor else ""
         names = spec.dimensions or tuple(f"dim_{length}_{i}" for i, length in enumerate(grid.shape))
         # As text, since a load calls this for every small array that it parses.
         data = (
@@ -71,7 +71,7 @@ class ArrayManifest:
             f'"dimension_names":{_names(names)},'
             f'"attributes":{{"embzarr":{{"crc_table":{str(self.crc_table).lower()},"files":{{{files}}}}}}}}}'
         ).encode()
-        strict_json.check_manifest_size(len(data))
+        documents.check_manifest_size(len(data))
         return data
 
     @classmethod
@@ -91,8 +91,8 @@ class ArrayManifest:
 
     @classmethod
     def _parse_any(cls, data: bytes, spec: ArraySpec) -> Self:
-        document = strict_json.loads(data)
-        schemas.check(document, "array", len(data))
+        document = documents.loads(data)
+        documents.check_schema(document, "array", len(data))
         manifest, sharding = document["attributes"]["embzarr"], document["codecs"][0]["configuration"]
         file_shape = integers(document["chunk_grid"]["configuration"]["chunk_shape"])
         grid = Grid(integers(document["shape"]), file_shape, integers(sharding["chunk_shape"]))
@@ -125,7 +125,7 @@ def _digests(values: Sequence[str]) -> str:
 
 @lru_cache(maxsize=64)
 def _names(names: tuple[str, ...]) -> str:
-    return strict_json.dumps(names).decode()
+    return documents.dumps(names).decode()
 
 
 def _is_fill_value(value: object, data_type: str) -> bool:

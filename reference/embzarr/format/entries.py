@@ -1,17 +1,134 @@
-"""The manifests of entries: tables, and dense parameters and buffers."""
+"""The manifests of entries: dense parameters and buffers, and tables with their sharding and id map."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar, NamedTuple
+from functools import cache, cached_property
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from embzarr.errors import CheckpointError, raise_first
-from embzarr.format.boxes import Shape, ceil_div
+from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json, group_bytes, integers, parse_group
-from embzarr.format.optimizer import OptimizerRecord
-from embzarr.format.row_space import IdMap
+from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
+from embzarr.format.names import check_folders
+from embzarr.format.optimizer import OptimizerRecord, are_bounds
 from embzarr.format.rules import Rule, broken
-from embzarr.format.sharding import Sharding, check_sharding, sharding_from_json, sharding_to_json
+
+
+@dataclass(frozen=True)
+class Shard:
+    offsets: tuple[int, int]
+    sizes: tuple[int, int]
+    rank: int
+
+
+_NO_SHARDS = ShardTable(np.empty((0, 2), np.int64), np.empty((0, 2), np.int64), np.empty(0, np.int64))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sharding:
+    """How a table was sharded when it was saved. Reads never depend on it."""
+
+    type: str
+    world_size: int = 1
+    table: ShardTable = _NO_SHARDS
+    """Empty until a save has heard from every rank."""
+
+    @classmethod
+    def unsharded(cls, shape: Shape) -> Self:
+        table = ShardTable(np.zeros((1, 2), np.int64), np.array([shape]), np.zeros(1, np.int64))
+        return cls("unsharded", 1, table)
+
+    @cached_property
+    def shards(self) -> tuple[Shard, ...]:
+        rows = zip(*(column.tolist() for column in self.table), strict=True)
+        return tuple(Shard(tuple(offsets), tuple(sizes), rank) for offsets, sizes, rank in rows)
+
+    def to_json(self) -> Json:
+        lists = {name: column.tolist() for name, column in self.table._asdict().items()}
+        return {"type": self.type, "world_size": self.world_size, **lists}
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        table = ShardTable(*(np.array(record[name], np.int64) for name in ShardTable._fields))
+        return cls(record["type"], int(record["world_size"]), table)
+
+    def check(self, shape: Shape) -> Iterator[CheckpointError]:
+        offsets, sizes, ranks = self.table
+        if not len(offsets) == len(sizes) == len(ranks):
+            yield broken(Rule.SHARDING_BOUNDS, "offsets, sizes and ranks differ in length", "sharding")
+        elif (offsets + sizes > shape).any():
+            yield broken(Rule.SHARDING_BOUNDS, f"a shard reaches outside the shape {shape}", "sharding.sizes")
+        elif ranks.max() >= self.world_size:
+            yield broken(Rule.SHARDING_BOUNDS, f"rank {ranks.max()} is past the world size", "sharding.ranks")
+        elif not tiles(shape, offsets, sizes):
+            yield broken(Rule.SHARDING_COVER, "the shards overlap or leave a gap", "sharding")
+
+    def __repr__(self) -> str:
+        return f"<Sharding {self.type}, {len(self.table.ranks)} shards, world size {self.world_size}>"
+
+
+@cache
+def sharding_of_type(sharding_type: str) -> Sharding:
+    """One object for all tables of a type, which keeps what the ranks send each other small."""
+    return Sharding(sharding_type)
+
+
+RAW_IDS, ROWS = "raw_ids", "rows"
+SORTED = "sorted"
+INT64 = range(-(2**63), 2**63)
+
+
+@dataclass(frozen=True)
+class IdMap:
+    """Item i says that the id `raw_ids[i]` lives in row `rows[i]`, or in row i if there is no `rows`."""
+
+    scheme: str
+    shard_bounds: tuple[int, ...]
+    free_id: int
+    """The raw id of an unused item."""
+    arrays: Mapping[str, str]
+    """The dtype of each array, all of which have one element per item."""
+    parameters: Mapping[str, object]
+
+    @property
+    def hashes_input(self) -> bool:
+        """Whether the map holds ids as they are after the model's own hash function."""
+        return bool(self.parameters.get("hashes_input"))
+
+    def to_json(self) -> Json:
+        return {
+            "type": "slot",
+            "scheme": self.scheme,
+            "shard_bounds": list(self.shard_bounds),
+            "free_id": tagged.encode(self.free_id, "free_id"),
+            "arrays": dict(self.arrays),
+            "parameters": tagged.encode_each(self.parameters, "id map parameters"),
+        }
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        return cls(
+            record["scheme"],
+            integers(record["shard_bounds"]),
+            int(tagged.decode(record["free_id"], "row_space.free_id")),
+            record["arrays"],
+            tagged.decode_each(record["parameters"], "row_space.parameters"),
+        )
+
+    def check(self, rows: int) -> Iterator[CheckpointError]:
+        yield from check_folders((name, "row_space.arrays") for name in self.arrays)
+        if self.arrays.get(RAW_IDS) != "int64" or self.arrays.get(ROWS, "int64") != "int64":
+            message = f"an id map needs {RAW_IDS!r}, and that and {ROWS!r} must be int64"
+            yield broken(Rule.ID_MAP_SHAPE, message, "row_space.arrays")
+        if int(self.free_id) not in INT64:
+            yield broken(Rule.ID_MAP_SHAPE, "the free id must be an int64", "row_space.free_id")
+        if not are_bounds(self.shard_bounds, rows):
+            message = f"shard bounds must rise strictly from 0 to {rows}"
+            yield broken(Rule.ID_MAP_SHAPE, message, "row_space.shard_bounds")
+
 
 TABLES, DENSE = "tables", "dense"
 OPTIMIZER_PREFIX = "optimizer:"
@@ -45,6 +162,10 @@ class Entry:
     dtype: str
     aliases: tuple[str, ...] = ()
     optimizer: OptimizerRecord | None = None
+    bits: int | None = None
+    """Set for a table in the rowwise_quantized encoding."""
+    id_map: IdMap | None = None
+    """Set for a table in the slot row space."""
 
     @property
     def short_name(self) -> str:
@@ -61,6 +182,12 @@ class Entry:
                 spec = ArraySpec(slot.shape, slot.dtype, dimensions if fixed else None)
                 arrays[self.optimizer.slot_path(name)] = spec
         return arrays
+
+    @property
+    def decoded_bytes(self) -> int:
+        return sum(
+            math.prod(spec.shape) * dtypes.stored(spec.dtype).itemsize for spec in self.arrays.values()
+        )
 
     @property
     def groups(self) -> list[str]:
@@ -99,10 +226,6 @@ class TableEntry(Entry):
     sharding: Sharding
     features: tuple[str, ...] = ()
     pooling: str | None = None
-    bits: int | None = None
-    """Set for the rowwise_quantized encoding."""
-    id_map: IdMap | None = None
-    """Set for the slot row space."""
 
     @property
     def short_name(self) -> str:
@@ -114,7 +237,7 @@ class TableEntry(Entry):
 
     def check(self) -> Iterator[CheckpointError]:
         yield from super().check()
-        yield from check_sharding(self.sharding, self.shape)
+        yield from self.sharding.check(self.shape)
         if self.bits and (self.dtype != "float32" or self.optimizer):
             message = "a quantized table must have the dtype float32 and no optimizer"
             yield broken(Rule.QUANTIZED_TABLE, message, "encoding")
@@ -143,7 +266,7 @@ class TableEntry(Entry):
             "pooling": self.pooling,
             "encoding": {"type": QUANTIZED, "bits": self.bits} if self.bits else {"type": "plain"},
             "row_space": self.id_map.to_json() if self.id_map else {"type": "index"},
-            "sharding": sharding_to_json(self.sharding),
+            "sharding": self.sharding.to_json(),
         }
 
 
@@ -174,7 +297,7 @@ def _table(manifest: Json, common: Json) -> TableEntry:
     table = TableEntry(
         **common,
         name=manifest["name"],
-        sharding=sharding_from_json(manifest["sharding"]),
+        sharding=Sharding.from_json(manifest["sharding"]),
         features=tuple(manifest.get("features", ())),
         pooling=manifest.get("pooling"),
         bits=int(encoding["bits"]) if encoding["type"] == QUANTIZED else None,

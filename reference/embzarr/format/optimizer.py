@@ -10,9 +10,9 @@ import numpy as np
 
 from embzarr.errors import CheckpointError
 from embzarr.format import dtypes, tagged
-from embzarr.format.boxes import Shape
 from embzarr.format.documents import Json, integers
 from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Shape
 from embzarr.format.names import Folders, check_folders
 from embzarr.format.rules import Rule, broken
 
@@ -52,6 +52,27 @@ class Slot(NamedTuple):
     column_bounds: Shape | None = None
     """Set for state with one value per row and column block."""
     folder: str = ""
+    """`OptimizerRecord` assigns it."""
+
+    @classmethod
+    def of(
+        cls,
+        kind: str,
+        shape: Shape,
+        dtype: str,
+        *,
+        column_bounds: Shape | None = None,
+        widen: bool = False,
+    ) -> "Slot":
+        """The canonical slot for state of this shape or, given `column_bounds`, of that many rows.
+
+        With `widen`, state of a known kind is kept in at least float32, as fused kernels keep a table's.
+        """
+        if widen and kind in KINDS:
+            dtype = dtypes.state_dtype(dtype)
+        if column_bounds is None:
+            return cls(shape, dtype)
+        return cls((shape[0], len(column_bounds) - 1), dtype, column_bounds)
 
 
 @dataclass(frozen=True)
@@ -63,6 +84,11 @@ class OptimizerRecord:
     values: Mapping[str, Any] = field(default_factory=dict)
     """State that is not an array."""
     fused: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not all(slot.folder for slot in self.slots.values()):
+            slots = {n: Slot(*self.slots[n][:3], folder) for n, folder in _folders(tuple(self.slots))}
+            object.__setattr__(self, "slots", slots)
 
     @property
     def uses_step(self) -> bool:
@@ -145,10 +171,6 @@ def are_bounds(bounds: Shape, length: int) -> bool:
     return bounds[:1] == (0,) and bounds[-1] == length and all(a < b for a, b in itertools.pairwise(bounds))
 
 
-def with_folders(slots: Mapping[str, Slot]) -> dict[str, Slot]:
-    return {name: Slot(*slots[name][:3], folder) for name, folder in _folders(tuple(slots))}
-
-
 @lru_cache(maxsize=64)
 def _folders(names: tuple[str, ...]) -> list[tuple[str, str]]:
     folders = Folders(names)
@@ -173,3 +195,49 @@ def same_value(a: object, b: object) -> bool:
     if not (isinstance(a, float | int) and isinstance(b, float | int)) or max(abs(a), abs(b)) > 3e38:
         return False
     return bool(np.array_equal(np.float32(a), np.float32(b), equal_nan=True))
+
+
+# These choose how torch computes the update or begins its state, not what the update is.
+_NOT_RECORDED = (
+    "params",
+    "param_names",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+    "initial_accumulator_value",
+)
+_NUMBERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "momentum", "dampening", "lr_decay")
+NO_DECAY = {"weight_decay": 0.0, "weight_decay_mode": "none"}
+_FIXED_IN_KERNELS: dict[str, dict[str, Any]] = {
+    "sgd": NO_DECAY | {"momentum": 0.0, "dampening": 0.0, "nesterov": False},
+    "adagrad": NO_DECAY | {"lr_decay": 0.0},
+    "rowwise_adagrad": {"lr_decay": 0.0},
+    "adam": {"amsgrad": False},
+}
+
+
+def fixed_in_fused_kernels(kind: str) -> dict[str, Any]:
+    """Options of torch's optimizers, at the values that describe the fused ones."""
+    return _FIXED_IN_KERNELS.get(kind, {}) | {"maximize": False}
+
+
+def from_torch_group(kind: str, group: Mapping[str, Any]) -> dict[str, Any]:
+    values = {name: value for name, value in group.items() if name not in _NOT_RECORDED}
+    if isinstance(betas := values.get("betas"), list | tuple) and len(betas) == 2:
+        values["beta1"], values["beta2"] = values.pop("betas")
+    if kind not in KINDS:
+        return values
+    values |= {name: float(values[name]) for name in _NUMBERS if type(values.get(name)) is int}
+    decoupled = values.pop("decoupled_weight_decay", None)
+    if values.get("weight_decay") == 0:
+        values["weight_decay_mode"] = "none"
+    elif "weight_decay" in values and (decoupled is not None or not KINDS[kind].uses_step):
+        # Without that flag, as in older releases of torch, Adam and AdamW look alike.
+        values["weight_decay_mode"] = "decoupled" if decoupled else "l2"
+    return values
+
+
+def shortest(value: float) -> float:
+    """0.1 for the float32 0.10000000149, so that a fused lr is recorded as a dense one would be."""
+    return float(str(np.float32(value))) if abs(value) < 3e38 and float(np.float32(value)) == value else value

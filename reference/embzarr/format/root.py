@@ -1,14 +1,27 @@
-"""The root and run manifests."""
+"""The top of a checkpoint: the root, the run, and the indexes of tables and dense entries."""
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.format import schemas, strict_json, tagged
-from embzarr.format.documents import MAJOR, VERSION, check_features, group_bytes, manifest_in, parse_group
+from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError, raise_first
+from embzarr.format import documents, tagged
+from embzarr.format.documents import (
+    MAJOR,
+    MINOR,
+    VERSION,
+    Json,
+    check_features,
+    group_bytes,
+    integers,
+    manifest_in,
+    parse_group,
+)
+from embzarr.format.entries import TABLES, Entry
+from embzarr.format.geometry import Shape
+from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
 
 _VERSION = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
@@ -19,6 +32,11 @@ class Root:
     save_id: str
     children: Mapping[str, str]
     version: str = VERSION
+
+    @property
+    def is_newer(self) -> bool:
+        """Whether it may have fields that this release does not know."""
+        return int(self.version.partition(".")[2]) > MINOR
 
     def to_bytes(self) -> bytes:
         return group_bytes(
@@ -32,7 +50,7 @@ class Root:
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        document = strict_json.loads(data)
+        document = documents.loads(data)
         manifest = manifest_in(document)
         if manifest is None:
             raise broken(Rule.ROOT_COMMITTED, "the file has no attributes.embzarr")
@@ -44,7 +62,7 @@ class Root:
                 json_path="$.attributes.embzarr.version",
             )
         check_features(manifest, known=())
-        schemas.check(document, "root", len(data))
+        documents.check_schema(document, "root", len(data))
         return cls(manifest["save_id"], manifest["children"], manifest["version"])
 
 
@@ -106,3 +124,89 @@ class Run:
         step = None if manifest["step"] is None else int(manifest["step"])
         extra_state = tagged.decode_each(manifest.get("extra_state", {}), "extra_state")
         return cls(step, metadata, extra_state, manifest.get("managed_as"))
+
+
+class Listing(NamedTuple):
+    """An entry as its index lists it."""
+
+    section: str
+    key: str
+    name: str
+    folder: str
+    shape: Shape
+    dtype: str
+    aliases: tuple[str, ...]
+    sha256: str
+
+    @classmethod
+    def of(cls, entry: Entry, folder: str, sha256: str) -> "Listing":
+        return cls(
+            entry.section,
+            entry.key,
+            entry.short_name,
+            folder,
+            entry.shape,
+            entry.dtype,
+            entry.aliases,
+            sha256,
+        )
+
+    @property
+    def path(self) -> str:
+        return f"{self.section}/{self.folder}"
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key, *self.aliases)
+
+    def check_against(self, entry: Entry) -> None:
+        fields = {"key": entry.key, "name": entry.short_name, "shape": entry.shape, "dtype": entry.dtype}
+        raise_first(
+            broken(
+                Rule.INDEX_AGREES, f"{name} is {value!r}, but the index says {getattr(self, name)!r}", name
+            )
+            for name, value in fields.items()
+            if value != getattr(self, name)
+        )
+
+
+def index_bytes(listings: Iterable[Listing]) -> bytes:
+    return group_bytes({"entries": [_listing_json(listing) for listing in listings]})
+
+
+def _listing_json(listing: Listing) -> Json:
+    return (
+        {"key": listing.key}
+        | ({"name": listing.name} if listing.section == TABLES else {})
+        | {"folder": listing.folder, "shape": list(listing.shape), "dtype": listing.dtype}
+        | ({"aliases": list(listing.aliases)} if listing.aliases else {})
+        | {"sha256": listing.sha256}
+    )
+
+
+def parse_index(data: bytes, section: str) -> list[Listing]:
+    listings = [
+        Listing(
+            section,
+            item["key"],
+            item["name" if section == TABLES else "key"],
+            item["folder"],
+            integers(item["shape"]),
+            item["dtype"],
+            tuple(item.get("aliases", ())),
+            item["sha256"],
+        )
+        for item in parse_group(data, f"{section}-index")["entries"]
+    ]
+    folders = ((listing.folder, f"entries[{i}].folder") for i, listing in enumerate(listings))
+    raise_first([*check_folders(folders), *check_keys(listings)])
+    return listings
+
+
+def check_keys(listings: Iterable[Listing], taken: Iterable[str] = ()) -> Iterator[CheckpointError]:
+    seen = set(taken)
+    for i, listing in enumerate(listings):
+        for key in listing.keys:
+            if key in seen:
+                yield broken(Rule.KEY_UNIQUE, f"the key {key!r} is used twice", f"entries[{i}]")
+            seen.add(key)

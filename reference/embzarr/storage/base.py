@@ -15,7 +15,7 @@ Buffer = bytes | memoryview
 READ_FAILURES = (CheckpointError, OSError, EOFError)
 
 
-class Source(ABC):
+class InputFile(ABC):
     """An open file."""
 
     @property
@@ -46,7 +46,7 @@ class Source(ABC):
         return self.read(0, self.size) if self.size <= limit else b""
 
 
-class Sink(ABC):
+class OutputFile(ABC):
     """A new file, written from start to end."""
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Draft(ABC):
         """Check that this process sees what `begin` made."""
 
     @abstractmethod
-    def create(self, path: str) -> AbstractContextManager[Sink]: ...
+    def create(self, path: str) -> AbstractContextManager[OutputFile]: ...
 
     def put(self, path: str, data: bytes) -> None:
         with self.create(path) as sink:
@@ -97,7 +97,7 @@ class Store(ABC):
         """More than one helps only where calls wait for a network; else they fight over the interpreter."""
 
     @abstractmethod
-    def open(self, path: str) -> AbstractContextManager[Source]:
+    def open(self, path: str) -> AbstractContextManager[InputFile]:
         """Raises FileNotFoundError if there is no such file."""
 
     def size(self, path: str) -> int:
@@ -107,6 +107,9 @@ class Store(ABC):
     @abstractmethod
     def why_no_checkpoint(self) -> str | None:
         """A reason that the location cannot hold a checkpoint, whatever its root says."""
+
+    def await_commit(self) -> None:  # noqa: B027
+        """Another host has seen the checkpoint. Give this one's caches time to agree."""
 
     @abstractmethod
     def draft(self, save_id: str, discard_incomplete: bool = False) -> Draft: ...

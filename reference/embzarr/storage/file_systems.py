@@ -1,12 +1,22 @@
-"""What kind of file system holds a path. Unknown where there is no Linux mount table."""
+"""What kind of file system holds a path, and whether a save can be committed there by renaming."""
 
+import errno
+import os
 import platform
 import re
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
+
+from embzarr.errors import UnsupportedError
 
 MOUNT_TABLE = "/proc/self/mounts"
 _NETWORKED = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "cifs", "smb", "fuse", "9p", "virtiofs")
+_CACHED_MISS_SECONDS = 70
+"""Past NFS's default `acdirmax` of 60."""
+_GRACE_SECONDS = 2
 
 
 class Mount(NamedTuple):
@@ -29,7 +39,66 @@ def is_networked(path: str) -> bool:
     return mount_of(path).kind.startswith(_NETWORKED)
 
 
+def refresh(path: str) -> None:
+    """NFS trusts a failed lookup until the folder above it is opened again, or for up to a minute."""
+    if not os.path.exists(path):
+        for folder in reversed(Path(path).absolute().parents):
+            with suppress(OSError), os.scandir(folder) as entries:
+                next(entries, None)
+
+
+def appears(path: str, exists: Callable[[str], bool]) -> bool:
+    """Whether something that another host has made shows here, once any cached miss has run out."""
+    start = time.monotonic()
+    while not exists(path):
+        waited = time.monotonic() - start
+        if waited > (_CACHED_MISS_SECONDS if is_networked(path) else _GRACE_SECONDS):
+            return False
+        time.sleep(min(1, waited / 4))
+        refresh(path)
+    return True
+
+
 def can_sync_whole(path: str) -> bool:
     """Whether syncfs makes every file durable here, and reports write errors, as it does from Linux 5.8."""
     release = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
     return release >= (5, 8) and mount_of(path).kind in ("ext4", "xfs", "btrfs")
+
+
+_URL_OF_DRIVER = {
+    "s3fs": "s3://",
+    "mountpoint-s3": "s3://",
+    "goofys": "s3://",
+    "geesefs": "s3://",
+    "gcsfuse": "gs://",
+    "blobfuse": "az://",
+    "blobfuse2": "az://",
+    "rclone": "s3://, gs:// or az://",
+}
+
+
+def refuse_mounted_bucket(path: str) -> None:
+    """These drivers rename a folder by copying file after file, so the root could appear first."""
+    deepest, source, kind = mount_of(path)
+    driver = source if kind == "fuse" else kind.removeprefix("fuse.")
+    if driver in _URL_OF_DRIVER:
+        raise UnsupportedError(
+            f"{deepest} is a bucket mounted by {driver}, which cannot rename a folder in one step; "
+            f"save to its {_URL_OF_DRIVER[driver]} URL"
+        )
+
+
+def make_renamable_folder(path: str) -> None:
+    trial = path.rpartition("-")[0] + "-trash"
+    os.mkdir(trial)
+    try:
+        os.rename(trial, path)
+    except OSError as error:
+        with suppress(OSError):
+            os.rmdir(trial)
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EINVAL):
+            raise
+        raise UnsupportedError(
+            f"{os.path.dirname(path)} cannot rename a folder ({error.strerror}), as a commit must; "
+            "if it is a mounted bucket, save to its s3://, gs:// or az:// URL"
+        ) from error

@@ -1,23 +1,188 @@
-"""Read from a file system."""
+"""Checkpoints on a file system. A save fills a hidden sibling folder, syncs it, then renames it."""
 
+import errno
+import hashlib
 import os
+import re
+import shutil
 import stat
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from functools import cached_property
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 
 from embzarr.errors import StorageError
 from embzarr.format.documents import MANIFEST_NAME
+from embzarr.format.rules import Rule
+from embzarr.parallel import run_tasks
+from embzarr.stages import Stage, reached
 from embzarr.storage import file_systems, syscalls
-from embzarr.storage.base import NETWORK_THREADS, Source, Store, writing
-from embzarr.storage.local_draft import LocalDraft, is_draft, remove_drafts
+from embzarr.storage.base import NETWORK_THREADS, Buffer, Draft, InputFile, OutputFile, Store, writing
+
+_DRAFT_NAME = re.compile(r"\.(.*)\.[0-9a-f]{32}\.embzarr-(draft|trash)", re.DOTALL)
+_WRITEBACK_BYTES = 4 * 2**20
+_SYNC_THREADS = 16
+_MANY_FILES = 256
+"""From here one sync of the whole file system beats one per file, though it flushes others' data too."""
+
+
+def is_draft(path: str) -> bool:
+    return bool(_DRAFT_NAME.fullmatch(os.path.basename(path)))
+
+
+def remove_drafts(parent: str, is_ours: Callable[[str], object]) -> None:
+    with suppress(OSError):
+        for entry in os.listdir(parent):
+            if (draft := _DRAFT_NAME.fullmatch(entry)) and is_ours(draft[1]):
+                path = os.path.join(parent, entry)
+                trash = path.rpartition("-")[0] + "-trash"
+                os.rename(path, trash)  # a writer that is still alive now fails instead of racing us
+                shutil.rmtree(trash, ignore_errors=True)
+
+
+class _LocalOutputFile(OutputFile):
+    def __init__(self, fd: int, destination: str, path: str) -> None:
+        self._fd = fd
+        self._place = destination, path
+        self.written = self._handed_over = 0
+
+    def write(self, buffers: list[Buffer]) -> None:
+        with writing(*self._place):
+            self.written += syscalls.write_fully(self._fd, buffers)
+        if self.written - self._handed_over >= _WRITEBACK_BYTES:
+            self.start_writeback()
+        reached(Stage.CHUNKS_WRITTEN)
+
+    def start_writeback(self) -> None:
+        syscalls.start_writeback(self._fd, self._handed_over, self.written - self._handed_over)
+        self._handed_over = self.written
+
+
+class LocalDraft(Draft):
+    def __init__(self, destination: str, save_id: str) -> None:
+        self._destination = destination
+        self._parent, name = os.path.split(destination)
+        if len(os.fsencode(name)) > 128:
+            name = hashlib.sha256(os.fsencode(name)).hexdigest()
+        self._name = name
+        self._folder = os.path.join(self._parent, f".{name}.{save_id}.embzarr-draft")
+        self._folders = {""}
+        self._unsynced_files: list[str] = []
+        self._new_ancestors: list[str] = []
+        self._file_system: int | None = None
+
+    def begin(self) -> None:
+        with writing(self._destination):
+            self._refuse_if_taken()
+            if os.path.ismount(self._destination) or is_draft(self._destination):
+                raise StorageError(
+                    f"cannot commit by renaming onto {self._destination}; use a folder inside it"
+                )
+            ancestor = self._parent
+            while not os.path.exists(ancestor):
+                self._new_ancestors.append(ancestor := os.path.dirname(ancestor))
+            file_systems.refuse_mounted_bucket(self._destination)
+            os.makedirs(self._parent, exist_ok=True)
+            file_systems.make_renamable_folder(self._folder)
+            self._watch_file_system()
+
+    def join(self) -> None:
+        if not file_systems.appears(self._folder, os.path.isdir):
+            raise StorageError(
+                f"the folder that rank 0 made in {self._parent} is not visible here; "
+                "every rank must see the same file system at this path"
+            )
+        with self._writing():
+            self._watch_file_system()
+
+    def _watch_file_system(self) -> None:
+        """syncfs reports the write errors since its descriptor was opened, so that must come first."""
+        if self._file_system is None and file_systems.can_sync_whole(self._folder):
+            self._file_system = os.open(self._folder, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._file_system)
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[OutputFile]:
+        full_path = f"{self._folder}/{path}"
+        with self._writing(path):
+            self._make_folder(path.rpartition("/")[0])
+            fd = os.open(full_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | syscalls.BINARY, 0o666)
+        try:
+            yield (sink := _LocalOutputFile(fd, self._destination, path))
+        except BaseException:
+            with suppress(OSError):
+                os.close(fd)
+            raise
+        with self._writing(path):
+            try:
+                if sink.written >= _WRITEBACK_BYTES:
+                    os.fsync(fd)
+                else:
+                    # Synced together later, many small files share a few journal commits.
+                    if sink.written >= _WRITEBACK_BYTES // 64:
+                        sink.start_writeback()
+                    self._unsynced_files.append(full_path)
+            finally:
+                os.close(fd)
+
+    def flush(self) -> None:
+        files, self._unsynced_files = self._unsynced_files, []
+        folders, self._folders = self._folders, {""}
+        with self._writing():
+            if len(files) >= _MANY_FILES and self._file_system is not None:
+                syscalls.sync_file_system(self._file_system)
+                return
+            tasks = [partial(syscalls.sync_file, path) for path in files]
+            tasks += [partial(syscalls.sync_folder, f"{self._folder}/{path}") for path in folders]
+            run_tasks(tasks, _SYNC_THREADS)
+
+    def readable(self) -> Store:
+        return LocalStore(self._folder)
+
+    def commit(self, root: bytes) -> None:
+        self.put(MANIFEST_NAME, root)
+        self.flush()
+        with self._writing():
+            os.rename(self._folder, self._destination)  # fails unless the destination is absent or empty
+        with writing(self._destination):
+            for folder in [self._parent, *self._new_ancestors]:
+                syscalls.sync_folder(folder)
+        remove_drafts(self._parent, lambda name: name == self._name)  # they can no longer commit
+
+    def abort(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    @contextmanager
+    def _writing(self, path: str | None = None) -> Iterator[None]:
+        with writing(self._destination, path):
+            try:
+                yield
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                    self._refuse_if_taken()  # another job committed first, and cleared our folder away
+                raise
+
+    def _make_folder(self, path: str) -> None:
+        # Never recreates the draft's own folder: if that was removed, so were files that we wrote.
+        if path not in self._folders:
+            self._make_folder(path.rpartition("/")[0])
+            with suppress(FileExistsError):
+                os.mkdir(f"{self._folder}/{path}")
+            self._folders.add(path)
+
+    def _refuse_if_taken(self) -> None:
+        path = self._destination
+        if os.path.lexists(path) and (not os.path.isdir(path) or os.listdir(path)):
+            message = f"{path} already exists, and embzarr never overwrites; save to a new path or remove it"
+            raise StorageError(message, rule=Rule.COMMIT_IMMUTABLE) from None
+
 
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _READ_FLAGS = os.O_RDONLY | syscalls.BINARY | getattr(os, "O_NONBLOCK", 0)
 
 
-class _LocalSource(Source, AbstractContextManager[Source]):
+class _LocalInputFile(InputFile, AbstractContextManager[InputFile]):
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, _READ_FLAGS)
         try:
@@ -58,14 +223,16 @@ def _size_of_regular_file(status: os.stat_result) -> int:
 class LocalStore(Store):
     def __init__(self, path: str) -> None:
         # Resolved once, so that a `latest` link that moves later does not change what is open.
-        self.location = os.path.realpath(os.path.expanduser(path))
+        path = os.path.expanduser(path)
+        file_systems.refresh(path)
+        self.location = os.path.realpath(path)
 
     @cached_property
     def threads_for_small_io(self) -> int:
         return NETWORK_THREADS if file_systems.is_networked(self.location) else 1
 
-    def open(self, path: str) -> _LocalSource:
-        return _LocalSource(f"{self.location}/{path}")
+    def open(self, path: str) -> _LocalInputFile:
+        return _LocalInputFile(f"{self.location}/{path}")
 
     def size(self, path: str) -> int:
         return _size_of_regular_file(os.stat(f"{self.location}/{path}"))
@@ -79,13 +246,17 @@ class LocalStore(Store):
             )
         return "is an unfinished save" if is_draft(self.location) else None
 
+    def await_commit(self) -> None:
+        file_systems.appears(f"{self.location}/{MANIFEST_NAME}", os.path.exists)
+
     def draft(self, save_id: str, discard_incomplete: bool = False) -> LocalDraft:
-        return LocalDraft(self.location, save_id, LocalStore)
+        return LocalDraft(self.location, save_id)
 
     def child(self, name: str) -> "LocalStore":
         return LocalStore(os.path.join(self.location, name))
 
     def children(self) -> list[str]:
+        file_systems.refresh(self.location)
         try:
             return [entry.name for entry in os.scandir(self.location) if entry.is_dir()]
         except FileNotFoundError:
@@ -101,6 +272,7 @@ class LocalStore(Store):
         with writing(self.location):
             os.unlink(f"{self.location}/{MANIFEST_NAME}")
             syscalls.sync_folder(self.location)
+            reached(Stage.ROOT_DELETED)
             for path in paths:
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self.location}/{path}")

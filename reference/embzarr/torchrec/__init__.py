@@ -1,13 +1,23 @@
-"""Save and load TorchRec models under any sharding plan."""
+"""Save and load TorchRec models under any sharding plan.
 
-from embzarr.torchrec.requirements import check_stack
+It differs from `embzarr.torch` in one way: an embedding outside TorchRec's collections is a dense entry.
+"""
 
-check_stack()
+from embzarr.stack import require_torchrec
 
-from embzarr.distributed.background import release_memory  # noqa: E402
-from embzarr.torchrec.loading import load  # noqa: E402
-from embzarr.torchrec.manager import CheckpointManager  # noqa: E402
-from embzarr.torchrec.report import LoadReport  # noqa: E402
-from embzarr.torchrec.saving import async_save, save  # noqa: E402
+require_torchrec()
+
+from embzarr.torch import LoadReport, manager, release_memory  # noqa: E402
+from embzarr.torch.loader import Loader  # noqa: E402
+from embzarr.torch.saver import Saver  # noqa: E402
 
 __all__ = ["CheckpointManager", "LoadReport", "async_save", "load", "release_memory", "save"]
+
+save = Saver(embeddings_are_tables=False).save
+async_save = Saver(embeddings_are_tables=False).async_save
+load = Loader(embeddings_are_tables=False).load
+
+
+class CheckpointManager(manager.CheckpointManager):
+    __doc__ = manager.CheckpointManager.__doc__
+    _embeddings_are_tables = False

@@ -5,7 +5,7 @@ import argparse
 from embzarr.cli.arguments import CHECKPOINT, DESTINATION, add_compression, compression
 from embzarr.cli.output import Exit, byte_size, printable
 from embzarr.cli.progress import progress_bar
-from embzarr.convert.archiving import archive
+from embzarr.tools.archiving import archive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

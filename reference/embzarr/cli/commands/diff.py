@@ -6,9 +6,9 @@ import math
 from embzarr.cli.arguments import LOCATION
 from embzarr.cli.output import Exit, print_json, printable
 from embzarr.cli.progress import progress_bar
-from embzarr.convert.comparing.checkpoints import Finding, compare
 from embzarr.format import tagged
 from embzarr.format.documents import Json
+from embzarr.tools.comparing.checkpoints import Finding, compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import argparse
 from embzarr.cli.output import Exit, printable
 from embzarr.cli.progress import progress_bar
 from embzarr.cli.selecting import add_id_arguments, add_table_arguments, select
-from embzarr.convert.exporting import WRITERS, export, writer_for
+from embzarr.tools.exporting import WRITERS, export, writer_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

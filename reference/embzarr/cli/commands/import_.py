@@ -7,9 +7,9 @@ from dataclasses import fields
 from embzarr.cli.arguments import DESTINATION, add_compression, compression
 from embzarr.cli.output import Exit, print_table, printable
 from embzarr.cli.progress import progress_bar
-from embzarr.convert.importing import ImportOptions, import_checkpoint
 from embzarr.format.entries import TableEntry
 from embzarr.format.optimizer import KINDS
+from embzarr.importers import ImportOptions, import_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import argparse
 from embzarr.cli.arguments import CHECKPOINT, DESTINATION
 from embzarr.cli.output import Exit, byte_size, print_table
 from embzarr.cli.progress import progress_bar
-from embzarr.convert.quantizing import quantize
+from embzarr.tools.quantizing import quantize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ import sys
 
 from embzarr.cli.output import Exit
 from embzarr.cli.selecting import add_id_arguments, add_table_arguments, select
-from embzarr.convert.selection.id_file import STANDARD_INPUT
-from embzarr.convert.selection.text import FORMATS
 from embzarr.errors import UsageError
+from embzarr.tools.selection.id_file import STANDARD_INPUT
+from embzarr.tools.selection.text import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

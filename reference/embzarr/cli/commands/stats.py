@@ -7,10 +7,10 @@ import embzarr
 from embzarr.cli.arguments import CHECKPOINT
 from embzarr.cli.output import Exit, print_json, print_table, printable
 from embzarr.cli.progress import progress_bar
-from embzarr.convert.statistics import wording
-from embzarr.convert.statistics.page import write_page
-from embzarr.convert.statistics.report import gather
 from embzarr.format.documents import Json
+from embzarr.tools.statistics import wording
+from embzarr.tools.statistics.page import write_page
+from embzarr.tools.statistics.report import gather
 
 _LISTED_ROWS = 10
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from embzarr.checkpoint import reader
-from embzarr.checkpoint.arrays import Array
+from embzarr.checkpoint.indexing import Array
+from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json
-from embzarr.format.sharding import sharding_to_json
+from embzarr.format.entries import TableEntry
 
 
 def read_checkpoint(path: str) -> Json:
@@ -29,16 +30,21 @@ def read_rows(path: str, key: str, rows: Sequence[int]) -> Json:
 
 
 def _array(array: Array, index: Any = ...) -> Json:
-    values, dtype = np.asarray(array[index]), array._logical_dtype
+    values, dtype = np.asarray(array[index]), array.__embzarr_source__().dtype
     if dtype == "bfloat16":
         values = values.view(np.uint32) >> 16
     data = np.asarray(values, dtypes.stored(dtype)).tobytes()
     return {"dtype": dtype, "shape": list(values.shape), "hex": data.hex()}
 
 
+def _part(stored: StoredEntry, name: str) -> Json:
+    part = stored.array(name)
+    return _array(Array(part, [part], name, part.shape))
+
+
 def _entry(stored: reader.Table | reader.Dense) -> Json:
     try:
-        record = stored._node.entry.optimizer
+        record = stored.__embzarr_entry__().entry.optimizer
     except UnsupportedError:
         return {"key": stored.key, "status": "unsupported"}
     entry: Json = {"key": stored.key, "aliases": list(stored.aliases), "optimizer": None}
@@ -50,14 +56,16 @@ def _entry(stored: reader.Table | reader.Dense) -> Json:
 
 
 def _table(table: reader.Table) -> Json:
-    entry = table._entry
+    stored = table.__embzarr_entry__()
+    entry = stored.entry
+    assert isinstance(entry, TableEntry)
     fields: Json = {"name": table.name, "features": list(table.features), "pooling": entry.pooling}
-    fields |= {"values": _array(table.weight), "sharding": sharding_to_json(table.sharding)}
+    fields |= {"values": _array(table.weight), "sharding": table.sharding.to_json()}
     fields |= {"quantized": None, "id_map": None}
     if entry.bits:
-        parts = {name: _array(table._array(name)) for name in ("codes", "scale", "bias")}
+        parts = {name: _part(stored, name) for name in ("codes", "scale", "bias")}
         fields["quantized"] = {"bits": entry.bits, **parts}
     if entry.id_map:
-        arrays = {name: _array(table._array(f"id_map/{name}")) for name in entry.id_map.arrays}
+        arrays = {name: _part(stored, f"id_map/{name}") for name in entry.id_map.arrays}
         fields["id_map"] = entry.id_map.to_json() | {"arrays": arrays}
     return fields

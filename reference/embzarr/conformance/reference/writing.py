@@ -1,20 +1,14 @@
 """Write a checkpoint from the protocol's values."""
 
-from contextlib import nullcontext
-from dataclasses import replace
-
 import numpy as np
 
-from embzarr.array.file_writer import Lend
+from embzarr.array.source import InMemory
 from embzarr.checkpoint.builder import Builder
 from embzarr.format import dtypes, tagged
-from embzarr.format.boxes import Box
 from embzarr.format.documents import Json
-from embzarr.format.entries import Entry, TableEntry
-from embzarr.format.optimizer import OptimizerRecord, with_folders
+from embzarr.format.entries import Entry, IdMap, Sharding, TableEntry
+from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Run
-from embzarr.format.row_space import IdMap
-from embzarr.format.sharding import sharding_from_json
 
 
 def write_checkpoint(path: str, content: Json) -> None:
@@ -23,7 +17,7 @@ def write_checkpoint(path: str, content: Json) -> None:
     with Builder(path, run) as builder:
         for given in content["tables"] + content["dense"]:
             entry = _entry(given)
-            builder.write(entry, {name: _lender(array) for name, array in _arrays(entry, given).items()})
+            builder.write(entry, {name: _source(array) for name, array in _arrays(entry, given).items()})
 
 
 def _entry(given: Json) -> Entry:
@@ -31,8 +25,7 @@ def _entry(given: Json) -> Entry:
     common |= {"shape": tuple(given["values"]["shape"]), "dtype": given["values"]["dtype"]}
     if optimizer := given["optimizer"]:
         slots = {name: slot | {"folder": ""} for name, slot in optimizer["slots"].items()}
-        record = OptimizerRecord.from_json(optimizer | {"slots": slots})
-        common["optimizer"] = replace(record, slots=with_folders(record.slots))
+        common["optimizer"] = OptimizerRecord.from_json(optimizer | {"slots": slots})
     if "name" not in given:
         return Entry(**common)
     if id_map := given["id_map"]:
@@ -41,7 +34,7 @@ def _entry(given: Json) -> Entry:
     return TableEntry(
         **common,
         name=given["name"],
-        sharding=sharding_from_json(given["sharding"]),
+        sharding=Sharding.from_json(given["sharding"]),
         features=tuple(given["features"]),
         pooling=given["pooling"],
         bits=given["quantized"] and given["quantized"]["bits"],
@@ -61,7 +54,6 @@ def _arrays(entry: Entry, given: Json) -> Json:
     return arrays
 
 
-def _lender(array: Json) -> Lend:
+def _source(array: Json) -> InMemory:
     values = np.frombuffer(bytes.fromhex(array["hex"]), dtypes.stored(array["dtype"]))
-    values = values.reshape(array["shape"] or [1])
-    return lambda box: nullcontext(values[box.within(Box.whole(values.shape))])
+    return InMemory(values.reshape(array["shape"]), array["dtype"])

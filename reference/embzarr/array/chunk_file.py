@@ -1,0 +1,237 @@
+"""Read one chunk file: check its index against the manifest, then read checked chunks into a buffer."""
+
+import math
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from embzarr.array import codecs
+from embzarr.array.codecs import CRC_BYTES, CRC_TYPE, crc32c, split
+from embzarr.errors import InvalidCheckpointError
+from embzarr.format import dtypes
+from embzarr.format.array_manifest import ArrayManifest
+from embzarr.format.documents import Json
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box, Shape, ceil_div
+from embzarr.format.rules import Rule
+from embzarr.storage.base import InputFile
+
+ABSENT = 2**64 - 1
+_MOST_CACHED_SLOTS = 2**14
+
+
+class ChunkMap(NamedTuple):
+    """A file's in-bounds chunks in grid order."""
+
+    box: Box
+    across: int
+    """The number of its columns of chunks."""
+    chunk_height: int
+    offsets: NDArray
+    lengths: NDArray
+    crcs: NDArray
+
+    def fault(self, rule: Rule, chunk: int, problem: str) -> InvalidCheckpointError:
+        start = self.box.offsets[0] + int(chunk) // self.across * self.chunk_height
+        rows = start, min(start + self.chunk_height, self.box.ends[0])
+        return InvalidCheckpointError(f"chunk {chunk} {problem}", rule=rule, rows=rows)
+
+
+def check_size(actual: int, expected: int) -> None:
+    if actual != expected:
+        message = f"the file has {actual:,} bytes, but its manifest says {expected:,}"
+        raise InvalidCheckpointError(message, rule=Rule.FILE_SIZE)
+
+
+def packed_index(lengths: NDArray, slots: int) -> tuple[bytes, NDArray]:
+    """The index, with its CRC, and the offsets of chunks that lie in order from the start of the file."""
+    offsets = np.cumsum(lengths) - lengths
+    index = np.full((slots, 2), ABSENT, "<u8")
+    index[: len(lengths), 0], index[: len(lengths), 1] = offsets, lengths
+    data = index.tobytes()
+    return data + codecs.crc32c(data).to_bytes(CRC_BYTES, "little"), offsets
+
+
+@lru_cache(maxsize=64)
+def _usual_index(length: int, chunks: int, slots: int) -> tuple[bytes, NDArray, NDArray]:
+    lengths = np.full(chunks, length, np.int64)
+    return *packed_index(lengths, slots), lengths
+
+
+def read_map(source: InputFile, manifest: ArrayManifest, file: int) -> ChunkMap:
+    grid, record = manifest.grid, manifest.files[file]
+    box = grid.file_box(file)
+    if is_one_column := grid.file_shape[1:] == grid.chunk_shape[1:]:
+        chunks, slots = ceil_div(box.sizes[0], grid.chunk_shape[0]), grid.file_shape[0] // grid.chunk_shape[0]
+    else:
+        chunks, slots = math.prod(map(ceil_div, box.sizes, grid.chunk_shape)), math.prod(grid.chunks_per_file)
+    table_bytes = CRC_BYTES * chunks * manifest.crc_table
+    tail_bytes = table_bytes + 16 * slots + CRC_BYTES
+    data_end = record.size - tail_bytes
+    try:
+        tail = source.read(data_end, tail_bytes) if data_end >= 0 else None
+    finally:
+        check_size(source.size, record.size)  # after the read, which tells an object store's size for free
+    if tail is None:
+        raise InvalidCheckpointError("the file is too short for its index", rule=Rule.INDEX_CRC)
+
+    crcs = np.frombuffer(tail[:table_bytes], CRC_TYPE)
+    length = manifest.chunk_bytes + CRC_BYTES
+    # Nearly every index is the one that we would write, and then one comparison checks all of it.
+    is_plain = not manifest.compressor and is_one_column and slots <= _MOST_CACHED_SLOTS
+    usual = _usual_index(length, chunks, slots) if is_plain and chunks * length <= data_end else None
+    if usual and tail.endswith(usual[0]):
+        found = ChunkMap(box, 1, grid.chunk_shape[0], usual[1], usual[2], crcs)
+    else:
+        per_axis = tuple(map(ceil_div, box.sizes, grid.chunk_shape))
+        unread = ChunkMap(box, chunks // per_axis[0], grid.chunk_shape[0], crcs, crcs, crcs)
+        found = _with_index(unread, per_axis, tail[table_bytes:], data_end, manifest)
+
+    if not table_bytes:
+        found = found._replace(crcs=np.empty(chunks, CRC_TYPE))
+        targets = codecs.split(codecs.byte_view(found.crcs), CRC_BYTES)
+        source.read_each((found.offsets + found.lengths - CRC_BYTES).tolist(), targets)
+    if codecs.file_digest(found.crcs) != record.digest:
+        message = "the file is not the one that was saved here: damaged, swapped or from another save"
+        raise InvalidCheckpointError(message, rule=Rule.FILE_DIGEST)
+    return found
+
+
+def _with_index(
+    chunk_map: ChunkMap, per_axis: Shape, data: bytes, data_end: int, manifest: ArrayManifest
+) -> ChunkMap:
+    def refuse(wrong: NDArray, rule: Rule, problem: str) -> None:
+        if wrong.any():
+            raise chunk_map.fault(rule, int(wrong.argmax()), problem)
+
+    if codecs.crc32c(data[:-CRC_BYTES]) != int.from_bytes(data[-CRC_BYTES:], "little"):
+        raise InvalidCheckpointError("the index does not match its CRC", rule=Rule.INDEX_CRC)
+    index = np.frombuffer(data[:-CRC_BYTES], "<u8").reshape(*manifest.grid.chunks_per_file, 2)
+    offsets, lengths = index[tuple(map(slice, per_axis))].reshape(-1, 2).T
+    refuse((offsets == ABSENT) & (lengths == ABSENT), Rule.CHUNK_PRESENT, "is absent")
+    refuse(np.maximum(offsets, lengths) > data_end, Rule.CHUNK_RANGE, "lies outside the file's data")
+    offsets, lengths = offsets.astype(np.int64), lengths.astype(np.int64)
+    ends = offsets + lengths
+    refuse(ends > data_end, Rule.CHUNK_RANGE, "lies outside the file's data")
+    if manifest.compressor:
+        wrong = (lengths <= CRC_BYTES) | (lengths > 2 * manifest.chunk_bytes + 1024)
+    else:
+        wrong = lengths != manifest.chunk_bytes + CRC_BYTES
+    refuse(wrong, Rule.CHUNK_SIZE, "has the wrong length")
+    order = np.argsort(offsets)
+    overlaps = np.zeros(len(order), bool)
+    overlaps[order[1:]] = offsets[order[1:]] < ends[order[:-1]]
+    refuse(overlaps, Rule.CHUNK_RANGE, "overlaps another")
+    return chunk_map._replace(offsets=offsets, lengths=lengths)
+
+
+_PAGE_BYTES = 4096
+_LARGE_BYTES = 2**19
+
+
+class ChunkBuffer:
+    """Memory for a batch of frames, each a chunk followed by its CRC, as they lie in a file.
+
+    Make it only once a file's index has been checked, as a manifest alone can claim any size.
+    """
+
+    def __init__(self, manifest: ArrayManifest, count: int) -> None:
+        self.count, self.frame_bytes = count, manifest.chunk_bytes + CRC_BYTES
+        self.data = _memory(count * self.frame_bytes)
+        frames = np.frombuffer(self.data, _frame_type(manifest.spec.dtype, manifest.grid.chunk_shape))
+        self.chunks: NDArray = frames["chunk"]
+        self.crcs: NDArray = frames["crc"]
+        self._each: list[memoryview] = []
+
+    def each(self, count: int) -> list[memoryview]:
+        self._each = self._each or split(self.data, self.frame_bytes)
+        return self._each[:count]
+
+    def are_intact(self, count: int) -> bool:
+        return bool(crc32c(self.data[: count * self.frame_bytes]) == _intact_crc(count, self.frame_bytes))
+
+
+def _memory(size: int) -> memoryview:
+    """Large blocks start on a page: some AMD processors copy three times slower to just past one's start."""
+    if size < _LARGE_BYTES:
+        return np.empty(size, np.uint8).data
+    memory = np.empty(size + _PAGE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _PAGE_BYTES :][:size].data
+
+
+@lru_cache(maxsize=1024)
+def _frame_type(dtype: str, chunk_shape: Shape) -> np.dtype[Any]:
+    return np.dtype([("chunk", dtypes.stored(dtype), chunk_shape), ("crc", CRC_TYPE)])
+
+
+@lru_cache(maxsize=1024)
+def _intact_crc(count: int, frame_bytes: int) -> int:
+    """A chunk's own CRC cancels its content out, so all intact frames give what frames of zeros do."""
+    zeros = bytes(frame_bytes - CRC_BYTES)
+    frame, crc = zeros + crc32c(zeros).to_bytes(CRC_BYTES, "little"), 0
+    for _ in range(count):
+        crc = crc32c(frame, crc)
+    return crc
+
+
+Chunks = slice | NDArray
+"""Numbers of a file's chunks."""
+
+
+class FileReader(NamedTuple):
+    source: InputFile
+    manifest: ArrayManifest
+    chunk_map: ChunkMap
+
+    def read(self, chunks: Chunks, buffer: ChunkBuffer) -> NDArray:
+        """The decoded chunks, as a view of `buffer`."""
+        offsets = self.chunk_map.offsets[chunks].tolist()
+        count = len(offsets)
+        if self.manifest.compressor:
+            self._decompress(chunks, offsets, self.manifest.compressor, buffer)
+            return buffer.chunks[:count]
+        if _is_run(offsets, buffer.frame_bytes):
+            self.source.read_into(offsets[0], buffer.data[: count * buffer.frame_bytes])
+        else:
+            self.source.read_each(offsets, buffer.each(count))
+        stored = buffer.crcs[:count].tobytes()
+        if not buffer.are_intact(count) or stored != self.chunk_map.crcs[chunks].tobytes():
+            self._refuse(chunks, [frame[:-CRC_BYTES] for frame in buffer.each(count)], stored)
+        return buffer.chunks[:count]
+
+    def _decompress(self, chunks: Chunks, offsets: list[int], compressor: Json, buffer: ChunkBuffer) -> None:
+        lengths = self.chunk_map.lengths[chunks].tolist()
+        data, starts = memoryview(bytearray(sum(lengths))), list(accumulate(lengths[:-1], initial=0))
+        packed = [data[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+        if offsets == [offsets[0] + start for start in starts]:
+            self.source.read_into(offsets[0], data)
+        else:
+            self.source.read_each(offsets, packed)
+        payloads, stored = [p[:-CRC_BYTES] for p in packed], b"".join(p[-CRC_BYTES:] for p in packed)
+        if not codecs.crcs_of(payloads).tobytes() == stored == self.chunk_map.crcs[chunks].tobytes():
+            self._refuse(chunks, payloads, stored)
+        for place, (payload, frame) in enumerate(zip(payloads, buffer.each(len(payloads)), strict=True)):
+            try:
+                codecs.decompress_into(compressor, payload, frame[:-CRC_BYTES])
+            except ValueError as error:
+                self._fault(Rule.CHUNK_SIZE, chunks, place, f"cannot be decompressed: {error}")
+
+    def _refuse(self, chunks: Chunks, payloads: list[memoryview], stored: bytes) -> NoReturn:
+        """Find the chunk that made a batch fail."""
+        own = np.frombuffer(stored, CRC_TYPE)
+        if (wrong := codecs.crcs_of(payloads) != own).any():
+            self._fault(Rule.CHUNK_CRC, chunks, int(wrong.argmax()), "does not match its CRC")
+        place = int((own != self.chunk_map.crcs[chunks]).argmax())
+        self._fault(Rule.CRC_TABLE, chunks, place, "is not the one that was saved here")
+
+    def _fault(self, rule: Rule, chunks: Chunks, place: int, problem: str) -> NoReturn:
+        raise self.chunk_map.fault(
+            rule, np.arange(len(self.chunk_map.crcs))[chunks][place], problem
+        ) from None
+
+
+def _is_run(offsets: list[int], length: int) -> bool:
+    end = offsets[0] + len(offsets) * length
+    return offsets[-1] + length == end and offsets == list(range(offsets[0], end, length))

@@ -1,0 +1,192 @@
+"""The public `Array`: NumPy's indexing and Dask's view over an `ArraySource`."""
+
+import hashlib
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from embzarr.array.reader import ArrayReader
+from embzarr.array.source import TASK_BYTES, ArraySource, read_in_parallel
+from embzarr.errors import OutOfRangeError, UsageError
+from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box, Shape
+from embzarr.messages import import_extra
+
+DASK_CHUNK_BYTES = 128 * 2**20
+"""A file that decodes to more than this makes several Dask chunks."""
+
+
+class Array:
+    """A stored array. Indexing reads and checks just the chunks that it needs.
+
+    It follows NumPy, except that a negative row id is an error and bfloat16 comes back as float32.
+    """
+
+    def __init__(self, source: ArraySource, readers: list[ArrayReader], label: str, shape: Shape) -> None:
+        """`readers` are the stored arrays that the values come from, the largest first."""
+        self.shape = shape
+        self.dtype = dtypes.readable(source.dtype)
+        self._source, self._readers, self._key, self._label = source, readers, readers[0].key, label
+
+    def __embzarr_source__(self) -> ArraySource:
+        return self._source
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        height = max(1, TASK_BYTES * len(self) // max(1, self.nbytes))
+        for start in range(0, len(self), height):
+            yield from self[start : start + height]
+
+    def __repr__(self) -> str:
+        return f"<embzarr.Array {self._label} of {self._key!r}: {self.shape} {self._source.dtype}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if copy is False:
+            raise UsageError("a stored array cannot be viewed without reading it")
+        return np.asarray(self[...], dtype)
+
+    def to_dask(self) -> Any:
+        """A lazy Dask array, cut along the stored files. Its tasks check what they read."""
+        dask = import_extra("dask.array", "dask", "a lazy view")
+        name, meta = f"embzarr-{self.__dask_tokenize__()}", np.empty((0,) * self.ndim, self.dtype)
+        return dask.from_array(self, chunks=self._dask_chunks(), name=name, meta=meta)
+
+    def __dask_tokenize__(self) -> str:
+        """The same in every process, and different for other values saved at the same path.
+
+        It covers the location, so that a cached result from a sound copy never stands in for a damaged one.
+        """
+        digest = hashlib.sha256(ascii(f"{self._label} {self.shape}").encode())
+        for reader in self._readers:
+            files = [file.digest for file in reader.manifest.files]
+            digest.update(
+                ascii((reader.store.location, reader.path, reader.spec, reader.grid, files)).encode()
+            )
+        return digest.hexdigest()[:32]
+
+    def _dask_chunks(self) -> tuple[Shape | int, ...]:
+        """Blocks that each lie in one file."""
+        if not self.shape or not self.size:
+            return tuple((length,) for length in self.shape)
+        grid, widths = self._readers[0].grid, self.shape[1:]
+        if self._source is self._readers[0]:
+            widths = tuple(map(min, grid.file_shape[1:], widths))
+        files_across = math.prod(self.shape[1:]) // math.prod(widths)
+        slabs = grid.slabs(self._source.whole, DASK_CHUNK_BYTES * files_across // self.dtype.itemsize)
+        return (tuple(slab.sizes[0] for slab in slabs), *widths)
+
+    def __getitem__(self, index: Any) -> Any:
+        block, remaining = self._select(list(index) if isinstance(index, tuple) else [index])
+        try:
+            return dtypes.to_readable(block, self._source.dtype)[tuple(remaining)]
+        except IndexError as error:
+            raise OutOfRangeError(str(error), table=self._key) from None
+
+    def _select(self, index: list[Any]) -> tuple[NDArray, list[Any]]:
+        """Read the least block that holds the selection, and say how to index that block."""
+        if not self.shape:
+            return self._source.read(Box.whole((1,))).reshape(()), index
+        index = [self._as_index(item) for item in index]
+        whole = Box.whole(self.shape)
+        offsets, sizes = list(whole.offsets), list(whole.sizes)
+        rows = None
+        for place, axis in self._axes(index):
+            item = index[place]
+            if isinstance(item, slice):
+                picked = range(*item.indices(self.shape[axis]))
+                if axis == 0 and abs(picked.step) > 1:
+                    rows = np.arange(picked.start, picked.stop, picked.step)
+                    index[place] = slice(None)
+                else:
+                    offsets[axis] = min(picked[0], picked[-1]) if picked else 0
+                    sizes[axis] = abs(picked[-1] - picked[0]) + 1 if picked else 0
+                    index[place] = slice(None, None, picked.step)
+            elif axis == 0 and not (_is_mask(item) and item.ndim > 1):
+                ids = rows_named(item, len(self), self._key)
+                rows = ids.reshape(-1)
+                if ids.ndim == len(index) == 1:
+                    index[place] = slice(None)  # the block is the result already
+                else:
+                    index[place] = np.arange(ids.size).reshape(ids.shape) if ids.ndim else 0
+        box = Box(tuple(offsets), tuple(sizes))
+        if rows is None:
+            return read_in_parallel(self._source, box, self._readers[0].store.threads), index
+        return self._source.take(rows, box), index
+
+    def _as_index(self, item: Any) -> Any:
+        try:
+            if isinstance(item, slice):
+                item.indices(0)
+            if item is None or item is Ellipsis or isinstance(item, slice):
+                return item
+            array = np.asarray(item)
+            if array.dtype.kind in "iu" or (array.dtype == bool and array.ndim):
+                return array
+            if not array.size:
+                return array.astype(np.int64)
+            if array.dtype == object or isinstance(item, list):  # integers too large for one NumPy type
+                exact = [operator.index(i) for i in np.asarray(item, object).flat]
+                return np.array([check_row(i, len(self), self._key) for i in exact], np.int64).reshape(
+                    array.shape
+                )
+        except OutOfRangeError:
+            raise
+        except (TypeError, ValueError):
+            pass
+        message = f"cannot index with {str(item)[:80]}: use integers, slices, lists of ids or masks"
+        raise OutOfRangeError(message, table=self._key)
+
+    def _axes(self, index: list[Any]) -> Iterator[tuple[int, int]]:
+        """The place in the index and the first axis of each item that selects."""
+        widths = [
+            0 if item is None or item is Ellipsis else item.ndim if _is_mask(item) else 1 for item in index
+        ]
+        if sum(widths) > self.ndim or sum(item is Ellipsis for item in index) > 1:
+            raise OutOfRangeError(f"too many indices for the shape {self.shape}", table=self._key)
+        axis = 0
+        for place, width in enumerate(widths):
+            if width:
+                yield place, axis
+            axis += self.ndim - sum(widths) if index[place] is Ellipsis else width
+
+
+def rows_named(index: NDArray, rows: int, key: str) -> NDArray:
+    """The row numbers in an array of ids or a mask, all checked against the number of rows."""
+    if index.dtype == bool:
+        if len(index) != rows:
+            raise OutOfRangeError(f"the mask has {len(index)} values, but there are {rows} rows", table=key)
+        return np.flatnonzero(index)
+    if index.size:
+        check_row(int(index.min()), rows, key)
+        check_row(int(index.max()), rows, key)
+    return index.astype(np.int64)
+
+
+def check_row(row: int, rows: int, key: str) -> int:
+    if not 0 <= row < rows:
+        raise OutOfRangeError(f"id {row} is out of range: there are {rows} rows", table=key)
+    return row
+
+
+def _is_mask(item: object) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype.kind == "b"

@@ -1,0 +1,147 @@
+"""Snapshots of torchsnapshot."""
+
+import base64
+import json
+import struct
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+from embzarr.errors import UnsupportedError
+from embzarr.format import dtypes
+from embzarr.format.geometry import Box
+from embzarr.importers.readers import torch_archive
+from embzarr.importers.readers.contents import MAX_PATH_PARTS, Contents, Copies, Path, Position
+from embzarr.importers.readers.files import Files, count, counts, inner_path, parsing, text
+from embzarr.importers.readers.payloads import Payload
+from embzarr.importers.readers.tensors import ANY_RANK, Piece, Tensor
+from embzarr.importers.readers.torch_values import from_bytes
+
+INDEX = ".snapshot_metadata"
+_CONTAINERS = ("dict", "OrderedDict", "list")
+_MAX_WORLD_SIZE = 10**6
+_INLINE: dict[str, Callable[[Any], Any]] = {
+    "int": int,
+    "str": text,
+    "bool": {"True": True, "False": False}.__getitem__,
+    "float": lambda value: struct.unpack("<d", base64.b64decode(value, validate=True))[0],
+    "bytes": lambda value: from_bytes(base64.b64decode(value, validate=True)),
+}
+
+_Entries = dict[int, Any]
+"""One path's entries in the index, by rank."""
+
+
+def read(files: Files) -> Contents:
+    with parsing(INDEX):
+        data = files.read(INDEX, 0, files.size(INDEX))
+        if data.startswith((b"version:", b"manifest:")):
+            raise UnsupportedError("the YAML index of early torchsnapshot releases is not supported")
+        index = json.loads(data)
+        world_size = count(index["world_size"])
+        by_name: dict[str, _Entries] = {}
+        for key, entry in index["manifest"].items():
+            rank, _, name = text(key).partition("/")
+            if not 0 <= int(rank) < world_size <= _MAX_WORLD_SIZE:
+                raise ValueError(f"{key!r} belongs to none of its {world_size} ranks")
+            by_name.setdefault(name, {})[int(rank)] = entry
+        leaves = {path: partial(_copies, files, entries, world_size) for path, entries in _leaves(by_name)}
+    return Contents("torchsnapshot", INDEX, leaves, world_size, cuts_shards=True)
+
+
+def _leaves(by_name: dict[str, _Entries]) -> Iterator[tuple[Path, _Entries]]:
+    """An empty container counts as a leaf."""
+    paths: dict[str, Path] = {"": ()}
+    keys: dict[str, dict[str, str | int]] = {}
+    for name in sorted(by_name, key=lambda name: name.count("/")):
+        parent, _, last = name.rpartition("/")
+        if parent in by_name and parent not in keys:
+            listed = (key for entry in by_name[parent].values() for key in entry.get("keys", ()))
+            keys[parent] = {str(key): key if type(key) is int else str(key) for key in listed}
+        if not parent:
+            part: str | int = unquote(last)
+        else:
+            part = keys[parent][unquote(last)] if keys[parent] else Position(count(int(last)))
+        paths[name] = (*paths[parent], part)
+        if len(paths[name]) > MAX_PATH_PARTS:
+            raise ValueError(f"{name!r} is nested too deeply")
+    found = {paths[name] for name in by_name}
+    for name, entries in by_name.items():
+        listed = (key for entry in entries.values() for key in entry.get("keys", ()))
+        for key in listed:
+            if (*paths[name], key if type(key) is int else str(key)) not in found:
+                raise ValueError(f"{name!r} lists {key!r}, which has no entry")
+        if name not in keys:
+            yield paths[name], entries
+        elif any(entry["type"] not in _CONTAINERS for entry in entries.values()):
+            raise UnsupportedError(f"{name!r} is a container on some ranks and a value on others")
+
+
+def _copies(files: Files, entries: _Entries, world_size: int) -> Copies:
+    with parsing(INDEX):
+        if all(entry["type"] == "ShardedTensor" for entry in entries.values()):
+            shards = [(rank, shard) for rank, entry in sorted(entries.items()) for shard in entry["shards"]]
+            return {ANY_RANK: _assembled(files, shards)}
+        # A replicated entry is listed under rank 0, whichever rank wrote it. Only inline ones were compared.
+        if 0 in entries and entries[0].get("replicated") and entries[0]["type"] in _INLINE:
+            return dict.fromkeys(range(world_size), _value(files, entries[0], 0))
+        writers = {ANY_RANK if entry.get("replicated") else rank: entry for rank, entry in entries.items()}
+        return {rank: _value(files, entry, rank) for rank, entry in sorted(writers.items())}
+
+
+def _value(files: Files, entry: Any, rank: int) -> Any:
+    match kind := text(entry["type"]):
+        case "Tensor":
+            return _tensor(files, entry, rank)
+        case "ChunkedTensor":
+            return _assembled(files, [(rank, chunk) for chunk in entry["chunks"]], entry)
+        case "object":
+            return torch_archive.load(files, *_byte_range(files, entry), rank)
+        case _ if kind in _CONTAINERS:
+            return [] if kind == "list" else {}
+        case _ if kind in _INLINE:
+            return _INLINE[kind](entry["serialized_value"])
+    raise UnsupportedError(f"torchsnapshot's {kind!r} entries are not supported")
+
+
+def _byte_range(files: Files, entry: Any) -> tuple[str, int, int]:
+    file = inner_path(entry["location"])
+    start, end = counts(entry.get("byte_range") or (0, files.size(file)))
+    files.require(file, end)
+    return file, start, count(end - start)
+
+
+def _tensor(files: Files, entry: Any, rank: int) -> Tensor:
+    shape, dtype = counts(entry["shape"]), dtypes.logical_name(text(entry["dtype"]), "")
+    file, start, length = _byte_range(files, entry)
+    if entry["serializer"] == "buffer_protocol":
+        if not entry.get("byte_range"):
+            files.require(file, Box.whole(shape).volume * dtypes.stored(dtype).itemsize, exactly=True)
+        return Tensor.contiguous(shape, dtype, Payload(files, file, start, length), rank)
+    if entry["serializer"] != "torch_save":
+        raise UnsupportedError(f"torchsnapshot's {text(entry['serializer'])!r} serializer is not supported")
+    tensor = torch_archive.load(files, file, start, length, rank)
+    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (shape, dtype):
+        raise ValueError(f"{file} does not hold the tensor that it describes")
+    return tensor
+
+
+def _assembled(files: Files, parts: list[tuple[int, Any]], whole: Any = None) -> Tensor:
+    """A sharded tensor has no `whole` entry, so only its parts tell its shape and type."""
+    pieces: list[Piece] = []
+    types = set()
+    for rank, part in parts:
+        tensor, box = (
+            _tensor(files, part["tensor"], rank),
+            Box(counts(part["offsets"]), counts(part["sizes"])),
+        )
+        if tensor.shape != box.sizes:
+            raise ValueError(f"a piece of size {box.sizes} holds a tensor of shape {tensor.shape}")
+        types.add(tensor.dtype)
+        pieces.append(tensor.pieces[0]._replace(box=box))
+    if len(types) != 1:
+        raise ValueError("a tensor has no pieces, or pieces of several types")
+    ends = [piece.box.ends for piece in pieces]
+    shape = counts(whole["shape"]) if whole else tuple(map(max, zip(*ends, strict=True)))
+    return Tensor(shape, types.pop(), pieces, sharded=not whole).covered()

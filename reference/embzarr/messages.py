@@ -1,0 +1,63 @@
+"""The wording that errors, warnings and reports share."""
+
+import difflib
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from embzarr.errors import CheckpointWarning, UnknownNameError, UnsupportedError
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class Note(NamedTuple):
+    """One thing that a report says about one key."""
+
+    key: str
+    text: str
+
+
+def grouped(notes: Iterable[Note], most: int = 8) -> list[str]:
+    """One line for each text, however many keys it applies to."""
+    keys: dict[str, dict[str, None]] = {}
+    for note in notes:
+        keys.setdefault(note.text, {})[note.key] = None
+    return [f"{listed(list(names), most)}: {text}" for text, names in keys.items()]
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into embzarr, however deep below it this is."""
+    frame: FrameType | None = sys._getframe()
+    level = outermost = 1
+    while frame:
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            outermost = level
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CheckpointWarning, stacklevel=outermost + 1)
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    names = list(dict.fromkeys(known))
+    close = difflib.get_close_matches(str(name), names, n=5, cutoff=0.5)
+    hint = f"the nearest: {listed(close)}" if close else f"there are: {listed(names) or 'none'}"
+    noun, _, place = what.partition(" in ")
+    where = f" in {place}" if place else ""
+    return UnknownNameError(f"no {noun} {name!r}{where}; {hint}")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import a library that only some features need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        message = f"{purpose} needs {module.partition('.')[0]}: pip install 'embzarr[{extra}]' ({error})"
+        raise UnsupportedError(message) from error

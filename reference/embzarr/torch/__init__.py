@@ -1,0 +1,20 @@
+"""Save and load PyTorch models, sharded or not, on any number of ranks. It needs torch alone.
+
+Every `nn.Embedding` and `nn.EmbeddingBag` is a table. TorchRec models work too.
+"""
+
+from embzarr.stack import require_torch
+
+require_torch()
+
+from embzarr.torch.background import release_memory  # noqa: E402
+from embzarr.torch.loader import Loader  # noqa: E402
+from embzarr.torch.manager import CheckpointManager  # noqa: E402
+from embzarr.torch.report import LoadReport  # noqa: E402
+from embzarr.torch.saver import Saver  # noqa: E402
+
+__all__ = ["CheckpointManager", "LoadReport", "async_save", "load", "release_memory", "save"]
+
+save = Saver(embeddings_are_tables=True).save
+async_save = Saver(embeddings_are_tables=True).async_save
+load = Loader(embeddings_are_tables=True).load

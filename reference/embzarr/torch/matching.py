@@ -1,0 +1,217 @@
+"""Pair the model's entries with the checkpoint's, and check that each pair fits."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from embzarr.checkpoint.catalog import Catalog
+from embzarr.errors import MismatchError, UsageError
+from embzarr.format import dtypes
+from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry, IdMap
+from embzarr.format.root import Listing
+from embzarr.messages import Note, listed
+from embzarr.torch.live import LiveEntry
+from embzarr.torch.report import LoadReport
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    tables: tuple[str, ...] | None = None
+    dense: bool = True
+    rename: Mapping[str, str] = field(default_factory=dict)
+    strict: bool = True
+    weights_only: bool = False
+    reset_optimizer: bool = False
+    keep_hyperparameters: bool = False
+    cast: bool = False
+    grow: bool = False
+    evict: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(name, str) for name in self.tables or ()):
+            raise UsageError(f"tables must be a list of keys or short names, not {self.tables!r}")
+        if not isinstance(self.rename, Mapping) or not all(
+            isinstance(name, str) for pair in self.rename.items() for name in pair
+        ):
+            raise UsageError(f"rename must be a dict from saved names to the model's, not {self.rename!r}")
+
+
+def match(
+    entries: Mapping[str, LiveEntry], saved: Sequence[Listing], options: LoadOptions, report: LoadReport
+) -> dict[str, Listing]:
+    """The listing to load into each live key."""
+    live = {key: each.entry for key, each in entries.items()}
+    wanted = _wanted(live, options)
+    pairs = _pair(live, saved, options.rename)
+    missing = [key for key in wanted if key not in pairs and not key.startswith(OPTIMIZER_PREFIX)]
+    paired = {listing.key for listing in pairs.values()}
+    unexpected = [
+        listing.key
+        for listing in saved
+        if listing.key not in paired
+        and (options.tables is None if listing.section == TABLES else options.dense)
+        and not listing.key.startswith(OPTIMIZER_PREFIX)
+    ]
+    check_complete(missing, unexpected, options)
+
+    pairs = {key: listing for key, listing in pairs.items() if key in wanted}
+    used = {listing.key for listing in pairs.values()}
+    for key, listing in pairs.items():
+        _check_fit(entries[key], listing, options, report)
+    for key in [key for key in live if key not in pairs]:
+        report.initialised.append(Note(key, "not in the checkpoint" if key in wanted else "not asked for"))
+        if key in wanted and key.startswith(OPTIMIZER_PREFIX):
+            report.warnings.append(Note(key, "the checkpoint has no state for this wrapping optimizer"))
+    for key in [listing.key for listing in saved if listing.key not in used]:
+        report.skipped.append(Note(key, "not asked for" if key in paired else "not in the model"))
+    report.loaded = list(pairs)
+    return pairs
+
+
+def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: LoadOptions) -> None:
+    if options.strict and (missing or unexpected):
+        lacks = {"checkpoint": missing, "model": unexpected}
+        faults = [f"the {side} has no {listed(keys)}" for side, keys in lacks.items() if keys]
+        raise MismatchError(
+            f"{', and '.join(faults)}. Pass rename={{saved: new}} if names changed, "
+            "tables=[...] and dense=False to load a part, or strict=False to load whatever matches"
+        )
+
+
+def _wanted(live: Mapping[str, Entry], options: LoadOptions) -> dict[str, None]:
+    tables = {key: entry for key, entry in live.items() if entry.section == TABLES}
+    names = _lookup("table in the model", [(e.key, e.short_name, e.aliases) for e in tables.values()])
+    chosen = tables.keys() if options.tables is None else {names[name] for name in options.tables}
+    return {
+        key: None
+        for key in live
+        if (key in chosen if key in tables else options.dense)
+        and not (options.weights_only and key.startswith(OPTIMIZER_PREFIX))
+    }
+
+
+def _lookup(what: str, entries: Sequence[tuple[str, str, tuple[str, ...]]]) -> Catalog[str]:
+    aliases = [(alias, key) for key, _, others in entries for alias in others]
+    return Catalog(
+        what, [key for key, *_ in entries], str, aliases, [(name, key) for key, name, _ in entries]
+    )
+
+
+def _pair(
+    live: Mapping[str, Entry], saved: Sequence[Listing], rename: Mapping[str, str]
+) -> dict[str, Listing]:
+    by_key = {listing.key: listing for listing in saved}
+    saved_names = _lookup("entry in the checkpoint", [(s.key, s.name, s.aliases) for s in saved])
+    live_names = _lookup("entry in the model", [(e.key, e.short_name, e.aliases) for e in live.values()])
+    pairs = {live_names[new]: by_key[saved_names[old]] for old, new in rename.items()}
+    if len(pairs) < len(rename):
+        raise UsageError("rename maps two saved entries onto one of the model's")
+    renamed = {listing.key for listing in pairs.values()}
+    free = {key: listing for listing in saved if listing.key not in renamed for key in listing.keys}
+    for entry in live.values():
+        found = {free[key].key: free[key] for key in (entry.key, *entry.aliases) if key in free}
+        if len(found) > 1 and entry.key not in pairs:
+            message = f"the model ties {listed(list(found))}, which were saved with separate values"
+            raise MismatchError(f"{message}; choose one with rename={{saved: new}} and strict=False")
+        if found:
+            pairs.setdefault(entry.key, *found.values())
+
+    # What is left may pair up by short name, if that is unique on both sides.
+    taken = {listing.key for listing in pairs.values()}
+    saved_tables = [listing for listing in saved if listing.section == TABLES]
+    live_tables = [entry for entry in live.values() if entry.section == TABLES]
+    counts = Counter(s.name for s in saved_tables) + Counter(e.short_name for e in live_tables)
+    by_name = {s.name: s for s in saved_tables if s.key not in taken and counts[s.name] == 2}
+    for entry in live_tables:
+        if entry.key not in pairs and entry.short_name in by_name:
+            pairs[entry.key] = by_name[entry.short_name]
+    return {key: pairs[key] for key in live if key in pairs}
+
+
+def _check_fit(live: LiveEntry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:
+    entry, key = live.entry, live.entry.key
+    if not {key, *entry.aliases} & set(saved.keys):
+        report.converted.append(Note(key, f"loaded from {saved.key!r}"))
+    if entry.shape != saved.shape:
+        _check_rows(entry, saved, options, report)
+    if entry.dtype != saved.dtype:
+        message = f"the model has the type {entry.dtype} and the checkpoint {saved.dtype}"
+        if saved.dtype in dtypes.FLOATS and entry.dtype not in dtypes.FLOATS:
+            raise MismatchError(f"{message}, and a cast would drop the fractions", table=key)
+        if not (options.cast or live.is_serving):
+            raise MismatchError(f"{message}; pass cast=True to convert", table=key)
+        if not entry.bits:
+            report.converted.append(Note(key, f"cast from {saved.dtype} to {entry.dtype}"))
+
+
+def _check_rows(entry: Entry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:
+    only_rows_differ = entry.section == TABLES and entry.shape[1:] == saved.shape[1:]
+    remedy = "leave it out with tables=[...]" if entry.section == TABLES else "pass dense=False"
+    if only_rows_differ and entry.shape[0] > saved.shape[0]:
+        if options.grow:
+            new = f"rows {saved.shape[0]} to {entry.shape[0] - 1} are new"
+            report.initialised.append(Note(entry.key, "rows that hold no id" if entry.id_map else new))
+            return
+        remedy = "pass grow=True to add the new rows"
+    elif only_rows_differ and entry.id_map:
+        if options.evict:
+            return
+        remedy = "pass evict=True to keep the ids that fit"
+    message = f"the model has the shape {entry.shape} and the checkpoint {saved.shape}; {remedy}"
+    raise MismatchError(message, table=entry.key)
+
+
+def check_encoding(live: Entry, saved: Entry, options: LoadOptions, report: LoadReport) -> None:
+    ours, theirs = live.bits, saved.bits
+    if theirs and theirs != ours:
+        if not options.cast:
+            message = f"it was saved in {theirs} bits, and the model has {ours or live.dtype}"
+            raise MismatchError(f"{message}; pass cast=True to convert", table=live.key)
+        report.converted.append(Note(live.key, f"dequantized from {theirs} bits"))
+    if ours and ours != theirs:
+        report.converted.append(Note(live.key, f"quantized to {ours} bits"))
+
+
+def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
+    ours, theirs = live.id_map, saved.id_map
+    if not (ours or theirs):
+        return
+    problem = None
+    if not (ours and theirs):
+        problem = f"only the {'model' if ours else 'checkpoint'} has it as a managed-collision table"
+    elif (ours.scheme, dict(ours.arrays)) != (theirs.scheme, dict(theirs.arrays)):
+        problem = (
+            f"the model's id map is {ours.scheme} with {sorted(ours.arrays)}, and the checkpoint's "
+            f"{theirs.scheme} with {sorted(theirs.arrays)}"
+        )
+    else:
+        hashed = ours.scheme == "hashed" or ours.parameters["hashes_input"]
+        for name in ["hashes_input", "buckets", *(["input_hash_size"] if hashed else [])]:
+            if (now := ours.parameters.get(name)) != (then := theirs.parameters.get(name)):
+                problem = f"{name} is {now} in the model and {then} in the checkpoint"
+        if ours.scheme == "hashed" and live.shape != saved.shape:
+            problem = "a hashed id map cannot change its number of rows"
+    if problem:
+        message = f"{problem}, so ids would not find their rows; leave it out with tables=[...]"
+        raise MismatchError(message, table=live.key)
+    if ours and theirs and needs_rerouting(ours, theirs):
+        shards = f"{len(theirs.shard_bounds) - 1} shards to {len(ours.shard_bounds) - 1}"
+        report.converted.append(Note(live.key, f"ids re-routed from {shards}, each with its rows"))
+
+
+def needs_rerouting(ours: IdMap, theirs: IdMap) -> bool:
+    routing = [(m.shard_bounds, m.parameters.get("input_hash_size")) for m in (ours, theirs)]
+    return ours.scheme == "sorted" and routing[0] != routing[1]
+
+
+def match_extra_state(
+    live: Sequence[str], saved: Mapping[str, Any], options: LoadOptions, report: LoadReport
+) -> dict[str, Any]:
+    if not options.dense:
+        return {}
+    missing, unexpected = [key for key in live if key not in saved], [key for key in saved if key not in live]
+    check_complete(missing, unexpected, options)
+    report.initialised += [Note(key, "not in the checkpoint") for key in missing]
+    report.skipped += [Note(key, "not in the model") for key in unexpected]
+    return {key: saved[key] for key in live if key in saved}

@@ -1,0 +1,52 @@
+"""What a load did."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from embzarr.messages import Note, grouped, warn
+
+
+@dataclass(repr=False, kw_only=True)
+class LoadReport:
+    """What a load filled, converted and left alone. Print it for a summary."""
+
+    path: str | None
+    """None if a `CheckpointManager` had nothing to restore."""
+    step: int | None = None
+    metadata: Mapping[Any, Any] = field(default_factory=dict)
+    loaded: list[str] = field(default_factory=list)
+    """The model's keys that were filled."""
+    converted: list[Note] = field(default_factory=list)
+    """What was loaded, but not bit for bit or not under its own key."""
+    changed: list[Note] = field(default_factory=list)
+    """Live hyperparameters that saved ones replaced."""
+    skipped: list[Note] = field(default_factory=list)
+    """What the checkpoint holds that was not loaded."""
+    initialised: list[Note] = field(default_factory=list)
+    """What the model holds that the checkpoint did not fill."""
+    warnings: list[Note] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return "No checkpoint yet: starting afresh."
+        at = "" if self.step is None else f" at step {self.step}"
+        lines = [f"Loaded {len(self.loaded)} entries from {self.path}{at}."]
+        sections = {
+            "Converted": self.converted,
+            "Hyperparameters restored": self.changed,
+            "Skipped": self.skipped,
+            "Left as initialised": self.initialised,
+            "Warnings": self.warnings,
+        }
+        for title, notes in sections.items():
+            if notes:
+                lines += [f"{title}:", *(f"  {line}" for line in grouped(notes, most=4))]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def emit_warnings(report: LoadReport) -> None:
+    for line in grouped(report.warnings, most=4):
+        warn(line)

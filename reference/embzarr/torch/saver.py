@@ -1,0 +1,300 @@
+"""`save` and `async_save`, and the rounds of a collective save."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from embzarr.array.codecs import byte_view, check_compression, crc32c
+from embzarr.checkpoint.builder import EntryFolders, EntryWriter, check_entry, new_save_id, write_top
+from embzarr.errors import UnsupportedError, UsageError
+from embzarr.format.array_manifest import FileRecord
+from embzarr.format.geometry import Box
+from embzarr.format.grid import Grid
+from embzarr.format.root import Listing, Run
+from embzarr.format.tagged import fingerprint
+from embzarr.messages import Note, grouped, warn
+from embzarr.parallel import map_in_order
+from embzarr.stages import Stage, reached
+from embzarr.storage import Location, open_store
+from embzarr.storage.base import Draft, Store
+from embzarr.torch import background
+from embzarr.torch.background import PendingSave
+from embzarr.torch.call import collective_call
+from embzarr.torch.collective import DEFAULT_TIMEOUT, Collective, check_same_arguments
+from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
+from embzarr.torch.live import LiveEntry
+from embzarr.torch.model import discover
+from embzarr.torch.planner import plan_writes
+from embzarr.torch.staging import ShardSource, Staging
+from embzarr.torch.transfer import FileWriter, LocalArray, Records
+
+_Checksums = dict[tuple[int, Box], int]
+"""By array and box."""
+
+
+class Snapshot(NamedTuple):
+    """One rank's state at one moment."""
+
+    entries: list[LiveEntry]
+    run: Run
+
+
+class Destination(NamedTuple):
+    store: Store
+    compression: str | None = None
+    discard_incomplete: bool = False
+
+
+@dataclass(frozen=True)
+class Saver:
+    """`embzarr.torch` and `embzarr.torchrec` export the methods of one each."""
+
+    embeddings_are_tables: bool
+
+    def save(
+        self,
+        path: Location,
+        model: nn.Module,
+        optimizer: Any = None,
+        *,
+        step: int | None = None,
+        metadata: Mapping[Any, Any] | None = None,
+        compression: str | None = None,
+        discard_incomplete: bool = False,
+        process_group: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        """Save a model and its optimizer state to a new checkpoint. Every rank must call this alike.
+
+        Args:
+            optimizer: Supplies the state of dense parameters and data-parallel tables; a list of optimizers
+                works too. Fused state is found through the model.
+            compression: None, "zstd" or "blosc".
+            discard_incomplete: On an object store, asserts that whoever left an unfinished save here is dead.
+            timeout: The longest wait for another rank, in seconds.
+        """
+        with collective_call(model, process_group, timeout) as collective:
+            snapshot = self.capture(collective, model, optimizer, step, metadata)
+            destination = Destination(open_store(path), compression, discard_incomplete)
+            warnings = write_checkpoint(collective, destination, snapshot)
+        for message in warnings:
+            warn(message)
+
+    def async_save(
+        self,
+        path: Location,
+        model: nn.Module,
+        optimizer: Any = None,
+        *,
+        step: int | None = None,
+        metadata: Mapping[Any, Any] | None = None,
+        compression: str | None = None,
+        discard_incomplete: bool = False,
+        process_group: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> PendingSave:
+        """As `save`, but return once the state is copied to host memory, and write while training goes on.
+
+        A failure is raised by `.result()`, or else by the next call, or else ends the process at exit.
+        """
+        with collective_call(model, process_group, timeout) as collective:
+            snapshot = self.capture(collective, model, optimizer, step, metadata)
+            destination = Destination(open_store(path), compression, discard_incomplete)
+            snapshot = copy_to_host(collective, snapshot)
+        return background.start(collective, partial(write_checkpoint, collective, destination, snapshot))
+
+    def capture(
+        self, collective: Collective, model: nn.Module, optimizer: Any, step: int | None, metadata: Any
+    ) -> Snapshot:
+        live = discover(model, optimizer, collective.size, embeddings_are_tables=self.embeddings_are_tables)
+        extra_state = {key: module.get_extra_state() for key, module in live.extra_state.items()}
+        run = Run.checked(step, metadata, extra_state)
+        for key, each in live.entries.items():
+            if each.is_serving:
+                message = "a quantized model cannot be saved; save the float model and run `embzarr quantize`"
+                raise UnsupportedError(message, table=key)
+        return Snapshot([each.captured() for each in live.entries.values()], run)
+
+
+def copy_to_host(collective: Collective, snapshot: Snapshot) -> Snapshot:
+    """Returns once every rank has its copy."""
+    copy = snapshot._replace(entries=background.host_copy(snapshot.entries))
+    collective.barrier()
+    return copy
+
+
+def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> list[str]:
+    """Runs on every rank. Returns the warnings."""
+    store = destination.store
+    begun: list[_Begun] = []
+
+    def begin(proposals: list[_Proposal]) -> tuple[str, GlobalPlan]:
+        plan, run = _agree(proposals)
+        save_id = new_save_id()
+        draft = store.draft(save_id, destination.discard_incomplete)
+        draft.begin()
+        begun.append(_Begun(draft, save_id, run))
+        reached(Stage.DRAFT_BEGUN)
+        return save_id, plan
+
+    try:
+        with collective.sharing_errors():
+            reached(Stage.SAVE_STARTED)
+            save_id, plan = collective.gather_broadcast(_propose(collective, destination, snapshot), begin)
+
+            reached(Stage.PLANNING)
+            draft, threads = begun[0].draft if begun else store.draft(save_id), store.threads_for_small_io
+            draft.join()
+            write_plan = plan_writes(plan.arrays, collective.size, collective.rank)
+            writers = _entry_writers(collective, draft, plan, write_plan.grids, destination.compression)
+            arrays = _local_arrays(writers, snapshot.entries)
+            checksums = _checksums(arrays, [*write_plan.replicated, *plan.unsynced])
+            notes = collective.gather_broadcast(checksums, partial(_compare_replicas, plan))
+
+            reached(Stage.WRITING_FILES)
+            records = FileWriter(collective, draft, arrays, threads).run(write_plan.jobs)
+            records = collective.gather_scatter(records, partial(_records_by_rank, plan))
+
+            reached(Stage.WRITING_MANIFESTS)
+            listings = _write_manifests(collective, plan, writers, records, threads)
+            draft.flush()
+            reached(Stage.MANIFESTS_WRITTEN)
+            collective.gather_broadcast(listings, lambda everyone: _commit(begun[0], everyone))
+    except BaseException:
+        if begun:
+            begun[0].draft.abort()
+        raise
+    return grouped(notes, most=4)
+
+
+class _Proposal(NamedTuple):
+    arguments: dict[str, Any]
+    run: Run
+    plan: LocalPlan
+
+
+class _Begun(NamedTuple):
+    """What only rank 0 holds."""
+
+    draft: Draft
+    save_id: str
+    run: Run
+
+
+def _propose(collective: Collective, destination: Destination, snapshot: Snapshot) -> _Proposal:
+    check_compression(destination.compression)
+    arguments = {
+        "path": destination.store.location,
+        "step": snapshot.run.step,
+        "metadata": fingerprint(snapshot.run.metadata),
+        "compression": destination.compression,
+        "discard_incomplete": destination.discard_incomplete,
+    }
+    run = replace(snapshot.run, metadata={}) if collective.rank else snapshot.run
+    return _Proposal(arguments, run, local_plan(snapshot.entries))
+
+
+def _agree(proposals: list[_Proposal]) -> tuple[GlobalPlan, Run]:
+    check_same_arguments([proposal.arguments for proposal in proposals])
+    plan = merge_plans([proposal.plan for proposal in proposals])
+    extra_state = {key: value for p in reversed(proposals) for key, value in p.run.extra_state.items()}
+    reached(Stage.SAVE_AGREED)
+    return plan, replace(proposals[0].run, extra_state=extra_state)
+
+
+def _entry_writers(
+    collective: Collective, draft: Draft, plan: GlobalPlan, grids: Sequence[Grid], compression: str | None
+) -> list[EntryWriter]:
+    """Each entry is checked, and its manifests are later written, by one rank."""
+    folders = EntryFolders((entry.section, entry.short_name) for entry in plan.entries)
+    writers, first = [], 0
+    for index, entry in enumerate(plan.entries):
+        numbers = range(first, first + len(entry.arrays))
+        if index % collective.size == collective.rank:
+            entry = plan.completed(entry, numbers, collective.size)
+            check_entry(entry)
+        writers.append(
+            EntryWriter(draft, entry, folders.assign(entry), compression, grids[first : numbers.stop])
+        )
+        first = numbers.stop
+    return writers
+
+
+def _local_arrays(writers: Sequence[EntryWriter], entries: Sequence[LiveEntry]) -> list[LocalArray]:
+    held = {live.entry.key: live.arrays for live in entries}
+    return [
+        LocalArray(array, held.get(writer.entry.key, {}).get(path, []))
+        for writer in writers
+        for path, array in writer.plans.items()
+    ]
+
+
+def _checksums(arrays: Sequence[LocalArray], replicated: Sequence[int]) -> _Checksums:
+    staging = Staging()
+    places = [(number, shard) for number in replicated for shard in arrays[number].shards]
+
+    def checksum(index: int) -> int:
+        number, shard = places[index]
+        plan, crc = arrays[number].plan, 0
+        source = ShardSource(plan.grid.shape, plan.spec.dtype, [shard], staging)
+        for batch in plan.batches(shard.box):
+            crc = crc32c(byte_view(np.ascontiguousarray(source.read(batch))), crc)
+        return crc
+
+    crcs = map_in_order(checksum, range(len(places)))
+    return {(number, shard.box): crc for (number, shard), crc in zip(places, crcs, strict=True)}
+
+
+def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> list[Note]:
+    """Only one of the copies of a box is saved, so they had better be the same."""
+    first_seen: dict[tuple[int, Box], tuple[int, int]] = {}
+    notes = []
+    for rank, checksums in enumerate(everyone):
+        for (number, box), crc in checksums.items():
+            other, expected = first_seen.setdefault((number, box), (rank, crc))
+            if crc == expected:
+                continue
+            index, path = plan.names[number]
+            key = plan.entries[index].key
+            if number not in plan.unsynced:
+                raise UsageError(
+                    f"ranks {other} and {rank} hold different copies of its {path}, and only one is saved. "
+                    "Under 2D parallelism call model.sync() first; otherwise keep it in step with DDP",
+                    table=key,
+                    rows=box.rows,
+                )
+            text = f"the replicas differ in its {path}, which model.sync() does not make equal"
+            notes.append(Note(key, f"{text}; the first replica's is saved, and a load gives it to all"))
+    return notes
+
+
+def _records_by_rank(plan: GlobalPlan, everyone: list[Records]) -> list[Records]:
+    shares: list[Records] = [{} for _ in everyone]
+    for records in everyone:
+        for (number, file), record in records.items():
+            shares[plan.names[number][0] % len(shares)][number, file] = record
+    return shares
+
+
+def _write_manifests(
+    collective: Collective, plan: GlobalPlan, writers: Sequence[EntryWriter], records: Records, threads: int
+) -> dict[int, Listing]:
+    files: dict[int, dict[str, list[FileRecord]]] = {}
+    for number, (index, path) in enumerate(plan.names):
+        if index % collective.size == collective.rank:
+            count = writers[index].plans[path].grid.file_count
+            files.setdefault(index, {})[path] = [records[number, file] for file in range(count)]
+    listings = map_in_order(lambda index: writers[index].write_manifests(files[index]), list(files), threads)
+    return dict(zip(files, listings, strict=True))
+
+
+def _commit(begun: _Begun, everyone: list[dict[int, Listing]]) -> None:
+    reached(Stage.COMMITTING)
+    listings = {index: listing for share in everyone for index, listing in share.items()}
+    ordered = [listings[index] for index in sorted(listings)]
+    begun.draft.commit(write_top(begun.draft, begun.save_id, begun.run, ordered))
+    reached(Stage.COMMITTED)

@@ -1,0 +1,87 @@
+"""The parts that one rank holds of a plain tensor, a ShardedTensor or a DTensor."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from embzarr.errors import UnsupportedError, UsageError
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box, Shape
+
+
+@dataclass
+class LocalShard:
+    box: Box
+    tensor: torch.Tensor
+    """Live memory with the box's sizes, on any device. Its type may differ from the array's."""
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.tensor.device
+
+    @cached_property
+    def host(self) -> Any:
+        """The tensor's own memory as a NumPy array, or None if it is on a device."""
+        return numpy_view(self.tensor) if self.device.type == "cpu" else None
+
+
+def numpy_view(tensor: torch.Tensor) -> NDArray:
+    """The memory of a CPU tensor, in the format's stored type."""
+    array: NDArray = (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return array
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def is_distributed(value: Any) -> bool:
+    return isinstance(value, ShardedTensor | DTensor)
+
+
+def shape_of(value: Any) -> Shape:
+    if torch.nn.parameter.is_lazy(value):
+        raise UsageError("a lazy module has no parameters yet; run one forward pass first")
+    return tuple(value.metadata().size if isinstance(value, ShardedTensor) else value.shape)
+
+
+def local_shards(value: Any, key: str) -> list[LocalShard]:
+    if isinstance(value, ShardedTensor):
+        return [shard_at(s.metadata.shard_offsets, s.tensor, key) for s in value.local_shards()]
+    if not isinstance(value, DTensor):
+        return [shard_at((0,) * value.dim(), value, key)]
+    local: Any = value._local_tensor
+    if hasattr(local, "local_offsets"):  # a LocalShardsWrapper, whose placements cannot be trusted
+        # On a rank with no shard it still lists one offset.
+        return [
+            shard_at(o, s, key) for o, s in zip(local.local_offsets(), local.local_shards(), strict=False)
+        ]
+    if odd := [p for p in value.placements if type(p) not in (Shard, Replicate)]:
+        raise UnsupportedError(f"a DTensor with the placement {odd[0]!r} is not a set of boxes", table=key)
+    if value.device_mesh.get_coordinate() is None or not local.numel():
+        return []
+    _, offsets = compute_local_shape_and_global_offset(value.shape, value.device_mesh, value.placements)
+    return [shard_at(offsets, local, key)]
+
+
+def shard_at(offsets: Any, tensor: torch.Tensor, key: str) -> LocalShard:
+    if tensor.is_meta:
+        message = "it is on the meta device and so has no memory; materialise the model first"
+        raise UsageError(message, table=key)
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or _is_wrapper(tensor):
+        raise UnsupportedError(f"a {tensor.layout} {type(tensor).__name__} has no plain values", table=key)
+    tensor = tensor.as_subclass(torch.Tensor) if type(tensor) is not torch.Tensor else tensor
+    if not tensor.dim():
+        return LocalShard(Box((0,), (1,)), tensor.view(1))
+    return LocalShard(Box(tuple(map(int, offsets)), tuple(tensor.shape)), tensor)
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))

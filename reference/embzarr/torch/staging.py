@@ -1,0 +1,154 @@
+"""Move slabs between tensors and host memory: directly where possible, and else through a small buffer.
+
+Every copy to or from a device is here. CPU tensors that need a cast take the same route.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from operator import le
+from typing import Any, NamedTuple, Protocol, TypeGuard
+
+import numpy as np
+import torch
+
+from embzarr.array.reader import ArrayReader
+from embzarr.array.source import ArraySource
+from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box, Shape
+from embzarr.format.grid import FILE_BYTES
+from embzarr.parallel import SMALL_BYTES, Task, run_tasks
+from embzarr.torch.shards import LocalShard, numpy_view, torch_dtype
+
+SLAB_BYTES = 4 * 2**20
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for all that is queued on the device, on any stream."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+class Staging:
+    """Serves one pass over a model. Each thread copies on a stream of its own, beside the others' I/O."""
+
+    def __init__(self) -> None:
+        self._streams: dict[tuple[torch.device, int], Any] = {}
+        self._synchronized: set[torch.device] = set()
+        self._lock = threading.Lock()
+
+    def read(self, shard: LocalShard, dtype: str, box: Box) -> NDArray:
+        """A box of the shard, in the stored type of `dtype`."""
+        index = box.within(shard.box)
+        if _is_direct(shard, dtype):
+            values: NDArray = shard.host[index]
+            return values
+        with self._on_side_stream(shard.device):
+            buffer = _buffer(shard.device, box, dtype)
+            buffer.copy_(shard.tensor[index])
+        return numpy_view(buffer)
+
+    @contextmanager
+    def writing(self, shard: LocalShard, dtype: str, box: Box) -> Iterator[NDArray]:
+        """An array for the caller to fill with a box of `dtype` values, which then are in the shard."""
+        index = box.within(shard.box)
+        if _is_direct(shard, dtype):
+            yield shard.host[index]
+            return
+        with self._on_side_stream(shard.device):
+            buffer = _buffer(shard.device, box, dtype)
+            yield numpy_view(buffer)
+            shard.tensor[index].copy_(buffer)
+
+    @contextmanager
+    def _on_side_stream(self, device: torch.device) -> Iterator[None]:
+        if device.type == "cpu":
+            with torch.inference_mode():
+                yield
+            return
+        module = torch.get_device_module(device)
+        # A new thread's current device is GPU 0, and leaving a stream from there opens a context on it.
+        with module.device(device), torch.inference_mode():
+            stream = self._stream(module, device)
+            try:
+                with module.stream(stream):
+                    yield
+            finally:
+                stream.synchronize()  # a copy into a strided target ends with a kernel that does not block
+
+    def _stream(self, module: Any, device: torch.device) -> Any:
+        with self._lock:
+            if device not in self._synchronized:
+                synchronize(device)  # orders our copies after all that training has queued
+                self._synchronized.add(device)
+            key = device, threading.get_ident()
+            if key not in self._streams:
+                self._streams[key] = module.Stream(device)
+            return self._streams[key]
+
+
+def _is_direct(shard: LocalShard, dtype: str) -> bool:
+    return shard.host is not None and shard.tensor.dtype == torch_dtype(dtype)
+
+
+def _buffer(device: torch.device, box: Box, dtype: str) -> torch.Tensor:
+    """torch keeps freed pinned memory for reuse, so the buffers in flight are all that is ever pinned."""
+    return torch.empty(box.sizes, dtype=torch_dtype(dtype), device="cpu", pin_memory=device.type != "cpu")
+
+
+class ShardSource(ArraySource):
+    """An array, of which only the boxes that these shards cover can be read."""
+
+    def __init__(self, shape: Shape, dtype: str, shards: Sequence[LocalShard], staging: Staging) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._shards, self._staging = shards, staging
+
+    def read(self, box: Box) -> NDArray:
+        parts = [(shard, part) for shard in self._shards if (part := shard.box.overlap(box)).volume]
+        if len(parts) == 1:
+            return self._staging.read(parts[0][0], self.dtype, box)
+        joined = np.empty(box.sizes, dtypes.stored(self.dtype))
+        for shard, part in parts:
+            joined[part.within(box)] = self._staging.read(shard, self.dtype, part)
+        return joined
+
+
+class Request(Protocol):
+    """Work that fills live memory."""
+
+    def tasks(self, staging: Staging) -> Iterator[Task]: ...
+
+
+class ReadRequest(NamedTuple):
+    """Fills the part of a shard that the source has values for; a grown table keeps its new rows."""
+
+    source: ArraySource
+    shard: LocalShard
+
+    def tasks(self, staging: Staging) -> Iterator[Task]:
+        source, shard = self
+        # With no buffer in between, a task takes a whole file, which the kernel can then read ahead.
+        unbuffered = isinstance(source, ArrayReader) and _is_direct(shard, source.dtype)
+        if unbuffered and shard.host.nbytes < SMALL_BYTES and all(map(le, shard.box.ends, source.shape)):
+            yield partial(source.read_into, shard.box, shard.host)
+            return
+        for slab in source.slabs(shard.box.overlap(source.whole), FILE_BYTES if unbuffered else SLAB_BYTES):
+            yield partial(self._read_slab, staging, slab)
+
+    def _read_slab(self, staging: Staging, slab: Box) -> None:
+        with staging.writing(self.shard, self.source.dtype, slab) as out:
+            self.source.read_into(slab, out)
+
+
+def run_requests(requests: Sequence[Request], threads: int, threads_if_small: int) -> None:
+    staging = Staging()
+    run_tasks((task for each in requests if not _is_small(each) for task in each.tasks(staging)), threads)
+    # Like sizes together, and all set up first, so that large copies do not push the code out of the cache.
+    small = sorted(filter(_is_small, requests), key=lambda request: request.shard.box.volume)
+    run_tasks([task for request in small for task in request.tasks(staging)], threads_if_small)
+
+
+def _is_small(request: Request) -> TypeGuard[ReadRequest]:
+    return isinstance(request, ReadRequest) and request.shard.tensor.nbytes < SMALL_BYTES

@@ -1,0 +1,138 @@
+"""Write one rank's files, exchanging the parts that straddle rank boundaries."""
+
+import itertools
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from embzarr.array.codecs import byte_view
+from embzarr.array.writer import ArrayPlan, write_file
+from embzarr.format import dtypes
+from embzarr.format.array_manifest import FileRecord
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import ceil_div
+from embzarr.parallel import run_tasks
+from embzarr.storage.base import Draft
+from embzarr.torch.collective import Collective
+from embzarr.torch.planner import Job, Transfer
+from embzarr.torch.shards import LocalShard, torch_dtype
+from embzarr.torch.staging import ShardSource, Staging
+
+_SEND_WINDOW_BYTES = 8 * 2**20
+_ALIGNMENT = 8
+
+
+Records = dict[tuple[int, int], FileRecord]
+"""By array and file."""
+
+
+class LocalArray(NamedTuple):
+    plan: ArrayPlan
+    shards: Sequence[LocalShard]
+    """Those that this rank holds."""
+
+
+class FileWriter:
+    """After a local failure it still sends and receives all that was planned, so that no rank waits."""
+
+    def __init__(
+        self, collective: Collective, draft: Draft, arrays: Sequence[LocalArray], threads_if_small: int
+    ) -> None:
+        self._collective, self._draft, self._arrays = collective, draft, arrays
+        self._staging, self._threads_if_small = Staging(), threads_if_small
+        self._one_batch_at_a_time = threading.Lock()
+        self._failures: list[Exception] = []
+        self._records: Records = {}
+
+    def run(self, jobs: list[Job]) -> Records:
+        sender = threading.Thread(target=self._send_all, args=[jobs], name="embzarr-send", daemon=True)
+        sender.start()
+        # A message's tag is its number among those between its two ranks.
+        numbers: defaultdict[int, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+        # Shared files go first, so that no sender is held up by a rank's private work.
+        ours = sorted((job for job in jobs if job.files), key=lambda job: not job.receives)
+        run_tasks(
+            partial(self._do, job, {peer: next(numbers[peer]) for peer in job.receives}) for job in ours
+        )
+        sender.join()
+        if self._failures:
+            raise self._failures[0]
+        return self._records
+
+    @contextmanager
+    def _deferring_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            self._failures.append(failure)
+
+    def _do(self, job: Job, tags: dict[int, int]) -> None:
+        with self._deferring_failure():
+            received = self._receive(job, tags)
+            writes = (partial(self._write, *file, received[file]) for file in job.files if not self._failures)
+            if job.is_batch:
+                with self._one_batch_at_a_time:
+                    run_tasks(writes, self._threads_if_small)
+            else:
+                run_tasks(writes)
+
+    def _write(self, array: int, file: int, received: list[LocalShard]) -> None:
+        plan = self._arrays[array].plan
+        self._records[array, file] = write_file(self._draft, plan, file, self._source(array, received))
+
+    def _source(self, array: int, received: Sequence[LocalShard] = ()) -> ShardSource:
+        plan, shards = self._arrays[array]
+        return ShardSource(plan.grid.shape, plan.spec.dtype, [*shards, *received], self._staging)
+
+    def _message(self, transfers: list[Transfer]) -> tuple[memoryview, list[NDArray]]:
+        """Memory for a message, and each transfer's array within it."""
+        types = [dtypes.stored(self._arrays[transfer.array].plan.spec.dtype) for transfer in transfers]
+        sizes = [t.box.volume * dtype.itemsize for t, dtype in zip(transfers, types, strict=True)]
+        starts = [0, *itertools.accumulate(ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+        data = np.empty(starts[-1], np.uint8)
+        places = zip(transfers, types, starts, strict=False)
+        return byte_view(data), [np.ndarray(t.box.sizes, dtype, data, start) for t, dtype, start in places]
+
+    def _receive(self, job: Job, tags: dict[int, int]) -> defaultdict[tuple[int, int], list[LocalShard]]:
+        shards, pending = defaultdict(list), []
+        for peer, transfers in job.receives.items():
+            data, parts = self._message(transfers)
+            pending.append(self._collective.receive(data, peer, tags[peer]))
+            for (array, file, box), part in zip(transfers, parts, strict=True):
+                tensor = torch.from_numpy(part).view(torch_dtype(self._arrays[array].plan.spec.dtype))
+                shards[array, file].append(LocalShard(box, tensor))
+        for message in pending:
+            self._collective.wait(message)
+        return shards
+
+    def _send_all(self, jobs: list[Job]) -> None:
+        window: deque[tuple[Any, int]] = deque()
+        in_flight = 0
+        tags: Counter[int] = Counter()
+        with self._deferring_failure():
+            for peer, transfers in (message for job in jobs for message in job.sends.items()):
+                while in_flight >= _SEND_WINDOW_BYTES:
+                    pending, size = window.popleft()
+                    self._collective.wait(pending)
+                    in_flight -= size
+                data = self._pack(transfers)
+                tags[peer] += 1
+                window.append((self._collective.send(data, peer, tags[peer]), len(data)))
+                in_flight += len(data)
+            for pending, _ in window:
+                self._collective.wait(pending)
+
+    def _pack(self, transfers: list[Transfer]) -> memoryview:
+        data, parts = self._message(transfers)
+        with self._deferring_failure():  # what we then send is never committed
+            for (array, _, box), part in zip(transfers, parts, strict=True):
+                source = self._source(array)
+                for batch in self._arrays[array].plan.batches(box):
+                    source.read_into(batch, part[batch.within(box)])
+        return data
