@@ -8,7 +8,12 @@ INSTALL := $(BIN)/python -m pip install --quiet
 
 JS_READER := conformance/implementations/zarrita_reader
 
-.PHONY: setup demo test lint bench gpu
+.PHONY: setup demo quick test lint bench gpu stacks
+
+# `make demo USE=python` runs in an environment that you already have, and builds none.
+USE ?= $(GPU_PYTHON)
+RUN := PYTHONPATH=$(CURDIR)/reference $(or $(USE),$(abspath $(BIN))/python)
+ENVIRONMENT := $(if $(USE),,$(READY))
 
 setup: $(READY)
 
@@ -17,15 +22,15 @@ $(READY): pyproject.toml
 	test -f $@ || $(PYTHON) -m venv --clear $(VENV)
 	$(INSTALL) torch==2.13.0
 ifeq ($(STACK),cuda)
-	$(INSTALL) --editable '.[torchrec,dev]'
+	$(INSTALL) --editable '.[torchrec,dev]' 'fbgemm-gpu==1.8.*' 'torchrec==1.8.*'
 else
-	$(INSTALL) --editable '.[torchrec-cpu,dev]'
+	$(INSTALL) --editable '.[torchrec-cpu,dev]' 'fbgemm-gpu-cpu==1.8.*' torchmetrics==1.0.3
 	$(INSTALL) --no-deps torchrec==1.8.0
 endif
 	touch $@
 
-demo: $(READY)
-	$(BIN)/python reference/examples/demo.py $(if $(RATINGS),--ratings '$(RATINGS)') $(ARGS)
+demo: $(ENVIRONMENT)
+	$(RUN) reference/examples/demo.py $(if $(RATINGS),--ratings '$(RATINGS)') $(ARGS)
 
 $(JS_READER)/node_modules: $(JS_READER)/package-lock.json
 	if command -v npm >/dev/null; then cd $(JS_READER) && npm ci --silent --no-audit --no-fund && touch node_modules; fi
@@ -33,16 +38,23 @@ $(JS_READER)/node_modules: $(JS_READER)/package-lock.json
 test: $(READY) $(JS_READER)/node_modules
 	$(BIN)/python -m pytest $(ARGS)
 
+quick: $(ENVIRONMENT)
+	$(RUN) -m pytest -q --without-torch -m 'not slow' tests/format tests/array tests/checkpoint tests/importers \
+		tests/tools tests/cli tests/storage/test_local.py tests/test_layers.py tests/test_spec.py $(ARGS)
+	$(RUN) -m pytest -q -m 'not slow' tests/torch $(ARGS)
+
+stacks:
+	.ci/stacks
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
-	cd reference && $(abspath $(BIN))/python -m benchmarks $(ARGS)
+bench: $(ENVIRONMENT)
+	cd reference && $(RUN) -m benchmarks $(ARGS)
 
 # Needs only torch and embzarr's own dependencies, pytest, hypothesis and cloudpickle.
-GPU_PYTHON ?= $(abspath $(BIN))/python
-gpu: $(if $(filter file,$(origin GPU_PYTHON)),$(READY))
-	PYTHONPATH=reference $(GPU_PYTHON) -m pytest tests/torch/test_gpu.py
-	cd reference && $(GPU_PYTHON) -m benchmarks.cuda $(ARGS)
+gpu: $(ENVIRONMENT)
+	$(RUN) -m pytest tests/torch/test_gpu.py
+	cd reference && $(RUN) -m benchmarks.cuda $(ARGS)

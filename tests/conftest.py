@@ -1,3 +1,5 @@
+import importlib.util
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -12,13 +14,39 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--without-torch", action="store_true", help="run as if torch were not installed")
+
+
+class WithoutTorch:
+    def find_spec(self, name, *_):
+        if name in ("torch", "torchrec", "fbgemm_gpu"):
+            raise ModuleNotFoundError("No module named 'torch'", name=name)
+
+
+def pytest_configure(config):
+    config.has_torch = not config.getoption("--without-torch") and bool(importlib.util.find_spec("torch"))
+    if not config.has_torch:
+        sys.meta_path.insert(0, WithoutTorch())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and not collector.config.has_torch and "No module named 'torch'" in str(report.longrepr):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, "needs torch")
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _stop_ranks():
     yield
     ranks.stop_all()
 
 
-@pytest.fixture(scope="session", params=["moto", "seaweedfs"])
+@pytest.fixture(
+    scope="session", params=[pytest.param(name, marks=pytest.mark.slow) for name in ("moto", "seaweedfs")]
+)
 def s3_server(request, tmp_path_factory):
     from tests.support import servers
 

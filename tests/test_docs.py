@@ -14,6 +14,7 @@ import torch
 from torch.optim import lr_scheduler as schedules
 
 import embzarr
+import embzarr.torch
 import embzarr.torchrec
 from embzarr.checkpoint.builder import Builder
 from embzarr.cli import _command_modules, main
@@ -115,7 +116,9 @@ def test_every_flag_is_in_the_manual(command):
     assert set(flags(parser)) - {"-h", "--help"} <= set(re.findall(r"--[a-z-]+", MANUAL))
 
 
-@pytest.mark.parametrize("module", [embzarr, embzarr.torchrec], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module", [embzarr, embzarr.torch, embzarr.torchrec], ids=lambda module: module.__name__
+)
 def test_every_public_name_and_option_is_in_the_manual(module):
     names = set(module.__all__)
     for value in (getattr(module, name) for name in module.__all__):

@@ -22,6 +22,9 @@ FEWEST_ROWS = 5
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ratings", type=Path, metavar="FILE", help=ratings.read.__doc__)
+    parser.add_argument(
+        "--resume-with", default=sys.executable, metavar="PYTHON", help="another environment's"
+    )
     options = parser.parse_args()
     try:
         data = ratings.read(options.ratings) if options.ratings else ratings.generate()
@@ -35,30 +38,20 @@ def main() -> None:
         folder = Path(name)
         np.savez(folder / "ratings.npz", users=data.users, items=data.items, scores=data.scores)
         checkpoint = folder / f"step-{SAVE_AT}"
-        train_and_resume(folder, checkpoint)
+        train_and_resume(folder, checkpoint, options.resume_with)
         compare_losses(folder)
         read_rows(checkpoint, data)
 
 
-def train_and_resume(folder: Path, checkpoint: Path) -> None:
+def train_and_resume(folder: Path, checkpoint: Path, python: str) -> None:
     print(f"\n1. Train {STEPS} steps on 2 ranks, saving at step {SAVE_AT}.\n", flush=True)
     torchrun(
         2, "train.py", folder, "--steps", STEPS, "--shardings", "row_wise", "table_wise", "--save-at", SAVE_AT
     )
     embzarr.cli.main(["info", str(checkpoint)])
     print("\n2. Resume on 3 ranks, with user now column-wise and item row-wise.\n", flush=True)
-    torchrun(
-        3,
-        "train.py",
-        folder,
-        "--steps",
-        STEPS,
-        "--shardings",
-        "column_wise",
-        "row_wise",
-        "--resume",
-        checkpoint,
-    )
+    plan = ["--shardings", "column_wise", "row_wise"]
+    torchrun(3, "train.py", folder, "--steps", STEPS, *plan, "--resume", checkpoint, python=python)
 
 
 def compare_losses(folder: Path) -> None:

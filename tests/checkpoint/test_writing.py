@@ -7,7 +7,6 @@ import dask.array
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 import zarr
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -28,7 +27,7 @@ def weight(path, key="t"):
         np.asfortranarray,
         lambda values: values.astype(">f4"),
         lambda values: values.tolist(),
-        lambda values: torch.tensor(values, requires_grad=True),
+        lambda values: pytest.importorskip("torch").tensor(values, requires_grad=True),
         lambda values: dask.array.from_array(values, chunks=7),
         zarr.array,
     ],
@@ -39,6 +38,7 @@ def test_any_sliceable_array(path, tiny_files, convert):
 
 
 def test_bfloat16_keeps_every_bit(tmp_path):
+    torch = pytest.importorskip("torch")
     bits = np.arange(2**16, dtype=np.uint16).reshape(-1, 16)
     embzarr.write(tmp_path / "numpy", {"t": bits.view(ml_dtypes.bfloat16)})
     embzarr.write(tmp_path / "torch", {"t": torch.from_numpy(bits).view(torch.bfloat16)})

@@ -74,7 +74,7 @@ def test_an_outage_fails_every_rank_and_is_not_taken_for_damage(s3, fault):
     assert run(2, restore, *place) == [2, 2]
 
 
-@pytest.mark.parametrize("name", [".embzarr-claim", "c/zarr.json"])
+@pytest.mark.parametrize("name", [".embzarr-claims/zarr.json", "c/zarr.json"])
 def test_a_conflict_that_leaves_no_object_is_retried(s3, name):
     conflicts = [409, 409]
 

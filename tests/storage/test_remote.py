@@ -9,12 +9,14 @@ import pickle
 import re
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 import embzarr
 from embzarr import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
@@ -167,7 +169,7 @@ def test_transient_faults_are_retried(s3, fault):
 
 @pytest.mark.parametrize("honours_conditions", [True, False])
 def test_racing_saves_never_mix(s3, honours_conditions):
-    for attempt, together in enumerate([".embzarr-claim", "c.0.0"]):
+    for attempt, together in enumerate([".embzarr-claims/zarr.json", "c.0.0"]):
         url, barrier = f"{s3.url}/{attempt}", threading.Barrier(2)
 
         def fault(request, together=together, barrier=barrier):
@@ -257,3 +259,21 @@ def test_bad_urls(path):
         with pytest.raises(error):
             open_store(url)
     assert open_store(path.as_uri()).location == str(path)
+
+
+def test_a_zarr_library_lists_a_copy_of_the_objects_without_a_warning(s3, tmp_path):
+    embzarr.write(f"{s3.url}/c", SMALL)
+    for name in s3.names():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(s3.get(name))
+    with warnings.catch_warnings(action="error"):
+        assert "tables/t/weight" in dict(zarr.open_group(tmp_path / "c", mode="r").members(max_depth=None))
+
+
+def test_the_claim_of_a_1_0_writer_holds_until_it_is_replaced(s3):
+    s3.put("c/.embzarr-claim", b"1" * 32)
+    s3.put(f"c/.embzarr-claims/{'1' * 32}", b"")
+    with pytest.raises(StorageError, match="another save has begun"):
+        embzarr.write(f"{s3.url}/c", SMALL)
+    embzarr.write(f"{s3.url}/c", SMALL, discard_incomplete=True)
+    assert s3.get("c/.embzarr-claim") != b"1" * 32

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 import embzarr
+import embzarr.torch
 from embzarr import MismatchError, UnsupportedError, UsageError
 from embzarr.torchrec import load, save
 from tests.support.models import Job, Table, assert_same
@@ -224,3 +225,39 @@ def test_an_optimizer_for_another_model_is_refused(path):
         save(path, nn.Linear(2, 2), torch.optim.Adam(nn.Linear(2, 3).parameters()))
     with pytest.raises(UsageError, match="not int"):
         save(path, nn.Linear(2, 2), 100)
+
+
+def test_either_module_loads_the_embeddings_that_the_other_saved(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.ModuleDict({"user": nn.Embedding(5, 4)})
+        return model, torch.optim.Adam(model.parameters())
+
+    source, optimizer = build(0)
+    source.user(torch.tensor([1, 2])).sum().backward()
+    optimizer.step()
+    for name, saving, loading in [
+        ("a", embzarr.torch, embzarr.torchrec),
+        ("b", embzarr.torchrec, embzarr.torch),
+    ]:
+        saving.save(tmp_path / name, source, optimizer)
+        loading.load(tmp_path / name, *(target := build(1)))
+        torch.testing.assert_close(target[0].state_dict(), source.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            target[1].state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
+        )
+    assert (
+        list(embzarr.open(tmp_path / "a").tables)
+        == list(embzarr.open(tmp_path / "b").dense)
+        == ["user.weight"]
+    )
+
+
+def test_embzarr_torch_takes_torchrec_models(path):
+    @on_ranks(2)
+    def _():
+        job = Job([Table("t")], "adagrad", head=True).train([0])
+        embzarr.torch.save(path, job.model, job.optimizer)
+        target = Job([Table("t", "column_wise")], "adagrad", head=True, seed=1)
+        embzarr.torch.load(path, target.model, target.optimizer)
+        assert_same(target.train([1]).values(), job.train([1]).values(), 1e-6)

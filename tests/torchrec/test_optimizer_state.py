@@ -5,6 +5,8 @@ import pytest
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     CounterBasedRegularizationDefinition,
+    CounterWeightDecayMode,
+    LearningRateMode,
     WeightDecayMode,
 )
 from torchrec.distributed import comm_ops
@@ -13,7 +15,7 @@ from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 import embzarr
 from embzarr import CheckpointWarning, MismatchError
 from embzarr.torchrec import load, save
-from tests.support.models import Job, Table, assert_same
+from tests.support.models import Job, Table, assert_same, place
 from tests.support.ranks import on_ranks
 
 
@@ -216,6 +218,46 @@ def test_extra_slots_are_kept_and_refuse_other_column_bounds(path):
         for sharding in ("row_wise", "data_parallel"):
             with pytest.raises(MismatchError, match="prev_iter"):
                 Job([Table("t", sharding)], "rowwise_adagrad").load(path)
+
+
+def counted(counter, weight_decay=0.1, sharding="row_wise"):
+    mode = {
+        "weight_decay_mode": WeightDecayMode.COUNTER,
+        "counter_based_regularization": CounterBasedRegularizationDefinition(**counter),
+    }
+    return Job([Table("t", sharding)], "rowwise_adagrad", fused_params=mode, weight_decay=weight_decay)
+
+
+@pytest.mark.parametrize("weight_decay", [0.0, 0.1])
+def test_the_settings_of_a_counter_are_restored(path, weight_decay):
+    @on_ranks(2)
+    def _():
+        settings = {
+            "counter_halflife": 4,
+            "adjustment_iter": 1,
+            "adjustment_ub": 0.5,
+            "counter_weight_decay_mode": CounterWeightDecayMode.DECOUPLE,
+            "learning_rate_mode": LearningRateMode.TAIL_ID_LR_DECREASE,
+        }
+        source = counted(settings, weight_decay).train(range(3)).save(path)
+        assert record(path).hyperparameters["weight_decay_mode"] == "counter"
+        target = counted({"counter_halflife": 100}, weight_decay)
+        assert (target.key("t"), "counter_halflife from 100 to 4") in target.load(path).changed
+        assert_same(target.train([3, 4, 5]).weights(), source.train([3, 4, 5]).weights())
+
+
+def test_each_kernel_gets_its_own_max_counter_back_or_under_another_plan_the_largest(path):
+    @on_ranks(2)
+    def counters():
+        source = counted({"counter_halflife": 4})
+        source.kernels()[0].max_counter.fill_([10, 500][place()[0]])
+        source.save(path)
+        targets = [counted({"counter_halflife": 4}, sharding=each) for each in ("row_wise", "table_wise")]
+        for target in targets:
+            target.load(path)
+        return [float(kernel.max_counter) for target in targets for kernel in target.kernels()]
+
+    assert counters == [[10], [500, 500]]
 
 
 def test_a_change_of_gradient_division_warns(path):

@@ -1,10 +1,13 @@
 """TorchRec's own models, planner and wrappers."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torchrec
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.optim import _apply_optimizer_in_backward
@@ -17,6 +20,7 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import embzarr
 from embzarr import UnsupportedError, UsageError
@@ -135,7 +139,7 @@ def test_feature_processors_resume(path):
     assert_same(after[1], before[1], 1e-5)
 
 
-def two_dimensional(seed):
+def two_dimensional(seed, optimizer=torch.optim.Adagrad, **options):
     """Ranks 0 and 2 hold one replica, and ranks 1 and 3 the other."""
     mesh = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("replicate", "shard"))
     env = types.ShardingEnv2D(mesh.get_group("shard"), mesh.get_group("replicate"), dist.group.WORLD, mesh, 2)
@@ -143,13 +147,39 @@ def two_dimensional(seed):
     job = Job([Table("a", "row_wise"), Table("b", "column_wise")], "adagrad", sharded=False)
     torch.manual_seed(seed + dist.get_rank() // 2)
     net = Net(job.tables, False, False, "meta")
-    _apply_optimizer_in_backward(torch.optim.Adagrad, net.parameters(), {"lr": 0.1, "eps": 1e-3})
+    _apply_optimizer_in_backward(optimizer, net.parameters(), {"lr": 0.1, "eps": 1e-3} | options)
     plan = {t.name: shard_plan(Table(t.name, t.sharding, ranks=ranks), 2) for t in job.tables}
     job.model = DistributedModelParallel(
         net, env, CPU, types.ShardingPlan({"sparse": types.EmbeddingModuleShardingPlan(plan)})
     )
     job.net, job.optimizer, job.sharded = net, job.model.fused_optimizer, True
     return job, mesh.get_group("replicate")
+
+
+def sync(job, replicas):
+    """What DMPCollection.sync() does, which needs a GPU."""
+    for kernel in job.kernels():
+        for tensor in (kernel.weights_host.detach(), kernel.momentum1_host.detach()):
+            dist.all_reduce(tensor, group=replicas)
+            tensor /= 2
+
+
+def test_state_that_sync_leaves_unequal_is_saved_from_the_first_replica(path):
+    @on_ranks(4)
+    def _():
+        counter = fbgemm.CounterBasedRegularizationDefinition(counter_halflife=4)
+        options = {
+            "weight_decay_mode": fbgemm.WeightDecayMode.COUNTER,
+            "counter_based_regularization": counter,
+        }
+        job, replicas = two_dimensional(0, RowWiseAdagrad, weight_decay=0.1, **options)
+        sync(job, replicas)
+        for kernel in job.kernels():
+            kernel.prev_iter_host.detach().fill_(7 + dist.get_rank() % 2)
+        with pytest.warns(embzarr.CheckpointWarning, match=r"differ in its optimizer/prev_iter"):
+            job.save(path)
+
+    assert (embzarr.open(path).tables["a"].optimizer.state["prev_iter"][:] == 7).all()
 
 
 def test_two_dimensional_parallelism(tmp_path):
@@ -159,10 +189,7 @@ def test_two_dimensional_parallelism(tmp_path):
         job.train(range(2))
         with pytest.raises(UsageError, match=r"hold different copies.*model\.sync\(\)"):
             job.save(tmp_path / "drifted")
-        for kernel in job.kernels():  # what DMPCollection.sync() does, which needs a GPU
-            for tensor in (kernel.weights_host.detach(), kernel.momentum1_host.detach()):
-                dist.all_reduce(tensor, group=replicas)
-                tensor /= 2
+        sync(job, replicas)
         job.save(tmp_path / "synced")
 
         saved = embzarr.open(tmp_path / "synced").tables
@@ -192,6 +219,37 @@ def test_caches_are_flushed_before_a_save_and_purged_after_a_load(path):
         cache[0] = 9.0
         job.load(path)
         assert (job.weights()["t"] == 7).all()
+
+
+def test_a_cache_is_flushed_only_between_two_waits_for_the_device(path):
+    @on_ranks(2)
+    def _():
+        job, calls = Job([Table("t", kernel="fused_uvm_caching")]), []
+        job.kernels()[0].flush = lambda: calls.append("flush")
+        with mock.patch("embzarr.torchrec.fused.synchronize", lambda device: calls.append("wait")):
+            job.save(path)
+        assert calls == ["wait", "flush", "wait"]
+
+
+def test_a_load_is_refused_while_a_prefetched_batch_is_in_flight(path):
+    @on_ranks(2)
+    def _():
+        Job([Table("t")]).save(path)
+        job = Job([Table("t")], seed=1)
+        before = job.weights()
+        if dist.get_rank():
+            job.kernels()[0].lxu_cache_locations_list.append(torch.zeros(1))  # as a CUDA prefetch does
+        with pytest.raises(UsageError, match="prefetched batch is in flight"):
+            job.load(path)
+        assert_same(job.weights(), before)
+
+
+def test_stashed_optimizer_state_is_refused(path, monkeypatch):
+    manager = pytest.importorskip("torchrec.distributed.memory_stashing").MemoryStashingManager
+    monkeypatch.setattr(manager, "_optimizer_state_restore_callbacks", [print])
+    with pytest.raises(UsageError, match=r"restore_optimizer_state\(\)"):
+        save(path, nn.Linear(2, 2))
+    assert callable(manager.restore_optimizer_state)
 
 
 @pytest.mark.parametrize(

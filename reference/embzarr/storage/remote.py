@@ -9,15 +9,17 @@ from operator import add
 from typing import Any
 
 from embzarr.errors import StorageError, UnsupportedError, UsageError
-from embzarr.format.documents import MANIFEST_NAME
+from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, group_bytes
 from embzarr.format.rules import Rule
 from embzarr.stages import Stage, reached
 from embzarr.storage.after_fork import bucket_for
 from embzarr.storage.base import NETWORK_THREADS, Buffer, Draft, InputFile, OutputFile, Store, writing
 from embzarr.storage.bucket import Bucket
 
-CLAIM = ".embzarr-claim"
-CLAIMANTS = ".embzarr-claims"
+CLAIMS = ".embzarr-claims"
+CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
+"""Claims are Zarr groups, since Zarr libraries warn of any other object that they list."""
+CLAIM_1_0 = ".embzarr-claim"
 _CONFLICT_PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8)
 
 
@@ -31,34 +33,39 @@ class _RemoteOutputFile(OutputFile):
         reached(Stage.CHUNKS_WRITTEN)
 
 
+def _claims_in(bucket: Bucket) -> list[str]:
+    return [path for path in (CLAIM, CLAIM_1_0) if bucket.get_or_none(path) is not None]
+
+
 class RemoteDraft(Draft):
     def __init__(self, bucket: Bucket, save_id: str, discard_incomplete: bool, store: Store) -> None:
         self._bucket, self._url, self._store = bucket, store.location, store
-        self._save_id, self._discard_incomplete = save_id, discard_incomplete
-        self._presumed_dead: set[str] = set()
+        self._discard_incomplete = discard_incomplete
+        self._claim, self._own_path = group_bytes({"save_id": save_id}), f"{CLAIMS}/{save_id}/{MANIFEST_NAME}"
 
     def begin(self) -> None:
-        bucket, claim = self._bucket, self._save_id.encode()
+        bucket, presumed_dead = self._bucket, []
         with writing(self._url):
             if not bucket.objects(most=1):
-                if not self._create(CLAIM, claim):
+                if not self._create(CLAIM, self._claim):
                     raise self._claimed()
-            elif bucket.get_or_none(MANIFEST_NAME) is not None or bucket.get_or_none(CLAIM) is None:
+            elif bucket.get_or_none(MANIFEST_NAME) is not None or not (claims := _claims_in(bucket)):
                 message = f"{self._url} already exists, and embzarr never overwrites; save to a new path"
                 raise StorageError(message, rule=Rule.COMMIT_IMMUTABLE)
             elif self._discard_incomplete:
-                self._presumed_dead = set(bucket.objects(CLAIMANTS))
-                bucket.put(CLAIM, claim)
+                presumed_dead = bucket.objects(CLAIMS)
+                for path in {CLAIM, *claims}:
+                    bucket.put(path, self._claim)
             else:
                 raise self._claimed()
             # For stores that ignore "only if absent": of two who write and then look, one sees the other.
-            bucket.put(own := f"{CLAIMANTS}/{self._save_id}", b"")
-            if set(bucket.objects(CLAIMANTS)) - self._presumed_dead - {own}:
+            bucket.put(self._own_path, PLAIN_GROUP)
+            if set(bucket.objects(CLAIMS)) - {CLAIM, self._own_path, *presumed_dead}:
                 raise self._claimed()
 
     def join(self) -> None:
         with writing(self._url):
-            if self._bucket.get_or_none(f"{CLAIMANTS}/{self._save_id}") is None:
+            if self._bucket.get_or_none(self._own_path) is None:
                 message = (
                     f"rank 0's claim on {self._url} is not visible here; every rank must reach the same store"
                 )
@@ -87,7 +94,7 @@ class RemoteDraft(Draft):
     def commit(self, root: bytes) -> None:
         with writing(self._url):
             # A rival that saw us at its start has stopped; one that took over has replaced the claim.
-            taken_over = self._bucket.get_or_none(CLAIM) != self._save_id.encode()
+            taken_over = self._bucket.get_or_none(CLAIM) != self._claim
             if taken_over or not self._create(MANIFEST_NAME, root):
                 raise StorageError(f"another save has taken {self._url} over", rule=Rule.COMMIT_EXCLUSIVE)
 
@@ -220,7 +227,8 @@ class RemoteStore(Store):
             self._bucket.delete([MANIFEST_NAME])
             reached(Stage.ROOT_DELETED)
             # The claim goes last, so that no save takes the path while its old files are being deleted.
-            for batch in (paths, self._bucket.objects(CLAIMANTS), [CLAIM]):
+            claimants = [path for path in self._bucket.objects(CLAIMS) if path != CLAIM]
+            for batch in (paths, claimants, [CLAIM, CLAIM_1_0]):
                 self._bucket.delete(batch)
 
     def _refuse_web(self, action: str) -> None:

@@ -1,0 +1,50 @@
+"""Every kind of ArraySource gives the same values by box, by slab and by row."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import embzarr
+from embzarr.array.source import Dequantized, InMemory, Moved, Regrouped
+from embzarr.checkpoint.tree import Tree
+from embzarr.format import quantized
+from embzarr.format.geometry import Box
+from embzarr.storage import open_store
+
+VALUES = np.random.default_rng(0).random((700, 12), np.float32)
+ORDER = np.random.default_rng(1).permutation(700)
+
+
+@pytest.fixture(scope="module", params=["stored", "in memory", "dequantized", "regrouped", "moved"])
+def case(request, tmp_path_factory):
+    embzarr.write(path := tmp_path_factory.mktemp("sources") / "c", {"t": VALUES})
+    tree = Tree(open_store(path))
+    stored = tree.entry(tree.listings()[0]).values()
+    parts = quantized.quantize(VALUES, 4)
+    return {
+        "stored": (stored, VALUES),
+        "in memory": (InMemory(VALUES, "float32"), VALUES),
+        "dequantized": (
+            Dequantized([InMemory(part, part.dtype.name) for part in parts], VALUES.shape, 4),
+            quantized.dequantize(*parts, 4, 12),
+        ),
+        "regrouped": (
+            Regrouped(stored, tuple(range(13)), (0, 4, 8, 12)),
+            VALUES.astype(np.float64).reshape(700, 3, 4).mean(axis=2),
+        ),
+        "moved": (Moved(stored, ORDER, 0), VALUES[ORDER]),
+    }[request.param]
+
+
+@given(data=st.data())
+def test_boxes_slabs_and_rows_agree(case, data):
+    source, expected = case
+    starts = [data.draw(st.integers(0, length - 1)) for length in source.shape]
+    sizes = [data.draw(st.integers(1, n - start)) for n, start in zip(source.shape, starts, strict=True)]
+    box = Box(tuple(starts), tuple(sizes))
+    index = box.within(source.whole)
+    slabs = [source.read(slab) for slab in source.slabs(box, data.draw(st.integers(1000, 10**5)))]
+    np.testing.assert_array_equal(np.concatenate(slabs), expected[index])
+    rows = np.array(data.draw(st.lists(st.integers(0, 699), min_size=1)))
+    np.testing.assert_array_equal(source.take(rows, box), expected[rows, index[1]])
