@@ -18,7 +18,7 @@ import embzarr.torch
 import embzarr.torchrec
 from embzarr.checkpoint.builder import Builder
 from embzarr.cli import _command_modules, main
-from embzarr.conformance.reference.serving import answer
+from embzarr.conformance.reference import answer
 from embzarr.format.entries import IdMap
 from embzarr.format.root import Run
 from embzarr.torchrec import save

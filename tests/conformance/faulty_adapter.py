@@ -18,7 +18,7 @@ from embzarr.conformance.cases import FEATURES
 from embzarr.conformance.cases.chunk_files import ABSENT
 from embzarr.conformance.cases.content import bits_of, from_bits
 from embzarr.conformance.cases.encoder import Layout, encode
-from embzarr.conformance.reference.serving import answer, serve
+from embzarr.conformance.reference import answer, serve
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format import documents, entries, root
 from embzarr.format.array_manifest import ArrayManifest

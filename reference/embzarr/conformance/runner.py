@@ -13,9 +13,8 @@ from pathlib import Path
 from embzarr.conformance import cases
 from embzarr.conformance.adapter_process import AdapterProcess, Failure, NoReply, Timeout
 from embzarr.conformance.cases.case import Case, ReaderCase, WriterCase
-from embzarr.conformance.reader_judge import judge_reader
+from embzarr.conformance.judges import judge_reader, judge_writer
 from embzarr.conformance.report import Report, Result
-from embzarr.conformance.writer_judge import judge_writer
 from embzarr.errors import UsageError
 from embzarr.format.documents import Json
 from embzarr.format.entries import TABLE_FEATURES

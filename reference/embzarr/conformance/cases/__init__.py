@@ -9,9 +9,9 @@ from embzarr.conformance.cases import (
     unsupported,
     valid_contents,
     valid_layouts,
-    writing,
 )
-from embzarr.conformance.cases.case import ReaderCase, WriterCase
+from embzarr.conformance.cases.case import ReaderCase, WriterCase, valid
+from embzarr.conformance.cases.content import basic, checkpoint, table
 
 FEATURES = ("dense", "float16", "bfloat16", "zstd", "blosc", "rowwise_quantized", "slot_rows")
 
@@ -24,10 +24,17 @@ RULES_WITHOUT_CASES = {
 
 
 def reader_cases() -> list[ReaderCase]:
-    valid = (valid_contents, valid_layouts)
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
-    return [case for module in (*valid, unsupported, *invalid) for case in module.cases()]
+    return [
+        case for module in (valid_contents, valid_layouts, unsupported, *invalid) for case in module.cases()
+    ]
 
 
 def writer_cases() -> list[WriterCase]:
-    return list(writing.cases())
+    rule, other = "commit-immutable", checkpoint(table("other"), step=200)
+    return [
+        *(WriterCase(case.rule, case.variant, case.content) for case in valid_contents.cases()),
+        WriterCase(rule, "other-tables", other, valid(rule, "occupant")),
+        WriterCase(rule, "same-content", basic(), valid(rule, "occupant")),
+        WriterCase(rule, "later-version", other, valid(rule, "occupant", version="2.0")),
+    ]

@@ -1,0 +1,161 @@
+"""The adapter for embzarr itself, in both roles: `python -m embzarr.conformance.reference [--verify]`."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from embzarr.array.source import InMemory
+from embzarr.checkpoint import reader
+from embzarr.checkpoint.builder import Builder
+from embzarr.checkpoint.indexing import Array
+from embzarr.checkpoint.tree import StoredEntry
+from embzarr.checkpoint.verification import verify
+from embzarr.conformance.cases import FEATURES
+from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
+from embzarr.format import dtypes, tagged
+from embzarr.format.documents import Json
+from embzarr.format.entries import Entry, IdMap, Sharding, TableEntry
+from embzarr.format.optimizer import OptimizerRecord
+from embzarr.format.root import Run
+
+
+def read_checkpoint(path: str) -> Json:
+    checkpoint = reader.open(path)
+    return {
+        "step": checkpoint.step,
+        "metadata": tagged.encode(checkpoint.metadata, "metadata"),
+        "extra_state": tagged.encode_each(checkpoint.extra_state, "extra_state"),
+        "tables": [_entry(table) for table in checkpoint.tables.values()],
+        "dense": [_entry(entry) for entry in checkpoint.dense.values()],
+    }
+
+
+def read_rows(path: str, key: str, rows: Sequence[int]) -> Json:
+    return _array(reader.open(path).tables[key].weight, rows)
+
+
+def _array(array: Array, index: Any = ...) -> Json:
+    values, dtype = np.asarray(array[index]), array.__embzarr_source__().dtype
+    if dtype == "bfloat16":
+        values = values.view(np.uint32) >> 16
+    data = np.asarray(values, dtypes.stored(dtype)).tobytes()
+    return {"dtype": dtype, "shape": list(values.shape), "hex": data.hex()}
+
+
+def _part(stored: StoredEntry, name: str) -> Json:
+    part = stored.array(name)
+    return _array(Array(part, [part], name, part.shape))
+
+
+def _entry(stored: reader.Table | reader.Dense) -> Json:
+    try:
+        record = stored.__embzarr_entry__().entry.optimizer
+    except UnsupportedError:
+        return {"key": stored.key, "status": "unsupported"}
+    entry: Json = {"key": stored.key, "aliases": list(stored.aliases), "optimizer": None}
+    if record and stored.optimizer:
+        entry["optimizer"] = record.to_json()
+        for name, slot in entry["optimizer"]["slots"].items():
+            slot |= _array(stored.optimizer.state[name])
+    return entry | (_table(stored) if isinstance(stored, reader.Table) else {"values": _array(stored.value)})
+
+
+def _table(table: reader.Table) -> Json:
+    stored = table.__embzarr_entry__()
+    entry = stored.entry
+    assert isinstance(entry, TableEntry)
+    fields: Json = {"name": table.name, "features": list(table.features), "pooling": entry.pooling}
+    fields |= {"values": _array(table.weight), "sharding": table.sharding.to_json()}
+    fields |= {"quantized": None, "id_map": None}
+    if entry.bits:
+        parts = {name: _part(stored, name) for name in ("codes", "scale", "bias")}
+        fields["quantized"] = {"bits": entry.bits, **parts}
+    if entry.id_map:
+        arrays = {name: _part(stored, f"id_map/{name}") for name in entry.id_map.arrays}
+        fields["id_map"] = entry.id_map.to_json() | {"arrays": arrays}
+    return fields
+
+
+def write_checkpoint(path: str, content: Json) -> None:
+    extra_state = tagged.decode_each(content["extra_state"], "extra_state")
+    run = Run.checked(content["step"], tagged.decode(content["metadata"], "metadata"), extra_state)
+    with Builder(path, run) as builder:
+        for given in content["tables"] + content["dense"]:
+            entry = _given_entry(given)
+            builder.write(entry, {name: _source(array) for name, array in _arrays(entry, given).items()})
+
+
+def _given_entry(given: Json) -> Entry:
+    common: Json = {"key": given["key"], "aliases": tuple(given["aliases"]), "optimizer": None}
+    common |= {"shape": tuple(given["values"]["shape"]), "dtype": given["values"]["dtype"]}
+    if optimizer := given["optimizer"]:
+        slots = {name: slot | {"folder": ""} for name, slot in optimizer["slots"].items()}
+        common["optimizer"] = OptimizerRecord.from_json(optimizer | {"slots": slots})
+    if "name" not in given:
+        return Entry(**common)
+    if id_map := given["id_map"]:
+        types = {name: array["dtype"] for name, array in id_map["arrays"].items()}
+        id_map = IdMap.from_json(id_map | {"arrays": types})
+    return TableEntry(
+        **common,
+        name=given["name"],
+        sharding=Sharding.from_json(given["sharding"]),
+        features=tuple(given["features"]),
+        pooling=given["pooling"],
+        bits=given["quantized"] and given["quantized"]["bits"],
+        id_map=id_map,
+    )
+
+
+def _arrays(entry: Entry, given: Json) -> Json:
+    """By their paths below the entry."""
+    arrays = {entry.value_path: given["values"]}
+    if given.get("quantized"):
+        arrays = {name: given["quantized"][name] for name in ("codes", "scale", "bias")}
+    if given.get("id_map"):
+        arrays |= {f"id_map/{name}": array for name, array in given["id_map"]["arrays"].items()}
+    if entry.optimizer:
+        arrays |= {entry.optimizer.slot_path(name): a for name, a in given["optimizer"]["slots"].items()}
+    return arrays
+
+
+def _source(array: Json) -> InMemory:
+    values = np.frombuffer(bytes.fromhex(array["hex"]), dtypes.stored(array["dtype"]))
+    return InMemory(values.reshape(array["shape"]), array["dtype"])
+
+
+def serve(respond: Callable[[Json], Json]) -> None:
+    for line in sys.stdin.buffer:
+        print(json.dumps(respond(json.loads(line))), flush=True)
+
+
+def answer(request: Json, verify_first: bool = False) -> Json:
+    """With `verify_first` the reader is a validator."""
+    if request["op"] == "hello":
+        return {"status": "ok", "features": FEATURES}
+    path = request["path"]
+    if request["op"] == "write":
+        try:
+            write_checkpoint(path, request["checkpoint"])
+        except StorageError as error:
+            return {"status": "refused", "message": str(error)}
+        return {"status": "ok"}
+    try:
+        if request["op"] == "rows":
+            return {"status": "ok", "values": read_rows(path, request["key"], request["rows"])}
+        for problem in verify(path).problems if verify_first else ():
+            if not isinstance(problem, UnsupportedError):
+                raise problem
+        return {"status": "ok", "checkpoint": read_checkpoint(path)}
+    except InvalidCheckpointError as error:
+        return {"status": "invalid", "message": str(error)}
+    except UnsupportedError as error:
+        return {"status": "unsupported", "message": str(error)}
+
+
+if __name__ == "__main__":
+    serve(partial(answer, verify_first="--verify" in sys.argv))

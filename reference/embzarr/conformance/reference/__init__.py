@@ -1,1 +1,0 @@
-"""The adapter for embzarr itself, in both roles: `python -m embzarr.conformance.reference [--verify]`."""
