@@ -8,8 +8,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torchsnapshot
 
+from tests.importers.common import USER as USER
+
 TOOLS = ["dcp", "snapshot"]
-USER = "sparse.embedding_bags.user.weight"
 
 
 def save_with(tool, state, path, replicated=(), shard_bytes=None):
@@ -31,10 +32,3 @@ def save_job(tool, job, path, groups=False, **options):
     return save_with(
         tool, {"net": job.model.state_dict(), "opt": job.optimizer.state_dict()}, path, **options
     )
-
-
-def assert_refused(result, destination, status, *phrases):
-    assert result.status == status, result
-    for phrase in phrases:
-        assert phrase in result.err
-    assert not [left for left in destination.parent.iterdir() if destination.name in left.name]

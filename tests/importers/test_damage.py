@@ -6,23 +6,19 @@ import os
 import pickle
 import random
 import zipfile
-import zlib
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import embzarr
-from embzarr.importers import import_checkpoint
-from embzarr.importers.readers import torch_archive
-from embzarr.importers.readers.files import Files
-from embzarr.importers.readers.payloads import Payload
+from embzarr.importers import import_checkpoint, torch_save
+from embzarr.importers.files import Files
 from embzarr.storage import open_store
-from tests.importers.sources import TOOLS, USER, assert_refused, save_with
+from tests.importers.common import USER, assert_refused
+from tests.importers.sources import TOOLS, save_with
 
 WEIGHT = torch.arange(240.0).reshape(60, 4)
 STATE = {
@@ -99,21 +95,40 @@ def test_a_changed_index_never_gives_a_traceback(tool, name, cli, tmp_path):
     assert 1 in statuses
 
 
-@given(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 300)), max_size=8), st.booleans())
-def test_the_crc_is_checked_whatever_was_read(tmp_path_factory, reads, intact):
-    folder, data = tmp_path_factory.getbasetemp(), random.Random(2).randbytes(300)
-    if not (folder / "payload").exists():
-        (folder / "payload").write_bytes(b"head" + data)
-    files = Files(open_store(folder))
-    payload = Payload(files, "payload", 4, 300, zlib.crc32(data) ^ (not intact))
-    with files.open("payload") as file:
-        for start, stop in map(sorted, reads):
-            assert payload.read(file, start, stop - start) == data[start:stop]
-    if intact:
-        payload.check()
-    else:
-        with pytest.raises(embzarr.InvalidCheckpointError):
-            payload.check()
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_source_saved_without_crcs_imports_with_a_warning(tool, cli, tmp_path, path):
+    checked = cli("import", save_with(tool, STATE, tmp_path / "checked"), tmp_path / "from-checked")
+    assert checked.status == 0 and "CRC" not in checked.err
+    torch.serialization.set_crc32_options(False)
+    try:
+        source = save_with(tool, STATE, tmp_path / "source")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    result = cli("import", source, path)
+    assert result.status == 0, result
+    (warning,) = [line for line in result.err.splitlines() if line.startswith("warning")]
+    assert "without CRCs, so it could not be checked" in warning
+    assert (source / warning.split("'")[1]).is_file()
+    checkpoint = embzarr.open(path)
+    table = checkpoint.tables["user"]
+    assert (table.weight[:] == WEIGHT.numpy()).all() and (table.optimizer.state["sum"][:] == 1).all()
+    assert checkpoint.metadata == {"run": {"pair": (1, 2)}}
+
+
+@pytest.mark.parametrize("member", ["archive/data.pkl", "archive/data/0"])
+def test_one_zeroed_crc_is_damage(member, cli, tmp_path, path):
+    source = save_with("dcp", {"m": {USER: WEIGHT}}, tmp_path / "source")
+    with zipfile.ZipFile(source / DATA) as archive:
+        crc = archive.getinfo(member).CRC.to_bytes(4, "little")
+    (source / DATA).write_bytes((source / DATA).read_bytes().replace(crc, bytes(4)))
+    assert_refused(cli("import", source, path), path, 1, DATA, "CRC")
+
+
+def test_a_changed_plain_value_fails_its_crc(source, cli, path):
+    data = (source / DATA).read_bytes()
+    assert data.count(b"K\x01K\x02\x86") == 1  # the pickle of (1, 2)
+    (source / DATA).write_bytes(data.replace(b"K\x01K\x02\x86", b"K\x01K\x03\x86"))
+    assert_refused(cli("import", source, path), path, 1, DATA, "CRC")
 
 
 def test_zip64_and_big_endian_archives(tmp_path):
@@ -125,7 +140,7 @@ def test_zip64_and_big_endian_archives(tmp_path):
     data = (tmp_path / "a").read_bytes()
     assert b"PK\x06\x06" in data
     (tmp_path / "a").write_bytes(b"before" + data + b"after")
-    assert torch_archive.load(Files(open_store(tmp_path)), "a", 6, len(data), 0).tolist() == WEIGHT.tolist()
+    assert torch_save.load(Files(open_store(tmp_path)), "a", 6, len(data), 0).tolist() == WEIGHT.tolist()
 
 
 @pytest.mark.parametrize("where", ["index", *TOOLS])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import embzarr
-from tests.importers.sources import assert_refused
+from tests.importers.common import assert_refused
 
 EXAMPLES = Path(__file__).parents[3] / "shared" / "checkpoints"
 LOSSY = "dcp_adam_dp_rw"

@@ -13,7 +13,8 @@ from torchrec.quant import EmbeddingBagCollection as QuantizedCollection
 
 import embzarr
 from embzarr.torchrec import load
-from tests.importers.sources import TOOLS, USER, assert_refused, save_with
+from tests.importers.common import USER, assert_refused
+from tests.importers.sources import TOOLS, save_with
 
 WEIGHT = torch.arange(24.0).reshape(6, 4)
 ROW_WISE = {"state": {USER: {"user.momentum1": torch.arange(6.0)}}}

@@ -15,9 +15,8 @@ import embzarr
 from embzarr.format.entries import TableEntry, parse_entry
 from embzarr.format.optimizer import same_value
 from embzarr.importers import ImportOptions, import_checkpoint
-from embzarr.importers.groups import Group, read_groups
-from embzarr.importers.readers.tensors import ANY_RANK
-from tests.importers.sources import TOOLS, USER, assert_refused, save_job, save_with
+from tests.importers.common import USER, assert_refused
+from tests.importers.sources import TOOLS, save_job, save_with
 from tests.support.models import SHARDINGS, Job, Table, assert_same, shard_plan
 from tests.support.ranks import on_ranks
 
@@ -71,7 +70,7 @@ def test_resumes_under_another_plan_and_world_size(kind, tmp_path):
             continue  # a stateless optimizer of dense parameters leaves no trace but its groups
         records, live = assert_like_live_save(path, tmp_path / "live")
         if (tool, groups) == ("snapshot", True):
-            assert not report.warnings.keys
+            assert not report.warnings
             assert all(records[key] == live[key] for key in live if not live[key].fused and kind != "sgd")
         types = {e.name: e.sharding.type for e in report.entries if isinstance(e, TableEntry)}
         assert types == {name: name for name in SHARDINGS} | {"table_column_wise": "column_wise"}
@@ -160,20 +159,7 @@ def test_an_lr_from_another_ranks_group_is_never_used(tmp_path):
         found = {entry.name: entry.optimizer.hyperparameters["lr"] for entry in report.entries}
         assert all(lr in (None, rates[table]) for table, lr in found.items()), found
         assert (found == rates) == (tool == "snapshot")
-        assert any("no lr was recorded" in remark for remark in report.notes.keys) == (tool == "dcp")
-
-
-def test_a_value_counts_only_beside_params_from_a_rank_with_the_same_tables():
-    leaves = {
-        (0, "params"): {0: ["a"]},
-        (0, "lr"): {1: 0.5},
-        (0, "eps"): {2: 0.1},
-        (0, "betas"): {ANY_RANK: (0, 0)},
-    }
-    holdings = {0: frozenset("a"), 1: frozenset("b"), 2: frozenset("a")}
-    assert read_groups(leaves, holdings, str) == {"a": Group({"eps": 0.1}, {"lr", "betas"})}
-    alike = dict.fromkeys(holdings, frozenset("a"))
-    assert read_groups(leaves, alike, str) == {"a": Group({"lr": 0.5, "eps": 0.1, "betas": (0, 0)})}
+        assert any("no lr was recorded" in note.text for note in report.notes) == (tool == "dcp")
 
 
 def test_replicated_groups_of_a_snapshot(tmp_path, path):

@@ -1,13 +1,15 @@
-"""The options of an import."""
+"""The options of an import, and its report of what it did, assumed and left out."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from embzarr.array.codecs import check_compression
 from embzarr.errors import UsageError
+from embzarr.format.entries import Entry
 from embzarr.format.optimizer import KINDS
 from embzarr.format.root import check_step
+from embzarr.messages import Note, grouped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +42,21 @@ class ImportOptions:
             raise UsageError("--name must not be empty")
         if isinstance(self.tables, str) or isinstance(self.skip, str):
             raise UsageError("tables and skip must be lists of strings")
+
+
+class Notes(list[Note]):
+    def add(self, key: str, text: str) -> None:
+        self.append(Note(key, text))
+
+    def lines(self) -> list[str]:
+        return grouped(self)
+
+
+@dataclass
+class ImportReport:
+    tool: str
+    """What wrote the source."""
+    entries: list[Entry] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
+    warnings: Notes = field(default_factory=Notes)
+    """Reasons why training may not go on exactly as it would have."""

@@ -1,10 +1,13 @@
-"""The files of a source. Every failure names its file."""
+"""The files of a source, and checked ranges of their bytes. Every failure names its file."""
 
 import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
+
+from fastcrc import crc32
 
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError
 from embzarr.format.geometry import Shape
@@ -13,6 +16,8 @@ from embzarr.storage.base import InputFile, Store
 
 MAX_INDEX_BYTES = 2**30
 _MAX_AXES = 31
+_GAP_BYTES = 2**22
+_POLYNOMIAL = 0xEDB88320
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MALFORMED = (
     ArithmeticError,
@@ -32,13 +37,20 @@ def damaged(file: str, message: str) -> InvalidCheckpointError:
 
 
 @contextmanager
-def parsing(file: str) -> Iterator[None]:
-    """Parsers index into whatever the file held, and a structure that they did not expect is damage."""
+def located(**place: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        error.locate(file=file)
+        error.locate(**place)
         raise
+
+
+@contextmanager
+def parsing(file: str) -> Iterator[None]:
+    """Parsers index into whatever the file held, and a structure that they did not expect is damage."""
+    try:
+        with located(file=file):
+            yield
     except _MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise damaged(file, f"the file is damaged or cut off: {cause[:200]}") from None
@@ -76,6 +88,8 @@ class Files:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._sizes: dict[str, int] = {}
+        self.without_crcs: set[str] = set()
+        """The files read so far whose format has checksums, but whose writer left them out."""
 
     @contextmanager
     def open(self, path: str) -> Iterator[InputFile]:
@@ -118,3 +132,62 @@ class Files:
 
 class _Missing(InvalidCheckpointError):
     pass
+
+
+@dataclass(eq=False)
+class ByteRange:
+    """The bytes of one stored tensor. Their CRC-32 is gathered from reads that come in any order."""
+
+    files: Files
+    file: str
+    start: int
+    length: int
+    crc: int | None = None
+    big_endian: bool = False
+    _runs: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """The start and CRC of each run of bytes read so far, by its end."""
+
+    def read(self, source: InputFile, offset: int, length: int) -> bytes:
+        data = source.read(self.start + offset, length)
+        if self.crc is not None:
+            # Each dict operation is atomic. A run that a race overwrites is only read again by `check`.
+            start, so_far = self._runs.pop(offset, (offset, 0))
+            self._runs[offset + length] = start, crc32.iso_hdlc(data, so_far)
+        return data
+
+    def check(self) -> None:
+        """Call this once the reads are done. It reads whatever they left out."""
+        if self.crc is None:
+            return
+        runs = sorted((start, end, crc) for end, (start, crc) in self._runs.items())
+        self._runs.clear()
+        position = total = 0
+        for start, end, crc in [*runs, (self.length, self.length, 0)]:
+            if start < position:
+                continue
+            for offset in range(position, start, _GAP_BYTES):
+                gap = self.files.read(self.file, self.start + offset, min(_GAP_BYTES, start - offset))
+                total = crc32.iso_hdlc(gap, total)
+            position, total = end, _joined_crc(total, crc, end - start)
+        if total != self.crc:
+            last = self.start + self.length - 1
+            raise damaged(self.file, f"the file is damaged: bytes {self.start:,} to {last:,} fail their CRC")
+
+
+def _joined_crc(first: int, second: int, second_length: int) -> int:
+    """The CRC of two runs end to end: first * x**(bits in the second) + second, as polynomials."""
+    power = 1 << 23  # x**8, as bit 31 stands for x**0
+    while first and second_length:
+        if second_length & 1:
+            first = _product(first, power)
+        power, second_length = _product(power, power), second_length >> 1
+    return first ^ second
+
+
+def _product(a: int, b: int) -> int:
+    result = 0
+    for bit in range(31, -1, -1):
+        if (a >> bit) & 1:
+            result ^= b
+        b = (b >> 1) ^ _POLYNOMIAL if b & 1 else b >> 1
+    return result

@@ -1,20 +1,17 @@
-"""`.npy` and safetensors sources, and the command itself."""
+"""`.npy` sources, and the command itself."""
 
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
 
 import embzarr
 from embzarr.importers import import_checkpoint
-from tests.importers.sources import TOOLS, USER, assert_refused, save_with
+from tests.importers.common import USER, assert_other_lengths_refused, assert_refused
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -23,17 +20,6 @@ VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
 def npy(tmp_path):
     np.save(tmp_path / "items.npy", VALUES)
     return tmp_path / "items.npy"
-
-
-@pytest.fixture
-def safetensors(tmp_path):
-    tensors = {
-        "wte.weight": torch.tensor(VALUES).bfloat16(),
-        "wpe.weight": torch.ones(2, 2),
-        "b": torch.ones(2),
-    }
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    return tmp_path / "model.safetensors"
 
 
 @settings(max_examples=30)
@@ -65,30 +51,8 @@ def test_npy_with_a_name_an_optimizer_and_compression(npy, cli, path):
     np.testing.assert_array_equal(table.weight[:], VALUES)
 
 
-def test_safetensors_tables_are_chosen_by_name(safetensors, cli, path):
-    assert_refused(cli("import", safetensors, path), path, 2, "--table", "wte.weight")
-    assert_refused(cli("import", safetensors, path, "--table", "wte.weigth"), path, 2, "wte.weight")
-    assert_refused(cli("import", safetensors, path, "--table", "b"), path, 2, "[rows, dim]")
-    assert_refused(cli("import", safetensors.parent, path), path, 2, "name the .safetensors file")
-    result = cli("import", safetensors, path, "--table", "wte.weight", "--name", "tokens")
-    assert "'wpe.weight'" in result.err and "left out" in result.err
-    checkpoint = embzarr.open(path)
-    assert (list(checkpoint.tables), checkpoint.metadata) == (["tokens"], {"format": "pt"})
-    assert str(checkpoint.tables["tokens"].dtype) == "bfloat16"
-    np.testing.assert_array_equal(checkpoint.tables["tokens"].weight[:], VALUES)
-
-
-def test_a_shard_in_safetensors_is_not_taken_for_a_table(cli, tmp_path, path):
-    save_file({USER: torch.ones(2, 2)}, tmp_path / "shard.safetensors", {"DCP_SHARDING_INFO": "{}"})
-    assert_refused(cli("import", tmp_path / "shard.safetensors", path), path, 3, "consolidate")
-
-
-def test_files_of_the_wrong_length(npy, safetensors, cli, path):
-    for file in (npy, safetensors):
-        data = file.read_bytes()
-        for changed in [*(data[:length] for length in range(0, len(data), 7)), data[:-1], data + b"\0"]:
-            file.write_bytes(changed)
-            assert_refused(cli("import", file, path), path, 1, file.name)
+def test_a_file_of_the_wrong_length(npy, cli, path):
+    assert_other_lengths_refused(npy, cli, path)
 
 
 @pytest.mark.parametrize(
@@ -118,24 +82,8 @@ def test_wrong_usage(flags, npy, cli, path):
 
 def test_wrong_sources_and_a_taken_destination(npy, cli, tmp_path, path):
     assert_refused(cli("import", tmp_path / "absent", path), path, 1, "does not exist")
-    torch.save({}, tmp_path / "model.pt")
-    assert_refused(cli("import", tmp_path / "model.pt", path), path, 3, "torch.save")
     assert [cli("import", npy, path).status for _ in range(2)] == [0, 1]
     assert cli("import", path, tmp_path / "again").status == 2
-
-
-def test_needs_neither_torch_nor_any_extra(npy, tmp_path):
-    state = {"m": {USER: torch.ones(2, 2)}, "run": {"pair": (1, 2)}}
-    save_file(state["m"], tmp_path / "m.safetensors")
-    sources = [npy, tmp_path / "m.safetensors", *(save_with(tool, state, tmp_path / tool) for tool in TOOLS)]
-    program = """
-import sys
-sys.modules |= dict.fromkeys("torch torchsnapshot safetensors yaml zarr ml_dtypes pyarrow obstore".split())
-from embzarr.cli import main
-sys.exit(max(main(["import", source, source + ".out"]) for source in sys.argv[1:]))
-"""
-    subprocess.run([sys.executable, "-c", program, *sources], check=True, capture_output=True)
-    assert all(embzarr.verify(f"{source}.out").ok for source in sources)
 
 
 def test_progress_shows_only_on_a_terminal(npy, cli, tmp_path, monkeypatch):

@@ -11,12 +11,17 @@ from urllib.parse import unquote
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box
-from embzarr.importers.readers import torch_archive
-from embzarr.importers.readers.contents import MAX_PATH_PARTS, Contents, Copies, Path, Position
-from embzarr.importers.readers.files import Files, count, counts, inner_path, parsing, text
-from embzarr.importers.readers.payloads import Payload
-from embzarr.importers.readers.tensors import ANY_RANK, Piece, Tensor
-from embzarr.importers.readers.torch_values import from_bytes
+from embzarr.importers import torch_save
+from embzarr.importers.contents import (
+    ANY_RANK,
+    MAX_PATH_PARTS,
+    Contents,
+    Copies,
+    ForeignArray,
+    KeyPath,
+    Position,
+)
+from embzarr.importers.files import ByteRange, Files, count, counts, inner_path, parsing, text
 
 INDEX = ".snapshot_metadata"
 _CONTAINERS = ("dict", "OrderedDict", "list")
@@ -26,7 +31,7 @@ _INLINE: dict[str, Callable[[Any], Any]] = {
     "str": text,
     "bool": {"True": True, "False": False}.__getitem__,
     "float": lambda value: struct.unpack("<d", base64.b64decode(value, validate=True))[0],
-    "bytes": lambda value: from_bytes(base64.b64decode(value, validate=True)),
+    "bytes": lambda value: torch_save.from_bytes(base64.b64decode(value, validate=True)),
 }
 
 _Entries = dict[int, Any]
@@ -47,18 +52,17 @@ def read(files: Files) -> Contents:
                 raise ValueError(f"{key!r} belongs to none of its {world_size} ranks")
             by_name.setdefault(name, {})[int(rank)] = entry
         leaves = {path: partial(_copies, files, entries, world_size) for path, entries in _leaves(by_name)}
-    return Contents("torchsnapshot", INDEX, leaves, world_size, cuts_shards=True)
+    return Contents("torchsnapshot", files, INDEX, leaves, world_size, cuts_shards=True)
 
 
-def _leaves(by_name: dict[str, _Entries]) -> Iterator[tuple[Path, _Entries]]:
+def _leaves(by_name: dict[str, _Entries]) -> Iterator[tuple[KeyPath, _Entries]]:
     """An empty container counts as a leaf."""
-    paths: dict[str, Path] = {"": ()}
+    paths: dict[str, KeyPath] = {"": ()}
     keys: dict[str, dict[str, str | int]] = {}
     for name in sorted(by_name, key=lambda name: name.count("/")):
         parent, _, last = name.rpartition("/")
         if parent in by_name and parent not in keys:
-            listed = (key for entry in by_name[parent].values() for key in entry.get("keys", ()))
-            keys[parent] = {str(key): key if type(key) is int else str(key) for key in listed}
+            keys[parent] = {str(key): key for key in _listed_keys(by_name[parent])}
         if not parent:
             part: str | int = unquote(last)
         else:
@@ -68,14 +72,18 @@ def _leaves(by_name: dict[str, _Entries]) -> Iterator[tuple[Path, _Entries]]:
             raise ValueError(f"{name!r} is nested too deeply")
     found = {paths[name] for name in by_name}
     for name, entries in by_name.items():
-        listed = (key for entry in entries.values() for key in entry.get("keys", ()))
-        for key in listed:
-            if (*paths[name], key if type(key) is int else str(key)) not in found:
+        for key in _listed_keys(entries):
+            if (*paths[name], key) not in found:
                 raise ValueError(f"{name!r} lists {key!r}, which has no entry")
         if name not in keys:
             yield paths[name], entries
         elif any(entry["type"] not in _CONTAINERS for entry in entries.values()):
             raise UnsupportedError(f"{name!r} is a container on some ranks and a value on others")
+
+
+def _listed_keys(entries: _Entries) -> list[str | int]:
+    keys = [key for entry in entries.values() for key in entry.get("keys", ())]
+    return [key if type(key) is int else str(key) for key in keys]
 
 
 def _copies(files: Files, entries: _Entries, world_size: int) -> Copies:
@@ -97,7 +105,7 @@ def _value(files: Files, entry: Any, rank: int) -> Any:
         case "ChunkedTensor":
             return _assembled(files, [(rank, chunk) for chunk in entry["chunks"]], entry)
         case "object":
-            return torch_archive.load(files, *_byte_range(files, entry), rank)
+            return torch_save.load(files, *_byte_range(files, entry), rank)
         case _ if kind in _CONTAINERS:
             return [] if kind == "list" else {}
         case _ if kind in _INLINE:
@@ -112,36 +120,33 @@ def _byte_range(files: Files, entry: Any) -> tuple[str, int, int]:
     return file, start, count(end - start)
 
 
-def _tensor(files: Files, entry: Any, rank: int) -> Tensor:
+def _tensor(files: Files, entry: Any, rank: int) -> ForeignArray:
     shape, dtype = counts(entry["shape"]), dtypes.logical_name(text(entry["dtype"]), "")
     file, start, length = _byte_range(files, entry)
     if entry["serializer"] == "buffer_protocol":
         if not entry.get("byte_range"):
             files.require(file, Box.whole(shape).volume * dtypes.stored(dtype).itemsize, exactly=True)
-        return Tensor.contiguous(shape, dtype, Payload(files, file, start, length), rank)
+        return ForeignArray.contiguous(shape, dtype, ByteRange(files, file, start, length), rank)
     if entry["serializer"] != "torch_save":
         raise UnsupportedError(f"torchsnapshot's {text(entry['serializer'])!r} serializer is not supported")
-    tensor = torch_archive.load(files, file, start, length, rank)
-    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (shape, dtype):
+    tensor = torch_save.load(files, file, start, length, rank)
+    if not isinstance(tensor, ForeignArray) or (tensor.tensor_shape, tensor.dtype) != (shape, dtype):
         raise ValueError(f"{file} does not hold the tensor that it describes")
     return tensor
 
 
-def _assembled(files: Files, parts: list[tuple[int, Any]], whole: Any = None) -> Tensor:
+def _assembled(files: Files, parts: list[tuple[int, Any]], whole: Any = None) -> ForeignArray:
     """A sharded tensor has no `whole` entry, so only its parts tell its shape and type."""
-    pieces: list[Piece] = []
-    types = set()
+    boxes, types = [], set()
     for rank, part in parts:
-        tensor, box = (
-            _tensor(files, part["tensor"], rank),
-            Box(counts(part["offsets"]), counts(part["sizes"])),
-        )
-        if tensor.shape != box.sizes:
-            raise ValueError(f"a piece of size {box.sizes} holds a tensor of shape {tensor.shape}")
-        types.add(tensor.dtype)
-        pieces.append(tensor.pieces[0]._replace(box=box))
+        array = _tensor(files, part["tensor"], rank)
+        box = Box(counts(part["offsets"]), counts(part["sizes"]))
+        if array.tensor_shape != box.sizes:
+            raise ValueError(f"a piece of size {box.sizes} holds a tensor of shape {array.tensor_shape}")
+        types.add(array.dtype)
+        boxes.append(array.parts[0].placed_at(box))
     if len(types) != 1:
         raise ValueError("a tensor has no pieces, or pieces of several types")
-    ends = [piece.box.ends for piece in pieces]
+    ends = [stored.box.ends for stored in boxes]
     shape = counts(whole["shape"]) if whole else tuple(map(max, zip(*ends, strict=True)))
-    return Tensor(shape, types.pop(), pieces, sharded=not whole).covered()
+    return ForeignArray.tiled(shape, types.pop(), boxes, sharded=not whole)

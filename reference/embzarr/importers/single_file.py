@@ -5,7 +5,6 @@ import json
 import math
 import struct
 import tokenize
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,9 @@ from numpy.lib import format as npy_format
 
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
-from embzarr.importers.readers.contents import Contents, Copies, Path
-from embzarr.importers.readers.files import Files, counts, parsing, text
-from embzarr.importers.readers.payloads import Payload
-from embzarr.importers.readers.tensors import Tensor, c_strides
+from embzarr.importers.contents import Contents, Copies, ForeignArray, KeyPath
+from embzarr.importers.files import ByteRange, Files, counts, parsing, text
 
-NPY = ".npy"
 _NPY_HEADER_BYTES = 2**16
 _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
     f"{letter}{bits}": f"{word}{bits}"
@@ -41,11 +37,10 @@ def read_npy(files: Files, file: str) -> Contents:
         shape, dtype = counts(shape), dtypes.logical_name(numpy_type, "")
         start, length = header.tell(), math.prod(shape) * numpy_type.itemsize
         files.require(file, start + length, exactly=True)
-        payload = Payload(files, file, start, length, big_endian=numpy_type.str.startswith(">"))
-        tensor = Tensor.contiguous(shape, dtype, payload)
-    if column_major:
-        tensor = replace(tensor, pieces=[tensor.pieces[0]._replace(strides=c_strides(shape[::-1])[::-1])])
-    return Contents(NPY, file, {(file.removesuffix(NPY) or file,): lambda: {0: tensor}})
+        data = ByteRange(files, file, start, length, big_endian=numpy_type.str.startswith(">"))
+        array = ForeignArray.contiguous(shape, dtype, data, order="F" if column_major else "C")
+    name = file.removesuffix(".npy") or file
+    return Contents(".npy", files, file, {(name,): lambda: {0: array}}, is_one_table=True)
 
 
 def read_safetensors(files: Files, file: str) -> Contents:
@@ -61,13 +56,14 @@ def read_safetensors(files: Files, file: str) -> Contents:
                 raise ValueError("its tensors overlap or leave a gap")
             end = last
         files.require(file, 8 + length + end, exactly=True)
-        names: dict[Path, Any] = {(text(name),): entry for name, entry in header.items()}
+        names: dict[KeyPath, Any] = {(text(name),): entry for name, entry in header.items()}
     leaves = {path: partial(_safetensor, files, file, 8 + length, entry) for path, entry in names.items()}
-    return Contents("safetensors", file, leaves, metadata=metadata)
+    return Contents("safetensors", files, file, leaves, metadata=metadata)
 
 
 def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(unique := dict(members)) < len(members):
+    unique = dict(members)
+    if len(unique) < len(members):
         raise ValueError("its header has a name twice")
     return unique
 
@@ -76,5 +72,5 @@ def _safetensor(files: Files, file: str, start: int, entry: Any) -> Copies:
     with parsing(file):
         name, (first, last) = text(entry["dtype"]), entry["data_offsets"]
         dtype = dtypes.logical_name(_SAFETENSORS_TYPES.get(name, f"safetensors {name}"), "")
-        payload = Payload(files, file, start + first, last - first)
-        return {0: Tensor.contiguous(counts(entry["shape"]), dtype, payload)}
+        data = ByteRange(files, file, start + first, last - first)
+        return {0: ForeignArray.contiguous(counts(entry["shape"]), dtype, data)}

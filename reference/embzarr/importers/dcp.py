@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box, Shape
-from embzarr.importers.readers import pickles, torch_archive
-from embzarr.importers.readers.contents import (
+from embzarr.importers import pickles, torch_save
+from embzarr.importers.contents import (
     MAX_PATH_PARTS,
     Contents,
     Copies,
-    Path,
+    ForeignArray,
+    KeyPath,
     Position,
     dotted,
 )
-from embzarr.importers.readers.files import Files, count, counts, damaged, inner_path, parsing, text
-from embzarr.importers.readers.pickles import fields, pairs
-from embzarr.importers.readers.tensors import Tensor
-from embzarr.importers.readers.torch_values import PATH_GLOBALS, TYPE_GLOBALS
+from embzarr.importers.files import Files, count, counts, damaged, inner_path, parsing, text
+from embzarr.importers.pickles import fields, pairs
+from embzarr.importers.torch_save import PATH_GLOBALS, TYPE_GLOBALS
 
 INDEX = ".metadata"
 _CLASSES = (
@@ -44,12 +44,13 @@ class _Item(NamedTuple):
 def read(files: Files) -> Contents:
     with parsing(INDEX):
         index = fields(pickles.load(files.read(INDEX, 0, files.size(INDEX)), _GLOBALS))
-        if not text(version := index.get("version") or "1.").startswith("1."):
+        version = text(index.get("version") or "1.")
+        if not version.startswith("1."):
             raise UnsupportedError(f"DCP's layout version {version[:20]!r} is not supported")
         items = {_item_key(key): _item(info) for key, info in pairs(index["storage_data"])}
         world_size = 1 + max((item.rank for item in items.values()), default=0)
         nested = index.get("planner_data")
-        paths = {text(name): _path(name, path) for name, path in (pairs(nested) if nested else ())}
+        paths = {text(name): _path(name, path) for name, path in pairs(nested)} if nested else {}
         leaves = {}
         for name, stored in pairs(index["state_dict_metadata"]):
             path = paths[text(name)] if paths else (text(name),)
@@ -58,14 +59,25 @@ def read(files: Files) -> Contents:
                 continue
             described = fields(stored)
             chunks = [(box, items.pop((name, box.offsets))) for box in _boxes(described["chunks"])]
-            properties = described["properties"]
-            dtype = (
-                properties.state[0] if isinstance(properties.state, tuple) else fields(properties)["dtype"]
-            )
-            leaves[path] = partial(_tensor, files, name, _size(described["size"]), dtype.name, chunks)
+            dtype = _dtype(described["properties"])
+            leaves[path] = partial(_tensor, files, name, _size(described["size"]), dtype, chunks)
         if items:
             raise ValueError(f"it has stored data for {next(iter(items))[0]!r}, but does not describe it")
-    return Contents("DCP", INDEX, leaves, world_size)
+    return Contents("DCP", files, INDEX, leaves, world_size)
+
+
+def refuse_without_index(files: Files) -> None:
+    """Say why a folder that DCP wrote has no index."""
+    if files.has("__0.metadata"):
+        raise UnsupportedError("DCP's per-rank metadata (use_collectives=False) is not supported")
+    if files.has("__0_0.distcp"):
+        raise damaged(INDEX, "the file is missing: the save did not finish, or a copy left out dotfiles")
+
+
+def _dtype(properties: Any) -> Any:
+    """Some releases of torch pickle the properties as a tuple."""
+    dtype = properties.state[0] if isinstance(properties.state, tuple) else fields(properties)["dtype"]
+    return dtype.name
 
 
 def _size(size: Any) -> Shape:
@@ -94,7 +106,7 @@ def _item(info: Any) -> _Item:
     return _Item(file, count(stored["offset"]), count(stored["length"]), int(name[1]))
 
 
-def _path(name: str, parts: Any) -> Path:
+def _path(name: str, parts: Any) -> KeyPath:
     if not 0 < len(parts) <= MAX_PATH_PARTS:
         raise ValueError(f"{name!r} is nested too deeply")
     path = tuple(part if isinstance(part, str) else Position(count(part)) for part in parts)
@@ -104,18 +116,18 @@ def _path(name: str, parts: Any) -> Path:
 
 
 def _value(files: Files, item: _Item) -> Copies:
-    return {item.rank: torch_archive.load(files, *item)}
+    return {item.rank: torch_save.load(files, *item)}
 
 
 def _tensor(files: Files, name: str, shape: Shape, dtype: str, chunks: list[tuple[Box, _Item]]) -> Copies:
     dtype = dtypes.logical_name(dtype, name)
-    pieces = []
+    parts = []
     for box, item in chunks:
         if item.length == box.volume * dtypes.stored(dtype).itemsize:  # no room for a ZIP around it
             raise UnsupportedError("DCP's SerializationFormat.SAFETENSORS is not supported", file=item.file)
-        stored = torch_archive.load(files, *item)
-        if not isinstance(stored, Tensor) or (stored.shape, stored.dtype) != (box.sizes, dtype):
+        stored = torch_save.load(files, *item)
+        if not isinstance(stored, ForeignArray) or (stored.tensor_shape, stored.dtype) != (box.sizes, dtype):
             raise damaged(item.file, f"byte {item.start:,} does not begin the tensor that {INDEX} describes")
-        pieces.append(stored.pieces[0]._replace(box=box))
+        parts.append(stored.parts[0].placed_at(box))
     with parsing(INDEX):
-        return {pieces[0].rank: Tensor(shape, dtype, pieces, sharded=len(pieces) > 1).covered()}
+        return {parts[0].rank: ForeignArray.tiled(shape, dtype, parts, sharded=len(parts) > 1)}
