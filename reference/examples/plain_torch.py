@@ -34,7 +34,8 @@ def job(path: str, wrapper: str) -> None:
     torch.manual_seed(world)
     model: nn.Module = Recommender()
     if wrapper == "fsdp2":
-        fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+        sharded = fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+        sharded.set_force_sum_reduction_for_comms(True)  # else torch 2.8's gloo does not average
     else:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)

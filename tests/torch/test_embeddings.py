@@ -46,9 +46,16 @@ def mesh():
     return init_device_mesh("cpu", (dist.get_world_size(),))
 
 
+def fully_sharded(model):
+    fully_shard(model, mesh=mesh()).set_force_sum_reduction_for_comms(
+        True
+    )  # else torch 2.8's gloo does not average
+    return model
+
+
 WRAPPERS = {
     "ddp": nn.parallel.DistributedDataParallel,
-    "fsdp2": lambda model: fully_shard(model, mesh=mesh()),
+    "fsdp2": fully_sharded,
     "dtensor": lambda model: parallelize_module(
         model, mesh(), {"user": ColwiseParallel(output_layouts=Replicate())}
     ),

@@ -137,6 +137,7 @@ def test_fsdp2_resumes_on_another_world_size(path):
         model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 1))
         if dist.is_initialized():
             fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+            model.set_force_sum_reduction_for_comms(True)  # else torch 2.8's gloo does not average
         return model, torch.optim.Adam(model.parameters(), lr=0.1 + seed)
 
     def train(model, optimizer, steps):

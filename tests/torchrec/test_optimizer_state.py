@@ -18,6 +18,12 @@ from embzarr.torchrec import load, save
 from tests.support.models import Job, Table, assert_same, place
 from tests.support.ranks import on_ranks
 
+_COUNTER_UPDATE = "split_embedding_backward_codegen_rowwise_adagrad_with_counter_unweighted_pt2_wrapper"
+trains_a_counter = pytest.mark.skipif(
+    not hasattr(torch.ops.fbgemm, _COUNTER_UPDATE),
+    reason="this FBGEMM cannot train counter-based Adagrad on CPU",
+)
+
 
 def record(path, table="t"):
     return embzarr.open(path).tables[table].optimizer
@@ -193,6 +199,7 @@ def test_weight_decay_is_recorded_as_it_acts(tmp_path):
         assert_same(target.train([1, 2]).weights(), source.train([1, 2]).weights(), 1e-6)
 
 
+@trains_a_counter
 def test_extra_slots_are_kept_and_refuse_other_column_bounds(path):
     @on_ranks(2)
     def _():
@@ -228,6 +235,7 @@ def counted(counter, weight_decay=0.1, sharding="row_wise"):
     return Job([Table("t", sharding)], "rowwise_adagrad", fused_params=mode, weight_decay=weight_decay)
 
 
+@trains_a_counter
 @pytest.mark.parametrize("weight_decay", [0.0, 0.1])
 def test_the_settings_of_a_counter_are_restored(path, weight_decay):
     @on_ranks(2)

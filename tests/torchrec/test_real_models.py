@@ -1,5 +1,6 @@
 """TorchRec's own models, planner and wrappers."""
 
+import inspect
 from unittest import mock
 
 import numpy as np
@@ -142,7 +143,9 @@ def test_feature_processors_resume(path):
 def two_dimensional(seed, optimizer=torch.optim.Adagrad, **options):
     """Ranks 0 and 2 hold one replica, and ranks 1 and 3 the other."""
     mesh = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("replicate", "shard"))
-    env = types.ShardingEnv2D(mesh.get_group("shard"), mesh.get_group("replicate"), dist.group.WORLD, mesh, 2)
+    takes_replicas = "replica_pg" in inspect.signature(types.ShardingEnv2D).parameters
+    replicas = [mesh.get_group("replicate")] if takes_replicas else []
+    env = types.ShardingEnv2D(mesh.get_group("shard"), *replicas, dist.group.WORLD, mesh, 2)
     ranks = [dist.get_rank() % 2, dist.get_rank() % 2 + 2]
     job = Job([Table("a", "row_wise"), Table("b", "column_wise")], "adagrad", sharded=False)
     torch.manual_seed(seed + dist.get_rank() // 2)

@@ -27,9 +27,9 @@ from tests.support.serving import awkward_rows
 ROWS, DIM = 300, 64
 TYPES = {8: torch.qint8, 4: torch.quint4x2, 2: torch.quint2x4, 16: torch.float16}
 PLANS = {
-    "table_wise": lambda: sharding_plan.table_wise(1, compute_kernel="quant"),
-    "row_wise": lambda: sharding_plan.row_wise(compute_kernel="quant"),
-    "column_wise": lambda: sharding_plan.column_wise([1, 0], compute_kernel="quant"),
+    "table_wise": lambda: sharding_plan.table_wise(1),
+    "row_wise": lambda: sharding_plan.row_wise(),
+    "column_wise": lambda: sharding_plan.column_wise([1, 0]),
 }
 
 
@@ -63,6 +63,8 @@ def serving_model(sequence, bits, plan):
         sharder = kind(fused_params={"__register_quant_state_dict_split_scale_bias": bits != 16})
         per_table = {name: PLANS[plan]() for name in "ab"}
         tables = sharding_plan.construct_module_sharding_plan(model.sparse, per_table, sharder, 2, 2, "cpu")
+        for table in tables.values():
+            table.compute_kernel = "quant"
         model, _ = shard_quant_model(
             model, 2, "cpu", "cpu", [sharder], sharding_plan=ShardingPlan({"sparse": tables})
         )
