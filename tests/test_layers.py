@@ -11,7 +11,7 @@ import embzarr
 
 PACKAGE = Path(embzarr.__file__).parent
 LAYERS = [
-    ["errors", "parallel", "stages"],
+    ["errors", "parallel", "stages", "version"],
     ["messages", "stack"],
     ["format"],
     ["storage"],

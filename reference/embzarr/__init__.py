@@ -1,4 +1,4 @@
-"""An open checkpoint format for embedding tables. Only `embzarr.torchrec` imports torch."""
+"""An open checkpoint format for embedding tables. This module does not import torch."""
 
 from embzarr.checkpoint.arguments import OptimizerState
 from embzarr.checkpoint.indexing import Array
@@ -14,8 +14,7 @@ from embzarr.errors import (
     UnsupportedError,
     UsageError,
 )
-
-__version__ = "0.1.0"
+from embzarr.version import __version__ as __version__
 
 __all__ = [
     "Array",

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import logging
 import os
 import sys
 import warnings
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from embzarr.errors import CheckpointWarning, UnknownNameError, UnsupportedError
 
+log = logging.getLogger("embzarr")
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 

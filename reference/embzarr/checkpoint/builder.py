@@ -15,11 +15,12 @@ from embzarr.format import dtypes
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, digest
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import DENSE, TABLES, Entry, parse_entry
+from embzarr.format.entries import DENSE, STATE, TABLES, Entry, parse_entry
 from embzarr.format.grid import Grid, choose_grid
 from embzarr.format.names import Folders
-from embzarr.format.root import Listing, Root, Run, index_bytes, parse_index
+from embzarr.format.root import Listing, Root, Run, index_bytes, parse_index, parse_state
 from embzarr.format.rules import Rule
+from embzarr.format.state import JobState
 from embzarr.parallel import Meter, map_in_order
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import READ_FAILURES, Draft, fail_reading
@@ -38,7 +39,10 @@ class EntryFolders:
     def __init__(self, expected: Iterable[tuple[str, str]] = ()) -> None:
         """`expected` has the section and short name of entries known in advance."""
         known = list(expected)
-        self._folders = {s: Folders(name for section, name in known if section == s) for s in (TABLES, DENSE)}
+        self._folders = {
+            section: Folders(name for its_section, name in known if its_section == section)
+            for section in (TABLES, DENSE, STATE)
+        }
         self._keys: set[str] = set()
 
     def assign(self, entry: Entry) -> str:
@@ -112,13 +116,18 @@ class EntryWriter:
         return Listing.of(entry, self._folder, _put(self._draft, self._path, entry.to_bytes(children)))
 
 
-def write_top(draft: Draft, save_id: str, run: Run, listings: Sequence[Listing]) -> bytes:
+def write_top(
+    draft: Draft, save_id: str, run: Run, listings: Sequence[Listing], state: JobState | None
+) -> bytes:
     """Write the run and the indexes, and return the root that commits them."""
     children = {"run": _put(draft, "run", run.to_bytes(save_id))}
     for section in (TABLES, DENSE):
         data = index_bytes(listing for listing in listings if listing.section == section)
         parse_index(data, section)  # never commit an index that is past the limits
         children[section] = _put(draft, section, data)
+    if state and state.names:
+        parse_state(data := index_bytes((listing for listing in listings if listing.section == STATE), state))
+        children[STATE] = _put(draft, STATE, data)
     return Root(save_id, children).to_bytes()
 
 
@@ -135,6 +144,7 @@ class Builder:
         path: Location,
         run: Run,
         *,
+        state: JobState | None = None,
         compression: str | None = None,
         expected: Iterable[tuple[str, str]] = (),
         meter: Meter | None = None,
@@ -144,12 +154,13 @@ class Builder:
     ) -> None:
         """
         Args:
+            state: The job's named objects, whose entries must be among those written.
             expected: The section and short name of the entries to come, where those are known.
             sha256: Record the SHA-256 of every chunk file.
             before_commit: Is given the finished draft and its root. It may add files, or raise.
         """
         check_compression(compression)
-        self._run, self._save_id = run, new_save_id()
+        self._run, self._state, self._save_id = run, state, new_save_id()
         self._draft = open_store(path).draft(self._save_id, discard_incomplete)
         self._compression, self._meter = compression, meter or Meter(None)
         self._sha256, self._before_commit = sha256, before_commit
@@ -170,7 +181,7 @@ class Builder:
             if not failure:
                 with self.writing():
                     listings = [listing for listing in self._listings.values() if listing]
-                    root = write_top(self._draft, self._save_id, self._run, listings)
+                    root = write_top(self._draft, self._save_id, self._run, listings, self._state)
                     if self._before_commit:
                         self._before_commit(self._draft, root)
                     self._draft.commit(root)

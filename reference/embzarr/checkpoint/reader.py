@@ -1,18 +1,23 @@
 """What `embzarr.open` returns. Each manifest is read when something first needs it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, cast
 
 from embzarr.checkpoint.catalog import Catalog
 from embzarr.checkpoint.id_map import as_ids
 from embzarr.checkpoint.indexing import Array, rows_named
+from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, QUANTIZED, TABLES, Sharding, TableEntry
+from embzarr.format.names import is_extra_state
 from embzarr.format.optimizer import OptimizerRecord
-from embzarr.format.root import Listing, Run
+from embzarr.format.root import Listing, Origin, Run
+from embzarr.format.state import MODEL, TENSOR
+from embzarr.format.tagged import Tagged
 from embzarr.messages import import_extra
 from embzarr.storage import Location, open_store
 
@@ -45,8 +50,43 @@ class Checkpoint:
 
     @property
     def extra_state(self) -> Mapping[str, Any]:
-        """Model state that is not a tensor, by key."""
-        return self._run.extra_state
+        """What the modules' `get_extra_state()` returned, by key. Where ranks differ, it is rank 0's."""
+        values = {}
+        if MODEL in self._state.manifest.values:
+            values = self._state.value(MODEL)
+        if MODEL in self._state.manifest.rank_values:
+            values |= self._state.rank_value(MODEL, 0)
+        return {key: value for key, value in values.items() if is_extra_state(key)} | {
+            **self._run.extra_state
+        }
+
+    @property
+    def created(self) -> datetime | None:
+        """When the save was committed. None in format 1.0, as is `writer`."""
+        return self._run.origin.created if self._run.origin else None
+
+    @property
+    def writer(self) -> str | None:
+        return self._run.origin.writer if self._run.origin else None
+
+    @property
+    def source(self) -> Origin | None:
+        """The `save_id`, `created` and `writer` of the checkpoint that this one was copied from."""
+        return self._run.source
+
+    @cached_property
+    def _state(self) -> StoredState:
+        return StoredState(self._tree)
+
+    @cached_property
+    def state(self) -> Mapping[str, Any]:
+        """The `state_dict()` of each object in a save's `state=`. Its tensors are lazy `Array`s."""
+        return Catalog("state object", self._state.manifest.values, partial(_open_state, self._state))
+
+    @cached_property
+    def rank_state(self) -> Mapping[str, Sequence[Any]]:
+        """Every rank's `state_dict()` of each object in `rank_state=`. Its tensors are NumPy arrays."""
+        return Catalog("rank state", self._state.manifest.rank_values, partial(RankValues, self._state))
 
     @cached_property
     def tables(self) -> Mapping[str, "Table"]:
@@ -75,7 +115,18 @@ class Checkpoint:
 def _open_entry(
     kind: type["_PublicEntry"], tree: Tree, listings: Mapping[str, Listing], key: str
 ) -> "_PublicEntry":
+    listings[key].check_supported()
     return kind(tree, listings[key])
+
+
+def _open_state(state: StoredState, name: str) -> Any:
+    def lazy(array: Tagged, stored: StoredEntry, _: object) -> Array | None:
+        is_tensor = array.tag == TENSOR
+        return (
+            Array(stored.values(), stored.value_readers(), "value", stored.entry.shape) if is_tensor else None
+        )
+
+    return state.value(name, instead=lazy)
 
 
 class _PublicEntry:

@@ -14,9 +14,10 @@ from embzarr.errors import CheckpointError, InvalidCheckpointError
 from embzarr.format import quantized
 from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, check_manifest_size, digest, parse_group
-from embzarr.format.entries import DENSE, TABLES, Entry, parse_entry
-from embzarr.format.root import Listing, Root, Run, parse_index
+from embzarr.format.entries import DENSE, STATE, TABLES, Entry, parse_entry
+from embzarr.format.root import Listing, Root, Run, parse_index, parse_state
 from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
+from embzarr.format.state import JobState
 from embzarr.parallel import map_in_order
 from embzarr.storage.base import READ_FAILURES, Store, fail_reading
 
@@ -102,12 +103,27 @@ class Tree:
         )
 
     def listings(self) -> list[Listing]:
+        """The model's entries."""
         return self.index(TABLES) + self.index(DENSE)
+
+    def state(self) -> tuple[JobState, list[Listing]]:
+        """Empty if the checkpoint has no state node."""
+        if STATE not in self.nodes:
+            return JobState(), []
+        return self._manifest(_Link(STATE, self.root.children[STATE]), parse_state)
+
+    @property
+    def nodes(self) -> list[str]:
+        """The root's children that this release knows."""
+        has_state = STATE in self.root.children and self.root.version != "1.0"
+        return ["run", TABLES, DENSE, STATE] if has_state else ["run", TABLES, DENSE]
 
     def entry(self, listing: Listing) -> StoredEntry:
         return self.entries([listing])[0]
 
     def entries(self, listings: Sequence[Listing], threads: int = 1) -> list[StoredEntry]:
+        for listing in listings:
+            listing.check_supported()
         links = [_Link(each.path, each.sha256, each.section, each.key) for each in listings]
         return self._manifests(links, [partial(self._parse_entry, each) for each in listings], threads)
 
@@ -126,9 +142,9 @@ class Tree:
 
     def files(self) -> Iterator[tuple[str, str | None]]:
         """Every file below the root's manifest, with its SHA-256 if that is recorded."""
-        for name in ("run", TABLES, DENSE):
+        for name in self.nodes:
             yield f"{name}/{MANIFEST_NAME}", self.root.children[name]
-        for listing in self.listings():
+        for listing in self.listings() + self.state()[1]:
             stored = self.entry(listing)
             yield f"{stored.path}/{MANIFEST_NAME}", listing.sha256
             for name in [*stored.entry.groups, *stored.entry.arrays]:
@@ -191,7 +207,7 @@ _FOREIGN = {".metadata": "a DCP", ".snapshot_metadata": "a torchsnapshot"}
 
 def _hint_for(error: CheckpointError, store: Store) -> str:
     """Say what a location holds instead of a checkpoint. `error` came from its root."""
-    inside = re.fullmatch(r"(.+)/(?:run|tables|dense)(?:/[^/]+){0,3}", store.location)
+    inside = re.fullmatch(r"(.+)/(?:run|tables|dense|state)(?:/[^/]+){0,3}", store.location)
     if inside and error.rule == Rule.MANIFEST_SCHEMA:
         return f"; if this is a part of a checkpoint, name the whole: {inside[1]}"
     if error.rule != Rule.ROOT_COMMITTED:

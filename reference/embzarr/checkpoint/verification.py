@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from embzarr.array.reader import ArrayReader
+from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import Tree
-from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError
+from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError
 from embzarr.format.documents import MANIFEST_NAME
-from embzarr.format.entries import DENSE, TABLES
+from embzarr.format.entries import STATE
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.rules import Rule
 from embzarr.parallel import Meter, Task, run_tasks
@@ -23,6 +24,8 @@ class VerifyReport:
     files: int
     """The chunk files that were found whole."""
     bytes: int
+    unchecked: tuple[str, ...] = ()
+    """The parts that this release does not know, such as a later version's nodes. They do not affect `ok`."""
 
     @property
     def ok(self) -> bool:
@@ -37,12 +40,16 @@ class VerifyReport:
         return self.ok
 
     def __str__(self) -> str:
+        lines = [
+            *map(str, self.problems),
+            *(f"not checked, as this release does not know it: {part}" for part in self.unchecked),
+        ]
         if self.ok:
-            return f"ok: {self.files:,} chunk files, {self.bytes:,} bytes"
-        count = f"{len(self.problems)} problem{'s' * (len(self.problems) > 1)}"
-        return "\n".join(
-            [*map(str, self.problems), f"{'unsupported' if self.unsupported else 'invalid'}: {count}"]
-        )
+            lines.append(f"ok: {self.files:,} chunk files, {self.bytes:,} bytes")
+        else:
+            count = "1 problem" if len(self.problems) == 1 else f"{len(self.problems)} problems"
+            lines.append(f"{'unsupported' if self.unsupported else 'invalid'}: {count}")
+        return "\n".join(lines)
 
 
 def verify(path: Location, *, quick: bool = False) -> VerifyReport:
@@ -62,12 +69,13 @@ def verify_tree(tree: Tree, quick: bool = False, meter: Meter | None = None) -> 
     walk = _Walk(quick, meter or Meter(None))
     run_tasks(walk.tasks(tree))
     problems = sorted(walk.problems, key=lambda problem: problem.file or "")
-    return VerifyReport(problems, walk.files, walk.bytes)
+    return VerifyReport(problems, walk.files, walk.bytes, tuple(walk.unchecked))
 
 
 class _Walk:
     def __init__(self, quick: bool, meter: Meter) -> None:
         self.problems: list[CheckpointError] = []
+        self.unchecked: list[str] = []
         self.files = self.bytes = 0
         self._quick, self._meter = quick, meter
         self._lock = threading.Lock()
@@ -82,19 +90,29 @@ class _Walk:
     def tasks(self, tree: Tree) -> Iterator[Task]:
         with self._noting():
             tree.run()
+        if tree.root.is_newer:
+            self.unchecked.append(f"any fields that format {tree.root.version} adds")
+        self.unchecked += [name for name in tree.root.children if name not in tree.nodes]
         keys: list[str] = []
-        for section in (TABLES, DENSE):
+        for section in tree.nodes[1:]:
             with self._noting():
-                listings = tree.index(section)
+                listings = tree.state()[1] if section == STATE else tree.index(section)
                 file = f"{section}/{MANIFEST_NAME}"
                 self.problems += [problem.locate(file=file) for problem in check_keys(listings, keys)]
                 for listing in listings:
                     keys += listing.keys
                     yield from self._entry_tasks(tree, listing)
+                if section == STATE and not self._quick:
+                    state = StoredState(tree)
+                    yield from (
+                        partial(self._check_records, state, name) for name in state.manifest.rank_values
+                    )
 
     def _entry_tasks(self, tree: Tree, listing: Listing) -> Iterator[Task]:
         with self._noting():
             stored = tree.entry(listing)
+            known = {*stored.entry.groups, *stored.entry.arrays}
+            self.unchecked += [f"{stored.path}/{name}" for name in stored.children if name not in known]
             for name in stored.entry.groups:
                 with self._noting():
                     tree.check_group(stored, name)
@@ -117,6 +135,16 @@ class _Walk:
             with self._lock:
                 self.files, self.bytes = self.files + 1, self.bytes + size
             self._meter.advance(reader.grid.file_box(file).volume * reader.itemsize)
+
+    def _check_records(self, state: StoredState, name: str) -> None:
+        path = state.listings[state.manifest.rank_values[name].key].path
+        try:
+            for rank in range(state.manifest.world_size):
+                state.rank_value(name, rank)
+        except CheckpointError as error:
+            # Damage to a file is reported by that file's own check, but a failed read leaves them unchecked.
+            if error.file == f"{path}/value" or isinstance(error, StorageError):
+                self.problems.append(error)
 
     def _check_id_map(self, check: Callable[[], None], rule: Rule) -> None:
         try:

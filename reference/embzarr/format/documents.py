@@ -16,7 +16,7 @@ from embzarr.errors import InvalidCheckpointError, UnsupportedError, raise_first
 from embzarr.format.rules import MAX_JSON_DEPTH, MAX_JSON_ITEMS, MAX_MANIFEST_BYTES, Rule, broken
 
 MANIFEST_NAME = "zarr.json"
-MAJOR, MINOR = 1, 0
+MAJOR, MINOR = 1, 1
 VERSION = f"{MAJOR}.{MINOR}"
 
 Json = dict[str, Any]
@@ -50,11 +50,15 @@ def check_features(manifest: Any, known: Iterable[str]) -> None:
     """Runs before the schema, since a feature may change what the rest of the manifest looks like."""
     listed = manifest.get("required_features") if isinstance(manifest, dict) else None
     if isinstance(listed, list) and (unknown := {f for f in listed if isinstance(f, str)} - set(known)):
-        raise UnsupportedError(
-            f"needs features that this release lacks ({', '.join(sorted(unknown))[:200]}); upgrade embzarr",
-            rule=Rule.FEATURE_KNOWN,
-            json_path="$.attributes.embzarr.required_features",
-        )
+        raise lacks_features(unknown, "$.attributes.embzarr.required_features")
+
+
+def lacks_features(unknown: Iterable[str], json_path: str | None = None) -> UnsupportedError:
+    return UnsupportedError(
+        f"needs features that this release lacks ({', '.join(sorted(unknown))[:200]}); upgrade embzarr",
+        rule=Rule.FEATURE_KNOWN,
+        json_path=json_path,
+    )
 
 
 def integers(values: Iterable[float]) -> tuple[int, ...]:
@@ -155,10 +159,14 @@ def bundled(name: str) -> Path:
 
 @cache
 def _validator(schema: str) -> Any:
-    folder = bundled("schema") / "1.0"
+    folder = bundled("schema") / VERSION
     common, own = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("common", schema))
     registry = jsonschema_rs.Registry([(common["$id"], common)])
     return jsonschema_rs.Draft202012Validator(own, registry=registry, mask="the value")
+
+
+def fits_schema(document: Any, schema: str) -> bool:
+    return bool(_validator(schema).is_valid(document))
 
 
 def check_schema(document: Any, schema: str, size: int = 0) -> None:

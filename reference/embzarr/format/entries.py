@@ -130,7 +130,7 @@ class IdMap:
             yield broken(Rule.ID_MAP_SHAPE, message, "row_space.shard_bounds")
 
 
-TABLES, DENSE = "tables", "dense"
+TABLES, DENSE, STATE = "tables", "dense", "state"
 OPTIMIZER_PREFIX = "optimizer:"
 """Starts the key of state that belongs to an optimizer itself, such as a warm-up counter."""
 QUANTIZED, SLOT_ROWS = "rowwise_quantized", "slot_rows"
@@ -218,6 +218,13 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StateEntry(Entry):
+    """An array within the value of one of a job's named objects, or all ranks' records of one."""
+
+    section: ClassVar[str] = STATE
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableEntry(Entry):
     section: ClassVar[str] = TABLES
     value_path: ClassVar[str] = "weight"
@@ -281,7 +288,7 @@ def parse_entry(data: bytes, section: str, aliases: tuple[str, ...] = ()) -> tup
         "aliases": aliases,
         "optimizer": manifest["optimizer"] and OptimizerRecord.from_json(manifest["optimizer"]),
     }
-    entry = _table(manifest, common) if is_table else Entry(**common)
+    entry = _table(manifest, common) if is_table else (StateEntry if section == STATE else Entry)(**common)
     raise_first(entry.check())
     children = manifest["children"]
     raise_first(

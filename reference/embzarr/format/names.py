@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 
 from embzarr.errors import CheckpointError
 from embzarr.format.rules import Rule, broken
@@ -22,6 +23,17 @@ def short_name(key: str) -> str:
     """The table's name in a TorchRec key; any other key is its own short name."""
     match = _TABLE_KEY.fullmatch(key)
     return match[1] if match else key
+
+
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == "_extra_state"
+
+
+def matches(key: str, pattern: str) -> bool:
+    """A pattern names a dotted path and all below it, and may have the shell's wildcards."""
+    if key == pattern or key.startswith(f"{pattern}."):
+        return True
+    return fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")
 
 
 def check_folders(folders: Iterable[tuple[str, str]]) -> Iterator[CheckpointError]:

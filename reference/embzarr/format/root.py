@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
 
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError, raise_first
@@ -16,13 +17,16 @@ from embzarr.format.documents import (
     check_features,
     group_bytes,
     integers,
+    lacks_features,
     manifest_in,
     parse_group,
 )
-from embzarr.format.entries import TABLES, Entry
+from embzarr.format.entries import STATE, TABLE_FEATURES, TABLES, Entry
 from embzarr.format.geometry import Shape
 from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
+from embzarr.format.state import JobState
+from embzarr.version import __version__
 
 _VERSION = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
 
@@ -77,6 +81,27 @@ def check_step(step: Any, what: str = "step") -> int | None:
     raise UsageError(f"{what} must be None or an integer from 0 to 2**53 - 1, not {step!r}")
 
 
+class Origin(NamedTuple):
+    """Which save made a checkpoint. Format 1.0 records neither the time nor the writer."""
+
+    save_id: str
+    created: datetime | None = None
+    writer: str | None = None
+
+    def to_json(self) -> Json:
+        created = self.created and self.created.isoformat(timespec="microseconds").replace("+00:00", "Z")
+        fields = {"save_id": self.save_id, "created": created, "writer": self.writer}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @classmethod
+    def from_json(cls, record: Json, where: str) -> "Origin":
+        try:
+            created = datetime.fromisoformat(record["created"]) if "created" in record else None
+        except ValueError as error:
+            raise broken(Rule.MANIFEST_SCHEMA, f"not a time: {error}", f"{where}created") from None
+        return cls(record["save_id"], created, record.get("writer"))
+
+
 @dataclass(frozen=True)
 class Run:
     step: int | None = None
@@ -85,6 +110,10 @@ class Run:
     """Model state that is not a tensor, by key."""
     managed_as: str | None = None
     """The name that a checkpoint manager gave the checkpoint, and under which it may delete it."""
+    origin: Origin | None = None
+    """As read. A save always records its own."""
+    source: Origin | None = None
+    """The checkpoint that this one was copied from."""
 
     @classmethod
     def checked(cls, step: Any, metadata: Any, extra_state: Mapping[str, Any] | None = None) -> Self:
@@ -103,12 +132,13 @@ class Run:
         return group_bytes(
             {
                 "version": VERSION,
-                "save_id": save_id,
+                **Origin(save_id, datetime.now(UTC), f"embzarr {__version__}").to_json(),
                 "step": self.step,
                 "metadata": tagged.encode(self.metadata, "metadata"),
                 "extra_state": tagged.encode_each(self.extra_state, "state_dict"),
             }
             | ({"managed_as": self.managed_as} if self.managed_as else {})
+            | ({"source": self.source.to_json()} if self.source else {})
         )
 
     @classmethod
@@ -123,7 +153,9 @@ class Run:
             raise broken(Rule.JSON_TAGGED, "metadata must decode to a mapping", "metadata")
         step = None if manifest["step"] is None else int(manifest["step"])
         extra_state = tagged.decode_each(manifest.get("extra_state", {}), "extra_state")
-        return cls(step, metadata, extra_state, manifest.get("managed_as"))
+        source = Origin.from_json(manifest["source"], "source.") if "source" in manifest else None
+        origin = Origin.from_json(manifest, "")
+        return cls(step, metadata, extra_state, manifest.get("managed_as"), origin, source)
 
 
 class Listing(NamedTuple):
@@ -137,6 +169,8 @@ class Listing(NamedTuple):
     dtype: str
     aliases: tuple[str, ...]
     sha256: str
+    unknown_features: tuple[str, ...] = ()
+    """With any, the shape and type are unknown too, and left empty."""
 
     @classmethod
     def of(cls, entry: Entry, folder: str, sha256: str) -> "Listing":
@@ -159,6 +193,10 @@ class Listing(NamedTuple):
     def keys(self) -> tuple[str, ...]:
         return (self.key, *self.aliases)
 
+    def check_supported(self) -> None:
+        if self.unknown_features:
+            raise lacks_features(self.unknown_features).locate(table=self.key)
+
     def check_against(self, entry: Entry) -> None:
         fields = {"key": entry.key, "name": entry.short_name, "shape": entry.shape, "dtype": entry.dtype}
         raise_first(
@@ -170,8 +208,9 @@ class Listing(NamedTuple):
         )
 
 
-def index_bytes(listings: Iterable[Listing]) -> bytes:
-    return group_bytes({"entries": [_listing_json(listing) for listing in listings]})
+def index_bytes(listings: Iterable[Listing], state: JobState | None = None) -> bytes:
+    entries = [_listing_json(listing) for listing in listings]
+    return group_bytes((state.to_json() if state else {}) | {"entries": entries})
 
 
 def _listing_json(listing: Listing) -> Json:
@@ -185,19 +224,27 @@ def _listing_json(listing: Listing) -> Json:
 
 
 def parse_index(data: bytes, section: str) -> list[Listing]:
-    listings = [
-        Listing(
-            section,
-            item["key"],
-            item["name" if section == TABLES else "key"],
-            item["folder"],
-            integers(item["shape"]),
-            item["dtype"],
-            tuple(item.get("aliases", ())),
-            item["sha256"],
-        )
-        for item in parse_group(data, f"{section}-index")["entries"]
-    ]
+    return _listings(parse_group(data, f"{section}-index"), section)
+
+
+def parse_state(data: bytes) -> tuple[JobState, list[Listing]]:
+    manifest = parse_group(data, "state-index")
+    state, listings = JobState.from_json(manifest), _listings(manifest, STATE)
+    types = {each.key: None if each.unknown_features else (each.shape, each.dtype) for each in listings}
+    raise_first(state.check(types))
+    return state, listings
+
+
+def _listing(item: Json, section: str) -> Listing:
+    known = TABLE_FEATURES if section == TABLES else ()
+    unknown = tuple(feature for feature in item.get("required_features", ()) if feature not in known)
+    shape, dtype = ((), "") if unknown else (integers(item["shape"]), item["dtype"])
+    name, aliases = item["name" if section == TABLES else "key"], tuple(item.get("aliases", ()))
+    return Listing(section, item["key"], name, item["folder"], shape, dtype, aliases, item["sha256"], unknown)
+
+
+def _listings(manifest: Json, section: str) -> list[Listing]:
+    listings = [_listing(item, section) for item in manifest["entries"]]
     folders = ((listing.folder, f"entries[{i}].folder") for i, listing in enumerate(listings))
     raise_first([*check_folders(folders), *check_keys(listings)])
     return listings

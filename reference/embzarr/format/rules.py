@@ -43,6 +43,8 @@ class Rule(StrEnum):
     ID_MAP_SHAPE = "id-map-shape"
     ID_MAP_ROWS = "id-map-rows"
     ID_MAP_ORDER = "id-map-order"
+    STATE_ARRAYS = "state-arrays"
+    STATE_RANKS = "state-ranks"
     ZARR_PROFILE = "zarr-profile"
     ZARR_GRID = "zarr-grid"
     ARRAY_AGREES = "array-agrees"

@@ -4,7 +4,8 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,18 @@ _MAX_DIGITS = 4000
 _INTEGER = re.compile(rf"-?[0-9]{{1,{_MAX_DIGITS}}}")
 _TOO_LARGE = 10**_MAX_DIGITS
 _MAPPINGS: dict[str, type[dict[Any, Any]]] = {"$map": dict, "$counter": Counter}
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A value under one of the further tags that only a job's state may have."""
+
+    tag: str
+    body: Any
+
+
+Extension = Callable[[str, Any], Tagged | None]
+"""Takes a further tag and its decoded body, and returns None if it is malformed."""
 
 
 def encode(value: object, where: str, depth: int = 0) -> Any:
@@ -34,6 +47,8 @@ def encode(value: object, where: str, depth: int = 0) -> Any:
         return int(value) if abs(value) <= MAX_SAFE_INTEGER else {"$int": str(int(value))}
     if isinstance(value, float):
         return value if math.isfinite(value) else {"$float": str(value)}
+    if isinstance(value, Tagged):
+        return {value.tag: encode(value.body, where, depth + 1)}
     if isinstance(value, list):
         return [encode(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
     if isinstance(value, tuple):
@@ -73,9 +88,9 @@ def check_text(text: object, where: str) -> str:
     return text
 
 
-def decode(value: Any, field: str) -> Any:
+def decode(value: Any, field: str, extension: Extension | None = None) -> Any:
     if isinstance(value, list):
-        return [decode(item, field) for item in value]
+        return [decode(item, field, extension) for item in value]
     if not isinstance(value, dict):
         if type(value) is int and abs(value) > MAX_SAFE_INTEGER:
             raise broken(Rule.JSON_TAGGED, "an integer past 2**53 - 1 must be written as $int", field)
@@ -83,20 +98,23 @@ def decode(value: Any, field: str) -> Any:
             raise broken(Rule.JSON_TAGGED, "a number is too large for a float64", field)
         return value
     if not any(key.startswith("$") for key in value):
-        return decode_each(value, field)
+        return {key: decode(item, field, extension) for key, item in value.items()}
     tag, body = next(iter(value.items())) if len(value) == 1 else ("", None)
     if tag == "$float" and body in ("inf", "-inf", "nan"):
         return float(body)
     if tag == "$int" and isinstance(body, str) and _INTEGER.fullmatch(body):
         return int(body)
     if tag == "$tuple" and isinstance(body, list):
-        return tuple(decode(body, field))
+        return tuple(decode(body, field, extension))
     if tag in _MAPPINGS and isinstance(body, list) and all(isinstance(p, list) and len(p) == 2 for p in body):
         try:
-            if len(pairs := dict(decode(body, field))) == len(body) and not any(map(_holds_nan, pairs)):
+            pairs = {decode(key, field): decode(item, field, extension) for key, item in body}
+            if len(pairs) == len(body) and not any(map(_holds_nan, pairs)):
                 return _MAPPINGS[tag](pairs)
         except TypeError:  # a list or an object as a key
             pass
+    if extension and (further := extension(tag, decode(body, field, extension))):
+        return further
     raise broken(Rule.JSON_TAGGED, f"malformed tagged value {str(value)[:80]}", field)
 
 
@@ -114,6 +132,8 @@ def fingerprint(value: Any) -> bytes:
 
 
 def _ordered(value: Any) -> Any:
+    if isinstance(value, Tagged):
+        return Tagged(value.tag, _ordered(value.body))
     if isinstance(value, Mapping):
         return {"items": sorted((repr(key), _ordered(item)) for key, item in value.items())}
     return type(value)(map(_ordered, value)) if isinstance(value, list | tuple) else value

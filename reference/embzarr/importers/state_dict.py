@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.entries import Sharding
 from embzarr.format.geometry import Box, ShardTable
-from embzarr.format.names import short_name
+from embzarr.format.names import matches, short_name
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.importers.contents import ANY_RANK, Contents, Copies, ForeignArray, KeyPath, Leaves, dotted, nest
 from embzarr.importers.options import ImportOptions, ImportReport
@@ -89,7 +88,7 @@ def _not_skipped(paths: list[KeyPath], patterns: Iterable[str], report: ImportRe
         kept = []
         for path in paths:
             name = dotted(path)
-            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*"):
+            if matches(name, pattern):
                 report.notes.add(name, "left out by --skip")
             else:
                 kept.append(path)

@@ -1,7 +1,6 @@
 """The one background save that a process may have, and the host copy of the state that it writes from."""
 
 import atexit
-import logging
 import multiprocessing.util
 import os
 import sys
@@ -15,14 +14,13 @@ import torch
 from embzarr.errors import CheckpointError
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box, ceil_div
-from embzarr.messages import warn
+from embzarr.messages import log, warn
 from embzarr.parallel import Task, run_tasks
 from embzarr.torch.collective import Collective
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.shards import LocalShard
 from embzarr.torch.staging import SLAB_BYTES, ShardSource, Staging
 
-_log = logging.getLogger("embzarr")
 _ALIGNMENT = 64
 
 
@@ -59,7 +57,7 @@ class _Work(threading.Thread):
         try:
             self._warnings = self._write.pop()()  # lets go of the host copy, which may then be released
         except BaseException as failure:
-            _log.error("a background save failed: %s", failure)
+            log.error("a background save failed: %s", failure)
             self.failure = failure
 
     def emit_warnings(self) -> None:

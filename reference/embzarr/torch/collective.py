@@ -47,7 +47,8 @@ def check_same_arguments(everyone: Sequence[dict[str, Any]]) -> None:
                 detail = f"rank 0 passed {everyone[0][name]!r} and rank {rank} passed {value!r}"
                 if name == "metadata":
                     detail = (
-                        f"rank {rank}'s differs from rank 0's; gather per-rank values into one list first"
+                        f"rank {rank}'s differs from rank 0's; pass a scheduler as scheduler=, and other "
+                        "per-rank values in rank_state="
                     )
                 raise UsageError(f"every rank must pass the same {name}, but {detail}")
 

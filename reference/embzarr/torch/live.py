@@ -14,6 +14,7 @@ from embzarr.format.entries import Entry
 from embzarr.format.geometry import Box, Shape
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import Note
+from embzarr.torch.hooks import HookedModule
 from embzarr.torch.shards import LocalShard
 from embzarr.torch.staging import ReadRequest, Request
 
@@ -25,6 +26,8 @@ class OptimizerAdapter(ABC):
 
     groups: list[Hashable]
     """The kernels or parameter groups, whose members share their hyperparameters."""
+    param_groups: list[dict[str, Any]]
+    """Those in which a scheduler would set the entry's lr."""
     decay_modes: tuple[str, ...]
     """The kinds of weight decay that it can be set to."""
 
@@ -62,6 +65,8 @@ class ReadPlan:
     """How many ids found no room, by table and shard."""
     warnings: list[Callable[[], list[Note]]] = field(default_factory=list)
     """Called once the requests have run."""
+    objects: list[Callable[[], object]] = field(default_factory=list)
+    """Calls of the job's own `load_state_dict` and the like, in order, once the model is filled."""
 
 
 @dataclass
@@ -141,6 +146,14 @@ class LiveModel:
     entries: dict[str, LiveEntry] = field(default_factory=dict)
     extra_state: dict[str, nn.Module] = field(default_factory=dict)
     """The modules that have `get_extra_state`, by key."""
+    hooked: list[HookedModule] = field(default_factory=list)
+    """The outermost modules that customise their `state_dict` or its loading."""
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The parameters and buffers themselves, by key."""
+    skipped: list[str] = field(default_factory=list)
+    """The keys and modules that `skip=` left out."""
+    optimizers: list[Any] = field(default_factory=list)
+    """Every optimizer within the argument."""
     before_load: list[Callable[[], object]] = field(default_factory=list)
     """Checks that may refuse a load."""
     after_load: list[Callable[[], object]] = field(default_factory=list)

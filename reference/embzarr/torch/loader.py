@@ -10,24 +10,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, MismatchError, raise_first
 from embzarr.format.entries import TableEntry, sharding_of_type
 from embzarr.format.root import Listing, check_keys
+from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note
 from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Store
-from embzarr.torch import matching
+from embzarr.torch import matching, schedulers
 from embzarr.torch.call import collective_call
 from embzarr.torch.collective import DEFAULT_TIMEOUT, Collective, check_same_arguments
+from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan
-from embzarr.torch.matching import LoadOptions
+from embzarr.torch.matching import LoadOptions, Pairing
 from embzarr.torch.model import discover
-from embzarr.torch.report import LoadReport, emit_warnings
+from embzarr.torch.report import LoadReport, add_findings, emit_warnings
 from embzarr.torch.resume import RestorePlan, plan_restores
+from embzarr.torch.schedulers import SchedulerPlan, SchedulerView
 from embzarr.torch.staging import run_requests
+from embzarr.torch.state_loader import ModelKeys, StatePlanner, check_model_keys, match_names
+from embzarr.torch.tensors import on_host
 
 _OVERWRITTEN = "the model is now partly overwritten, so load another checkpoint before using it"
 
@@ -44,6 +50,11 @@ class Loader:
         model: nn.Module,
         optimizer: Any = None,
         *,
+        scheduler: Any = None,
+        state: Mapping[str, Any] | None = None,
+        rank_state: Mapping[str, Any] | None = None,
+        rng: bool = False,
+        skip: Iterable[str] = (),
         tables: Iterable[str] | None = None,
         dense: bool = True,
         rename: Mapping[str, str] | None = None,
@@ -62,9 +73,11 @@ class Loader:
         All that manifests and file sizes can show is checked before the model is touched.
 
         Args:
+            scheduler, state, rank_state, rng: As for `save`. Saved state that is not asked for is reported.
+            skip: Patterns of keys to leave out, whether the model has them, the checkpoint, or both.
             tables: Load only these of the model's tables, by key or short name.
             dense: Load the parameters and buffers that are not tables.
-            rename: Maps a saved key or short name to the model's.
+            rename: Maps a saved key or short name to the model's. A name that ends in "." is a prefix.
             strict: Refuse if either side has an entry that the other lacks.
             weights_only: Leave every optimizer as it is.
             reset_optimizer: Start an entry's optimizer afresh where the saved one does not fit it.
@@ -87,22 +100,30 @@ class Loader:
                 grow=grow,
                 evict=evict,
             )
-            store = open_store(path)
+            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
             live = discover(
-                model,
-                optimizer,
-                collective.size,
-                embeddings_are_tables=self.embeddings_are_tables,
-                tables_only=not dense,
+                job, collective.size, embeddings_are_tables=self.embeddings_are_tables, loading=True
             )
-            report = _read_checkpoint(collective, store, live, optimizer, options)
+            report = _read_checkpoint(collective, open_store(path), job, live, options)
         emit_warnings(report)
         return report
 
 
+class _ModelView(NamedTuple):
+    """One rank's model, with no memory."""
+
+    entries: list[LiveEntry]
+    groups: list[list[str]]
+    """The keys in each kernel and parameter group."""
+    flexible: list[str]
+    """The prefixes of the modules that may take keys and shapes other than their own."""
+    other_keys: list[str]
+    schedulers: list[SchedulerView]
+
+
 class _Description(NamedTuple):
     arguments: dict[str, Any]
-    model: bytes
+    view: bytes
     """Pickled, since most ranks send the same bytes and those need merging only once."""
 
 
@@ -110,59 +131,64 @@ class _Match(NamedTuple):
     """What only rank 0 holds."""
 
     entries: dict[str, LiveEntry]
-    """Of all ranks, with no memory."""
+    """Of all ranks."""
     groups: list[list[str]]
-    """The keys in each kernel and parameter group of every rank."""
-    listings: dict[str, Listing]
-    """By live key."""
-    extra_state: Mapping[str, Any]
-    report: LoadReport
+    to_fetch: list[Listing]
+    decision: "_Decision"
 
 
 class _Decision(NamedTuple):
-    shares: list[bytes]
-    """What each rank fetched, still pickled, as no rank need unpack its own."""
-    saved_keys: dict[str, str]
-    """By live key."""
-    restores: dict[str, RestorePlan]
+    pairing: Pairing
+    state: StoredState
     extra_state: Mapping[str, Any]
+    schedulers: list[SchedulerPlan]
+    restores: dict[str, RestorePlan]
+    report: LoadReport
+
+
+class _Findings(NamedTuple):
+    """What one rank has found while it planned its reads."""
+
+    evictions: dict[tuple[str, int], int]
+    model_keys: ModelKeys
     report: LoadReport
 
 
 def _read_checkpoint(
-    collective: Collective, store: Store, live: LiveModel, optimizer: Any, options: LoadOptions
+    collective: Collective, store: Store, job: TrainingJob, live: LiveModel, options: LoadOptions
 ) -> LoadReport:
     matches: list[_Match] = []
 
     def match(everyone: list[_Description]) -> tuple[Tree, list[Listing]]:
         check_same_arguments([description.arguments for description in everyone])
-        tree = Tree(store)
-        matches.append(_match(tree, [description.model for description in everyone], options))
+        views = [pickle.loads(view) for view in dict.fromkeys(description.view for description in everyone)]
+        matches.append(_match(tree := Tree(store), views, job, options))
         reached(Stage.LOAD_MATCHED)
-        return tree, list(dict.fromkeys(matches[0].listings.values()))
+        return tree, matches[0].to_fetch
 
-    def resolve(shares: list[bytes]) -> _Decision:
+    def resolve(shares: list[bytes]) -> tuple[list[bytes], _Decision]:
         _unpack(shares, fetched)
-        decision = _resolve(matches[0], shares, _by_key(fetched), options, optimizer is not None)
+        decision = _resolve(matches[0], _by_key(fetched), options, job.optimizer is not None)
         reached(Stage.LOAD_RESOLVED)
-        return decision
+        return shares, decision  # still pickled, as no rank need unpack its own
 
     for check in live.before_load:
         check()
-    tree, listings = collective.gather_broadcast(_describe(store, live, options), match)
+    views = [] if options.weights_only else schedulers.describe(job, live)
+    tree, listings = collective.gather_broadcast(_describe(store, job, live, views, options), match)
 
     tree.store.await_commit()
     fetched = {collective.rank: _fetch(tree, listings[collective.rank :: collective.size], options)}
-    decision = collective.gather_broadcast(pickle.dumps(fetched[collective.rank]), resolve)
+    shares, decision = collective.gather_broadcast(pickle.dumps(fetched[collective.rank]), resolve)
 
-    _unpack(decision.shares, fetched)
-    by_key = _by_key(fetched)
-    stored = {key: by_key[saved_key] for key, saved_key in decision.saved_keys.items()}
-    plan = _plan_reads(live, stored, decision.restores)
-    evictions = collective.gather_broadcast(plan.evictions, partial(_check_evictions, options))
+    _unpack(shares, fetched)
+    decision.state.opened |= (by_key := _by_key(fetched))
+    stored = {key: by_key[listing.key] for key, listing in decision.pairing.listings.items()}
+    plan, findings = _plan(collective, job, live, views, stored, decision, options)
+    found = collective.gather_broadcast(findings, partial(_check_findings, options))
 
     try:
-        _apply(store, live, optimizer, stored, decision, plan)
+        _apply(store, live, job.optimizer, stored, decision.restores, plan)
     except CheckpointError as error:
         error.message += f"; {_OVERWRITTEN}"
         raise
@@ -170,13 +196,19 @@ def _read_checkpoint(
         error.add_note(_OVERWRITTEN)
         raise
     report = decision.report
-    report.converted += evictions
-    report.warnings += evictions + [note for notes in plan.warnings for note in notes()]
-    collective.barrier()
+    add_findings(report, [found])
+    report.warnings += [note for notes in plan.warnings for note in notes()]
+    report.rank_state = {
+        name: RankValues(decision.state, name, on_host) for name in decision.state.manifest.rank_values
+    }
+    fits = _schedulers_in_metadata(job, live, options, report)
+    report.warnings += collective.gather_broadcast(fits, _check_schedulers_in_metadata)
     return report
 
 
-def _describe(store: Store, live: LiveModel, options: LoadOptions) -> _Description:
+def _describe(
+    store: Store, job: TrainingJob, live: LiveModel, views: list[SchedulerView], options: LoadOptions
+) -> _Description:
     entries = []
     groups: dict[object, list[str]] = {}
     for key, each in live.entries.items():
@@ -184,31 +216,58 @@ def _describe(store: Store, live: LiveModel, options: LoadOptions) -> _Descripti
         captured.arrays = {}
         for group in each.optimizer.groups if each.optimizer else ():
             groups.setdefault(group, []).append(key)
-    arguments = {"path": store.location} | vars(options)
+    flexible = [hooked.prefix for hooked in live.hooked if hooked.reads_saved_values]
+    view = _ModelView(entries, list(groups.values()), flexible, [*live.extra_state, *live.skipped], views)
+    arguments = {"path": store.location} | vars(options) | job.arguments
     arguments |= {"tables": options.tables and set(options.tables), "rename": dict(options.rename)}
-    return _Description(arguments, pickle.dumps((entries, list(groups.values()), list(live.extra_state))))
+    return _Description(arguments, pickle.dumps(view))
 
 
-def _match(tree: Tree, models: Sequence[bytes], options: LoadOptions) -> _Match:
+def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: LoadOptions) -> _Match:
     entries: dict[str, LiveEntry] = {}
-    groups: list[list[str]] = []
-    extra_keys: dict[str, None] = {}
-    for their_entries, their_groups, their_extra_keys in map(pickle.loads, dict.fromkeys(models)):
-        groups += their_groups
-        extra_keys |= dict.fromkeys(their_extra_keys)
-        for live in their_entries:
-            known = entries.setdefault(live.entry.key, live).entry
-            if (known.shape, known.dtype) != (live.entry.shape, live.entry.dtype):
-                raise MismatchError("the ranks disagree on its shape or type", table=known.key)
-            if not known.optimizer:
-                entries[known.key] = live
+    for live in (live for view in views for live in view.entries):
+        known = entries.setdefault(live.entry.key, live).entry
+        if (known.shape, known.dtype) != (live.entry.shape, live.entry.dtype):
+            raise MismatchError("the ranks disagree on its shape or type", table=known.key)
+        if not known.optimizer:
+            entries[known.key] = live
 
-    run, saved = tree.run(), tree.listings()
-    raise_first(check_keys(saved))
+    run, saved, state = tree.run(), tree.listings(), StoredState(tree)
+    raise_first(check_keys([*saved, *state.listings.values()]))
+    saved_keys = [*(key for listing in saved for key in listing.keys), *run.extra_state, *state.model_keys()]
+    job.check_skip([*entries, *(key for view in views for key in view.other_keys), *saved_keys])
+    options.check_prefixes(saved_keys)
     report = LoadReport(path=tree.store.location, step=run.step, metadata=run.metadata)
-    listings = matching.match(entries, saved, options, report)
-    extra_state = matching.match_extra_state(list(extra_keys), run.extra_state, options, report)
-    return _Match(entries, groups, listings, extra_state, report)
+    pairing = matching.match(entries, saved, job, tuple(views[0].flexible), options, report)
+    names = match_names(state, job, options, report)
+    plans = _plan_schedulers(state, views, pairing, options, report) if SCHEDULERS in names else []
+
+    hooked_keys = set(pairing.left_to_hooks.values())
+    to_fetch = [*pairing.listings.values(), *(listing for listing in saved if listing.key in hooked_keys)]
+    to_fetch += [state.listings[key] for name in names for key in state.keys_of(name)]
+    decision = _Decision(pairing, state, run.extra_state, plans, {}, report)
+    groups = [keys for view in views for keys in view.groups]
+    return _Match(entries, groups, list(dict.fromkeys(to_fetch)), decision)
+
+
+def _plan_schedulers(
+    state: StoredState,
+    views: Sequence[_ModelView],
+    pairing: Pairing,
+    options: LoadOptions,
+    report: LoadReport,
+) -> list[SchedulerPlan]:
+    saved, count = state.manifest.values[SCHEDULERS], len(views[0].schedulers)
+    if len(saved) != count:
+        raise MismatchError(f"{len(saved)} schedulers were saved, and scheduler= has {count}")
+    saved_keys = {key: listing.key for key, listing in pairing.listings.items()}
+    plans = []
+    for each, *ranks in zip(saved, *(view.schedulers for view in views), strict=True):
+        plan, notes = schedulers.plan_restore(each, ranks, saved_keys, options.keep_hyperparameters)
+        plans.append(plan)
+        report.initialised += dict.fromkeys(notes)
+    report.loaded.append(SCHEDULERS)
+    return plans
 
 
 def _fetch(tree: Tree, listings: Sequence[Listing], options: LoadOptions) -> list[StoredEntry]:
@@ -237,29 +296,49 @@ def _by_key(fetched: Mapping[int, list[StoredEntry]]) -> dict[str, StoredEntry]:
 
 
 def _resolve(
-    match: _Match,
-    shares: list[bytes],
-    stored: Mapping[str, StoredEntry],
-    options: LoadOptions,
-    training: bool,
+    match: _Match, stored: Mapping[str, StoredEntry], options: LoadOptions, training: bool
 ) -> _Decision:
-    saved_keys = {key: listing.key for key, listing in match.listings.items()}
-    saved = {key: stored[saved_key].entry for key, saved_key in saved_keys.items()}
+    report = match.decision.report
+    saved = {key: stored[listing.key].entry for key, listing in match.decision.pairing.listings.items()}
     for key, entry in saved.items():
-        matching.check_encoding(match.entries[key].entry, entry, options, match.report)
-        matching.check_id_map(match.entries[key].entry, entry, match.report)
-    restores = plan_restores(match.entries, saved, match.groups, options, training, match.report)
-    return _Decision(shares, saved_keys, restores, match.extra_state, match.report)
+        matching.check_encoding(match.entries[key].entry, entry, options, report)
+        matching.check_id_map(match.entries[key].entry, entry, report)
+    return match.decision._replace(
+        restores=plan_restores(match.entries, saved, match.groups, options, training, report)
+    )
 
 
-def _plan_reads(
-    live: LiveModel, stored: Mapping[str, StoredEntry], restores: Mapping[str, RestorePlan]
-) -> ReadPlan:
-    plan = ReadPlan(after_reading=list(live.after_load))
+def _plan(
+    collective: Collective,
+    job: TrainingJob,
+    live: LiveModel,
+    views: Sequence[SchedulerView],
+    stored: Mapping[str, StoredEntry],
+    decision: _Decision,
+    options: LoadOptions,
+) -> tuple[ReadPlan, _Findings]:
+    plan, restores = ReadPlan(after_reading=list(live.after_load)), decision.restores
     for key, each in live.entries.items():
         if key in stored:
             each.plan_reads(stored[key], key in restores and restores[key].restore, plan)
-    return plan
+    planner = StatePlanner(collective, decision.state, job, options, plan)
+    model_keys = planner.plan_model(live, decision.extra_state, decision.pairing)
+    for scheduler, scheduler_plan, view in zip(job.schedulers, decision.schedulers, views, strict=False):
+        plan.objects.append(
+            partial(schedulers.restore, scheduler, schedulers.state_for(scheduler_plan, view))
+        )
+    planner.plan_objects()
+    return plan, _Findings(plan.evictions, model_keys, planner.report)
+
+
+def _check_findings(options: LoadOptions, everyone: list[_Findings]) -> LoadReport:
+    report = LoadReport(path=None)
+    check_model_keys([findings.model_keys for findings in everyone], options, report)
+    evictions = _check_evictions(options, [findings.evictions for findings in everyone])
+    report.converted, report.warnings = evictions, list(evictions)
+    add_findings(report, (findings.report for findings in everyone))
+    reached(Stage.LOAD_CHECKED)
+    return report
 
 
 def _check_evictions(options: LoadOptions, everyone: list[dict[tuple[str, int], int]]) -> list[Note]:
@@ -271,7 +350,6 @@ def _check_evictions(options: LoadOptions, everyone: list[dict[tuple[str, int], 
         if not options.evict:
             message = f"{count:,} ids do not fit in the shards that now own them"
             raise MismatchError(f"{message}; add rows, or pass evict=True to drop the least used", table=key)
-    reached(Stage.LOAD_CHECKED)
     return [Note(key, f"{count:,} of its least used ids were evicted") for key, count in (+totals).items()]
 
 
@@ -281,13 +359,13 @@ def _apply(
     live: LiveModel,
     optimizer: Any,
     stored: Mapping[str, StoredEntry],
-    decision: _Decision,
+    plans: Mapping[str, RestorePlan],
     plan: ReadPlan,
 ) -> None:
     restores = [
-        (key, each.optimizer, decision.restores[key])
+        (key, each.optimizer, plans[key])
         for key, each in live.entries.items()
-        if each.optimizer and key in decision.restores
+        if each.optimizer and key in plans
     ]
     for _, adapter, restore in restores:
         if restore.reset:
@@ -304,6 +382,27 @@ def _apply(
             each.post_load_state_dict()
     for _, adapter, restore in restores:
         adapter.set_hyperparameters(restore.hyperparameters)
-    for key, module in live.extra_state.items():
-        if key in decision.extra_state:
-            module.set_extra_state(decision.extra_state[key])
+    for load_object in plan.objects:
+        load_object()
+
+
+def _schedulers_in_metadata(
+    job: TrainingJob, live: LiveModel, options: LoadOptions, report: LoadReport
+) -> list[bool]:
+    if not live.optimizers or job.schedulers or options.weights_only:
+        return []
+    fused = [job.model.fused_optimizer] if hasattr(job.model, "fused_optimizer") else []
+    return schedulers.fits_by_position(
+        report.metadata, live.optimizers + fused, not options.keep_hyperparameters
+    )
+
+
+def _check_schedulers_in_metadata(everyone: list[list[bool]]) -> list[Note]:
+    """Each rank needs a state that fits, and each state a rank, as the user may have gathered one per rank."""
+    if not everyone[0] or (all(map(any, everyone)) and all(map(any, zip(*everyone, strict=True)))):
+        return []
+    text = (
+        "it holds a scheduler's state, but the parameter groups have changed, so load_state_dict() would "
+        "give them the wrong rates; pass scheduler= to save and load instead"
+    )
+    return [Note("metadata", text)]

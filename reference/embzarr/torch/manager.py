@@ -1,6 +1,6 @@
 """`CheckpointManager`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, Self, TypeVar
 
@@ -16,6 +16,7 @@ from embzarr.torch import background
 from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call
 from embzarr.torch.collective import DEFAULT_TIMEOUT, Collective, check_same_arguments
+from embzarr.torch.job import TrainingJob
 from embzarr.torch.loader import Loader
 from embzarr.torch.matching import LoadOptions
 from embzarr.torch.report import LoadReport
@@ -42,6 +43,11 @@ class CheckpointManager:
         model: nn.Module,
         optimizer: Any = None,
         *,
+        scheduler: Any = None,
+        state: Mapping[str, Any] | None = None,
+        rank_state: Mapping[str, Any] | None = None,
+        rng: bool = False,
+        skip: Iterable[str] = (),
         every: int = 1,
         keep_last: int | None = 3,
         keep_every: int | None = None,
@@ -55,7 +61,14 @@ class CheckpointManager:
                 raise UsageError(f"{name} must be at least 1")
         check_compression(compression)
         self._series = Series(open_store(folder))
-        self._model, self._optimizer = model, optimizer
+        self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
+        self._objects = {
+            "scheduler": scheduler,
+            "state": dict(state or {}),
+            "rank_state": dict(rank_state or {}),
+            "rng": rng,
+            "skip": self._job.skip,
+        }
         self._every, self._keep_last, self._keep_every = every, keep_last, keep_every
         self._background, self._compression = background, compression
         self._process_group, self._timeout = process_group, timeout
@@ -68,18 +81,18 @@ class CheckpointManager:
         With `fallback`, a damaged checkpoint gives a warning and the one before it is tried.
         Other options are those of `load`.
         """
-        known = [option.name for option in fields(LoadOptions)]
+        known = [*(option.name for option in fields(LoadOptions)), *self._objects]
         if unknown := sorted(options.keys() - known):  # or a slip would show only at the first restart
             raise UsageError(
                 f"restore() has no option {listed(unknown)}; it has {listed(known, most=len(known))}"
             )
-        with collective_call(self._model, self._process_group, self._timeout) as collective:
+        with collective_call(self._job.model, self._process_group, self._timeout) as collective:
             places = self._on_rank_0(collective, lambda: list(self._series.committed()))
         load = Loader(self._embeddings_are_tables).load
-        options |= {"process_group": self._process_group, "timeout": self._timeout}
+        options = self._objects | options | {"process_group": self._process_group, "timeout": self._timeout}
         for place in places:
             try:
-                report = load(self._path(place.name), self._model, self._optimizer, **options)
+                report = load(self._path(place.name), self._job.model, self._job.optimizer, **options)
             except InvalidCheckpointError as error:
                 if fallback and place != places[-1]:
                     warn(f"{place.name} is damaged, so the one before it is tried: {error}")
@@ -101,12 +114,12 @@ class CheckpointManager:
         if not force and (number % self._every or number == self._restored_step):
             return False
         series, self._restored_step = self._series, None
-        with collective_call(self._model, self._process_group, self._timeout) as collective:
+        with collective_call(self._job.model, self._process_group, self._timeout) as collective:
             place, latest = self._on_rank_0(
                 collective, lambda: (series.next_place(number), next(series.committed(), None))
             )
             saver = Saver(self._embeddings_are_tables)
-            snapshot = saver.capture(collective, self._model, self._optimizer, number, metadata)
+            snapshot = saver.capture(collective, self._job, number, metadata)
             snapshot = snapshot._replace(run=replace(snapshot.run, managed_as=place.name))
             destination = Destination(open_store(self._path(place.name)), self._compression)
             if self._background:

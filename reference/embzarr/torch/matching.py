@@ -1,9 +1,9 @@
 """Pair the model's entries with the checkpoint's, and check that each pair fits."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from embzarr.checkpoint.catalog import Catalog
 from embzarr.errors import MismatchError, UsageError
@@ -11,6 +11,7 @@ from embzarr.format import dtypes
 from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry, IdMap
 from embzarr.format.root import Listing
 from embzarr.messages import Note, listed
+from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.report import LoadReport
 
@@ -35,38 +36,93 @@ class LoadOptions:
             isinstance(name, str) for pair in self.rename.items() for name in pair
         ):
             raise UsageError(f"rename must be a dict from saved names to the model's, not {self.rename!r}")
+        for old, new in self.rename.items():
+            if _is_prefix(old) != _is_prefix(new):
+                raise UsageError(
+                    f"rename maps {old!r} to {new!r}, but only one is a prefix, which ends in '.'"
+                )
+
+    def check_prefixes(self, saved_keys: Sequence[str]) -> None:
+        for old in filter(_is_prefix, self.rename):
+            if not any(key.startswith(old) for key in saved_keys):
+                raise UsageError(f"no saved key starts with rename's {old!r}; there are {listed(saved_keys)}")
+
+    def renamed(self, key: str, back: bool = False) -> str:
+        """A saved key under the longest prefix that `rename` has for it, or `back` from a live key."""
+        pairs = [(new, old) if back else (old, new) for old, new in self.rename.items() if _is_prefix(old)]
+        old, new = max((pair for pair in pairs if key.startswith(pair[0])), default=("", ""))
+        return new + key.removeprefix(old)
+
+
+def _is_prefix(name: str) -> bool:
+    return not name or name.endswith(".")
+
+
+class Pairing(NamedTuple):
+    listings: dict[str, Listing]
+    """What to load into each live key."""
+    left_to_hooks: dict[str, str]
+    """The saved keys that only a module's own `load_state_dict` can place, by the key that it is given."""
+    unfilled: list[str]
+    """The live keys that such a module may fill from them."""
 
 
 def match(
-    entries: Mapping[str, LiveEntry], saved: Sequence[Listing], options: LoadOptions, report: LoadReport
-) -> dict[str, Listing]:
-    """The listing to load into each live key."""
+    entries: Mapping[str, LiveEntry],
+    saved: Sequence[Listing],
+    job: TrainingJob,
+    flexible: tuple[str, ...],
+    options: LoadOptions,
+    report: LoadReport,
+) -> Pairing:
+    """`flexible` has the prefixes of the modules that may take keys and shapes other than their own."""
     live = {key: each.entry for key, each in entries.items()}
-    wanted = _wanted(live, options)
-    pairs = _pair(live, saved, options.rename)
-    missing = [key for key in wanted if key not in pairs and not key.startswith(OPTIMIZER_PREFIX)]
+    wanted = [key for key in _wanted(live, options) if not job.skips(key)]
+    pairs = _pair(live, saved, options)
     paired = {listing.key for listing in pairs.values()}
-    unexpected = [
+    unpaired = [
         listing.key
         for listing in saved
         if listing.key not in paired
         and (options.tables is None if listing.section == TABLES else options.dense)
         and not listing.key.startswith(OPTIMIZER_PREFIX)
+        and not (job.skips(listing.key) or job.skips(options.renamed(listing.key)))
     ]
-    check_complete(missing, unexpected, options)
+    pairs = {key: pairs[key] for key in wanted if key in pairs and not job.skips(pairs[key].key)}
+    absent = [key for key in wanted if key not in pairs and not key.startswith(OPTIMIZER_PREFIX)]
 
-    pairs = {key: listing for key, listing in pairs.items() if key in wanted}
-    used = {listing.key for listing in pairs.values()}
+    if not options.dense or options.tables is not None:
+        flexible = ()
+    left_to_hooks = {
+        options.renamed(key): key for key in unpaired if options.renamed(key).startswith(flexible)
+    }
+    unfilled = [key for key in absent if key.startswith(flexible)]
+    for key, listing in list(pairs.items()):
+        listing.check_supported()
+        if entries[key].is_buffer and key.startswith(flexible) and live[key].shape != listing.shape:
+            left_to_hooks[key] = pairs.pop(key).key
+            unfilled.append(key)
+    used = {listing.key for listing in pairs.values()} | set(left_to_hooks.values())
+    check_complete(_without(absent, unfilled), _without(unpaired, used), options)
+
     for key, listing in pairs.items():
         _check_fit(entries[key], listing, options, report)
-    for key in [key for key in live if key not in pairs]:
-        report.initialised.append(Note(key, "not in the checkpoint" if key in wanted else "not asked for"))
-        if key in wanted and key.startswith(OPTIMIZER_PREFIX):
+    asked_for = set(wanted)
+    for key in _without(live, [*pairs, *unfilled]):
+        report.initialised.append(Note(key, "not in the checkpoint" if key in asked_for else "not asked for"))
+        if key in asked_for and key.startswith(OPTIMIZER_PREFIX):
             report.warnings.append(Note(key, "the checkpoint has no state for this wrapping optimizer"))
-    for key in [listing.key for listing in saved if listing.key not in used]:
-        report.skipped.append(Note(key, "not asked for" if key in paired else "not in the model"))
+    for key in _without((listing.key for listing in saved), used):
+        report.skipped.append(
+            Note(key, "not asked for" if key in paired or job.skips(key) else "not in the model")
+        )
     report.loaded = list(pairs)
-    return pairs
+    return Pairing(pairs, left_to_hooks, unfilled)
+
+
+def _without(keys: Iterable[str], others: Iterable[str]) -> list[str]:
+    left_out = set(others)
+    return [key for key in keys if key not in left_out]
 
 
 def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: LoadOptions) -> None:
@@ -75,7 +131,7 @@ def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: L
         faults = [f"the {side} has no {listed(keys)}" for side, keys in lacks.items() if keys]
         raise MismatchError(
             f"{', and '.join(faults)}. Pass rename={{saved: new}} if names changed, "
-            "tables=[...] and dense=False to load a part, or strict=False to load whatever matches"
+            "skip=[...], tables=[...] or dense=False to load a part, or strict=False to load whatever matches"
         )
 
 
@@ -98,9 +154,8 @@ def _lookup(what: str, entries: Sequence[tuple[str, str, tuple[str, ...]]]) -> C
     )
 
 
-def _pair(
-    live: Mapping[str, Entry], saved: Sequence[Listing], rename: Mapping[str, str]
-) -> dict[str, Listing]:
+def _pair(live: Mapping[str, Entry], saved: Sequence[Listing], options: LoadOptions) -> dict[str, Listing]:
+    rename = {old: new for old, new in options.rename.items() if not _is_prefix(old)}
     by_key = {listing.key: listing for listing in saved}
     saved_names = _lookup("entry in the checkpoint", [(s.key, s.name, s.aliases) for s in saved])
     live_names = _lookup("entry in the model", [(e.key, e.short_name, e.aliases) for e in live.values()])
@@ -108,7 +163,11 @@ def _pair(
     if len(pairs) < len(rename):
         raise UsageError("rename maps two saved entries onto one of the model's")
     renamed = {listing.key for listing in pairs.values()}
-    free = {key: listing for listing in saved if listing.key not in renamed for key in listing.keys}
+    keys = {key: listing for listing in saved if listing.key not in renamed for key in listing.keys}
+    # A key that was moved onto another takes its place.
+    free = {
+        options.renamed(key): keys[key] for key in sorted(keys, key=lambda key: options.renamed(key) != key)
+    }
     for entry in live.values():
         found = {free[key].key: free[key] for key in (entry.key, *entry.aliases) if key in free}
         if len(found) > 1 and entry.key not in pairs:
@@ -147,7 +206,11 @@ def _check_fit(live: LiveEntry, saved: Listing, options: LoadOptions, report: Lo
 
 def _check_rows(entry: Entry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:
     only_rows_differ = entry.section == TABLES and entry.shape[1:] == saved.shape[1:]
-    remedy = "leave it out with tables=[...]" if entry.section == TABLES else "pass dense=False"
+    remedy = (
+        "leave it out with tables=[...]"
+        if entry.section == TABLES
+        else "leave it out with skip=[...], or pass dense=False"
+    )
     if only_rows_differ and entry.shape[0] > saved.shape[0]:
         if options.grow:
             new = f"rows {saved.shape[0]} to {entry.shape[0] - 1} are new"
@@ -203,15 +266,3 @@ def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
 def needs_rerouting(ours: IdMap, theirs: IdMap) -> bool:
     routing = [(m.shard_bounds, m.parameters.get("input_hash_size")) for m in (ours, theirs)]
     return ours.scheme == "sorted" and routing[0] != routing[1]
-
-
-def match_extra_state(
-    live: Sequence[str], saved: Mapping[str, Any], options: LoadOptions, report: LoadReport
-) -> dict[str, Any]:
-    if not options.dense:
-        return {}
-    missing, unexpected = [key for key in live if key not in saved], [key for key in saved if key not in live]
-    check_complete(missing, unexpected, options)
-    report.initialised += [Note(key, "not in the checkpoint") for key in missing]
-    report.skipped += [Note(key, "not in the model") for key in unexpected]
-    return {key: saved[key] for key in live if key in saved}

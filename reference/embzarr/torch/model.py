@@ -2,9 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -12,10 +12,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from embzarr import stack
-from embzarr.errors import UnsupportedError, UsageError
+from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.entries import Entry, TableEntry, sharding_of_type
 from embzarr.format.geometry import Shape
+from embzarr.torch.hooks import HookedModule, is_hooked
+from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry, LiveModel
 from embzarr.torch.optimizers import OptimizerWalk
 from embzarr.torch.shards import is_distributed, local_shards, shape_of
@@ -32,22 +34,22 @@ _REFUSED_CLASSES = {
 }
 
 
-def discover(
-    model: nn.Module,
-    optimizer: Any,
-    world_size: int,
-    *,
-    embeddings_are_tables: bool,
-    tables_only: bool = False,
-) -> LiveModel:
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+def discover(job: TrainingJob, world_size: int, *, embeddings_are_tables: bool, loading: bool) -> LiveModel:
+    """A skipped table of a sharded collection keeps its entry, since it shares a kernel with others."""
     walk_type = _walk_type()
-    optimizers = walk_type.optimizer_walk(optimizer)
-    walk = walk_type(optimizers, world_size, embeddings_are_tables, tables_only)
-    walk.visit("", walk.unwrap(model))
-    optimizers.attach_to(walk.model)
+    optimizers = walk_type.optimizer_walk(job.optimizer)
+    walk = walk_type(job, optimizers, world_size, embeddings_are_tables, loading)
+    walk.visit("", walk.unwrap(job.model))
+    optimizers.attach_to(walk.model, walk.skipped_parameters)
     return walk.model
+
+
+def as_state_object(module: nn.Module) -> HookedModule:
+    """A module outside the model, which is saved through its `state_dict`."""
+    walk_type = _walk_type()
+    for path, each in module.named_modules():
+        refuse_by_class(path, each, walk_type.refused_as_state)
+    return HookedModule("", module, walk_type.is_special)
 
 
 def process_group_of(model: Any) -> Any:
@@ -79,13 +81,20 @@ class ModuleWalk:
     """Knows torch's own modules. A library's adapter overrides the methods that have no underscore."""
 
     optimizer_walk = OptimizerWalk
+    refused_as_state: ClassVar[dict[str, str]] = _REFUSED_CLASSES
 
     def __init__(
-        self, optimizers: OptimizerWalk, world_size: int, embeddings_are_tables: bool, tables_only: bool
+        self,
+        job: TrainingJob,
+        optimizers: OptimizerWalk,
+        world_size: int,
+        embeddings_are_tables: bool,
+        loading: bool,
     ) -> None:
         self.model, self.optimizers = LiveModel(), optimizers
+        self.skipped_parameters: set[int] = set()
+        self._job, self._embeddings_are_tables, self._loading = job, embeddings_are_tables, loading
         self._plain_sharding = "data_parallel" if world_size > 1 else "unsharded"
-        self._embeddings_are_tables, self._tables_only = embeddings_are_tables, tables_only
         self._first_keys: dict[Hashable, str] = {}
         self._tables: dict[str, dict[str, Any]] = {}
         """By key, the fields of the tables that are plain parameters."""
@@ -114,19 +123,30 @@ class ModuleWalk:
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 self.add_tensor(prefix + name, buffer, trainable=False)
-        if type(module).get_extra_state is not nn.Module.get_extra_state:
+        has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
+        if has_extra_state and not self._skips(f"{prefix}_extra_state"):
             self.model.extra_state[f"{prefix}_extra_state"] = module
+        outside = len(self.model.hooked)
         for name, child in module._modules.items():  # `named_children` would list a shared child only once
-            if child is not None:
+            if child is not None and self._skips(prefix + name):
+                self.skipped_parameters |= {id(p) for each in child.modules() for p in each.parameters()}
+            elif child is not None:
                 self.visit(f"{prefix}{name}.", self.unwrap(child))
-        if not self._tables_only and _customizes_state_dict(module) and not self.holds_sharded(module):
-            self._check_state_dict(prefix, module)
+        if is_hooked(module):
+            self.model.hooked[outside:] = [HookedModule(prefix, module, self.is_special)]
+
+    def _skips(self, key: str) -> bool:
+        if skips := self._job.skips(key):
+            self.model.skipped.append(key)
+        return skips
 
     def table_fields(self, collection: nn.Module, key: str, name: str) -> dict[str, Any]:
         """What an unsharded collection says of one of its tables."""
         return {}
 
-    def holds_sharded(self, module: nn.Module) -> bool:
+    @staticmethod
+    def is_special(module: nn.Module) -> bool:
+        """Whether `visit` finds the module's state elsewhere than in its parameters and buffers."""
         return False
 
     def _note_tables(self, prefix: str, module: nn.Module) -> None:
@@ -141,6 +161,12 @@ class ModuleWalk:
             self._tables.setdefault(f"{prefix}weight", {"name": prefix[:-1] or "weight", "pooling": pooling})
 
     def add_tensor(self, key: str, value: torch.Tensor, trainable: bool) -> None:
+        if self._skips(key):
+            self.skipped_parameters.add(id(value))
+            return
+        if self._loading and torch.nn.parameter.is_lazy(value):
+            return  # its module's hook gives it the saved size
+        self.model.tensors[key] = value
         shape, dtype = shape_of(value), dtypes.logical_name(value.dtype, key)
         if key in self._tables and len(shape) == 2:
             sharding = "dtensor" if is_distributed(value) else self._plain_sharding
@@ -169,26 +195,6 @@ class ModuleWalk:
             entries[key], self._first_keys[identity] = live, key
         kept.entry = replace(kept.entry, aliases=(*kept.entry.aliases, other.entry.key, *other.entry.aliases))
 
-    def _check_state_dict(self, prefix: str, module: nn.Module) -> None:
-        """A module may put values in its state_dict that are none of its parameters or buffers."""
-        memory = {
-            shard.tensor.untyped_storage().data_ptr() for live in self._below(prefix) for shard in live.shards
-        }
-        for name, value in module.state_dict().items():
-            plain = type(value) in (torch.Tensor, nn.Parameter)
-            is_live = not value.numel() or value.untyped_storage().data_ptr() in memory if plain else False
-            if not (is_live or name.endswith("_extra_state") or hasattr(value, "to_local")):
-                raise UnsupportedError(
-                    f"{type(module).__name__}.state_dict() makes up this value, so it cannot be restored in "
-                    "place; keep it in a buffer or in get_extra_state()",
-                    table=prefix + name,
-                )
-
-    def _below(self, prefix: str) -> Iterator[LiveEntry]:
-        for live in self.model.entries.values():
-            if any(key.startswith(prefix) for key in (live.entry.key, *live.entry.aliases)):
-                yield live
-
 
 def table_entry(key: str, shape: Shape, dtype: str, sharding: str, **fields: Any) -> TableEntry:
     return TableEntry(key=key, shape=shape, dtype=dtype, sharding=sharding_of_type(sharding), **fields)
@@ -199,12 +205,3 @@ def refuse_by_class(prefix: str, module: nn.Module, reasons: dict[str, str]) -> 
         if name in reasons:
             message = f"{type(module).__name__} is not supported: {reasons[name]}"
             raise UnsupportedError(message, table=prefix.rstrip(".") or None)
-
-
-def _customizes_state_dict(module: nn.Module) -> bool:
-    cls = type(module)
-    return (
-        cls.state_dict is not nn.Module.state_dict
-        or cls._save_to_state_dict is not nn.Module._save_to_state_dict
-        or bool(module._state_dict_hooks)
-    )

@@ -1,6 +1,6 @@
 """Find the torch optimizer that trains each parameter, and put its state in canonical form."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class OptimizerWalk:
     """Knows torch's own optimizers. A library's adapter overrides the first five methods."""
 
     def __init__(self, argument: Any) -> None:
+        self._combined: list[Any] = []
         self._optimizers = list(self._flatten(argument))
         self.group_ids = {id(group) for each in self._optimizers for group in each.param_groups}
 
@@ -53,6 +54,7 @@ class OptimizerWalk:
     def _flatten(self, optimizer: Any) -> Iterator[Any]:
         """Every optimizer within the argument, each after those that it wraps."""
         if (parts := self.parts(optimizer)) is not None:
+            self._combined += [optimizer] if hasattr(optimizer, "param_groups") else []
             for part in parts:
                 yield from self._flatten(part)
         elif isinstance(optimizer, torch.optim.Optimizer):
@@ -65,7 +67,9 @@ class OptimizerWalk:
                 f"optimizer must be a torch or TorchRec optimizer, not {type(optimizer).__name__}"
             )
 
-    def attach_to(self, model: LiveModel) -> None:
+    def attach_to(self, model: LiveModel, skipped: Collection[int]) -> None:
+        """`skipped` has the ids of parameters that have no entry."""
+        model.optimizers = self._optimizers + self._combined
         by_parameter = {
             id(live.parameter): live for live in model.entries.values() if live.parameter is not None
         }
@@ -77,11 +81,11 @@ class OptimizerWalk:
         untrained = {id(p) for live in model.entries.values() for p in live.untrained_parameters()}
         seen: dict[int, Any] = {}
         for optimizer, group, parameter in self._trained_parameters():
-            if id(parameter) in untrained:
+            if id(parameter) in untrained or (id(parameter) in skipped and id(parameter) not in by_parameter):
                 continue
             if id(parameter) not in by_parameter:
                 raise UsageError(
-                    f"the optimizer trains a parameter of shape {tuple(parameter.shape)} that is not "
+                    f"the optimizer trains a parameter of shape {shape_of(parameter)} that is not "
                     "in the model; pass a module that holds it, and build the optimizer after sharding"
                 )
             live = by_parameter[id(parameter)]
@@ -140,7 +144,7 @@ class TorchAdapter(OptimizerAdapter):
         self._kind, self._group, self._states = kind, group, states
         self._per_block = KINDS.get(kind, OTHER_KIND).per_block
         self._allocated: dict[str, torch.Tensor] = {}
-        self.groups = [id(group)] if group else []
+        self.groups, self.param_groups = ([id(group)], [group]) if group else ([], [])
         self.decay_modes = ("decoupled" if group.get("decoupled_weight_decay") else "l2",)
 
     @property

@@ -1,6 +1,6 @@
 """What a load did."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ class LoadReport:
     step: int | None = None
     metadata: Mapping[Any, Any] = field(default_factory=dict)
     loaded: list[str] = field(default_factory=list)
-    """The model's keys that were filled."""
+    """The model's keys that were filled, and the names of the other objects."""
     converted: list[Note] = field(default_factory=list)
     """What was loaded, but not bit for bit or not under its own key."""
     changed: list[Note] = field(default_factory=list)
@@ -26,6 +26,8 @@ class LoadReport:
     initialised: list[Note] = field(default_factory=list)
     """What the model holds that the checkpoint did not fill."""
     warnings: list[Note] = field(default_factory=list)
+    rank_state: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """By name, the `state_dict` that each rank saved. It is read when it is asked for."""
 
     def __str__(self) -> str:
         if self.path is None:
@@ -45,6 +47,14 @@ class LoadReport:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def add_findings(report: LoadReport, findings: Iterable[LoadReport]) -> None:
+    """Add what each rank has found, once each."""
+    for found in findings:
+        for name in ("loaded", "converted", "skipped", "initialised", "warnings"):
+            if added := getattr(found, name):
+                setattr(report, name, list(dict.fromkeys(getattr(report, name) + added)))
 
 
 def emit_warnings(report: LoadReport) -> None:

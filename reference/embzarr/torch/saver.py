@@ -1,6 +1,6 @@
 """`save` and `async_save`, and the rounds of a collective save."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +12,13 @@ from embzarr.array.codecs import byte_view, check_compression, crc32c
 from embzarr.checkpoint.builder import EntryFolders, EntryWriter, check_entry, new_save_id, write_top
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format.array_manifest import FileRecord
+from embzarr.format.entries import STATE
 from embzarr.format.geometry import Box
 from embzarr.format.grid import Grid
 from embzarr.format.root import Listing, Run
+from embzarr.format.state import JobState
 from embzarr.format.tagged import fingerprint
-from embzarr.messages import Note, grouped, warn
+from embzarr.messages import Note, grouped, listed, log, warn
 from embzarr.parallel import map_in_order
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
@@ -26,10 +28,12 @@ from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call
 from embzarr.torch.collective import DEFAULT_TIMEOUT, Collective, check_same_arguments
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
+from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.model import discover
 from embzarr.torch.planner import plan_writes
 from embzarr.torch.staging import ShardSource, Staging
+from embzarr.torch.state_saver import capture_state
 from embzarr.torch.transfer import FileWriter, LocalArray, Records
 
 _Checksums = dict[tuple[int, Box], int]
@@ -41,6 +45,7 @@ class Snapshot(NamedTuple):
 
     entries: list[LiveEntry]
     run: Run
+    state: JobState
 
 
 class Destination(NamedTuple):
@@ -61,6 +66,11 @@ class Saver:
         model: nn.Module,
         optimizer: Any = None,
         *,
+        scheduler: Any = None,
+        state: Mapping[str, Any] | None = None,
+        rank_state: Mapping[str, Any] | None = None,
+        rng: bool = False,
+        skip: Iterable[str] = (),
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
@@ -73,12 +83,18 @@ class Saver:
         Args:
             optimizer: Supplies the state of dense parameters and data-parallel tables; a list of optimizers
                 works too. Fused state is found through the model.
+            scheduler: A learning-rate scheduler, or a list of them.
+            state: By name, objects with `state_dict()` and `load_state_dict()` that all ranks share.
+            rank_state: Likewise, for objects of which each rank has its own, such as a data loader.
+            rng: Save each rank's torch, CUDA, NumPy and Python random generators.
+            skip: Patterns of the model's keys to leave out, such as "head" or "towers.*.cache".
             compression: None, "zstd" or "blosc".
             discard_incomplete: On an object store, asserts that whoever left an unfinished save here is dead.
             timeout: The longest wait for another rank, in seconds.
         """
         with collective_call(model, process_group, timeout) as collective:
-            snapshot = self.capture(collective, model, optimizer, step, metadata)
+            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
+            snapshot = self.capture(collective, job, step, metadata)
             destination = Destination(open_store(path), compression, discard_incomplete)
             warnings = write_checkpoint(collective, destination, snapshot)
         for message in warnings:
@@ -90,6 +106,11 @@ class Saver:
         model: nn.Module,
         optimizer: Any = None,
         *,
+        scheduler: Any = None,
+        state: Mapping[str, Any] | None = None,
+        rank_state: Mapping[str, Any] | None = None,
+        rng: bool = False,
+        skip: Iterable[str] = (),
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
@@ -102,22 +123,38 @@ class Saver:
         A failure is raised by `.result()`, or else by the next call, or else ends the process at exit.
         """
         with collective_call(model, process_group, timeout) as collective:
-            snapshot = self.capture(collective, model, optimizer, step, metadata)
+            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
+            snapshot = self.capture(collective, job, step, metadata)
             destination = Destination(open_store(path), compression, discard_incomplete)
             snapshot = copy_to_host(collective, snapshot)
         return background.start(collective, partial(write_checkpoint, collective, destination, snapshot))
 
-    def capture(
-        self, collective: Collective, model: nn.Module, optimizer: Any, step: int | None, metadata: Any
-    ) -> Snapshot:
-        live = discover(model, optimizer, collective.size, embeddings_are_tables=self.embeddings_are_tables)
-        extra_state = {key: module.get_extra_state() for key, module in live.extra_state.items()}
-        run = Run.checked(step, metadata, extra_state)
-        for key, each in live.entries.items():
+    def capture(self, collective: Collective, job: TrainingJob, step: int | None, metadata: Any) -> Snapshot:
+        """Collective."""
+        live = discover(job, collective.size, embeddings_are_tables=self.embeddings_are_tables, loading=False)
+        entries = [each for key, each in live.entries.items() if not job.skips(key)]
+        for each in entries:
             if each.is_serving:
                 message = "a quantized model cannot be saved; save the float model and run `embzarr quantize`"
-                raise UnsupportedError(message, table=key)
-        return Snapshot([each.captured() for each in live.entries.values()], run)
+                raise UnsupportedError(message, table=each.entry.key)
+        if job.optimizer is None and not collective.rank:
+            _log_untrained(entries)
+        state = capture_state(collective, job, live)
+        job.check_skip([*live.entries, *live.skipped])
+        run = Run.checked(step, metadata, state.extra_state)
+        return Snapshot([each.captured() for each in entries] + state.entries, run, state.manifest)
+
+
+def _log_untrained(entries: Sequence[LiveEntry]) -> None:
+    keys = [
+        each.entry.key
+        for each in entries
+        if each.parameter is not None and each.parameter.requires_grad and each.shards and not each.optimizer
+    ]
+    if keys:
+        log.warning(
+            "no optimizer was given, so none is saved for the trainable parameters %s", listed(keys, 4)
+        )
 
 
 def copy_to_host(collective: Collective, snapshot: Snapshot) -> Snapshot:
@@ -137,7 +174,7 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
         save_id = new_save_id()
         draft = store.draft(save_id, destination.discard_incomplete)
         draft.begin()
-        begun.append(_Begun(draft, save_id, run))
+        begun.append(_Begun(draft, save_id, run, snapshot.state))
         reached(Stage.DRAFT_BEGUN)
         return save_id, plan
 
@@ -183,6 +220,7 @@ class _Begun(NamedTuple):
     draft: Draft
     save_id: str
     run: Run
+    state: JobState
 
 
 def _propose(collective: Collective, destination: Destination, snapshot: Snapshot) -> _Proposal:
@@ -260,6 +298,11 @@ def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> list[
                 continue
             index, path = plan.names[number]
             key = plan.entries[index].key
+            if plan.entries[index].section == STATE:
+                message = (
+                    f"ranks {other} and {rank} hold different values; pass its object in rank_state= instead"
+                )
+                raise UsageError(message, table=key)
             if number not in plan.unsynced:
                 raise UsageError(
                     f"ranks {other} and {rank} hold different copies of its {path}, and only one is saved. "
@@ -296,5 +339,5 @@ def _commit(begun: _Begun, everyone: list[dict[int, Listing]]) -> None:
     reached(Stage.COMMITTING)
     listings = {index: listing for share in everyone for index, listing in share.items()}
     ordered = [listings[index] for index in sorted(listings)]
-    begun.draft.commit(write_top(begun.draft, begun.save_id, begun.run, ordered))
+    begun.draft.commit(write_top(begun.draft, begun.save_id, begun.run, ordered, begun.state))
     reached(Stage.COMMITTED)

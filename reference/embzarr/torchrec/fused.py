@@ -236,7 +236,7 @@ class FusedAdapter(OptimizerAdapter):
         self._kernels = list(dict.fromkeys(kernel for kernel, _ in places))
         self.groups, self.decay_modes = list(self._kernels), self._kernels[0].decay_modes
         own = in_backward_optimizers(live.parameter)
-        self._param_groups = [k.param_group for k in self._kernels] + [g for o in own for g in o.param_groups]
+        self.param_groups = [k.param_group for k in self._kernels] + [g for o in own for g in o.param_groups]
 
     def capture(self) -> tuple[OptimizerRecord, Shards]:
         return self._captured
@@ -254,7 +254,7 @@ class FusedAdapter(OptimizerAdapter):
                 slots[name] = Slot.of(first.kind, live.entry.shape, dtype, column_bounds=bounds)
                 shard = live.block_shard(weight, values) if per_row else LocalShard(weight.box, values)
                 shards.setdefault(name, []).append(shard)
-        group = next((g for g in self._param_groups if id(g) in self._stepped_groups), self._param_groups[0])
+        group = next((g for g in self.param_groups if id(g) in self._stepped_groups), self.param_groups[0])
         if id(group) not in first.described:
             first.described[id(group)] = first.hyperparameters(group)
         record = OptimizerRecord(
@@ -294,7 +294,7 @@ class FusedAdapter(OptimizerAdapter):
                 kernel.max_counter.fill_(max(kernel.max_counters))
 
     def set_hyperparameters(self, values: Mapping[str, Any]) -> None:
-        for group in self._param_groups:
+        for group in self.param_groups:
             group.update({name: value for name, value in values.items() if name not in _IN_KERNEL})
         for kernel in self._kernels:
             kernel.set_hyperparameters(values)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 from torchrec.modules.embedding_configs import data_type_to_dtype
@@ -28,9 +28,9 @@ _MANAGED_COLLISION = (
 _CONTAINERS = ("ShardedFeatureProcessedEmbeddingBagCollection",)
 """Sharded modules that only hold other modules."""
 _REFUSED_CLASSES = {
-    "GenericITEPModule": "ITEP tables have rows that are physical slots, which format 1.0 has no place for",
-    "ShardedITEPEmbeddingBagCollection": "ITEP tables have no place in format 1.0",
-    "ShardedITEPEmbeddingCollection": "ITEP tables have no place in format 1.0",
+    "GenericITEPModule": "ITEP tables have rows that are physical slots, which the format has no place for",
+    "ShardedITEPEmbeddingBagCollection": "ITEP tables have no place in the format",
+    "ShardedITEPEmbeddingCollection": "ITEP tables have no place in the format",
     "ManagedCollisionModule": "an id map must be in a ManagedCollisionEmbedding(Bag)Collection",
     "FusedEmbeddingBagCollection": "an unsharded fused collection hides its tables; shard it first",
     "FusedEmbeddingCollection": "an unsharded fused collection hides its tables; shard it first",
@@ -62,6 +62,9 @@ class TorchRecOptimizerWalk(OptimizerWalk):
 
 class TorchRecWalk(ModuleWalk):
     optimizer_walk = TorchRecOptimizerWalk
+    refused_as_state: ClassVar[dict[str, str]] = ModuleWalk.refused_as_state | {
+        "BaseShardedManagedCollisionEmbeddingCollection": "only the model's own id maps can follow a new plan"
+    }
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -106,8 +109,11 @@ class TorchRecWalk(ModuleWalk):
         config = self._configs[id(collection)].get(name)
         return _table_fields(key, config) if config else {}
 
-    def holds_sharded(self, module: nn.Module) -> bool:
-        return any(is_torchrec(inner, "ShardedModule") for inner in module.modules())
+    @staticmethod
+    def is_special(module: nn.Module) -> bool:
+        return is_torchrec(module, "ShardedModule", *_MANAGED_COLLISION) or bool(
+            serving.collection_classes(module)
+        )
 
     def _add_sharded(self, prefix: str, collection: Any) -> None:
         holder = next(name for name in TABLE_HOLDERS if name in collection._modules)
@@ -179,9 +185,9 @@ class TorchRecWalk(ModuleWalk):
 
 def _table_fields(key: str, config: Any, kernel: str = "dense") -> dict[str, Any]:
     if getattr(config, "use_virtual_table", False) or "virtual" in kernel:
-        raise UnsupportedError("virtual tables have no place in format 1.0", table=key)
+        raise UnsupportedError("virtual tables have no place in the format", table=key)
     if getattr(config, "num_embeddings_post_pruning", None):
-        raise UnsupportedError("pruned (ITEP) tables have no place in format 1.0", table=key)
+        raise UnsupportedError("pruned (ITEP) tables have no place in the format", table=key)
     if kernel not in _PLAIN_KERNELS:
         what = _KERNEL_NAMES.get(kernel, kernel)
         raise UnsupportedError(f"{what} tables keep their rows where embzarr cannot reach them", table=key)

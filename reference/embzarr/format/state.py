@@ -1,0 +1,218 @@
+"""The `state` node: a job's named objects as data, each with one value for all ranks or one per rank."""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from embzarr.errors import CheckpointError, UsageError
+from embzarr.format import documents, dtypes, tagged
+from embzarr.format.documents import Json, integers
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Shape
+from embzarr.format.rules import MAX_JSON_DEPTH, Rule, broken
+from embzarr.format.tagged import Tagged
+
+TENSOR, ARRAY, BYTES, NUMBER = ARRAY_TAGS = ("$tensor", "$array", "$bytes", "$number")
+_ORDERED = "$ordered"
+_LENGTH_BYTES = 8
+
+OWN_PREFIX = ":"
+"""Starts the names that a writer gives, as opposed to its user."""
+MODEL, RNG, SCHEDULERS = ":model", ":rng", ":schedulers"
+
+Path = tuple[Any, ...]
+"""The keys and positions that lead to a part of a value."""
+Store = Callable[[Any, Path], Tagged | None]
+"""Returns what stands for a tensor, an array or bytes, and None for any other value."""
+Fetch = Callable[[Tagged, Path], Any]
+
+
+class RankRecords(NamedTuple):
+    key: str
+    """Of the entry that holds every rank's record."""
+    offsets: tuple[int, ...]
+    """Where each rank's record starts, and then where the last ends."""
+
+
+@dataclass(frozen=True)
+class JobState:
+    """The state node's manifest, but for its index of entries."""
+
+    world_size: int = 1
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """By name, as `to_tagged` gives them."""
+    rank_values: Mapping[str, RankRecords] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return list({**self.values, **self.rank_values})
+
+    def to_json(self) -> Json:
+        return {
+            "world_size": self.world_size,
+            "values": tagged.encode_each(self.values, "state"),
+            "rank_values": {
+                name: {"key": records.key, "offsets": list(records.offsets)}
+                for name, records in self.rank_values.items()
+            },
+        }
+
+    @classmethod
+    def from_json(cls, manifest: Json) -> Self:
+        values = {name: _decode(value, f"values.{name}") for name, value in manifest["values"].items()}
+        rank_values = {
+            name: RankRecords(records["key"], integers(records["offsets"]))
+            for name, records in manifest["rank_values"].items()
+        }
+        return cls(int(manifest["world_size"]), values, rank_values)
+
+    def check(self, entries: Mapping[str, tuple[Shape, str] | None]) -> Iterator[CheckpointError]:
+        """`entries` has the shape and type of each entry, or None where this release cannot know them."""
+        for name, value in self.values.items():
+            for array in arrays_in(value):
+                key = array.body.get("key")
+                if "hex" not in array.body and key not in entries:
+                    yield broken(Rule.STATE_ARRAYS, f"{array.tag} names no state entry", f"values.{name}")
+                elif (known := entries.get(key)) and not _fits(array.tag, *known):
+                    yield broken(Rule.STATE_ARRAYS, f"{key!r} cannot be a {array.tag}", f"values.{name}")
+        for name, (key, offsets) in self.rank_values.items():
+            where = f"rank_values.{name}"
+            rises = offsets[0] == 0 and all(start < stop for start, stop in pairwise(offsets))
+            if len(offsets) != self.world_size + 1 or not rises:
+                yield broken(Rule.STATE_RANKS, "offsets must rise strictly from 0, one step per rank", where)
+            elif key not in entries or entries[key] not in (None, ((offsets[-1],), "uint8")):
+                yield broken(Rule.STATE_RANKS, f"{key!r} must be an entry of {offsets[-1]} uint8", where)
+            elif not is_mapping(self.values.get(name, {})):
+                yield broken(Rule.STATE_RANKS, "a name that has both kinds of value needs mappings", where)
+
+
+def to_tagged(value: Any, name: str, store: Store, path: Path = ()) -> Any:
+    """A copy of the value, in which a `Tagged` stands for whatever `metadata` would refuse or change."""
+    if len(path) > MAX_JSON_DEPTH:
+        raise UsageError(f"{name} is nested too deeply, or contains itself", rule=Rule.LIMIT_DEPTH)
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return inline(NUMBER, *numpy_values(value, place(name, path))[1:])
+    if array := store(value, path):
+        return array
+    if isinstance(value, list | tuple):
+        items = [to_tagged(item, name, store, (*path, i)) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Mapping):
+        mapping = {key: to_tagged(item, name, store, (*path, key)) for key, item in value.items()}
+        tagged.encode(dict.fromkeys(mapping), place(name, path))
+        if isinstance(value, OrderedDict):
+            return Tagged(_ORDERED, mapping)
+        return Counter(mapping) if isinstance(value, Counter) else mapping
+    if value is None or isinstance(value, bool | int | float | str):
+        return tagged.decode(tagged.encode(value, name), name)  # a subclass becomes its plain type
+    raise UsageError(
+        f"{place(name, path)} is a {type(value).__name__}, and a checkpoint holds no pickles; "
+        "use tensors, NumPy arrays, bytes, None, bool, int, float, str, list, tuple or dict"
+    )
+
+
+def from_tagged(value: Any, fetch: Fetch, path: Path = ()) -> Any:
+    if isinstance(value, Tagged):
+        return (
+            OrderedDict(from_tagged(value.body, fetch, path)) if value.tag == _ORDERED else fetch(value, path)
+        )
+    if isinstance(value, list | tuple):
+        return type(value)(from_tagged(item, fetch, (*path, i)) for i, item in enumerate(value))
+    if isinstance(value, dict):
+        return type(value)({key: from_tagged(item, fetch, (*path, key)) for key, item in value.items()})
+    return value
+
+
+def is_mapping(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, Tagged) and value.tag == _ORDERED)
+
+
+def arrays_in(value: Any) -> list[Tagged]:
+    found: list[Tagged] = []
+    from_tagged(value, lambda array, _: found.append(array))
+    return found
+
+
+def place(name: str, path: Path) -> str:
+    return name + "".join(f"[{part!r}]" for part in path)
+
+
+def numpy_values(value: Any, where: str) -> tuple[str, NDArray, str]:
+    """The tag of bytes or a NumPy value, its elements in their stored type, and their logical type."""
+    if isinstance(value, bytes):
+        return BYTES, np.frombuffer(value, np.uint8), "uint8"
+    if isinstance(value, np.ma.MaskedArray):
+        raise UsageError(f"{where} is a masked array; save its data and its mask")
+    values, dtype = np.asarray(value), dtypes.logical_name(value.dtype, where)
+    values = values.view(np.uint16) if dtype == "bfloat16" else values
+    return ARRAY, values.astype(dtypes.stored(dtype), copy=False), dtype
+
+
+def from_numpy(tag: str, values: NDArray, dtype: str) -> Any:
+    """The reverse of `numpy_values`. A tensor becomes an array."""
+    if tag == BYTES:
+        return values.tobytes()
+    values = dtypes.to_readable(values, dtype)
+    return values[()] if tag == NUMBER else values
+
+
+def inline(tag: str, values: NDArray, dtype: str) -> Tagged:
+    """For a few elements, which are not worth an entry's files."""
+    return Tagged(tag, {"dtype": dtype, "shape": list(values.shape), "hex": values.tobytes().hex()})
+
+
+def held_values(array: Tagged, data: memoryview | None = None) -> tuple[NDArray, str]:
+    """The elements and type of an array that is inline, or in the data of a rank's record."""
+    shape, dtype = integers(array.body["shape"]), array.body["dtype"]
+    size = math.prod(shape) * dtypes.stored(dtype).itemsize
+    if "hex" in array.body:
+        held = bytearray.fromhex(array.body["hex"])
+    else:
+        start = int(array.body["offset"])
+        held = bytearray(data[start : start + size] if data else b"")
+    try:
+        return np.frombuffer(held, dtypes.stored(dtype)).reshape(shape), dtype
+    except ValueError:
+        raise broken(Rule.STATE_ARRAYS, f"an array of {size} bytes has {len(held)}") from None
+
+
+def pack_record(value: Any, data: bytearray) -> bytes:
+    """`value` is from `to_tagged`, and its arrays give their offsets in `data`."""
+    text = documents.dumps(tagged.encode(value, "state"))
+    return b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, data])
+
+
+def unpack_record(record: memoryview) -> tuple[Any, memoryview]:
+    end = _LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little")
+    if end > len(record):
+        raise broken(Rule.STATE_RANKS, "a rank's record is shorter than its JSON text")
+    value = _decode(documents.loads(bytes(record[_LENGTH_BYTES:end])), "rank_values")
+    if any("key" in array.body for array in arrays_in(value)):
+        raise broken(Rule.STATE_ARRAYS, "a rank's record must hold its own arrays")
+    return value, record[end:]
+
+
+def _decode(value: Any, where: str) -> Any:
+    def checked(tag: str, body: Any) -> Tagged | None:
+        if tag == _ORDERED:
+            return Tagged(tag, body) if isinstance(body, dict) else None
+        if tag not in ARRAY_TAGS or not documents.fits_schema(body, "state-array"):
+            return None
+        if "key" not in body and not _fits(tag, integers(body["shape"]), body["dtype"]):
+            return None
+        if "hex" in body:
+            held_values(Tagged(tag, body))
+        return Tagged(tag, body)
+
+    return tagged.decode(value, where, checked)
+
+
+def _fits(tag: str, shape: Shape, dtype: str) -> bool:
+    if tag == BYTES:
+        return len(shape) == 1 and dtype == "uint8"
+    return tag != NUMBER or not shape
