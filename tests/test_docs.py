@@ -1,6 +1,5 @@
 """Run the examples in the manual, follow its links, and hold it to the public names and flags."""
 
-import argparse
 import inspect
 import json
 import re
@@ -16,7 +15,7 @@ from torch.optim import lr_scheduler as schedules
 import embzarr
 import embzarr.torchrec
 from embzarr.checkpoint.builder import Builder
-from embzarr.cli import _command_modules, main
+from embzarr.cli import COMMANDS, main, parser_for
 from embzarr.conformance.reference.serving import answer
 from embzarr.format.entries import IdMap
 from embzarr.format.root import Run
@@ -108,11 +107,11 @@ def flags(parser):
             yield from flags(subparser)
 
 
-@pytest.mark.parametrize("command", _command_modules([]))
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_in_the_manual(command):
-    parser = argparse.ArgumentParser(add_help=False)
-    _command_modules([command])[command].add_arguments(parser)
-    assert set(flags(parser)) - {"-h", "--help"} <= set(re.findall(r"--[a-z-]+", MANUAL))
+    assert set(flags(parser_for(command))) - {"-h", "--help", "--version"} <= set(
+        re.findall(r"--[a-z-]+", MANUAL)
+    )
 
 
 @pytest.mark.parametrize("module", [embzarr, embzarr.torchrec], ids=lambda module: module.__name__)

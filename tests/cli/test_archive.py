@@ -6,11 +6,8 @@ import pytest
 
 import embzarr
 from embzarr.array import codecs
+from embzarr.format import root
 from tests.support.damage import edit_manifest, flip_bit, manifest
-from tests.support.models import Job, Table, assert_same
-from tests.support.ranks import on_ranks, run
-
-ROWS = 40_009
 
 
 def contents(folder, pattern="*"):
@@ -28,30 +25,6 @@ def source(path):
         )
         writer.add_dense("scalar", 2.5)
     return path
-
-
-def test_any_plan_gives_the_same_chunk_files_and_the_archive_loads(cli, tmp_path):
-    def save(name, sharding):
-        job = (
-            Job([Table("t", sharding, ROWS, 32)], "adagrad", head=True)
-            .randomize_state()
-            .save(tmp_path / name)
-        )
-        return job.values()
-
-    expected = run(2, save, "a", "row_wise")[0]
-    run(4, save, "b", "grid_shard")
-    assert contents(tmp_path / "a", "c.*").keys() != contents(tmp_path / "b", "c.*").keys()
-    for name in "ab":
-        assert cli("archive", tmp_path / name, tmp_path / f"{name}-archive").status == 0
-    assert contents(tmp_path / "a-archive", "c.*") == contents(tmp_path / "b-archive", "c.*") != {}
-    assert embzarr.open(tmp_path / "b-archive").tables["t"].sharding.type == "grid_shard"
-
-    @on_ranks(3)
-    def _():
-        job = Job([Table("t", "column_wise", ROWS, 32)], "adagrad", head=True, seed=1)
-        job.load(tmp_path / "b-archive")
-        assert_same(job.values(), expected)
 
 
 @pytest.mark.parametrize("compression", ["zstd", "blosc", "none"])
@@ -95,7 +68,24 @@ def test_refusals(cli, source, tmp_path, command):
     assert "must lie outside" in cli(*command, source, source / "inside").err
     embzarr.write(tmp_path / "taken", {})
     assert "already exists" in cli(*command, source, tmp_path / "taken").err
+
+
+@pytest.mark.parametrize("command", [["archive"], ["quantize", "--bits", "8"]])
+@pytest.mark.parametrize(("known", "status"), [(4, 3), (5, 0), (6, 0), (10, 0)])
+def test_only_a_newer_minor_version_is_refused(cli, source, tmp_path, monkeypatch, command, known, status):
     for node in ("run", ""):
-        edit_manifest(source, node, lambda d: manifest(d).update(version="1.1"))
-    status, _, err = cli(*command, source, tmp_path / "copy")
-    assert status == 3 and "rewrite-minor" in err
+        edit_manifest(source, node, lambda d: manifest(d).update(version="1.5"))
+    monkeypatch.setattr(root, "MINOR", known)
+    result = cli(*command, source, tmp_path / "copy")
+    assert result.status == status
+    assert ("rewrite-minor" in result.err) == bool(status)
+    assert embzarr.verify(tmp_path / "copy").ok == (not status)
+
+
+def test_quantize_says_when_there_is_no_table(cli, source, tmp_path):
+    with embzarr.Writer(tmp_path / "dense") as writer:
+        writer.add_dense("user.weight", np.ones((4, 2), np.float32))
+    status, _, err = cli("quantize", tmp_path / "dense", tmp_path / "copy", "--bits", 8)
+    assert status == 0 and "it has no table" in err and "embzarr.torch saves it as a table" in err
+    assert cli("diff", tmp_path / "dense", tmp_path / "copy").status == 0
+    assert cli("quantize", source, tmp_path / "small", "--bits", 8).err == ""

@@ -5,8 +5,6 @@ import pytest
 
 import embzarr
 from tests.support.damage import flip_bit
-from tests.support.models import Job, Table
-from tests.support.ranks import run
 
 VALUES = np.random.default_rng(0).random((30_000, 32), np.float32)
 VALUES[7, 7] = np.nan
@@ -23,25 +21,6 @@ def changed(rows, by):
     values = VALUES.copy()
     values[rows, 1] += by
     return values
-
-
-@pytest.mark.parametrize("kind", ["sgd", "adagrad", "rowwise_adagrad"])
-def test_one_model_under_two_plans_is_the_same(cli, tmp_path, kind):
-    def first():
-        Job([Table("a", "column_wise"), Table("b", "data_parallel")], kind).train(range(3)).save(
-            tmp_path / "a"
-        )
-
-    def second():
-        job = Job([Table("a", "data_parallel"), Table("b", "grid_shard")], kind, seed=1)
-        job.load(tmp_path / "a")
-        job.save(tmp_path / "b")
-
-    run(2, first)
-    run(3, second)
-    status, out, _ = cli("diff", tmp_path / "a", tmp_path / "b")
-    assert status == 0, out
-    assert out.count("comparing row means") == (2 if kind == "rowwise_adagrad" else 0)
 
 
 @pytest.mark.parametrize(

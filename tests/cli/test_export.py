@@ -10,8 +10,6 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import embzarr
-from embzarr.tools.exporting import parquet
-from embzarr.tools.selection import rows
 from tests.support.damage import flip_bit
 from tests.support.tables import SLOT_VALUES, write_quantized, write_slots
 
@@ -21,8 +19,8 @@ each_format = pytest.mark.parametrize("suffix", [".npy", ".parquet", ".safetenso
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(rows, "BATCH_BYTES", 2000)
-    monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 5000)
+    monkeypatch.setattr("embzarr.tools.selection.BATCH_BYTES", 2000)
+    monkeypatch.setattr("embzarr.tools.export.ROW_GROUP_BYTES", 5000)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import embzarr
-from embzarr.tools.selection import text
+from embzarr.cli.rows import FORMATS
 from tests.support.damage import flip_bit
 from tests.support.tables import SLOT_VALUES, write_quantized, write_slots
 
@@ -37,7 +37,7 @@ def rows(cli):
 
 
 def test_ids_and_ranges_keep_their_order_and_repeats(rows, saved, monkeypatch):
-    monkeypatch.setattr(text, "_BATCH_BYTES", 100)
+    monkeypatch.setattr("embzarr.cli.rows._BATCH_BYTES", 100)
     ids = [17, 5, 17, *range(495, 505), 998, 999, 0, 1, 3, 4]
     assert rows(saved, "user", 17, 5, 17, "495:505", "998:", ":2", "3,4") == (ids, VALUES[ids].tolist())
     assert rows(saved, "user", "--slot", "sum", 9) == ([9], [[float(VALUES[9, 0] ** 2)]])
@@ -51,9 +51,19 @@ def test_files_and_standard_input(rows, saved, tmp_path, monkeypatch):
         assert rows(saved, "user", *arguments) == ([8, 6], VALUES[[8, 6]].tolist())
 
 
+def test_no_line_of_an_id_file_is_dropped_silently(cli, saved, tmp_path):
+    (tmp_path / "mixed").write_text("u5\nu6\n17\n")
+    (tmp_path / "titled").write_text("Best users\n17\n")
+    for command in ["rows", saved, "user"], ["export", saved, "user", tmp_path / "a.npy"]:
+        status, out, err = cli(*command, "--ids-file", tmp_path / "mixed")
+        assert (status, out) == (2, "") and "mixed: line 1: 'u5' is not an id" in err
+        status, _, err = cli(*command, "--ids-file", tmp_path / "titled")
+        assert status == 0 and "titled: line 1 was skipped as a heading: 'Best users'" in err
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_floats_read_back_exactly_in_every_format(cli, rows, path, dtype, monkeypatch):
-    monkeypatch.setattr(text, "_BATCH_BYTES", 2000)
+    monkeypatch.setattr("embzarr.cli.rows._BATCH_BYTES", 2000)
     values = np.frombuffer(np.random.default_rng(1).bytes(16_000), dtype).reshape(-1, 4).copy()
     values[0] = [np.nan, np.inf, -np.inf, -0.0]
     embzarr.write(path, {"t": values})
@@ -91,7 +101,7 @@ def test_mistakes_print_no_rows(cli, saved, arguments, message):
     assert (status, out) == (2, "") and message in err
 
 
-@pytest.mark.parametrize("form", text.FORMATS)
+@pytest.mark.parametrize("form", FORMATS)
 def test_only_the_chunks_asked_for_are_read_and_those_are_checked(cli, saved, form):
     flip_bit(saved / "tables/user/weight/c.0.0", 20_000)
     assert cli("rows", saved, "user", 499, "--format", form).status == 0
@@ -136,5 +146,6 @@ assert main(["rows", {str(saved)!r}, "user", "5"]) == main(["stats", {str(saved)
 for name in "a.npy", "a.safetensors":
     assert main(["export", {str(saved)!r}, "user", name]) == 0
 assert not {{"torch", "pyarrow", "pandas", "dask", "xarray", "safetensors", "zarr"}} & set(sys.modules)
+assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.importers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, capture_output=True)

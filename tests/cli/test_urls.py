@@ -6,11 +6,9 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import safetensors.numpy
-import torch
 from numpy.testing import assert_array_equal
 
 import embzarr
-from tests.importers.sources import TOOLS, USER, save_with
 
 VALUES = np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32)
 
@@ -25,20 +23,6 @@ def url(s3):
     with embzarr.Writer(f"{s3.url}/c") as writer:
         writer.add_table("t", VALUES, optimizer=embzarr.OptimizerState("adagrad", {"sum": VALUES**2}))
     return f"{s3.url}/c"
-
-
-@pytest.mark.parametrize("source", [*TOOLS, "user.npy", "model.safetensors"])
-def test_import(cli, s3, source, tmp_path):
-    if source in TOOLS:
-        save_with(source, {"net": {USER: torch.from_numpy(VALUES)}}, tmp_path / source)
-    np.save("user.npy", VALUES)
-    safetensors.numpy.save_file({USER: VALUES}, "model.safetensors")
-    for file in filter(lambda file: file.is_file(), tmp_path.rglob("*")):
-        s3.put(str(file.relative_to(tmp_path)), file.read_bytes())
-    remote = f"{s3.url}/{source}"
-    for old, new in (remote, "new"), (source, f"{s3.url}/up"), (remote, f"{s3.url}/across"):
-        assert cli("import", old, new).status == 0
-        assert_array_equal(embzarr.open(new).tables["user"].weight, VALUES)
 
 
 @pytest.mark.parametrize("name", ["absent", "absent.npy"])

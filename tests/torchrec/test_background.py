@@ -34,9 +34,9 @@ def test_the_checkpoint_is_the_state_at_the_call_while_training_goes_on(tmp_path
             pending.result()
         assert pending.done()
 
-    from embzarr.tools.comparing.checkpoints import compare
+    from embzarr.tools.diff import diff
 
-    result = compare(tmp_path / "sync", tmp_path / "async")
+    result = diff(tmp_path / "sync", tmp_path / "async")
     assert (result.differences, result.entries) == ([], 5)
     assert embzarr.open(tmp_path / "async").metadata == {"seen": [2]}
 

@@ -2,28 +2,46 @@
 
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 
 import embzarr
-from embzarr.cli import commands
 from embzarr.cli.arguments import Parser
 from embzarr.cli.output import Exit, printable
 from embzarr.errors import CheckpointError, UnsupportedError, UsageError
 
+COMMANDS = {
+    "archive": (
+        "convert",
+        "Copy a checkpoint into a canonical, compressed form that carries the spec and a SHA256SUMS.",
+    ),
+    "conformance": ("conformance", "Test a reader or writer, in any language, against the specification."),
+    "diff": (
+        "inspect",
+        "Compare the values and optimizer state of two checkpoints, whatever plans saved them.",
+    ),
+    "export": ("rows", "Write a table, an optimizer slot or chosen rows to .npy, Parquet or safetensors."),
+    "import": (
+        "convert",
+        "Make a checkpoint from a DCP or torchsnapshot folder, or from a .npy or safetensors file.",
+    ),
+    "info": ("inspect", "Show a checkpoint's tables, sharding and optimizers."),
+    "quantize": (
+        "convert",
+        "Copy a checkpoint with its tables quantized for serving, and without optimizer state.",
+    ),
+    "rows": ("rows", "Print chosen rows of a table or of an optimizer slot."),
+    "stats": (
+        "inspect",
+        "Find NaN and infinite values, the spread of row norms, and rows that the optimizer never touched.",
+    ),
+    "verify": ("inspect", "Check a checkpoint against the format, and list every problem."),
+}
+"""For each command, the module that has its `add_NAME(parser)`, and its help."""
 
-def _command_modules(arguments: Sequence[str]) -> dict[str, ModuleType]:
-    """Only the command that was asked for is imported, to keep start-up short."""
-    names = {module.name.rstrip("_"): module.name for module in pkgutil.iter_modules(commands.__path__)}
-    wanted = arguments[:1] if arguments and arguments[0] in names else names
-    return {name: importlib.import_module(f"{commands.__name__}.{names[name]}") for name in wanted}
 
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    modules = _command_modules(arguments)
+def parser_for(command: str | None) -> Parser:
+    """Only the module of that command is imported, to keep start-up short."""
     parser = Parser(
         prog="embzarr",
         description="Inspect, check and convert embzarr checkpoints.",
@@ -31,11 +49,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"embzarr {embzarr.__version__}")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, module in modules.items():
-        module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
-    options = parser.parse_args(arguments)
+    for name, (module, text) in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=text, description=text)
+        if name == command:
+            add_arguments = getattr(importlib.import_module(f"{__name__}.{module}"), f"add_{name}")
+            add_arguments(subparser)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command = next((word for word in arguments if word in COMMANDS), None)
+    options = parser_for(command).parse_args(arguments)
     try:
-        status: int = modules[options.subcommand].run(options)
+        status: int = options.run(options)
         sys.stdout.flush()
         return status
     except CheckpointError as error:

@@ -30,13 +30,3 @@ def local_path(text: str) -> str:
     if "://" in text:
         raise argparse.ArgumentTypeError(f"{text!r} is a URL; give a local path")
     return os.path.expanduser(text)
-
-
-def add_compression(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument(
-        "--compression", choices=["zstd", "blosc", "none"], default=default, help="default: %(default)s"
-    )
-
-
-def compression(options: argparse.Namespace) -> str | None:
-    return None if options.compression == "none" else str(options.compression)

@@ -2,8 +2,13 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
+
+from embzarr.format.optimizer import OptimizerRecord
+from embzarr.messages import Note
+from embzarr.parallel import Progress
 
 
 class Exit(IntEnum):
@@ -21,6 +26,15 @@ def printable(text: str, keep: str = "\n") -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def print_line(text: str) -> None:
+    print(printable(text, keep=""))
+
+
+def print_notes(notes: Iterable[Note]) -> None:
+    for note in notes:
+        print(printable(f"embzarr: {note.key}: {note.text}"), file=sys.stderr)
+
+
 def print_json(document: object) -> None:
     print(json.dumps(document, allow_nan=False))
 
@@ -34,9 +48,32 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: 
         print("  ".join(c.rjust(w) if name in right else c.ljust(w) for name, c, w in aligned).rstrip())
 
 
+def optimizer_cells(record: OptimizerRecord | None) -> list[object]:
+    return [record.kind, record.hyperparameters.get("lr"), record.step] if record else [None, None, None]
+
+
 def byte_size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress | None]:
+    """On standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(
+        desc=label, unit="B", unit_scale=True, unit_divisor=1024, leave=False, dynamic_ncols=True
+    ) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total or None
+            bar.update(done - bar.n)
+
+        yield show

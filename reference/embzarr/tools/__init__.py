@@ -1,1 +1,1 @@
-"""Import, export, quantize and summarise checkpoints, without torch."""
+"""What the commands do, without torch: each is a function that returns a frozen report."""

@@ -1,1 +1,0 @@
-"""A module per command, each with a docstring, `add_arguments(parser)` and `run(options)`."""

@@ -1,1 +1,0 @@
-"""Compare two checkpoints by their values and optimizer state, whatever their layout."""

@@ -1,0 +1,107 @@
+"""`info`: a checkpoint at a glance, from its manifests alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from embzarr.checkpoint.tree import Tree
+from embzarr.errors import UnsupportedError
+from embzarr.format import tagged
+from embzarr.format.documents import Json
+from embzarr.format.entries import DENSE, QUANTIZED, TABLES, TableEntry
+from embzarr.format.geometry import Shape
+from embzarr.format.optimizer import OptimizerRecord
+from embzarr.format.root import Listing
+from embzarr.parallel import map_in_order
+from embzarr.storage import Location, open_store
+
+
+class ShardCount(NamedTuple):
+    """A sharding without its list of shards, which over many tables can be large."""
+
+    type: str
+    world_size: int
+    shards: int
+
+
+@dataclass(frozen=True)
+class EntryInfo:
+    key: str
+    name: str
+    path: str
+    shape: Shape
+    dtype: str
+    unsupported: str | None = None
+    """Why this release cannot read it. Nothing below is known then."""
+    bytes: int = 0
+    optimizer: OptimizerRecord | None = None
+    sharding: ShardCount | None = None
+    """This and the rest are set for a table."""
+    features: tuple[str, ...] = ()
+    bits: int | None = None
+    row_space: str | None = None
+
+    def to_json(self) -> Json:
+        document: Json = {name: getattr(self, name) for name in ("key", "name", "path", "shape", "dtype")}
+        if self.unsupported:
+            return document | {"unsupported": self.unsupported}
+        document |= {"bytes": self.bytes, "optimizer": self.optimizer.to_json() if self.optimizer else None}
+        if self.sharding:
+            document["features"] = self.features
+            document["encoding"] = {"type": QUANTIZED, "bits": self.bits} if self.bits else {"type": "plain"}
+            document["row_space"] = self.row_space
+            document["sharding"] = self.sharding._asdict()
+        return document
+
+
+@dataclass(frozen=True)
+class InfoReport:
+    path: str
+    version: str
+    save_id: str
+    step: int | None
+    metadata: Mapping[Any, Any]
+    bytes: int
+    """Of all chunk files."""
+    tables: list[EntryInfo]
+    dense: list[EntryInfo]
+
+    def to_json(self) -> Json:
+        return vars(self) | {
+            "metadata": tagged.encode(self.metadata, "metadata"),
+            "tables": [table.to_json() for table in self.tables],
+            "dense": [entry.to_json() for entry in self.dense],
+        }
+
+
+def info(path: Location) -> InfoReport:
+    tree = Tree(open_store(path))
+    run, threads = tree.run(), tree.store.threads_for_small_io
+    tables = map_in_order(partial(_entry_info, tree), tree.index(TABLES), threads)
+    dense = map_in_order(partial(_entry_info, tree), tree.index(DENSE), threads)
+    size = sum(entry.bytes for entry in tables + dense)
+    return InfoReport(
+        tree.store.location, tree.root.version, tree.root.save_id, run.step, run.metadata, size, tables, dense
+    )
+
+
+def _entry_info(tree: Tree, listing: Listing) -> EntryInfo:
+    listed = listing.key, listing.name, listing.path, listing.shape, listing.dtype
+    try:
+        stored = tree.entry(listing)
+    except UnsupportedError as error:
+        return EntryInfo(*listed, unsupported=error.message)
+    entry = stored.entry
+    size = sum(file.size for reader in stored.arrays().values() for file in reader.manifest.files)
+    if not isinstance(entry, TableEntry):
+        return EntryInfo(*listed, bytes=size, optimizer=entry.optimizer)
+    return EntryInfo(
+        *listed,
+        bytes=size,
+        optimizer=entry.optimizer,
+        sharding=ShardCount(entry.sharding.type, entry.sharding.world_size, len(entry.sharding.table.ranks)),
+        features=entry.features,
+        bits=entry.bits,
+        row_space="slot" if entry.id_map else "index",
+    )

@@ -1,0 +1,214 @@
+"""`archive` and `quantize`: write a new checkpoint from an old one, which never changes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from embzarr.array.codecs import byte_view, crc32c
+from embzarr.array.reader import ArrayReader
+from embzarr.array.source import ArraySource, read_rows
+from embzarr.array.writer import BATCH_BYTES
+from embzarr.checkpoint.builder import Builder
+from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.verification import VerifyReport, verify_tree
+from embzarr.errors import StorageError, UnsupportedError, UsageError, raise_first
+from embzarr.format import dtypes, quantized
+from embzarr.format.documents import MANIFEST_NAME, bundled, digest
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import OPTIMIZER_PREFIX, Entry, TableEntry
+from embzarr.format.geometry import Box
+from embzarr.format.rules import Rule
+from embzarr.messages import Note
+from embzarr.parallel import Meter, Progress, Task, run_tasks
+from embzarr.storage import Location, open_store
+from embzarr.storage.base import Draft
+
+CHECKSUMS = "SHA256SUMS"
+_ARCHIVE_PASSES = 4  # verify the source, copy it, verify the copy, compare its values
+_NO_TABLE = (
+    "it has no table, so nothing was quantized; embzarr.torchrec saves a bare nn.Embedding or "
+    "nn.EmbeddingBag as a dense entry, whereas embzarr.torch saves it as a table"
+)
+
+
+class _Original:
+    """The part of a checkpoint that a rewrite keeps."""
+
+    def __init__(self, source: Location, destination: Location, weights_only: bool) -> None:
+        self.tree = Tree(open_store(source))
+        if self.tree.root.is_newer:
+            message = f"the source has format {self.tree.root.version}, whose new fields a rewrite would drop"
+            raise UnsupportedError(f"{message}; upgrade embzarr", rule=Rule.REWRITE_MINOR)
+        if f"{open_store(destination).location}/".startswith(f"{self.tree.store.location}/"):
+            raise UsageError("the destination must lie outside the source, which never changes")
+        self.run = replace(self.tree.run(), managed_as=None)
+        self._weights_only, self._listings = weights_only, self.tree.listings()
+        if weights_only:
+            self._listings = [each for each in self._listings if not each.key.startswith(OPTIMIZER_PREFIX)]
+        self.names = [(listing.section, listing.name) for listing in self._listings]
+
+    def entries(self) -> Iterator[StoredEntry]:
+        """Read afresh each time, as the shard lists of many tables can be large."""
+        for listing in self._listings:
+            stored = self.tree.entry(listing)
+            yield stored.without_optimizer() if self._weights_only else stored
+
+
+def archive(
+    source: Location,
+    destination: Location,
+    *,
+    weights_only: bool = False,
+    compression: str | None = "zstd",
+    progress: Progress | None = None,
+) -> VerifyReport:
+    """Copy into a canonical form that can be checked and read without embzarr.
+
+    Returns the report on the archive, which is committed only after it has been read back.
+    """
+    original = _Original(source, destination, weights_only)
+    meter = Meter(progress, _ARCHIVE_PASSES * sum(each.entry.decoded_bytes for each in original.entries()))
+    sources: dict[tuple[str, str], _Checksummed] = {}
+    reports = []
+
+    def read_back(draft: Draft, root: bytes) -> None:
+        written = Tree(draft.readable(), root)
+        _add_documents(draft, written, root)
+        reports.append(verify_tree(written, meter=meter))
+        raise_first(reports[0].problems)
+        run_tasks(_comparisons(written, sources, meter))
+
+    with Builder(
+        destination,
+        original.run,
+        compression=compression,
+        expected=original.names,
+        meter=meter,
+        sha256=True,
+        before_commit=read_back,
+    ) as builder:
+        raise_first(verify_tree(original.tree, meter=meter).problems)
+        for stored in original.entries():
+            arrays = {name: _Checksummed(reader) for name, reader in stored.arrays().items()}
+            sources |= {(stored.entry.key, name): array for name, array in arrays.items()}
+            builder.write(stored.entry, arrays)
+    return reports[0]
+
+
+class _Checksummed(ArraySource):
+    """Remembers the checksum, from before compression, of each box that is read."""
+
+    def __init__(self, source: ArraySource) -> None:
+        self.shape, self.dtype, self._source = source.shape, source.dtype, source
+        self.crcs: dict[Box, int] = {}
+
+    def read(self, box: Box) -> NDArray:
+        values = self._source.read(box)
+        self.crcs[box] = crc32c(byte_view(np.ascontiguousarray(values)))
+        return values
+
+
+def _add_documents(draft: Draft, written: Tree, root: bytes) -> None:
+    sums = {MANIFEST_NAME: digest(root)} | dict(written.files())
+    schemas = (f"schema/{file.parent.name}/{file.name}" for file in bundled("schema").glob("*/*.json"))
+    for path in ["SPEC.md", *schemas]:
+        data = bundled(path).read_bytes()
+        draft.put(path, data)
+        sums[path] = digest(data)
+    draft.put(CHECKSUMS, "".join(f"{sums[path]}  {path}\n" for path in sorted(sums)).encode())
+
+
+def _comparisons(
+    written: Tree, sources: Mapping[tuple[str, str], _Checksummed], meter: Meter
+) -> Iterator[Task]:
+    def compare(reader: ArrayReader, box: Box, crc: int) -> None:
+        values = reader.read(box)
+        if crc32c(byte_view(values)) != crc:
+            message = "the archive does not read back as the source did"
+            raise StorageError(message, file=reader.path, table=reader.key, rows=box.rows)
+        meter.advance(values.nbytes)
+
+    for listing in written.listings():
+        for name, reader in written.entry(listing).arrays().items():
+            for box, crc in sources[listing.key, name].crcs.items():
+                yield partial(compare, reader, box, crc)
+
+
+@dataclass(frozen=True)
+class TableLoss:
+    key: str
+    bytes_before: int
+    bytes_after: int
+    max_error: float
+    relative_error: float
+    """The norm of the error over the norm of the values."""
+
+
+@dataclass(frozen=True)
+class QuantizeReport:
+    tables: list[TableLoss]
+    notes: list[Note]
+
+
+def quantize(
+    source: Location, destination: Location, *, bits: int, progress: Progress | None = None
+) -> QuantizeReport:
+    """Copy with the tables quantized for serving, and without optimizer state."""
+    original = _Original(source, destination, weights_only=True)
+    total = 0
+    for stored in original.entries():
+        _check_quantizable(stored.entry)
+        total += stored.entry.decoded_bytes
+    meter, tables = Meter(progress, total), []
+    with Builder(destination, original.run, expected=original.names, meter=meter) as builder:
+        for stored in original.entries():
+            if isinstance(stored.entry, TableEntry):
+                tables.append(_write_quantized(builder, stored, bits, meter))
+            else:
+                builder.write(stored.entry, stored.arrays())
+    return QuantizeReport(tables, [] if tables else [Note(original.tree.store.location, _NO_TABLE)])
+
+
+def _check_quantizable(entry: Entry) -> None:
+    if entry.bits:
+        raise UsageError(f"it is already {entry.bits}-bit; quantize the original", table=entry.key)
+    if isinstance(entry, TableEntry) and (entry.dtype not in dtypes.FLOATS or not entry.shape[1]):
+        raise UnsupportedError(f"cannot quantize rows of {entry.shape[1]} {entry.dtype}", table=entry.key)
+
+
+def _write_quantized(builder: Builder, stored: StoredEntry, bits: int, meter: Meter) -> TableLoss:
+    entry = replace(stored.entry, dtype="float32", bits=bits)
+    max_error = squared_error = squared_values = 0.0
+    with builder.appending(entry, builder.reserve(entry)) as append:
+        for start, values in _blocks(stored.values(), meter):
+            codes, scale, bias = quantized.quantize(values, bits)
+            _check_kept(quantized.lost_rows(scale, bias), start, entry.key)
+            for name, part in zip(quantized.PARTS, (codes, scale, bias), strict=True):
+                append(name, part)
+            error = quantized.dequantize(codes, scale, bias, bits, values.shape[1])
+            error -= values
+            max_error = max(max_error, float(np.abs(error).max()))
+            squared_error += float(np.einsum("ij,ij->i", error, error).sum(dtype=np.float64))
+            squared_values += float(np.square(values, dtype=np.float32).sum(dtype=np.float64))
+        for name in entry.arrays:
+            if name not in quantized.PARTS:  # the id map
+                for _, values in _blocks(stored.array(name), meter):
+                    append(name, values)
+    relative_error = math.sqrt(squared_error / squared_values) if squared_values else 0.0
+    return TableLoss(entry.key, stored.entry.decoded_bytes, entry.decoded_bytes, max_error, relative_error)
+
+
+def _blocks(source: ArraySource, meter: Meter) -> Iterator[tuple[int, NDArray]]:
+    for slab in source.slabs(source.whole, BATCH_BYTES // 2):
+        yield slab.offsets[0], read_rows(source, *slab.rows)
+        meter.advance(slab.volume * source.itemsize)
+
+
+def _check_kept(lost: NDArray, start: int, key: str) -> None:
+    if lost.any():
+        row = start + int(lost.argmax())
+        held = "NaN, an infinity, or values too large for the encoding's float16 scale and bias"
+        raise UnsupportedError(f"a row holds {held}", table=key, rows=(row, row + 1))

@@ -1,1 +1,0 @@
-"""Did training go wrong? Statistics of a checkpoint's values, from one pass in bounded memory."""
