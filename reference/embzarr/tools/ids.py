@@ -136,13 +136,13 @@ def _packed(items: Iterable[int | slice]) -> Ids:
 
 def _lines(text: str) -> Iterator[_Line]:
     """Those that hold anything."""
-    for number, match in enumerate(re.finditer(r"(.*)\n?", text), 1):
+    for number, line in enumerate(io.StringIO(text), 1):
         try:
-            cells = _cells(match[1])
+            cells = _cells(line)
         except UsageError as error:
             raise UsageError(f"line {number}: {error}") from None
         if any(cells):
-            yield _Line(number, match[1], cells)
+            yield _Line(number, line, cells)
 
 
 def _headings(top: list[_Line]) -> list[_Line]:
@@ -180,14 +180,14 @@ def _parse_column(lines: Iterable[_Line], header: _Line | None) -> Iterator[int 
             raise _several_columns(header)
         column = header.cells.index(header.values[0])
     for line in lines:
-        value, *others = line.values
-        if others:
+        if len(line.cells) - line.cells.count("") > 1:
             raise _several_columns(line)
-        if column not in (None, line.cells.index(value)):
+        if column is None:
+            column = line.cells.index(line.values[0])
+        if column >= len(line.cells) or not line.cells[column]:
             raise line.refused("is in another column than the lines above it")
-        column = line.cells.index(value)
         try:
-            yield _parse_id(value)
+            yield _parse_id(line.cells[column])
         except UsageError as error:
             raise UsageError(f"line {line.number}: {error}") from None
 
@@ -275,6 +275,8 @@ def _parse_list(line: str, limit: int) -> list[int | slice]:
 
 
 def _parse_id(text: str) -> int | slice:
+    if len(text) < 19 and text.isdecimal():  # nearly every id, and it always fits
+        return int(text)
     if _INTEGER.fullmatch(text):
         return _fitting(int(text))
     if ends := _RANGE.fullmatch(text):
