@@ -1,12 +1,13 @@
-"""The `embzarr` command."""
+"""The `embzarr` command, and the parsing that its subcommands share."""
 
+import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import embzarr
-from embzarr.cli.arguments import Parser
 from embzarr.cli.output import Exit, printable
 from embzarr.errors import CheckpointError, UnsupportedError, UsageError
 
@@ -17,7 +18,7 @@ COMMANDS = {
     ),
     "conformance": ("conformance", "Test a reader or writer, in any language, against the specification."),
     "diff": (
-        "inspect",
+        "analyze",
         "Compare the values and optimizer state of two checkpoints, whatever plans saved them.",
     ),
     "export": ("rows", "Write a table, an optimizer slot or chosen rows to .npy, Parquet or safetensors."),
@@ -32,12 +33,38 @@ COMMANDS = {
     ),
     "rows": ("rows", "Print chosen rows of a table or of an optimizer slot."),
     "stats": (
-        "inspect",
+        "analyze",
         "Find NaN and infinite values, the spread of row norms, and rows that the optimizer never touched.",
     ),
     "verify": ("inspect", "Check a checkpoint against the format, and list every problem."),
 }
 """For each command, the module that has its `add_NAME(parser)`, and its help."""
+
+LOCATION = "a folder or URL"
+DESTINATION = f"{LOCATION} for the new checkpoint, where nothing is yet"
+CHECKPOINT = f"the checkpoint: {LOCATION}"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would stop working once a release adds a similar flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        """Refuse what is left over here, so that the usage shown is that of the command at fault."""
+        options, unknown = super().parse_known_args(None if args is None else list(args), namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return options or argparse.Namespace(), []
+
+
+def local_path(text: str) -> str:
+    """The file system would take a URL for a path below a folder named `s3:`."""
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is a URL; give a local path")
+    return os.path.expanduser(text)
 
 
 def parser_for(command: str | None) -> Parser:

@@ -5,7 +5,7 @@ import os
 import textwrap
 from pathlib import Path
 
-from embzarr.cli.arguments import local_path
+from embzarr.cli import local_path
 from embzarr.cli.output import Exit, print_json, print_table, printable
 from embzarr.conformance.cases import FEATURES
 from embzarr.conformance.export import export_cases

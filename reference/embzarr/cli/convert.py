@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
-from embzarr.cli.arguments import CHECKPOINT, DESTINATION
+from embzarr.cli import CHECKPOINT, DESTINATION
 from embzarr.cli.output import (
     Exit,
     byte_size,

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from embzarr.cli.arguments import CHECKPOINT, local_path
+from embzarr.cli import CHECKPOINT, local_path
 from embzarr.cli.output import Exit, print_notes, printable, progress_bar
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
