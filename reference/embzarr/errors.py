@@ -1,7 +1,7 @@
 """Every error and warning that embzarr raises."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import TypeVar
 
 
 class CheckpointError(Exception):
@@ -32,17 +32,6 @@ class CheckpointError(Exception):
         """The checkpoint that holds the file."""
         self.related: tuple[CheckpointError, ...] = ()
         """Further problems that the same check found."""
-
-    def locate(
-        self, *, file: str | None = None, table: str | None = None, checkpoint: str | None = None
-    ) -> Self:
-        """Add what an outer layer knows, without overriding an inner one."""
-        errors: list[CheckpointError] = [self, *self.related]
-        for error in errors:
-            error.file = error.file or file
-            error.table = error.table or table
-            error.checkpoint = error.checkpoint or checkpoint
-        return self
 
     def __str__(self) -> str:
         place = [self.file] if self.file else []
@@ -86,6 +75,20 @@ class UnknownNameError(UsageError, KeyError):
 
 class CheckpointWarning(UserWarning):
     """The call succeeded, but training may not go on exactly as it would have."""
+
+
+Error = TypeVar("Error", bound=CheckpointError)
+
+
+def locate(
+    error: Error, *, file: str | None = None, table: str | None = None, checkpoint: str | None = None
+) -> Error:
+    """Add what an outer layer knows, without overriding an inner one."""
+    for each in (error, *error.related):
+        each.file = each.file or file
+        each.table = each.table or table
+        each.checkpoint = each.checkpoint or checkpoint
+    return error
 
 
 def raise_first(problems: Iterable[CheckpointError]) -> None:

@@ -30,8 +30,9 @@ def saved(path):
     return path
 
 
-def test_what_we_write_passes_an_independent_validator(saved):
-    schemas = {file.stem: json.loads(file.read_text()) for file in (bundled("schema") / "1.0").iterdir()}
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_what_we_write_passes_an_independent_validator(saved, version):
+    schemas = {file.stem: json.loads(file.read_text()) for file in (bundled("schema") / version).iterdir()}
     registry = referencing.Registry().with_contents((schema["$id"], schema) for schema in schemas.values())
     nodes = {
         "root": "",
@@ -43,7 +44,7 @@ def test_what_we_write_passes_an_independent_validator(saved):
         "dense-entry": "dense/c",
         "array": "dense/c/value",
     }
-    assert {*nodes, "common"} == set(schemas)
+    assert {*nodes, "common"} == {name for name in schemas if not name.startswith("state-")}
     for name, node in nodes.items():
         jsonschema.Draft202012Validator.check_schema(schemas[name])
         validator = jsonschema.Draft202012Validator(schemas[name], registry=registry)

@@ -109,7 +109,7 @@ def test_info_and_archive_take(case, checkpoint_of, cli, path):
     assert cli("info", source).status == 0
     assert json.loads(cli("info", "--json", source).out)["step"] == case.content["step"]
     result = cli("archive", source, path)
-    if case.layout.version == "1.0":
+    if case.layout.version in ("1.0", "1.1"):
         assert result.status == 0, result.err
         assert repr(embzarr.open(path).metadata) == repr(embzarr.open(source).metadata)
     else:

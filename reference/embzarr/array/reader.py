@@ -11,7 +11,7 @@ from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, check_si
 from embzarr.array.gather import Column, Columns, RowGather, columns_of, copy_rows
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import BATCH_BYTES
-from embzarr.errors import CheckpointError, InvalidCheckpointError
+from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import ArrayManifest, file_name
 from embzarr.format.dtypes import NDArray
@@ -118,7 +118,7 @@ class ArrayReader(ArraySource):
             fail_reading(error, self.file_path(file), if_missing=Rule.FILE_PRESENT)
         except CheckpointError as failure:
             failure.rows = failure.rows or self.grid.file_box(file).rows
-            failure.locate(file=self.file_path(file), table=self.key, checkpoint=self.store.location)
+            locate(failure, file=self.file_path(file), table=self.key, checkpoint=self.store.location)
             raise
 
 

@@ -33,14 +33,6 @@ class StoredState:
             self.opened[key] = self._tree.entry(self.listings[key])
         return self.opened[key]
 
-    def keys_of(self, name: str) -> list[str]:
-        """The entries that hold a name's arrays and records."""
-        arrays = state.arrays_in(self.manifest.values.get(name))
-        records = self.manifest.rank_values.get(name)
-        return [array.body["key"] for array in arrays if "key" in array.body] + (
-            [records.key] if records else []
-        )
-
     def model_keys(self) -> list[str]:
         """Of what the model keeps outside its parameters and buffers, as far as rank 0 had it."""
         own = self.rank_value(MODEL, 0) if MODEL in self.manifest.rank_values else {}

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Dequantized
 from embzarr.checkpoint.id_map import StoredIdMap
-from embzarr.errors import CheckpointError, InvalidCheckpointError
+from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format import quantized
 from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, check_manifest_size, digest, parse_group
@@ -91,7 +91,7 @@ class Tree:
             self.root = Root.parse(uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED))
         except CheckpointError as error:
             error.message += _hint_for(error, store) if explain else ""
-            error.locate(file=MANIFEST_NAME)
+            locate(error, file=MANIFEST_NAME)
             raise
 
     def run(self) -> Run:
@@ -188,8 +188,8 @@ class Tree:
             raise
 
     def _locate(self, error: CheckpointError, link: _Link) -> None:
-        error.locate(
-            file=f"{link.path}/{MANIFEST_NAME}", table=link.key or None, checkpoint=self.store.location
+        locate(
+            error, file=f"{link.path}/{MANIFEST_NAME}", table=link.key or None, checkpoint=self.store.location
         )
 
     def _read(self, file: str, if_missing: Rule) -> bytes:

@@ -9,7 +9,7 @@ from functools import partial
 from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import Tree
-from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError
+from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.entries import STATE
 from embzarr.format.root import Listing, check_keys
@@ -98,7 +98,7 @@ class _Walk:
             with self._noting():
                 listings = tree.state()[1] if section == STATE else tree.index(section)
                 file = f"{section}/{MANIFEST_NAME}"
-                self.problems += [problem.locate(file=file) for problem in check_keys(listings, keys)]
+                self.problems += [locate(problem, file=file) for problem in check_keys(listings, keys)]
                 for listing in listings:
                     keys += listing.keys
                     yield from self._entry_tasks(tree, listing)

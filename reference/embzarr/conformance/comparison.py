@@ -18,14 +18,18 @@ def check_checkpoint(
 ) -> None:
     """Raise a `Failure` at the first difference. `blocked` has the keys that must be unsupported."""
     _record(expected, actual, "checkpoint", step=_plain, metadata=_tagged, extra_state=_tagged_by_name)
-    for section in sections:
-        entries = actual.get(section)
+    listed = {section: (expected[section], actual.get(section)) for section in sections}
+    if "state" in expected:
+        state = actual.get("state")
+        _record(expected["state"], state, "state", world_size=_plain, values=_plain, rank_values=_plain)
+        listed["state.entries"] = expected["state"]["entries"], state.get("entries")
+    for section, (wanted, entries) in listed.items():
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise _malformed(section, "a list of objects", entries)
         keys = sorted(str(entry.get("key")) for entry in entries)
-        _plain(sorted(entry["key"] for entry in expected[section]), keys, f"the keys of {section}")
+        _plain(sorted(entry["key"] for entry in wanted), keys, f"the keys of {section}")
         by_key = {str(entry.get("key")): entry for entry in entries}
-        for entry in expected[section]:
+        for entry in wanted:
             where, found = f"{section}[{entry['key']!r}]", by_key[entry["key"]]
             is_blocked = entry["key"] in blocked
             _plain("unsupported" if is_blocked else "ok", found.get("status", "ok"), f"{where}.status")

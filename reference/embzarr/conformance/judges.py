@@ -7,7 +7,7 @@ from typing import Any
 from embzarr.checkpoint.verification import verify
 from embzarr.conformance.adapter_process import Failure
 from embzarr.conformance.cases.case import ReaderCase, WriterCase
-from embzarr.conformance.cases.content import arrays_in, bits_of, from_bits, required_features
+from embzarr.conformance.cases.content import arrays_in, bits_of, entries_in, from_bits, required_features
 from embzarr.conformance.comparison import check_array, check_checkpoint
 from embzarr.conformance.reference import read_checkpoint
 from embzarr.errors import CheckpointError
@@ -66,8 +66,7 @@ def _check_nothing_misread(case: ReaderCase, reply: Json) -> None:
         return
     if not isinstance(reply.get("checkpoint"), dict):
         raise Failure("read: the reply is ok, but has no checkpoint")
-    entries = case.content["tables"] + case.content["dense"]
-    stored = {array["hex"] for entry in entries for array in arrays_in(entry)}
+    stored = {array["hex"] for entry in entries_in(case.content) for array in arrays_in(entry)}
     for array in _arrays_within(reply["checkpoint"]):
         if str(array["hex"]).lower() not in stored:
             raise Failure(f"read: returned values that were never stored, of the shape {array.get('shape')}")
@@ -77,7 +76,11 @@ def _arrays_within(value: Any) -> Iterator[Json]:
     if isinstance(value, dict) and "hex" in value:
         yield value
     elif isinstance(value, dict | list):
-        members = [v for k, v in value.items() if k != "quantized"] if isinstance(value, dict) else value
+        members = (
+            [v for k, v in value.items() if k != "quantized" and not k.startswith("$")]
+            if isinstance(value, dict)
+            else value
+        )
         for member in members:
             yield from _arrays_within(member)
 

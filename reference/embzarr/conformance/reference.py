@@ -12,25 +12,31 @@ from embzarr.array.source import InMemory
 from embzarr.checkpoint import reader
 from embzarr.checkpoint.builder import Builder
 from embzarr.checkpoint.indexing import Array
-from embzarr.checkpoint.tree import StoredEntry
+from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.checkpoint.verification import verify
 from embzarr.conformance.cases import FEATURES
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
 from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json
-from embzarr.format.entries import Entry, IdMap, Sharding, TableEntry
+from embzarr.format.entries import DENSE, TABLES, Entry, IdMap, Sharding, StateEntry, TableEntry
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Run
+from embzarr.format.state import JobState
+from embzarr.storage import open_store
 
 
 def read_checkpoint(path: str) -> Json:
     checkpoint = reader.open(path)
+    tree = Tree(open_store(path))
+    state, listings = tree.state()
+    entries = [_entry(reader.Dense(tree, listing)) for listing in listings]
     return {
+        **({"state": state.to_json() | {"entries": entries}} if state.names else {}),
         "step": checkpoint.step,
         "metadata": tagged.encode(checkpoint.metadata, "metadata"),
-        "extra_state": tagged.encode_each(checkpoint.extra_state, "extra_state"),
-        "tables": [_entry(table) for table in checkpoint.tables.values()],
-        "dense": [_entry(entry) for entry in checkpoint.dense.values()],
+        "extra_state": tagged.encode_each(tree.run().extra_state, "extra_state"),
+        "tables": [_entry(reader.Table(tree, listing)) for listing in tree.index(TABLES)],
+        "dense": [_entry(reader.Dense(tree, listing)) for listing in tree.index(DENSE)],
     }
 
 
@@ -83,20 +89,22 @@ def _table(table: reader.Table) -> Json:
 def write_checkpoint(path: str, content: Json) -> None:
     extra_state = tagged.decode_each(content["extra_state"], "extra_state")
     run = Run.checked(content["step"], tagged.decode(content["metadata"], "metadata"), extra_state)
-    with Builder(path, run) as builder:
-        for given in content["tables"] + content["dense"]:
-            entry = _given_entry(given)
+    state = content.get("state")
+    entries = [(given, _given_entry(given, Entry)) for given in content["tables"] + content["dense"]]
+    entries += [(given, _given_entry(given, StateEntry)) for given in (state["entries"] if state else ())]
+    with Builder(path, run, state=state and JobState.from_json(state)) as builder:
+        for given, entry in entries:
             builder.write(entry, {name: _source(array) for name, array in _arrays(entry, given).items()})
 
 
-def _given_entry(given: Json) -> Entry:
+def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
     common: Json = {"key": given["key"], "aliases": tuple(given["aliases"]), "optimizer": None}
     common |= {"shape": tuple(given["values"]["shape"]), "dtype": given["values"]["dtype"]}
     if optimizer := given["optimizer"]:
         slots = {name: slot | {"folder": ""} for name, slot in optimizer["slots"].items()}
         common["optimizer"] = OptimizerRecord.from_json(optimizer | {"slots": slots})
     if "name" not in given:
-        return Entry(**common)
+        return dense_type(**common)
     if id_map := given["id_map"]:
         types = {name: array["dtype"] for name, array in id_map["arrays"].items()}
         id_map = IdMap.from_json(id_map | {"arrays": types})

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
 
-from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError, raise_first
+from embzarr.errors import (
+    CheckpointError,
+    InvalidCheckpointError,
+    UnsupportedError,
+    UsageError,
+    locate,
+    raise_first,
+)
 from embzarr.format import documents, tagged
 from embzarr.format.documents import (
     MAJOR,
@@ -195,7 +202,11 @@ class Listing(NamedTuple):
 
     def check_supported(self) -> None:
         if self.unknown_features:
-            raise lacks_features(self.unknown_features).locate(table=self.key)
+            raise locate(
+                lacks_features(self.unknown_features),
+                file=f"{self.section}/{documents.MANIFEST_NAME}",
+                table=self.key,
+            )
 
     def check_against(self, entry: Entry) -> None:
         fields = {"key": entry.key, "name": entry.short_name, "shape": entry.shape, "dtype": entry.dtype}

@@ -52,6 +52,17 @@ class JobState:
     def names(self) -> list[str]:
         return list({**self.values, **self.rank_values})
 
+    def keys_of(self, name: str) -> list[str]:
+        """The entries that hold a name's arrays and records."""
+        keys = [array.body["key"] for array in arrays_in(self.values.get(name)) if "key" in array.body]
+        return [*keys, self.rank_values[name].key] if name in self.rank_values else keys
+
+    def only(self, name: str) -> "JobState":
+        values = {name: self.values[name]} if name in self.values else {}
+        return JobState(
+            self.world_size, values, {name: self.rank_values[name]} if name in self.rank_values else {}
+        )
+
     def to_json(self) -> Json:
         return {
             "world_size": self.world_size,
@@ -169,7 +180,7 @@ def inline(tag: str, values: NDArray, dtype: str) -> Tagged:
 def held_values(array: Tagged, data: memoryview | None = None) -> tuple[NDArray, str]:
     """The elements and type of an array that is inline, or in the data of a rank's record."""
     shape, dtype = integers(array.body["shape"]), array.body["dtype"]
-    size = math.prod(shape) * dtypes.stored(dtype).itemsize
+    size = _size(array.body)
     if "hex" in array.body:
         held = bytearray.fromhex(array.body["hex"])
     else:
@@ -179,6 +190,10 @@ def held_values(array: Tagged, data: memoryview | None = None) -> tuple[NDArray,
         return np.frombuffer(held, dtypes.stored(dtype)).reshape(shape), dtype
     except ValueError:
         raise broken(Rule.STATE_ARRAYS, f"an array of {size} bytes has {len(held)}") from None
+
+
+def _size(body: Json) -> int:
+    return math.prod(integers(body["shape"])) * dtypes.stored(body["dtype"]).itemsize
 
 
 def pack_record(value: Any, data: bytearray) -> bytes:
@@ -205,8 +220,8 @@ def _decode(value: Any, where: str) -> Any:
             return None
         if "key" not in body and not _fits(tag, integers(body["shape"]), body["dtype"]):
             return None
-        if "hex" in body:
-            held_values(Tagged(tag, body))
+        if "hex" in body and len(body["hex"]) != 2 * _size(body):
+            return None
         return Tagged(tag, body)
 
     return tagged.decode(value, where, checked)

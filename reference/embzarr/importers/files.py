@@ -9,7 +9,7 @@ from typing import Any
 
 from fastcrc import crc32
 
-from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError
+from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_SAFE_INTEGER
 from embzarr.storage.base import InputFile, Store
@@ -41,7 +41,7 @@ def located(**place: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        error.locate(**place)
+        locate(error, **place)
         raise
 
 

@@ -244,7 +244,7 @@ def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: L
 
     hooked_keys = set(pairing.left_to_hooks.values())
     to_fetch = [*pairing.listings.values(), *(listing for listing in saved if listing.key in hooked_keys)]
-    to_fetch += [state.listings[key] for name in names for key in state.keys_of(name)]
+    to_fetch += [state.listings[key] for name in names for key in state.manifest.keys_of(name)]
     decision = _Decision(pairing, state, run.extra_state, plans, {}, report)
     groups = [keys for view in views for keys in view.groups]
     return _Match(entries, groups, list(dict.fromkeys(to_fetch)), decision)
@@ -398,7 +398,7 @@ def _schedulers_in_metadata(
 
 
 def _check_schedulers_in_metadata(everyone: list[list[bool]]) -> list[Note]:
-    """Each rank needs a state that fits, and each state a rank, as the user may have gathered one per rank."""
+    """Each rank needs a state that fits, and each state a rank: the user may have gathered one per rank."""
     if not everyone[0] or (all(map(any, everyone)) and all(map(any, zip(*everyone, strict=True)))):
         return []
     text = (

@@ -6,6 +6,7 @@ from embzarr.conformance.cases import (
     invalid_entries,
     invalid_json,
     invalid_tree,
+    job_state,
     unsupported,
     valid_contents,
     valid_layouts,
@@ -13,7 +14,17 @@ from embzarr.conformance.cases import (
 from embzarr.conformance.cases.case import ReaderCase, WriterCase, valid
 from embzarr.conformance.cases.content import basic, checkpoint, table
 
-FEATURES = ("dense", "float16", "bfloat16", "zstd", "blosc", "rowwise_quantized", "slot_rows")
+FEATURES = (
+    "dense",
+    "float16",
+    "bfloat16",
+    "zstd",
+    "blosc",
+    "rowwise_quantized",
+    "slot_rows",
+    "state",
+    "index_features",
+)
 
 RULES_WITHOUT_CASES = {
     "commit-order": "a finished checkpoint does not show in which order its files became durable",
@@ -26,14 +37,19 @@ RULES_WITHOUT_CASES = {
 def reader_cases() -> list[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
     return [
-        case for module in (valid_contents, valid_layouts, unsupported, *invalid) for case in module.cases()
+        case
+        for module in (valid_contents, valid_layouts, unsupported, *invalid, job_state)
+        for case in module.cases()
     ]
 
 
 def writer_cases() -> list[WriterCase]:
     rule, other = "commit-immutable", checkpoint(table("other"), step=200)
     return [
-        *(WriterCase(case.rule, case.variant, case.content) for case in valid_contents.cases()),
+        *(
+            WriterCase(case.rule, case.variant, case.content)
+            for case in (*valid_contents.cases(), *job_state.valid_contents())
+        ),
         WriterCase(rule, "other-tables", other, valid(rule, "occupant")),
         WriterCase(rule, "same-content", basic(), valid(rule, "occupant")),
         WriterCase(rule, "later-version", other, valid(rule, "occupant", version="2.0")),

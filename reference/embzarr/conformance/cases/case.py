@@ -54,12 +54,14 @@ class ReaderCase(Case):
     readers_must_reject: bool = False
     blocked: tuple[str, ...] = ()
     """The keys of the unsupported entries, unless the whole checkpoint is."""
+    needs: tuple[str, ...] = ()
+    """Optional features that its content does not show."""
 
     @property
     def features(self) -> set[str]:
         compressor = {self.layout.compressor["name"]} if self.layout.compressor else set()
         in_dense = {"dense"} if (self.file or "").startswith("dense/") else set()
-        return super().features | compressor | in_dense
+        return super().features | compressor | in_dense | set(self.needs)
 
     @property
     def row_reads(self) -> dict[str, list[int]]:

@@ -132,6 +132,10 @@ def basic(**user_fields: Any) -> Json:
     return checkpoint(table("user", **(fields | user_fields)), table("item", (3, 2)), metadata={"run": "a"})
 
 
+def entries_in(content: Json) -> list[Json]:
+    return [*content["tables"], *content["dense"], *content.get("state", {}).get("entries", ())]
+
+
 def arrays_in(entry: Json) -> Iterator[Json]:
     yield entry["values"]
     yield from entry["optimizer"]["slots"].values() if entry["optimizer"] else ()
@@ -145,7 +149,8 @@ def required_features(entry: Json) -> list[str]:
 
 def optional_features(content: Json) -> set[str]:
     features = {"dense"} if content["dense"] else set()
-    for entry in content["tables"] + content["dense"]:
+    features |= {"state"} if "state" in content else set()
+    for entry in entries_in(content):
         features |= {array["dtype"] for array in arrays_in(entry)} & {"float16", "bfloat16"}
         features.update(required_features(entry))
     return features

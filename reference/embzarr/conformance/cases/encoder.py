@@ -55,6 +55,8 @@ def encode(content: Json, layout: Layout) -> Files:
     run = identity | {name: content[name] for name in ("step", "metadata", "extra_state")}
     children = {"run": encoder.group("run", run)}
     children |= {section: encoder.index(section, content[section]) for section in ("tables", "dense")}
+    if state := content.get("state"):
+        children["state"] = encoder.index("state", state["entries"], state)
     encoder.group("", identity | {"required_features": [], "children": children})
     if layout.afterwards:
         layout.afterwards(encoder.files)
@@ -95,7 +97,7 @@ class _Encoder:
         attributes = {} if manifest is None else {"embzarr": manifest}
         return self._document(node, {"zarr_format": 3, "node_type": "group", "attributes": attributes})
 
-    def index(self, section: str, entries: list[Json]) -> str:
+    def index(self, section: str, entries: list[Json], fields: Json | None = None) -> str:
         listings = []
         folders = self._folders(entry.get("name") or entry["key"] for entry in entries)
         for entry, folder in zip(entries, folders, strict=True):
@@ -103,7 +105,7 @@ class _Encoder:
             identity |= _type_of(entry["values"])
             digest = self._entry(f"{section}/{folder}", entry, identity)
             listings.append(identity | {"folder": folder, "aliases": entry["aliases"], "sha256": digest})
-        return self.group(section, {"entries": listings})
+        return self.group(section, (fields or {}) | {"entries": listings})
 
     def _folders(self, names: Iterable[str]) -> list[str]:
         folders: list[str] = []

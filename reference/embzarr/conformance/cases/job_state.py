@@ -1,0 +1,106 @@
+"""What format 1.1 adds to a full checkpoint: a job's state, its origin, and features on index items."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from embzarr.conformance.cases.case import USER, ReaderCase, edited, invalid, valid
+from embzarr.conformance.cases.content import Json, basic, dense, from_bits, key_of
+from embzarr.conformance.cases.encoder import Layout, compact
+
+_STATE, _RECORDS = "state/zarr.json", "state/n-2/value"
+_POSITION = {"$array": {"dtype": "int16", "shape": [2], "offset": 1}}
+
+
+def _record(value: Any, data: bytes = b"") -> bytes:
+    text = compact(value)
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def _with_state(last_record: bytes | None = None, **values: Any) -> Json:
+    records = [_record({"at": _POSITION}, b"\0\1\0\2\0"), last_record or _record({"at": None})]
+    entries = [
+        dense("state:ema/weight", (3, 2)),
+        dense("state:ema/blob", (5,), "uint8"),
+        dense("state:loader/ranks", (), values=from_bits("uint8", list(b"".join(records)))),
+    ]
+    ema = {
+        "weight": {"$tensor": {"key": "state:ema/weight"}},
+        "blob": {"$bytes": {"key": "state:ema/blob"}},
+        "decay": {"$number": {"dtype": "float32", "shape": [], "hex": "0000003f"}},
+    }
+    state = {
+        "world_size": 2,
+        "values": {"ema": {"$ordered": ema}, "scaler": {"scale": 65536.0}} | values,
+        "rank_values": {
+            "loader": {"key": "state:loader/ranks", "offsets": [0, *accumulate(map(len, records))]}
+        },
+        "entries": entries,
+    }
+    return basic() | {"state": state}
+
+
+def valid_contents() -> Iterator[ReaderCase]:
+    yield valid("state-arrays", "every-tag", _with_state(), version="1.1")
+    yield valid("state-ranks", "shared-and-own-parts", _with_state(loader={"epoch": 3}), version="1.1")
+
+
+def cases() -> Iterator[ReaderCase]:
+    yield from valid_contents()
+    origin = {"created": "2026-01-31T23:59:59.5Z", "writer": "a writer 2.0", "source": {"save_id": "0" * 32}}
+    yield valid("read-unknown-fields", "origin", version="1.1", edits={"run": origin})
+    yield from _invalid_state()
+    yield from _index_features()
+
+
+def _invalid_state() -> Iterator[ReaderCase]:
+    def edit(rule: str, variant: str, path: str, value: Any, at: str) -> ReaderCase:
+        return edited(rule, variant, "state", {path: value}, at, _with_state(), version="1.1")
+
+    def value(rule: str, variant: str, tagged: Any) -> ReaderCase:
+        return invalid(rule, variant, _STATE, "values.odd", _with_state(odd=tagged), version="1.1")
+
+    def record(rule: str, variant: str, data: bytes) -> ReaderCase:
+        return invalid(rule, variant, _RECORDS, None, _with_state(data), version="1.1")
+
+    yield value("state-arrays", "no-such-entry", {"$tensor": {"key": key_of("user")}})
+    yield value("state-arrays", "bytes-of-floats", {"$bytes": {"key": "state:ema/weight"}})
+    yield value("state-arrays", "offset-outside-a-record", _POSITION)
+    yield value("json-tagged", "array-with-no-elements", {"$array": {"dtype": "int8", "shape": [1]}})
+    yield value("json-tagged", "too-few-digits", {"$array": {"dtype": "int8", "shape": [2], "hex": "00"}})
+    yield value("json-tagged", "pickle", {"$pickle": "gAQu"})
+    where = "rank_values.loader"
+    yield edit("state-ranks", "too-few-offsets", "world_size", 3, where)
+    yield edit("state-ranks", "past-the-entry", f"{where}.offsets[2]", 9999, where)
+    yield edit("state-ranks", "falling-offsets", f"{where}.offsets[1]", 0, where)
+    yield edit("state-ranks", "not-bytes", f"{where}.key", "state:ema/weight", where)
+    yield record("state-ranks", "record-cut-short", _record({"at": 1})[:-1])
+    yield record("state-arrays", "array-past-its-record", _record(_POSITION, b"\0\1"))
+
+    content, file = _with_state(), "state/n-0/value/c.0.0"
+    yield invalid(
+        "file-present", "of-state", file, None, content, version="1.1", afterwards=lambda f: f.pop(file)
+    )
+    yield invalid(
+        "manifest-present", "state", _STATE, None, content, version="1.1", afterwards=lambda f: f.pop(_STATE)
+    )
+
+
+def _index_features() -> Iterator[ReaderCase]:
+    later = ["from_a_later_version"]
+    for variant, name, value in (("type", "dtype", "float8_e4m3"), ("shape", "shape", [None, 4, 2])):
+        item = {"entries[0].required_features": later, f"entries[0].{name}": value}
+        layout = Layout(
+            version="1.1", edits={"tables": item, USER: {"required_features": later, name: value}}
+        )
+        place = "tables/zarr.json", None
+        case = ReaderCase(
+            "feature-known",
+            f"on-an-index-item-with-another-{variant}",
+            basic(),
+            layout,
+            "unsupported",
+            *place,
+        )
+        yield replace(case, blocked=(key_of("user"),), needs=("index_features",))
