@@ -84,7 +84,8 @@ def locate(
     error: Error, *, file: str | None = None, table: str | None = None, checkpoint: str | None = None
 ) -> Error:
     """Add what an outer layer knows, without overriding an inner one."""
-    for each in (error, *error.related):
+    errors: list[CheckpointError] = [error, *error.related]
+    for each in errors:
         each.file = each.file or file
         each.table = each.table or table
         each.checkpoint = each.checkpoint or checkpoint

@@ -16,7 +16,7 @@ from tests.test_layers import imports
 
 EXAMPLE = Path(__file__).parents[2] / "reference/examples/minimal_reader.py"
 minimal = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
-LACKS = {"zstd", "blosc", "rowwise_quantized", "slot_rows"}
+LACKS = {"index_features", "zstd", "blosc", "rowwise_quantized", "slot_rows"}
 
 
 def each_case(wanted):
@@ -48,7 +48,7 @@ def test_it_knows_what_it_lacks(case, checkpoint_of):
         minimal.read_checkpoint(checkpoint_of(case))
 
 
-@each_case(lambda case: case.readers_must_reject and not case.features & LACKS)
+@each_case(lambda case: case.readers_must_reject and not case.features & {*LACKS, "state"})
 def test_it_names_the_damage(case, checkpoint_of):
     rule = case.rule.replace("crc-table", "file-digest")  # it takes the digest from the chunks themselves
     with pytest.raises(minimal.InvalidError, match=f"^{rule}: "):

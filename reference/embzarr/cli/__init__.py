@@ -13,10 +13,11 @@ from embzarr.errors import CheckpointError, UnsupportedError, UsageError
 
 COMMANDS = {
     "archive": (
-        "convert",
+        "rewrite",
         "Copy a checkpoint into a canonical, compressed form that carries the spec and a SHA256SUMS.",
     ),
     "conformance": ("conformance", "Test a reader or writer, in any language, against the specification."),
+    "convert": ("convert", "Write a checkpoint's model as a DCP folder or as safetensors."),
     "diff": (
         "analyze",
         "Compare the values and optimizer state of two checkpoints, whatever plans saved them.",
@@ -24,11 +25,12 @@ COMMANDS = {
     "export": ("rows", "Write a table, an optimizer slot or chosen rows to .npy, Parquet or safetensors."),
     "import": (
         "convert",
-        "Make a checkpoint from a DCP or torchsnapshot folder, or from a .npy or safetensors file.",
+        "Make a checkpoint from another tool's checkpoint, or from a file of vectors.",
     ),
     "info": ("inspect", "Show a checkpoint's tables, sharding and optimizers."),
+    "nearest": ("rows", "Find the rows of a table that are nearest to a row."),
     "quantize": (
-        "convert",
+        "rewrite",
         "Copy a checkpoint with its tables quantized for serving, and without optimizer state.",
     ),
     "rows": ("rows", "Print chosen rows of a table or of an optimizer slot."),
@@ -65,6 +67,15 @@ def local_path(text: str) -> str:
     if "://" in text:
         raise argparse.ArgumentTypeError(f"{text!r} is a URL; give a local path")
     return os.path.expanduser(text)
+
+
+def add_compression(parser: argparse.ArgumentParser, default: str) -> None:
+    choices = ["zstd", "blosc", "none"]
+    parser.add_argument("--compression", choices=choices, default=default, help="default: %(default)s")
+
+
+def compression_of(options: argparse.Namespace) -> str | None:
+    return None if options.compression == "none" else str(options.compression)
 
 
 def parser_for(command: str | None) -> Parser:

@@ -1,0 +1,58 @@
+"""The commands that copy a checkpoint: `archive` and `quantize`."""
+
+from argparse import ArgumentParser, Namespace
+
+from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
+from embzarr.cli.output import (
+    Exit,
+    byte_size,
+    print_notes,
+    print_table,
+    printable,
+    progress_bar,
+)
+from embzarr.tools.rewrite import archive, quantize
+
+
+def add_archive(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
+    parser.add_argument("destination", metavar="DST", help=DESTINATION)
+    parser.add_argument("--weights-only", action="store_true", help="leave out optimizer state")
+    add_compression(parser, default="zstd")
+    parser.set_defaults(run=_archive)
+
+
+def _archive(options: Namespace) -> int:
+    with progress_bar("archiving") as progress:
+        report = archive(
+            options.source,
+            options.destination,
+            weights_only=options.weights_only,
+            compression=compression_of(options),
+            progress=progress,
+        )
+    print(f"Wrote and verified {printable(options.destination)}: {byte_size(report.bytes)} of chunk files.")
+    return Exit.FINE
+
+
+def add_quantize(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
+    parser.add_argument("destination", metavar="DST", help=DESTINATION)
+    parser.add_argument("--bits", type=int, choices=[8, 4, 2], required=True, help="per value")
+    parser.set_defaults(run=_quantize)
+
+
+def _quantize(options: Namespace) -> int:
+    with progress_bar("quantizing") as progress:
+        report = quantize(options.source, options.destination, bits=options.bits, progress=progress)
+    header, rows = ["table", "before", "after", "largest error", "relative error"], []
+    for table in report.tables:
+        sizes = byte_size(table.bytes_before), byte_size(table.bytes_after)
+        rows.append([table.key, *sizes, f"{table.max_error:.3g}", f"{table.relative_error:.2%}"])
+    print_table(header, rows, right=header[1:])
+    before = sum(table.bytes_before for table in report.tables)
+    after = sum(table.bytes_after for table in report.tables)
+    saved = f", {1 - after / before:.0%} saved" if before else ""
+    print(f"\nTables: {byte_size(before)} to {byte_size(after)}{saved}. Optimizer state was left out.")
+    print_notes(report.notes)
+    return Exit.FINE
