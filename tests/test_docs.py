@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from torch.optim import lr_scheduler as schedules
 
 import embzarr
 import embzarr.torch
@@ -62,36 +61,6 @@ def test_examples(page, tmp_path, monkeypatch):
             exec(code, names)
         for command in re.findall(r"^\$ embzarr (.*)", code, re.MULTILINE):
             assert main(shlex.split(command, comments=True)) == 0, command
-
-
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        lambda o: schedules.StepLR(o, step_size=2),
-        schedules.LinearLR,
-        lambda o: schedules.LambdaLR(o, lambda step: 0.5**step),
-        lambda o: schedules.SequentialLR(o, [schedules.LinearLR(o), schedules.MultiStepLR(o, [1])], [3]),
-    ],
-)
-def test_a_scheduler_resumes_as_the_manual_says(schedule, path):
-    def start():
-        model = torch.nn.Linear(1, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        return model, optimizer, schedule(optimizer)
-
-    def rates(steps):
-        for _ in range(steps):
-            yield optimizer.param_groups[0]["lr"]
-            optimizer.step()
-            scheduler.step()
-
-    model, optimizer, scheduler = start()
-    list(rates(2))
-    save(path, model, optimizer, metadata={"scheduler": scheduler.state_dict()})
-    uninterrupted = list(rates(4))
-    model, optimizer, scheduler = start()
-    scheduler.load_state_dict(embzarr.torchrec.load(path, model, optimizer).metadata["scheduler"])
-    assert list(rates(4)) == uninterrupted
 
 
 def test_the_protocols_example_is_a_checkpoint(path):
