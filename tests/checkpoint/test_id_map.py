@@ -31,16 +31,22 @@ def test_raw_ids_lead_to_their_rows(path):
 def test_any_map_agrees_with_a_dict(tmp_path_factory, tiny_files, monkeypatch, data):
     monkeypatch.setattr(id_map, "SLAB_ITEMS", 3)
     monkeypatch.setattr(id_map, "WINDOW_ROWS", 5)
+    monkeypatch.setattr(id_map, "_LEAF_ITEMS", 1)
     ids = data.draw(st.lists(st.integers(-(2**63), FREE - 1), min_size=1, max_size=20, unique=True))
     held = data.draw(st.permutations([*ids, FREE, FREE, FREE]))
     cut = data.draw(st.integers(1, len(held) - 1))
     rows = [*data.draw(st.permutations(range(cut))), *data.draw(st.permutations(range(cut, len(held))))]
     rows = data.draw(st.sampled_from([rows, None]))
+    held = sorted(held[:cut]) + sorted(held[cut:]) if rows else held
     path = tmp_path_factory.mktemp("map") / "c"
     table = table_at(write_slots(path, held, rows, (0, cut, len(held)), np.zeros((len(held), 1))))
     expected = {id_: row for id_, row in zip(held, rows or range(len(held)), strict=True) if id_ != FREE}
     wanted = data.draw(st.lists(st.sampled_from(ids)))
     assert table.rows_of(wanted).tolist() == [expected[id_] for id_ in wanted]
+    others = data.draw(st.lists(st.integers(-3, 3) | st.just(FREE)))
+    assert table.rows_of(others, missing=-1).tolist() == [expected.get(id_, -1) for id_ in others]
+    by_row = [{row: id_ for id_, row in expected.items()}.get(row) for row in range(len(held))]
+    assert list(table.ids) == by_row and table.ids[::-1].tolist() == by_row[::-1]
     listed = [
         pair
         for part in table.__embzarr_entry__().id_map().in_row_order(2)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from embzarr.array.source import ArraySource
+from embzarr.checkpoint.given_ids import IndexedIds, index_ids
 from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.reader import Dense, Table
 from embzarr.errors import UsageError
@@ -22,6 +23,7 @@ from embzarr.format.optimizer import KINDS, OTHER_KIND, OptimizerRecord, Slot
 from embzarr.format.root import check_step
 from embzarr.format.rules import Rule
 from embzarr.format.tagged import check_text
+from embzarr.messages import listed
 
 
 class UserArray(ArraySource):
@@ -117,6 +119,45 @@ def table_entry(key: str, shape: Shape, dtype: str, features: Sequence[str]) -> 
     return TableEntry(
         key=key, name=name, shape=shape, dtype=dtype, sharding=Sharding.unsharded(shape), features=names
     )
+
+
+class NamedIds:
+    """A writer's `ids=`, checked and indexed. Each name is one table's key or short name."""
+
+    def __init__(self, ids: Mapping[str, Any] | None) -> None:
+        if not isinstance(ids, Mapping | None):
+            raise UsageError(f"ids must be a dict from a table's key to its ids, not {type(ids).__name__}")
+        self._ids = {name: index_ids(each, None, name) for name, each in (ids or {}).items()}
+        self._takers: dict[str, str] = {}
+
+    def take(self, entry: TableEntry, own: Any = None) -> IndexedIds | None:
+        """`own` are ids that came with the table itself."""
+        name = next((name for name in (entry.key, entry.name) if name in self._ids), None)
+        if name is None:
+            return None if own is None else index_ids(own, entry.shape[0], entry.key)
+        if own is not None:
+            raise UsageError("its ids are given twice, to the writer and with the table", table=entry.key)
+        if (taker := self._takers.setdefault(name, entry.key)) != entry.key:
+            raise UsageError(
+                f"ids names {name!r}, which fits both {taker!r} and {entry.key!r}; use full keys"
+            )
+        return index_ids(self._ids[name], entry.shape[0], entry.key)
+
+    def check_taken(self) -> None:
+        if unused := [name for name in self._ids if name not in self._takers]:
+            raise UsageError(f"ids has {listed(unused)}, but no table took them")
+
+
+def with_ids(
+    entry: TableEntry, ids: IndexedIds | None, weight: Any = None
+) -> tuple[TableEntry, dict[str, ArraySource]]:
+    """The entry with `ids`, or else with those of a `Table` given as its weight; and their arrays."""
+    if ids is not None:
+        return replace(entry, ids=ids.record), ids.sources()
+    if not isinstance(weight, Table):
+        return entry, {}
+    stored = weight.__embzarr_entry__()
+    return replace(entry, ids=stored.entry.ids, id_map=stored.entry.id_map), stored.id_arrays()
 
 
 def with_optimizer(

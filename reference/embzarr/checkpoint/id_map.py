@@ -1,16 +1,17 @@
 """Read the id map of a table whose rows are slots, a slab at a time."""
 
-import operator
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.errors import InvalidCheckpointError, OutOfRangeError, UsageError
+from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, named, places_of, read_span
+from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import INT64, RAW_IDS, ROWS, SORTED, IdMap
+from embzarr.format.entries import RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.geometry import Box
 from embzarr.format.rules import Rule
 
@@ -19,6 +20,7 @@ WINDOW_ROWS = 2**22
 """How many rows' ids are gathered in one pass over their shard's items."""
 MARKED_ROWS = 2**26
 """How many rows are ticked off, at one bit each, in one pass over their shard's items."""
+_LEAF_ITEMS = 2**13
 
 
 class IdMapItems(NamedTuple):
@@ -27,50 +29,102 @@ class IdMapItems(NamedTuple):
     rows: NDArray
 
 
-def as_ids(ids: Any, key: str) -> NDArray:
-    """As int64, refusing whatever that conversion would round or wrap."""
-    try:
-        array = np.asarray(ids)
-        if array.dtype.kind == "i":
-            return array.astype(np.int64, copy=False)
-        if array.dtype.kind == "b" and array.size:
-            raise TypeError
-        exact = [operator.index(i) for i in np.asarray(ids, object).flat]
-    except (TypeError, ValueError):
-        raise UsageError(f"ids must be integers, not {str(ids)[:80]}", table=key) from None
-    if too_large := [i for i in exact if i not in INT64]:
-        raise OutOfRangeError(f"id {too_large[0]} does not fit a signed 64-bit integer", table=key)
-    return np.array(exact, np.int64).reshape(array.shape)
+class StoredIdMap(RowIds):
+    why_absent = "never admitted to the id map, or evicted"
 
-
-class StoredIdMap:
     def __init__(self, id_map: IdMap, open_array: Callable[[str], ArrayReader]) -> None:
-        self._free_id, self._bounds = id_map.free_id, id_map.shard_bounds
+        self._map, self._free_id, self._bounds = id_map, id_map.free_id, id_map.shard_bounds
         self._sorted = id_map.scheme == SORTED
         self._ids = open_array(f"id_map/{RAW_IDS}")
         self._rows = open_array(f"id_map/{ROWS}") if ROWS in id_map.arrays else None
+        self.key, self.rows = self._ids.key, self._bounds[-1]
+        self._window: tuple[int, NDArray] = (0, np.empty(0, np.int64))
 
-    def rows_of(self, ids: NDArray) -> NDArray:
-        """Scans every shard, which works whatever the scheme's routing."""
-        if not ids.size:
-            return ids
-        wanted, inverse = np.unique(ids, return_inverse=True)
-        rows, items = np.empty(len(wanted), np.int64), np.zeros(len(wanted), np.int32)
+    def read(self, start: int, stop: int) -> NDArray:
+        if not self._rows:
+            return self._masked(read_span(self._ids, start, stop))
+        ids, row = np.empty(stop - start, np.int64), start
+        while row < stop:
+            part = self._ids_from(row)[: stop - row]
+            ids[row - start : row - start + len(part)] = part
+            row += len(part)
+        return self._masked(ids)
+
+    def _ids_from(self, row: int) -> NDArray:
+        """Items are not in the order of the rows, so keep what a pass over them found for the next call."""
+        first, ids = self._window
+        if not first <= row < first + len(ids):
+            place = bisect_right(self._bounds, row)
+            shard = self._bounds[place - 1], self._bounds[place]
+            first = row - (row - shard[0]) % WINDOW_ROWS
+            ids = self._ids_of(first, min(shard[1], first + WINDOW_ROWS), shard)
+            self._window = first, ids
+        return ids[row - first :]
+
+    def take(self, rows: NDArray) -> NDArray:
+        if not self._rows:
+            return self._masked(self._ids.take(rows))
+        wanted, inverse = np.unique(rows, return_inverse=True)
+        items = np.full(len(wanted), NO_ROW)
         for shard in pairwise(self._bounds):
-            for slab in _slabs(*shard):
-                held = self._ids.read(slab)
-                places = np.searchsorted(wanted, held).clip(max=len(wanted) - 1)
-                if (hits := (wanted[places] == held) & (held != self._free_id)).any():
-                    rows[places[hits]] = self._rows_in(slab, shard)[hits]
-                    np.add.at(items, places[hits], 1)
-        if len(absent := wanted[items == 0]):
-            message = f"no row for {_named(absent)}: never admitted to the id map, or evicted"
-            raise OutOfRangeError(message, table=self._ids.key)
-        if len(repeated := wanted[items > 1]):
-            message = f"more than one row for {_named(repeated)}; read those by row number"
-            raise UsageError(message, table=self._ids.key)
-        found: NDArray = rows[inverse].reshape(ids.shape)
-        return found
+            first, after = wanted.searchsorted(shard)
+            for slab in _slabs(*shard) if first < after else ():
+                hits, places = _matches(self._rows_in(slab, shard), wanted)
+                items[places] = slab.offsets[0] + hits
+            if (items[first:after] == NO_ROW).any():
+                raise self._misnamed(shard)
+        return self._masked(self._ids.take(items)[inverse])
+
+    def _masked(self, ids: NDArray) -> NDArray:
+        return np.ma.MaskedArray(ids, ids == self._free_id, fill_value=self._free_id)
+
+    def _find(self, ids: NDArray) -> NDArray:
+        wanted, inverse = np.unique(ids, return_inverse=True)
+        rows, usable = np.full(len(wanted), NO_ROW), np.flatnonzero(wanted != self._free_id)
+        if len(usable):
+            items, which = (self._search if self._sorted else self._scan)(wanted[usable])
+            if len(repeated := wanted[usable[np.bincount(which, minlength=len(usable)) > 1]]):
+                message = f"more than one row for {named(repeated)}; read those by row number"
+                raise UsageError(message, table=self.key)
+            rows[usable[which]] = self._rows_of_items(items)
+        return rows[inverse]
+
+    def _scan(self, wanted: NDArray) -> tuple[NDArray, NDArray]:
+        """The items that hold any of `wanted`, and which one each holds."""
+        found = [np.empty((2, 0), np.int64)]
+        for slab in _slabs(0, self.rows):
+            hits, which = _matches(self._ids.read(slab), wanted)
+            found.append(np.stack([slab.offsets[0] + hits, which]))
+        items, which = np.hstack(found)
+        return items, which
+
+    def _search(self, wanted: NDArray) -> tuple[NDArray, NDArray]:
+        """As `_scan`, by bisecting every shard, which needs no knowledge of the routing."""
+        parts = [(start, stop, 0, len(wanted)) for start, stop in pairwise(self._bounds)]
+        spans = []
+        while parts:
+            # Halving is worth it until there is an id for every few chunks.
+            spans += [part[:2] for part in parts if part[1] - part[0] <= _LEAF_ITEMS * (part[3] - part[2])]
+            parts = [part for part in parts if part[1] - part[0] > _LEAF_ITEMS * (part[3] - part[2])]
+            middles = np.array([(start + stop) // 2 for start, stop, *_ in parts], np.int64)
+            cuts = wanted.searchsorted(self._ids.take(middles)).tolist()
+            halves = (
+                [(start, middle, first, cut), (middle, stop, cut, after)]
+                for (start, stop, first, after), middle, cut in zip(
+                    parts, middles.tolist(), cuts, strict=True
+                )
+            )
+            parts = [half for both in halves for half in both if half[2] < half[3]]
+        return places_of(wanted, self._ids, spans, self._check_ascending)
+
+    def _rows_of_items(self, items: NDArray) -> NDArray:
+        if not self._rows:
+            return items
+        rows, bounds = self._rows.take(items), np.array(self._bounds)
+        shards = bounds.searchsorted(items, "right")
+        if len(wrong := shards[bounds.searchsorted(rows, "right") != shards]):
+            raise self._misnamed((self._bounds[wrong[0] - 1], self._bounds[wrong[0]]))
+        return rows
 
     def count(self) -> int:
         """The number of rows that hold an id."""
@@ -116,17 +170,17 @@ class StoredIdMap:
         for slab in _slabs(*shard):
             ids = self._ids.read(slab)
             if self._sorted:
-                run = np.concatenate([previous, ids])
-                before, after, previous = run[:-1], run[1:], ids[-1:]
-                if (wrong := (after < before) | ((after == before) & (after != self._free_id))).any():
-                    raise InvalidCheckpointError(
-                        f"the raw id {after[wrong.argmax()]} is repeated or out of order in its shard",
-                        rule=Rule.ID_MAP_ORDER,
-                        file=self._ids.path,
-                        table=self._ids.key,
-                        rows=shard,
-                    )
+                self._check_ascending(np.concatenate([previous, ids]), shard)
+            previous = ids[-1:]
             yield slab, ids
+
+    def _check_ascending(self, ids: NDArray, items: tuple[int, int]) -> None:
+        before, after = ids[:-1], ids[1:]
+        if (wrong := (after < before) | ((after == before) & (after != self._free_id))).any():
+            message = f"the raw id {after[wrong.argmax()]} is repeated or out of order in its shard"
+            raise InvalidCheckpointError(
+                message, rule=Rule.ID_MAP_ORDER, file=self._ids.path, table=self.key, rows=items
+            )
 
     def _ids_of(self, start: int, stop: int, shard: tuple[int, int]) -> NDArray:
         if not self._rows:
@@ -159,6 +213,8 @@ def _slabs(start: int, stop: int) -> Iterator[Box]:
     return Box((start,), (stop - start,)).slabs(SLAB_ITEMS)
 
 
-def _named(ids: NDArray, most: int = 8) -> str:
-    more = f" and {len(ids) - most:,} more" if len(ids) > most else ""
-    return f"the raw id{'s' * (len(ids) > 1)} {', '.join(map(str, ids[:most].tolist()))}{more}"
+def _matches(held: NDArray, wanted: NDArray) -> tuple[NDArray, NDArray]:
+    """The places in `held` of any of `wanted`, which rise strictly; and their places in that."""
+    places = wanted.searchsorted(held).clip(max=len(wanted) - 1)
+    hits = np.flatnonzero(wanted[places] == held)
+    return hits, places[hits]

@@ -1,4 +1,4 @@
-"""The public `Array`: NumPy's indexing and Dask's view over an `ArraySource`."""
+"""The public `Array` and `Ids`: NumPy's indexing, and Dask's view, over what is stored."""
 
 import hashlib
 import math
@@ -10,6 +10,8 @@ import numpy as np
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import TASK_BYTES, ArraySource, read_in_parallel
+from embzarr.checkpoint.given_ids import as_ids
+from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, slabs
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
@@ -106,7 +108,7 @@ class Array:
         """Read the least block that holds the selection, and say how to index that block."""
         if not self.shape:
             return self._source.read(Box.whole((1,))).reshape(()), index
-        index = [self._as_index(item) for item in index]
+        index = [_as_index(item, len(self), self._key) for item in index]
         whole = Box.whole(self.shape)
         offsets, sizes = list(whole.offsets), list(whole.sizes)
         rows = None
@@ -133,29 +135,6 @@ class Array:
             return read_in_parallel(self._source, box, self._readers[0].store.threads), index
         return self._source.take(rows, box), index
 
-    def _as_index(self, item: Any) -> Any:
-        try:
-            if isinstance(item, slice):
-                item.indices(0)
-            if item is None or item is Ellipsis or isinstance(item, slice):
-                return item
-            array = np.asarray(item)
-            if array.dtype.kind in "iu" or (array.dtype == bool and array.ndim):
-                return array
-            if not array.size:
-                return array.astype(np.int64)
-            if array.dtype == object or isinstance(item, list):  # integers too large for one NumPy type
-                exact = [operator.index(i) for i in np.asarray(item, object).flat]
-                return np.array([check_row(i, len(self), self._key) for i in exact], np.int64).reshape(
-                    array.shape
-                )
-        except OutOfRangeError:
-            raise
-        except (TypeError, ValueError):
-            pass
-        message = f"cannot index with {str(item)[:80]}: use integers, slices, lists of ids or masks"
-        raise OutOfRangeError(message, table=self._key)
-
     def _axes(self, index: list[Any]) -> Iterator[tuple[int, int]]:
         """The place in the index and the first axis of each item that selects."""
         widths = [
@@ -168,6 +147,28 @@ class Array:
             if width:
                 yield place, axis
             axis += self.ndim - sum(widths) if index[place] is Ellipsis else width
+
+
+def _as_index(item: Any, rows: int, key: str) -> Any:
+    try:
+        if isinstance(item, slice):
+            item.indices(0)
+        if item is None or item is Ellipsis or isinstance(item, slice):
+            return item
+        array = np.asarray(item)
+        if array.dtype.kind in "iu" or (array.dtype == bool and array.ndim):
+            return array
+        if not array.size:
+            return array.astype(np.int64)
+        if array.dtype == object or isinstance(item, list):  # integers too large for one NumPy type
+            exact = [operator.index(i) for i in np.asarray(item, object).flat]
+            return np.array([check_row(i, rows, key) for i in exact], np.int64).reshape(array.shape)
+    except OutOfRangeError:
+        raise
+    except (TypeError, ValueError):
+        pass
+    message = f"cannot index with {str(item)[:80]}: use integers, slices, lists of ids or masks"
+    raise OutOfRangeError(message, table=key)
 
 
 def rows_named(index: NDArray, rows: int, key: str) -> NDArray:
@@ -190,3 +191,52 @@ def check_row(row: int, rows: int, key: str) -> int:
 
 def _is_mask(item: object) -> bool:
     return isinstance(item, np.ndarray) and item.dtype.kind == "b"
+
+
+class Ids:
+    """The id of each row of a table. Indexing takes what `weight` takes for rows, and reads only those.
+
+    Arrays of ids are int64, or objects that are `str`. A managed-collision table's are masked arrays, with
+    its empty slots masked.
+    """
+
+    def __init__(self, ids: RowIds) -> None:
+        self._ids = ids
+        self.shape = (ids.rows,)
+        self.dtype = np.dtype(object if ids.are_strings else np.int64)
+
+    def __len__(self) -> int:
+        return self._ids.rows
+
+    def __getitem__(self, index: Any) -> Any:
+        index = slice(None) if index is Ellipsis else _as_index(index, len(self), self._ids.key)
+        if isinstance(index, slice):
+            picked = range(*index.indices(len(self)))
+            if picked.step == 1:
+                return self._ids.read(picked.start, picked.start + len(picked))
+            index = np.arange(picked.start, picked.stop, picked.step)
+        if index is None:
+            raise OutOfRangeError("cannot index ids with None", table=self._ids.key)
+        rows = rows_named(index, len(self), self._ids.key)
+        ids = self._ids.take(rows.reshape(-1))
+        return ids.reshape(rows.shape) if rows.ndim else ids.tolist()[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        for span in slabs(0, len(self)):
+            yield from self._ids.read(*span).tolist()
+
+    def __contains__(self, raw_id: Any) -> bool:
+        return bool((self._ids.rows_of(as_ids([raw_id], self._ids.key), NO_ROW) != NO_ROW).all())
+
+    def tolist(self) -> list[Any]:
+        """An empty slot gives None."""
+        return list(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if copy is False:
+            raise UsageError("stored ids cannot be viewed without reading them")
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        kind = "strings" if self._ids.are_strings else "int64"
+        return f"<embzarr.Ids of {self._ids.key!r}: {len(self):,} {kind}>"

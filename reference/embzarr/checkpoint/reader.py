@@ -1,14 +1,17 @@
 """What `embzarr.open` returns. Each manifest is read when something first needs it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, cast
 
+import numpy as np
+
 from embzarr.checkpoint.catalog import Catalog
-from embzarr.checkpoint.id_map import as_ids
-from embzarr.checkpoint.indexing import Array, rows_named
+from embzarr.checkpoint.given_ids import as_ids
+from embzarr.checkpoint.indexing import Array, Ids, rows_named
 from embzarr.checkpoint.state import RankValues, StoredState
+from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
@@ -191,16 +194,40 @@ class Table(_PublicEntry):
     def weight(self) -> Array:
         return self._values()
 
-    def rows_of(self, ids: Any, *, hashed: bool = False) -> NDArray:
-        """The row that holds each raw id, for indexing `weight` and the optimizer's state.
+    def __getitem__(self, index: Any) -> Any:
+        """Indexes `weight`, so a number is always a row and never an id."""
+        return self.weight[index]
 
-        An id that has no row is an error. Where the model hashes ids before it maps them (`hashes_input`),
-        apply that function yourself and pass `hashed=True`. Where `row_space` is "index", an id is its row.
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.weight)
+
+    @cached_property
+    def _row_ids(self) -> RowIds | None:
+        return self._stored.row_ids()
+
+    @property
+    def ids(self) -> Ids | None:
+        """The id of each row, or None if the table has none."""
+        return Ids(self._row_ids) if self._row_ids else None
+
+    def rows_of(self, ids: Any, *, missing: int | None = None, hashed: bool = False) -> NDArray:
+        """The row that holds each id, for indexing `weight` and the optimizer's state.
+
+        An id that has no row gives `missing`, or is an error if that is None. Where the model hashes ids
+        before it maps them (`hashes_input`), apply that function yourself and pass `hashed=True`. In a table
+        that has no ids, an id is its row.
         """
         self._check_hashing(hashed)
+        if missing is not None and not isinstance(missing, int | np.integer):
+            raise UsageError(f"missing must be an integer, such as -1, or None, not {missing!r:.80}")
         wanted = as_ids(ids, self.key)
-        id_map = self._stored.id_map()
-        return id_map.rows_of(wanted) if id_map else rows_named(wanted, self.shape[0], self.key)
+        if self._row_ids:
+            return self._row_ids.rows_of(wanted, missing)
+        if wanted.dtype == object:
+            raise UsageError("the table was saved with no ids, so ids must be integers: rows", table=self.key)
+        if missing is None:
+            return rows_named(wanted, self.shape[0], self.key)
+        return np.where((wanted >= 0) & (wanted < self.shape[0]), wanted, missing)
 
     def _check_hashing(self, hashed: bool) -> None:
         hashes_input = self._entry.id_map is not None and self._entry.id_map.hashes_input
@@ -235,6 +262,7 @@ class Table(_PublicEntry):
         facts = [f"{self.shape} {f'{entry.bits}-bit' if entry.bits else self.dtype}", entry.sharding.type]
         facts += [entry.optimizer.kind] if entry.optimizer else []
         facts += ["rows are slots: see rows_of()"] if entry.id_map else []
+        facts += [f"{'string' if entry.ids.are_strings else 'int64'} ids"] if entry.ids else []
         return f"<embzarr.Table {self.key!r}: {', '.join(facts)}>"
 
 

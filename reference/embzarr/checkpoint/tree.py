@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Dequantized
 from embzarr.checkpoint.id_map import StoredIdMap
+from embzarr.checkpoint.stored_ids import RowIds, StoredIds
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format import quantized
 from embzarr.format.array_manifest import ArrayManifest
@@ -73,6 +74,18 @@ class StoredEntry:
 
     def id_map(self) -> StoredIdMap | None:
         return StoredIdMap(self.entry.id_map, self.array) if self.entry.id_map else None
+
+    def ids(self) -> StoredIds | None:
+        entry = self.entry
+        return StoredIds(entry.ids, entry.shape[0], entry.key, self.array) if entry.ids else None
+
+    def id_arrays(self) -> dict[str, ArraySource]:
+        """The arrays of the ids or of the id map, for copying."""
+        return {name: self.array(name) for name in self.entry.arrays if name.startswith(("ids/", "id_map/"))}
+
+    def row_ids(self) -> RowIds | None:
+        """Whichever of the two the table has."""
+        return self.ids() or self.id_map()
 
 
 def _link(stored: StoredEntry, name: str) -> _Link:

@@ -122,11 +122,13 @@ class _Walk:
                     for file in range(reader.grid.file_count):
                         yield partial(self._check_file, reader, file)
             has_every_array = all(
-                name in stored.readers for name in stored.entry.arrays if name.startswith("id_map/")
+                name in stored.readers for name in stored.entry.arrays if name.startswith(("id_map/", "ids/"))
             )
             if not self._quick and has_every_array and (id_map := stored.id_map()):
-                yield partial(self._check_id_map, id_map.check_rows, Rule.ID_MAP_ROWS)
-                yield partial(self._check_id_map, id_map.check_order, Rule.ID_MAP_ORDER)
+                yield partial(self._check_ids, id_map.check_rows, Rule.ID_MAP_ROWS)
+                yield partial(self._check_ids, id_map.check_order, Rule.ID_MAP_ORDER)
+            if not self._quick and has_every_array and (ids := stored.ids()):
+                yield partial(self._check_ids, ids.check, *ids.RULES)
 
     def _check_file(self, reader: ArrayReader, file: int) -> None:
         with self._noting():
@@ -146,11 +148,11 @@ class _Walk:
             if error.file == f"{path}/value" or isinstance(error, StorageError):
                 self.problems.append(error)
 
-    def _check_id_map(self, check: Callable[[], None], rule: Rule) -> None:
+    def _check_ids(self, check: Callable[[], None], *rules: Rule) -> None:
         try:
             check()
         except InvalidCheckpointError as error:
-            if error.rule == rule:  # damage to a file is reported by that file's own check
+            if error.rule in rules:  # damage to a file is reported by that file's own check
                 self.problems.append(error)
-        except CheckpointError as error:  # a read failed, so the map is unchecked
+        except CheckpointError as error:  # a read failed, so the ids are unchecked
             self.problems.append(error)

@@ -5,13 +5,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
+from embzarr.array.source import ArraySource
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.arguments import (
+    NamedIds,
     OptimizerState,
     UserArray,
     check_optimizer,
     optimizer_record,
     table_entry,
+    with_ids,
     with_optimizer,
 )
 from embzarr.checkpoint.builder import Builder, check_entry
@@ -28,8 +31,14 @@ from embzarr.storage import Location
 class TableStream:
     """Made by `Writer.stream_table`."""
 
-    def __init__(self, builder: Builder, entry: TableEntry, optimizer: OptimizerState | None) -> None:
-        self._builder, self._optimizer = builder, optimizer
+    def __init__(
+        self,
+        builder: Builder,
+        entry: TableEntry,
+        id_arrays: Mapping[str, ArraySource],
+        optimizer: OptimizerState | None,
+    ) -> None:
+        self._builder, self._id_arrays, self._optimizer = builder, id_arrays, optimizer
         self._entry: Entry = entry
         self._bare = entry
         self._append: Callable[[str, NDArray], None] | None = None
@@ -55,16 +64,20 @@ class TableStream:
         if self._append and entry.optimizer != self._entry.optimizer:
             raise UsageError("every append must bring the same slots, widths and types", table=key)
         append = self._append or self._begin(entry)
+        self._copy(sources, append)
+        self._rows += block.shape[0]
+
+    def _copy(self, sources: Mapping[str, ArraySource], append: Callable[[str, NDArray], None]) -> None:
         with self._builder.writing():
             for name, source in sources.items():
                 for slab in source.slabs(source.whole, BATCH_BYTES):
                     append(name, source.read(slab))
-        self._rows += block.shape[0]
 
     def _begin(self, entry: Entry) -> Callable[[str, NDArray], None]:
         check_entry(entry)
         self._entry = entry
         self._append = self._open.enter_context(self._builder.appending(entry, self._folder))
+        self._copy(self._id_arrays, self._append)
         return self._append
 
     def __exit__(self, *failure: Any) -> None:
@@ -85,6 +98,7 @@ def write(
     path: Location,
     tables: Mapping[str, Any],
     *,
+    ids: Mapping[str, Any] | None = None,
     step: int | None = None,
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
@@ -92,19 +106,28 @@ def write(
 ) -> None:
     """Write 2-D sliceable arrays as the tables of a new checkpoint.
 
+    `ids` has, for any of the tables, the id of each row: all strings or all integers, and no two alike. A
+    `Table` keeps its own unless others are given.
+
     `compression` is None, "zstd" or "blosc". On an object store, `discard_incomplete` asserts that whoever
     left an unfinished save at `path` is dead.
     """
     if not isinstance(tables, Mapping):
         raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")
     names = [(TABLES, short_name(check_text(key, "a table's key"))) for key in tables]
-    run = Run.checked(step, metadata)
+    run, named_ids = Run.checked(step, metadata), NamedIds(ids)
+    entries = []
+    for key, weight in tables.items():
+        source = UserArray(weight, key)
+        entry = table_entry(key, source.entry_shape, source.dtype, ())
+        entry, id_arrays = with_ids(entry, named_ids.take(entry), weight)
+        entries.append((entry, {"weight": source, **id_arrays}))
+    named_ids.check_taken()
     with Builder(
         path, run, compression=compression, expected=names, discard_incomplete=discard_incomplete
     ) as builder:
-        for key, weight in tables.items():
-            source = UserArray(weight, key)
-            builder.write(table_entry(key, source.entry_shape, source.dtype, ()), {"weight": source})
+        for entry, sources in entries:
+            builder.write(entry, sources)
 
 
 class Writer:
@@ -114,11 +137,14 @@ class Writer:
         self,
         path: Location,
         *,
+        ids: Mapping[str, Any] | None = None,
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
         discard_incomplete: bool = False,
     ) -> None:
+        """`ids` are as for `write`. They may also be given with each table."""
+        self._ids = NamedIds(ids)
         self._builder = Builder(
             path, Run.checked(step, metadata), compression=compression, discard_incomplete=discard_incomplete
         )
@@ -126,22 +152,34 @@ class Writer:
 
     def __enter__(self) -> Self:
         self._open.enter_context(self._builder)
+        self._open.push(self._check_ids_taken)
         return self
+
+    def _check_ids_taken(self, failure: type[BaseException] | None, *_: object) -> None:
+        if not failure:
+            self._ids.check_taken()
 
     def __exit__(self, *failure: Any) -> None:
         self._open.__exit__(*failure)
 
     def add_table(
-        self, key: str, weight: Any, *, optimizer: OptimizerState | None = None, features: Sequence[str] = ()
+        self,
+        key: str,
+        weight: Any,
+        *,
+        ids: Any = None,
+        optimizer: OptimizerState | None = None,
+        features: Sequence[str] = (),
     ) -> None:
         """Write a whole table. `weight` and the optimizer's state are read a slice at a time."""
         source = UserArray(weight, key)
-        self._add(table_entry(key, source.entry_shape, source.dtype, features), source, optimizer)
+        entry = table_entry(key, source.entry_shape, source.dtype, features)
+        self._add(*with_ids(entry, self._ids.take(entry, ids), weight), source, optimizer)
 
     def add_dense(self, key: str, value: Any, *, optimizer: OptimizerState | None = None) -> None:
         """Write a parameter or buffer of any rank."""
         source = UserArray(value, check_text(key, "a key"))
-        self._add(Entry(key=key, shape=source.entry_shape, dtype=source.dtype), source, optimizer)
+        self._add(Entry(key=key, shape=source.entry_shape, dtype=source.dtype), {}, source, optimizer)
 
     def stream_table(
         self,
@@ -149,6 +187,7 @@ class Writer:
         shape: Sequence[int],
         dtype: Any = "float32",
         *,
+        ids: Any = None,
         optimizer: OptimizerState | None = None,
         features: Sequence[str] = (),
     ) -> TableStream:
@@ -158,11 +197,17 @@ class Writer:
             raise UsageError("give a streamed table's optimizer state to append(), with its rows", table=key)
         lengths = tuple(check_step(length, "a length") or 0 for length in shape)
         entry = table_entry(key, lengths, dtypes.logical_name(dtype, key), features)
-        stream = TableStream(self._builder, entry, optimizer)
+        stream = TableStream(self._builder, *with_ids(entry, self._ids.take(entry, ids)), optimizer)
         self._open.push(stream.__exit__)
         return stream
 
-    def _add(self, entry: Entry, value: UserArray, optimizer: OptimizerState | None) -> None:
+    def _add(
+        self,
+        entry: Entry,
+        id_arrays: Mapping[str, ArraySource],
+        value: UserArray,
+        optimizer: OptimizerState | None,
+    ) -> None:
         check_optimizer(optimizer, entry.key)
         entry, sources = with_optimizer(entry, value, optimizer)
-        self._builder.write(entry, sources)
+        self._builder.write(entry, {**sources, **id_arrays})

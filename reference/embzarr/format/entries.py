@@ -12,6 +12,7 @@ from embzarr.errors import CheckpointError, raise_first
 from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json, group_bytes, integers, parse_group
 from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
+from embzarr.format.ids import IdsRecord
 from embzarr.format.names import check_folders
 from embzarr.format.optimizer import OptimizerRecord, are_bounds
 from embzarr.format.rules import Rule, broken
@@ -166,6 +167,8 @@ class Entry:
     """Set for a table in the rowwise_quantized encoding."""
     id_map: IdMap | None = None
     """Set for a table in the slot row space."""
+    ids: IdsRecord | None = None
+    """Set for a table that has an id for each row."""
 
     @property
     def short_name(self) -> str:
@@ -250,6 +253,8 @@ class TableEntry(Entry):
             yield broken(Rule.QUANTIZED_TABLE, message, "encoding")
         if self.id_map:
             yield from self.id_map.check(self.shape[0])
+        if self.id_map and self.ids:
+            yield broken(Rule.IDS_TABLE, "a table whose rows are slots has its ids in its id map", "ids")
 
     def _dimensions(self, second: str) -> tuple[str, ...]:
         return ("row", second)
@@ -263,6 +268,8 @@ class TableEntry(Entry):
             arrays = {"codes": codes, "scale": per_row, "bias": per_row}
         for name, dtype in self.id_map.arrays.items() if self.id_map else ():
             arrays[f"id_map/{name}"] = ArraySpec((rows,), dtype, ("entry",))
+        for path, (length, dtype, dimension) in self.ids.arrays(rows).items() if self.ids else ():
+            arrays[path] = ArraySpec((length,), dtype, (dimension,))
         return arrays
 
     def _to_json(self) -> Json:
@@ -274,6 +281,7 @@ class TableEntry(Entry):
             "encoding": {"type": QUANTIZED, "bits": self.bits} if self.bits else {"type": "plain"},
             "row_space": self.id_map.to_json() if self.id_map else {"type": "index"},
             "sharding": self.sharding.to_json(),
+            **({"ids": self.ids.to_json()} if self.ids else {}),
         }
 
 
@@ -309,6 +317,7 @@ def _table(manifest: Json, common: Json) -> TableEntry:
         pooling=manifest.get("pooling"),
         bits=int(encoding["bits"]) if encoding["type"] == QUANTIZED else None,
         id_map=IdMap.from_json(row_space) if row_space["type"] == "slot" else None,
+        ids=IdsRecord.from_json(manifest["ids"]) if "ids" in manifest else None,
     )
     raise_first(
         broken(Rule.FEATURE_DECLARED, f"the table uses {feature} but does not list it", "required_features")

@@ -11,6 +11,7 @@ MAX_SAFE_INTEGER = 2**53 - 1
 MAX_FILES_PER_ARRAY = 400_000
 MAX_CHUNKS_PER_FILE = 2**20
 MAX_CHUNK_BYTES = 2**26
+MAX_ID_BYTES = 2**16
 
 
 class Rule(StrEnum):
@@ -43,6 +44,12 @@ class Rule(StrEnum):
     ID_MAP_SHAPE = "id-map-shape"
     ID_MAP_ROWS = "id-map-rows"
     ID_MAP_ORDER = "id-map-order"
+    IDS_TABLE = "ids-table"
+    IDS_OFFSETS = "ids-offsets"
+    IDS_UTF8 = "ids-utf8"
+    IDS_UNIQUE = "ids-unique"
+    IDS_INDEX = "ids-index"
+    IDS_DIGEST = "ids-digest"
     STATE_ARRAYS = "state-arrays"
     STATE_RANKS = "state-ranks"
     ZARR_PROFILE = "zarr-profile"

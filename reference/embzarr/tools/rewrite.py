@@ -203,7 +203,7 @@ def _write_quantized(builder: Builder, stored: StoredEntry, bits: int, meter: Me
             squared_error += float(np.einsum("ij,ij->i", error, error).sum(dtype=np.float64))
             squared_values += float(np.square(values, dtype=np.float32).sum(dtype=np.float64))
         for name in entry.arrays:
-            if name not in quantized.PARTS:  # the id map
+            if name not in quantized.PARTS:  # the ids, or the id map
                 for _, values in _blocks(stored.array(name), meter):
                     append(name, values)
     relative_error = math.sqrt(squared_error / squared_values) if squared_values else 0.0

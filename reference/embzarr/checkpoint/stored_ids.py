@@ -1,0 +1,289 @@
+"""Read a table's ids: the ids of given rows, and through the index the rows of given ids."""
+
+import hashlib
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import chain, pairwise
+
+import numpy as np
+
+from embzarr.array.reader import ArrayReader
+from embzarr.array.source import ArraySource
+from embzarr.checkpoint.given_ids import encode
+from embzarr.errors import InvalidCheckpointError, OutOfRangeError, UsageError
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box, run_starts
+from embzarr.format.ids import BYTES, FENCES, KEY_ROWS, KEYS, OFFSETS, VALUES, IdsRecord, string_keys
+from embzarr.format.rules import MAX_ID_BYTES, Rule
+from embzarr.parallel import map_ahead
+
+SLAB_ITEMS = 2**17
+NO_ROW = -1
+_SLAB_BYTES = 2**22
+_GAP_BYTES = 2**15
+"""Strings that lie closer than this are read together."""
+
+Span = tuple[int, int]
+
+
+class RowIds(ABC):
+    """What a table's ids and a managed-collision table's id map both answer.
+
+    Ids are int64, or `str` objects. Those of an id map are masked where a row is empty.
+    """
+
+    key: str
+    rows: int
+    are_strings = False
+    why_absent = "it is not among the table's ids"
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> NDArray:
+        """The ids of a run of rows."""
+
+    @abstractmethod
+    def take(self, rows: NDArray) -> NDArray:
+        """The ids of rows in any order."""
+
+    @abstractmethod
+    def _find(self, ids: NDArray) -> NDArray:
+        """The row of each id, or `NO_ROW`. They have one axis and the right type, and may repeat."""
+
+    def count(self) -> int:
+        """The number of rows that have an id."""
+        return self.rows
+
+    def rows_of(self, ids: NDArray, missing: int | None = None) -> NDArray:
+        """`ids` come from `as_ids`. One that has no row gives `missing`, or if that is None an error."""
+        if not ids.size:
+            return np.empty(ids.shape, np.int64)
+        flat = ids.reshape(-1)
+        if (ids.dtype == object) != self.are_strings:
+            kind = "strings" if self.are_strings else "integers"
+            message = f"ids must be {kind}, as the table's are, not {flat[:1].tolist()[0]!r:.80}"
+            raise UsageError(message, table=self.key)
+        rows = self._find(flat)
+        if (absent := rows == NO_ROW).any():
+            if missing is None:
+                raise OutOfRangeError(f"no row for {named(flat[absent])}: {self.why_absent}", table=self.key)
+            rows[absent] = missing
+        return rows.reshape(ids.shape)
+
+
+def named(ids: NDArray, most: int = 8) -> str:
+    distinct = sorted(set(ids.tolist()))
+    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return f"the raw id{'s' * (len(distinct) > 1)} {', '.join(f'{i!r:.80}' for i in distinct[:most])}{more}"
+
+
+def slabs(start: int, stop: int) -> Iterator[Span]:
+    return (slab.rows for slab in Box((start,), (stop - start,)).slabs(SLAB_ITEMS))
+
+
+def read_span(source: ArraySource, start: int, stop: int) -> NDArray:
+    return source.read(Box((start,), (stop - start,)))
+
+
+def places_of(
+    wanted: NDArray, ascending: ArraySource, spans: Iterable[Span], check: Callable[[NDArray, Span], None]
+) -> tuple[NDArray, NDArray]:
+    """Every place in the spans that holds one of `wanted`, which rise strictly; and which one it holds."""
+
+    def search(span: Span) -> tuple[NDArray, NDArray]:
+        held = read_span(ascending, *span)
+        check(held, span)
+        low, high = wanted.searchsorted(held[0]), wanted.searchsorted(held[-1], "right")
+        starts = held.searchsorted(wanted[low:high])
+        counts = held.searchsorted(wanted[low:high], "right") - starts
+        places = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+        return span[0] + places, np.repeat(np.arange(low, high), counts)
+
+    none = np.empty(0, np.int64)
+    found = [(none, none), *map_ahead(search, (each for s in spans for each in slabs(*s)))]
+    places, which = map(np.concatenate, zip(*found, strict=True))
+    return places, which
+
+
+class StoredIds(RowIds):
+    RULES = (Rule.IDS_OFFSETS, Rule.IDS_UTF8, Rule.IDS_UNIQUE, Rule.IDS_INDEX, Rule.IDS_DIGEST)
+
+    def __init__(
+        self, record: IdsRecord, rows: int, key: str, open_array: Callable[[str], ArrayReader]
+    ) -> None:
+        self.record, self.rows, self.key, self._array = record, rows, key, open_array
+        self.are_strings = record.are_strings
+
+    def read(self, start: int, stop: int) -> NDArray:
+        if not self.are_strings:
+            return read_span(self._array(VALUES), start, stop)
+        return self._decoded(chain.from_iterable(self._encoded_run(*span) for span in slabs(start, stop)))
+
+    def take(self, rows: NDArray) -> NDArray:
+        if not self.are_strings:
+            return self._array(VALUES).take(rows)
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        return self._decoded(self._encoded_rows(distinct))[inverse]
+
+    def _find(self, ids: NDArray) -> NDArray:
+        wanted, inverse = np.unique(self._keys(ids), return_inverse=True)
+        places, which = places_of(wanted, self._array(KEYS), self._spans(wanted), self._check_ascending)
+        rows = self._index_rows(self._array(KEY_ROWS).take(places))
+        held = self.take(rows)
+        # The index only proposes rows. Their own ids decide, so a wrong index cannot give a wrong row.
+        proposal = np.full(len(wanted), NO_ROW)
+        proposal[which] = np.arange(len(which))
+        asked = np.flatnonzero(proposal[inverse] != NO_ROW)
+        proposed = proposal[inverse[asked]]
+        found, agree = np.full(len(ids), NO_ROW), held[proposed] == ids[asked]
+        found[asked[agree]] = rows[proposed[agree]]
+        if len(others := asked[~agree]):  # strings that share a key
+            if (self._keys(held) != wanted[which]).any():
+                raise self._wrong_index()
+            row_of = dict(zip(held.tolist(), rows.tolist(), strict=True))
+            found[others] = [row_of.get(each, NO_ROW) for each in ids[others]]
+        return found
+
+    def _keys(self, ids: NDArray) -> NDArray:
+        return string_keys(encode(ids, self.key)) if self.are_strings else ids
+
+    @cached_property
+    def _fences(self) -> NDArray:
+        fences = self._array(FENCES)
+        return fences.read(fences.whole)
+
+    def _spans(self, wanted: NDArray) -> Iterator[Span]:
+        """The parts of the index that can hold these keys."""
+        starts = (self._fences.searchsorted(wanted) - 1).clip(min=0)
+        stops = self._fences.searchsorted(wanted, "right")
+        cuts = [0, *(np.flatnonzero(starts[1:] > stops[:-1]) + 1).tolist(), len(wanted)]
+        for first, after in pairwise(cuts):
+            start, stop = (int(fence) * self.record.stride for fence in (starts[first], stops[after - 1]))
+            yield start, min(stop, self.rows)
+
+    def _check_ascending(self, keys: NDArray, span: Span) -> None:
+        if (keys[1:] < keys[:-1]).any():
+            raise self._fault(
+                Rule.IDS_INDEX, KEYS, f"the keys from {span[0]} to {span[1] - 1} are out of order"
+            )
+
+    def _index_rows(self, rows: NDArray) -> NDArray:
+        if len(rows) and (rows.min() < 0 or rows.max() >= self.rows):
+            raise self._wrong_index()
+        return rows
+
+    def _encoded_run(self, start: int, stop: int) -> Iterator[bytes]:
+        offsets = read_span(self._array(OFFSETS), start, stop + 1)
+        return self._encoded(offsets[:-1], offsets[1:])
+
+    def _encoded_rows(self, rising: NDArray) -> Iterator[bytes]:
+        offsets = self._array(OFFSETS).take(np.stack([rising, rising + 1], axis=1).reshape(-1))
+        return self._encoded(offsets[::2], offsets[1::2])
+
+    def _encoded(self, starts: NDArray, ends: NDArray) -> Iterator[bytes]:
+        if not len(starts):
+            return iter(())
+        gaps = starts[1:] - ends[:-1]
+        are_inside = min(starts.min(), ends.min()) >= 0 and max(starts.max(), ends.max()) <= self.record.bytes
+        if not are_inside or (gaps < 0).any() or ((ends < starts) | (ends - starts > MAX_ID_BYTES)).any():
+            raise self._wrong_offsets()
+        source = self._array(BYTES)
+
+        def cut(run: Span) -> list[bytes]:
+            first = int(starts[run[0]])
+            data = read_span(source, first, int(ends[run[1] - 1])).tobytes()
+            bounds = ((each[slice(*run)] - first).tolist() for each in (starts, ends))
+            return list(map(data.__getitem__, map(slice, *bounds)))
+
+        cuts = np.union1d(run_starts(starts // _SLAB_BYTES), np.flatnonzero(gaps > _GAP_BYTES) + 1)
+        runs = pairwise([*cuts.tolist(), len(starts)])
+        return chain.from_iterable((map_ahead if source.store.threads_for_small_io > 1 else map)(cut, runs))
+
+    def _decoded(self, encoded: Iterable[bytes]) -> NDArray:
+        try:
+            return np.fromiter(map(bytes.decode, encoded), object)
+        except UnicodeDecodeError as error:
+            raise self._fault(Rule.IDS_UTF8, BYTES, f"the id {error.object!r:.80} is not UTF-8") from None
+
+    def check(self) -> None:
+        """Check every rule of the ids in one pass over each array, with memory for a slab."""
+        ends = np.array([0, self.rows])
+        if self.are_strings and self._array(OFFSETS).take(ends).tolist() != [0, self.record.bytes]:
+            raise self._wrong_offsets()
+        # The ids and the index list the same pairs in two orders. Sums of a keyed hash of the pairs compare
+        # them without sorting, and miss a difference about once in 2^64 runs.
+        seed, balance = secrets.randbits(64), 0
+        for span in slabs(0, self.rows):
+            balance += _hash_sum(self._keys_of_run(*span), np.arange(*span), seed)
+        for keys, rows in self._checked_index():
+            balance -= _hash_sum(keys, rows, seed)
+        if balance % 2**64:
+            raise self._wrong_index()
+        self._check_digest()
+
+    def _keys_of_run(self, start: int, stop: int) -> NDArray:
+        if not self.are_strings:
+            return self.read(start, stop)
+        offsets, parts = read_span(self._array(OFFSETS), start, stop + 1), []
+        for first, after in pairwise([*run_starts(offsets[:-1] // _SLAB_BYTES).tolist(), stop - start]):
+            encoded = list(self._encoded(offsets[first:after], offsets[first + 1 : after + 1]))
+            if not all(map(bytes.isascii, encoded)):
+                self._decoded(encoded)
+            parts.append(string_keys(encoded))
+        return np.concatenate(parts)
+
+    def _checked_index(self) -> Iterator[tuple[NDArray, NDArray]]:
+        stride = self.record.stride
+        sharing: dict[object, int] = {}
+        for start, stop in slabs(0, self.rows):
+            before = min(start, 1)  # a slab overlaps the last by one item
+            keys = read_span(self._array(KEYS), start - before, stop)
+            rows = self._index_rows(read_span(self._array(KEY_ROWS), start - before, stop))
+            same = np.flatnonzero(keys[1:] == keys[:-1])
+            self._check_ascending(keys, (start, stop))
+            if (rows[same + 1] <= rows[same]).any():
+                raise self._fault(Rule.IDS_INDEX, KEY_ROWS, "the rows of equal keys are out of order")
+            fences = read_span(self._array(FENCES), -(-start // stride), -(-stop // stride))
+            if (fences != keys[before + -start % stride :: stride]).any():
+                raise self._fault(Rule.IDS_INDEX, FENCES, f"the fences are not every {stride}th key")
+            shared = rows[np.union1d(same, same + 1)]
+            sharing = sharing if len(same) and same[0] == 0 else {}
+            for each, row in zip(self.take(shared).tolist(), shared.tolist(), strict=True):
+                if (first := sharing.setdefault(each, row)) != row:
+                    message = f"the id {each!r:.80} is repeated, in rows {first} and {row}"
+                    raise self._fault(Rule.IDS_UNIQUE, BYTES if self.are_strings else VALUES, message)
+            yield keys[before:], rows[before:]
+
+    def _check_digest(self) -> None:
+        digest = hashlib.sha256()
+        for name in (OFFSETS, BYTES) if self.are_strings else (VALUES,):
+            source = self._array(name)
+            for slab in source.slabs(source.whole, _SLAB_BYTES):
+                digest.update(source.read(slab).data)
+        if digest.hexdigest() != self.record.sha256:
+            raise self._fault(Rule.IDS_DIGEST, name, "the ids do not match their SHA-256 in the manifest")
+
+    def _wrong_index(self) -> InvalidCheckpointError:
+        return self._fault(Rule.IDS_INDEX, KEY_ROWS, "the index does not pair each row with its id's key")
+
+    def _wrong_offsets(self) -> InvalidCheckpointError:
+        message = (
+            f"offsets must ascend from 0 to {self.record.bytes:,}, by at most {MAX_ID_BYTES:,} at a time"
+        )
+        return self._fault(Rule.IDS_OFFSETS, OFFSETS, message)
+
+    def _fault(self, rule: Rule, array: str, message: str) -> InvalidCheckpointError:
+        return InvalidCheckpointError(message, rule=rule, file=self._array(array).path, table=self.key)
+
+
+def _hash_sum(keys: NDArray, rows: NDArray, seed: int) -> int:
+    return int(_mixed(_mixed(keys.view(np.uint64) ^ np.uint64(seed)) + rows.view(np.uint64)).sum())
+
+
+def _mixed(words: NDArray) -> NDArray:
+    """SplitMix64's finalizer, in place."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        words ^= words >> np.uint64(shift)
+        words *= np.uint64(factor)
+    return words
