@@ -1,5 +1,8 @@
 """An open checkpoint format for embedding tables. This module does not import torch."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from embzarr.checkpoint.arguments import OptimizerState
 from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.reader import Checkpoint, Table, open
@@ -16,6 +19,21 @@ from embzarr.errors import (
 )
 from embzarr.version import __version__ as __version__
 
+if TYPE_CHECKING:
+    from embzarr.tools.diff import diff
+    from embzarr.tools.export import export
+    from embzarr.tools.rewrite import archive, quantize
+    from embzarr.tools.stats import stats
+
+_ON_FIRST_USE = {
+    "archive": "tools.rewrite",
+    "diff": "tools.diff",
+    "export": "tools.export",
+    "quantize": "tools.rewrite",
+    "stats": "tools.stats",
+}
+"""The module of each tool. They are imported late so that every command starts quickly."""
+
 __all__ = [
     "Array",
     "Checkpoint",
@@ -29,7 +47,23 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "Writer",
+    "archive",
+    "diff",
+    "export",
     "open",
+    "quantize",
+    "stats",
     "verify",
     "write",
 ]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_ON_FIRST_USE]

@@ -6,6 +6,7 @@ import pytest
 
 import embzarr
 from embzarr.array import codecs
+from embzarr.conformance.cases import job_state
 from embzarr.format import root
 from tests.support.damage import edit_manifest, flip_bit, manifest
 
@@ -48,11 +49,26 @@ def test_weights_only(cli, source, tmp_path):
     assert cli("diff", source, tmp_path / "small", "--weights-only").status == 0
 
 
-def test_a_damaged_source_is_refused_even_where_it_would_be_left_out(cli, source, tmp_path):
-    flip_bit(source / "tables/t/optimizer/sum/c.0.0", 9)
-    status, _, err = cli("archive", source, tmp_path / "archive", "--weights-only")
-    assert status == 1 and "tables/t/optimizer/sum/c.0.0" in err
-    assert list(tmp_path.iterdir()) == [source]
+@pytest.mark.parametrize("file", ["optimizer/sum/c.0.0", "optimizer/sum/zarr.json", "optimizer/zarr.json"])
+def test_weights_are_salvaged_where_only_optimizer_state_is_damaged(cli, source, tmp_path, file):
+    flip_bit(source / "tables/t" / file, 9)
+    status, _, err = cli("archive", source, tmp_path / "archive")
+    assert status == 1 and f"tables/t/{file}" in err and list(tmp_path.iterdir()) == [source]
+    assert cli("archive", source, tmp_path / "archive", "--weights-only").status == 0
+    assert cli("diff", source, tmp_path / "archive", "--weights-only").status == 0
+    flip_bit(source / "tables/t/weight/c.0.0", 9)
+    status, _, err = cli("archive", source, tmp_path / "other", "--weights-only")
+    assert status == 1 and "tables/t/weight/c.0.0" in err and not (tmp_path / "other").exists()
+
+
+def test_weights_are_salvaged_where_only_the_jobs_state_is_damaged(path, tmp_path):
+    next(job_state.valid_contents()).write(path)
+    flip_bit(path / "state/n-0/value/c.0.0", 0)
+    assert embzarr.archive(path, tmp_path / "a", weights_only=True).ok
+    flip_bit(path / "state/zarr.json", 9)
+    with pytest.warns(embzarr.CheckpointWarning, match="the job's state is damaged"):
+        assert embzarr.archive(path, tmp_path / "b", weights_only=True).ok
+    assert embzarr.diff(path, tmp_path / "b", table="user", weights_only=True).same
 
 
 def test_a_compressor_that_changes_values_is_caught(cli, source, tmp_path):

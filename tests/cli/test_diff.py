@@ -86,3 +86,34 @@ def test_damage_names_its_checkpoint(cli, tmp_path):
     flip_bit(write(tmp_path / "b") / "tables/t/weight/c.0.0", 5)
     status, _, err = cli("diff", write(tmp_path / "a"), tmp_path / "b")
     assert status == 1 and f"(in {tmp_path / 'b'})" in err
+
+
+def test_python_gets_every_row_and_those_that_moved_most(tmp_path):
+    rows = np.arange(20, 30_000, 7)
+    a, b = write(tmp_path / "a"), write(tmp_path / "b", changed(rows, rows % 1000 + 1))
+    found = embzarr.diff(a, b, all_rows=True, top=3).tables["t"]
+    distances = np.abs(embzarr.open(b).tables["t"][:, 1].astype(float) - VALUES[:, 1])
+    assert found.rows.tolist() == rows.tolist() and found.count == len(rows) and found.ids is None
+    assert found.moved_most == [
+        (row, None, distances[row]) for row in np.argsort(-distances, stable=True)[:3]
+    ]
+    assert embzarr.diff(a, b).tables["t"].rows.tolist() == rows[:10].tolist()
+    assert embzarr.diff(a, a).same and embzarr.diff(a, a).tables["t"].count == 0
+
+
+def test_tables_come_first_and_dense_layers_are_summed_up(cli, tmp_path):
+    for name, value in ("a", 1.0), ("b", 3.0):
+        with embzarr.Writer(tmp_path / name) as writer:
+            for layer in range(9):
+                writer.add_dense(f"layer{layer}", value)
+            writer.add_table("same", [[0]])
+            writer.add_table(f"only {name}", [[0]])
+    assert cli("diff", tmp_path / "a", tmp_path / "b").out.splitlines() == [
+        "only a: only in A",
+        "only b: only in B",
+        "9 dense entries differ, by up to 2: 'layer0', 'layer1', 'layer2' and 6 more",
+        "different: 10 entries compared",
+    ]
+    assert cli("diff", tmp_path / "a", tmp_path / "b", "--table", "same").status == 0
+    assert cli("diff", tmp_path / "a", tmp_path / "b", "--table", "only b").status == 1
+    assert "the nearest: 'same'" in cli("diff", tmp_path / "a", tmp_path / "b", "--table", "sane").err

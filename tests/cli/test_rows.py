@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import embzarr
+from embzarr.array.chunk_file import FileReader
 from embzarr.cli.rows import FORMATS
 from tests.support.damage import flip_bit
 from tests.support.tables import SLOT_VALUES, write_quantized, write_slots
@@ -149,3 +150,14 @@ assert not {{"torch", "pyarrow", "pandas", "dask", "xarray", "safetensors", "zar
 assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.importers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, capture_output=True)
+
+
+@pytest.mark.parametrize("command", [["rows", "--format", "csv"], ["export", "a.npy"]])
+def test_scattered_rows_read_each_chunk_once(cli, path, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("embzarr.tools.selection.BATCH_BYTES", 2**12)
+    embzarr.write(path, {"t": np.ones((20_000, 4), np.float32)})
+    ids, chunks, read = np.random.default_rng(0).integers(0, 20_000, 3000), [], FileReader.read
+    monkeypatch.setattr(FileReader, "read", lambda *call: chunks.extend(call[1]) or read(*call))
+    assert cli(command[0], path, "t", *command[1:], *ids[:1500], "5:9", *ids[1500:]).status == 0
+    assert sorted(chunks) == list(range(20))

@@ -144,6 +144,8 @@ def stored_arrays(root, content):
                     yield folder / "optimizer" / slots[name]["folder"], slot
             for name, array in entry["id_map"]["arrays"].items() if entry.get("id_map") else ():
                 yield folder / "id_map" / name, array
+            for name, array in entry["ids"]["arrays"].items() if entry.get("ids") else ():
+                yield folder / "ids" / name, array
 
 
 @each_case("valid")

@@ -75,7 +75,8 @@ def test_ids_as_people_save_them(read, content):
         ("u5\n17", "line 1: 'u5' is not an id"),
         ("O5\nid\n17", "line 1: 'O5' is not an id"),
         ("id\nu5\n17", "line 2: 'u5' is not an id"),
-        ("ada\nbob\neve\n17", "line 3: 'eve' is not an id"),
+        ("ada\nbob\neve\n17", "line 2: 'bob' is not an id"),
+        ("ada\nbob\n17", "line 2: 'bob' is not an id"),
         ("user 5\nuser 6\n17", "line 1: 'user 5' has 2 columns"),
         ("ids = [5, 6]\n7", "line 1: .* has 2 columns"),
         ("ids\n[5, 6]", r"line 2: '\[5' is not an id"),
@@ -104,7 +105,7 @@ def test_ids_as_people_save_them(read, content):
         ("10-20", "written 10:21"),
         ("20:10", "is empty"),
         (str(2**63), "does not fit"),
-        ("ada\nbob\n", "line 2: 'bob' is not an id, and no ids follow"),
+        ("ada\n", "line 1: 'ada' is not an id, and no ids follow"),
         ("[null, 5]", "item 1: 'null' is not an id"),
         ("[NaN, 5]\n", "item 1: 'NaN' is not an id"),
         ("# one\n\n{5", "line 3: not valid JSON"),
@@ -148,7 +149,8 @@ def test_ranges_keep_their_place(read):
 
 
 @pytest.mark.parametrize(
-    ("headings", "skipped"), [("user_id", []), ("ada", [1]), ("Report 7\nid", [1]), ("ada\n\nbob", [1, 3])]
+    ("headings", "skipped"),
+    [("user_id", []), ("ada", [1]), ("Report 7\nid", [1]), ("Our users\n\nname", [1, 3])],
 )
 def test_a_skipped_line_is_pointed_out_unless_it_names_ids(read, headings, skipped):
     assert read(f"{headings}\n17") == [17]

@@ -134,3 +134,16 @@ def test_a_scan_holds_little_of_the_table_and_counts_its_bytes(path, monkeypatch
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < values.nbytes / 4 and calls[-1] == (2 * values.nbytes,) * 2
+
+
+@pytest.mark.parametrize(
+    ("state", "untouched"),
+    [([[0.1, 0.1], [0.1, 3]], None), ([[0, 0], [2, 2]], 1), ([[2, 2], [1, 3]], 0), ([[0, 1], [2, 2]], 0)],
+)
+def test_an_accumulator_that_may_not_have_started_at_zero(path, state, untouched):
+    with embzarr.Writer(path) as writer:
+        optimizer = embzarr.OptimizerState("adagrad", {"sum": np.float32(state)})
+        writer.add_table("t", np.ones((2, 2)), optimizer=optimizer)
+    (table,) = embzarr.stats(path).tables
+    assert (table.untouched_rows and table.untouched_rows.count) == untouched
+    assert (untouched is None) == ("started at zero" in (table.untouched_unknown or ""))

@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
-
 from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, check_size, read_map
 from embzarr.array.gather import Column, Columns, RowGather, columns_of, copy_rows
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
-from embzarr.format import dtypes
 from embzarr.format.array_manifest import ArrayManifest, file_name
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
@@ -42,7 +39,7 @@ class ArrayReader(ArraySource):
         return self.grid.slabs(box, max_bytes // self.itemsize)
 
     def read(self, box: Box) -> NDArray:
-        out = np.empty(box.sizes, dtypes.stored(self.dtype))
+        out = self.empty(box.sizes)
         self.read_into(box, out)
         return out
 
@@ -59,7 +56,7 @@ class ArrayReader(ArraySource):
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         span = span or self.whole
-        out = np.empty((len(rows), *span.sizes[1:]), dtypes.stored(self.dtype))
+        out = self.empty((len(rows), *span.sizes[1:]))
         if not out.size:
             return out
         gather, columns = RowGather(rows, self.grid, self._batch_chunks), columns_of(self.grid, span)

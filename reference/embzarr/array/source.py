@@ -7,13 +7,24 @@ from functools import partial
 
 import numpy as np
 
+from embzarr.errors import UsageError
 from embzarr.format import dtypes, quantized
 from embzarr.format.dtypes import NDArray
-from embzarr.format.geometry import Box, Shape
+from embzarr.format.geometry import Box, Shape, ceil_div
 from embzarr.format.optimizer import block_mean
 from embzarr.parallel import run_tasks
 
 TASK_BYTES = 16 * 2**20
+WIDE_ROW = 2**20
+"""A row of more values than this is read in pieces."""
+SUSPECT_BYTES = 2**36
+"""Probe an array that claims more before making plans of a size that follows from it."""
+MOST_IN_WHOLE_ROW = 2**22
+_MOST_IN_BLOCK = 2**24
+
+
+class TooLargeError(UsageError, MemoryError):
+    pass
 
 
 class ArraySource(ABC):
@@ -31,6 +42,25 @@ class ArraySource(ABC):
     def whole(self) -> Box:
         return Box.whole(self.shape)
 
+    @property
+    def width(self) -> int:
+        """The number of values in a row."""
+        return math.prod(self.shape[1:])
+
+    def probe(self) -> None:
+        """Read one value. A manifest can claim any shape, so do this before blaming a size."""
+        self.read(Box.whole(tuple(min(1, length) for length in self.shape)))
+
+    def empty(self, shape: Shape) -> NDArray:
+        """Memory for some of the values."""
+        try:
+            return np.empty(shape, dtypes.stored(self.dtype))
+        except (MemoryError, ValueError):
+            self.probe()
+            raise TooLargeError(
+                f"{shape} {self.dtype} values do not fit in memory; read them in parts"
+            ) from None
+
     @abstractmethod
     def read(self, box: Box) -> NDArray:
         """Read on the calling thread. The result may be the source's own memory, so do not change it."""
@@ -41,7 +71,7 @@ class ArraySource(ABC):
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         """Read rows in any order. `span` bounds the other axes."""
         span = span or self.whole
-        out = np.empty((len(rows), *span.sizes[1:]), dtypes.stored(self.dtype))
+        out = self.empty((len(rows), *span.sizes[1:]))
         for place, row in enumerate(rows.tolist()):
             self.read_into(span.with_rows(row, row + 1), out[place : place + 1])
         return out
@@ -53,7 +83,7 @@ class ArraySource(ABC):
 
 
 def read_in_parallel(source: ArraySource, box: Box, threads: int) -> NDArray:
-    out = np.empty(box.sizes, dtypes.stored(source.dtype))
+    out = source.empty(box.sizes)
     slabs = source.slabs(box, TASK_BYTES)
     run_tasks((partial(source.read_into, slab, out[slab.within(box)]) for slab in slabs), threads)
     return out
@@ -62,6 +92,42 @@ def read_in_parallel(source: ArraySource, box: Box, threads: int) -> NDArray:
 def read_rows(source: ArraySource, start: int, stop: int) -> NDArray:
     """Whole rows, in the type that NumPy reads return."""
     return dtypes.to_readable(source.read(source.whole.with_rows(start, stop)), source.dtype)
+
+
+def read_chosen(source: ArraySource, rows: range | NDArray) -> NDArray:
+    if isinstance(rows, range):
+        return source.read(source.whole.with_rows(rows.start, rows.stop))
+    return source.take(rows)
+
+
+def column_blocks(slab: Box) -> Iterator[Box]:
+    """Cut a run of rows across, in C order, into blocks of a bounded size. Nearly always that is one."""
+    if not slab.volume:
+        return
+    most = max(1, min(WIDE_ROW, _MOST_IN_BLOCK // slab.sizes[0]))
+    if math.prod(slab.sizes[1:]) <= most:
+        yield slab
+        return
+    axis = next(axis for axis in range(1, len(slab.sizes)) if slab.sizes[axis] > 1)
+    step = max(1, most // math.prod(slab.sizes[axis + 1 :]))
+    for start in range(slab.offsets[axis], slab.ends[axis], step):
+        offsets, sizes = list(slab.offsets), list(slab.sizes)
+        offsets[axis], sizes[axis] = start, min(step, slab.ends[axis] - start)
+        yield from column_blocks(Box(tuple(offsets), tuple(sizes)))
+
+
+def check_whole_rows(source: ArraySource, purpose: str, key: str) -> None:
+    """For the few uses that cannot take a row in pieces."""
+    if source.width > MOST_IN_WHOLE_ROW:
+        source.probe()
+        message = f"for {purpose}, a row may have {MOST_IN_WHOLE_ROW:,} values at most, not {source.width:,}"
+        raise UsageError(message, table=key)
+
+
+def whole_row_slabs(source: ArraySource, max_bytes: int) -> Iterator[Box]:
+    """Like `slabs`, but of a bounded size even where the chunks are very tall."""
+    for slab in source.slabs(source.whole, max_bytes):
+        yield from slab.slabs(max(1, _MOST_IN_BLOCK // source.width), origin=slab.offsets[0])
 
 
 class InMemory(ArraySource):
@@ -81,17 +147,28 @@ class Dequantized(ArraySource):
         self.parts, self.bits = parts, bits
 
     def read(self, box: Box) -> NDArray:
-        return self._decode([read_rows(part, *box.rows) for part in self.parts], box)
+        codes, *per_row = self.parts
+        return self._decode(
+            [codes.read(self._in_codes(box)), *(read_rows(each, *box.rows) for each in per_row)], box
+        )
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
-        return self._decode([part.take(rows) for part in self.parts], span or self.whole)
+        (codes, *per_row), span = self.parts, span or self.whole
+        return self._decode(
+            [codes.take(rows, self._in_codes(span)), *(each.take(rows) for each in per_row)], span
+        )
 
     def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
         return self.parts[0].slabs(box, max_bytes // self.itemsize)
 
+    def _in_codes(self, box: Box) -> Box:
+        first = box.offsets[1] * self.bits // 8
+        return Box((box.offsets[0], first), (box.sizes[0], ceil_div(box.ends[1] * self.bits, 8) - first))
+
     def _decode(self, parts: Sequence[NDArray], span: Box) -> NDArray:
         codes, scale, bias = parts
-        return quantized.dequantize(codes, scale, bias, self.bits, span.ends[1])[:, span.offsets[1] :]
+        skipped = span.offsets[1] % (8 // self.bits)
+        return quantized.dequantize(codes, scale, bias, self.bits, skipped + span.sizes[1])[:, skipped:]
 
 
 class Regrouped(ArraySource):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.array.source import ArraySource
+from embzarr.array.source import SUSPECT_BYTES, ArraySource
 from embzarr.checkpoint.given_ids import IndexedIds, index_ids
 from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.reader import Dense, Table
@@ -44,6 +44,8 @@ class UserArray(ArraySource):
             raise UsageError("the format cannot hold a mask; use .filled()", table=key)
         self._values, self._key, self._ndim = values, key, len(values.shape)
         self._stored = values.__embzarr_source__() if isinstance(values, Array) else None
+        if self._stored and values.nbytes > SUSPECT_BYTES:
+            self._stored.probe()
         self.entry_shape: Shape = tuple(map(int, values.shape))
         """As an entry records it, which is () for a scalar."""
         if as_column and self._ndim == 1:

@@ -43,7 +43,7 @@ class StoredIdMap(RowIds):
     def read(self, start: int, stop: int) -> NDArray:
         if not self._rows:
             return self._masked(read_span(self._ids, start, stop))
-        ids, row = np.empty(stop - start, np.int64), start
+        ids, row = self._ids.empty((stop - start,)), start
         while row < stop:
             part = self._ids_from(row)[: stop - row]
             ids[row - start : row - start + len(part)] = part
@@ -131,15 +131,8 @@ class StoredIdMap(RowIds):
         slabs = _slabs(0, self._bounds[-1])
         return sum(int(np.count_nonzero(self._ids.read(slab) != self._free_id)) for slab in slabs)
 
-    def in_row_order(self, most: int) -> Iterator[tuple[NDArray, NDArray]]:
-        """The ids in use and their rows, up to `most` at a time."""
-        for first, last in pairwise(self._bounds):
-            for start in range(first, last, WINDOW_ROWS):
-                ids = self._ids_of(start, min(last, start + WINDOW_ROWS), (first, last))
-                for at in range(0, len(ids), most):
-                    if len(used := at + np.flatnonzero(ids[at : at + most] != self._free_id)):
-                        yield ids[used], start + used
-                del ids  # or two windows would be held at once
+    def empty_rows(self, start: int, stop: int) -> NDArray:
+        return np.ma.getmaskarray(self.read(start, stop))
 
     def in_item_order(self) -> Iterator[IdMapItems]:
         for shard in pairwise(self._bounds):

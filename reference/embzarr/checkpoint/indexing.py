@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import TASK_BYTES, ArraySource, read_in_parallel
+from embzarr.array.source import SUSPECT_BYTES, TASK_BYTES, ArraySource, read_in_parallel
 from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, slabs
 from embzarr.errors import OutOfRangeError, UsageError
@@ -69,6 +69,8 @@ class Array:
 
     def to_dask(self) -> Any:
         """A lazy Dask array, cut along the stored files. Its tasks check what they read."""
+        if self.nbytes > SUSPECT_BYTES:
+            self._source.probe()
         dask = import_extra("dask.array", "dask", "a lazy view")
         name, meta = f"embzarr-{self.__dask_tokenize__()}", np.empty((0,) * self.ndim, self.dtype)
         return dask.from_array(self, chunks=self._dask_chunks(), name=name, meta=meta)
@@ -117,6 +119,7 @@ class Array:
             if isinstance(item, slice):
                 picked = range(*item.indices(self.shape[axis]))
                 if axis == 0 and abs(picked.step) > 1:
+                    self._source.empty((len(picked), 2))  # before as many row numbers are made
                     rows = np.arange(picked.start, picked.stop, picked.step)
                     index[place] = slice(None)
                 else:

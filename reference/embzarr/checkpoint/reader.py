@@ -7,11 +7,15 @@ from typing import Any, cast
 
 import numpy as np
 
+from embzarr.array.source import check_whole_rows
+from embzarr.checkpoint.arrow import table_stream
 from embzarr.checkpoint.catalog import Catalog
+from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.indexing import Array, Ids, rows_named
+from embzarr.checkpoint.neighbours import Neighbours, as_vectors, search
 from embzarr.checkpoint.state import RankValues, StoredState
-from embzarr.checkpoint.stored_ids import RowIds
+from embzarr.checkpoint.stored_ids import RowIds, RowNumbers
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
@@ -22,6 +26,7 @@ from embzarr.format.root import Listing, Origin, Run
 from embzarr.format.state import MODEL, TENSOR
 from embzarr.format.tagged import Tagged
 from embzarr.messages import import_extra
+from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location, open_store
 
 
@@ -114,6 +119,23 @@ class Checkpoint:
     def __repr__(self) -> str:
         return f"<embzarr.Checkpoint {self.path!r}, format {self.version}>"
 
+    def _repr_html_(self) -> str:
+        try:
+            facts = [f"format {self.version}", *([] if self.step is None else [f"step {self.step:,}"])]
+            facts += [f"dense entries: {len(self.dense):,}", f"tables: {len(self.tables):,}"]
+            lines = [", ".join(facts), *(f"{name}: {value!r:.200}" for name, value in self.metadata.items())]
+            header = ["table", "rows", "dim", "type", "sharding", "optimizer", "ids"]
+            return as_html(self.path, lines, header, map(self._table_cells, self.tables))
+        except CheckpointError as error:
+            return as_html(self.path, [str(error)])
+
+    def _table_cells(self, key: str) -> list[object]:
+        try:
+            table = self.tables[key]
+            return [key, *(f"{length:,}" for length in table.shape), *table._facts()]
+        except CheckpointError as error:
+            return [key, error.message]
+
 
 def _open_entry(
     kind: type["_PublicEntry"], tree: Tree, listings: Mapping[str, Listing], key: str
@@ -198,6 +220,13 @@ class Table(_PublicEntry):
         """Indexes `weight`, so a number is always a row and never an id."""
         return self.weight[index]
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """True even with no rows, so that `if table := tables.get(name)` means what it says."""
+        return True
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.weight)
 
@@ -227,7 +256,47 @@ class Table(_PublicEntry):
             raise UsageError("the table was saved with no ids, so ids must be integers: rows", table=self.key)
         if missing is None:
             return rows_named(wanted, self.shape[0], self.key)
-        return np.where((wanted >= 0) & (wanted < self.shape[0]), wanted, missing)
+        return RowNumbers(self.shape[0], self.key).rows_of(wanted, missing)
+
+    def nearest(
+        self,
+        vectors: Any = None,
+        k: int = 10,
+        metric: str = "cosine",
+        *,
+        ids: Any = None,
+        rows: Any = None,
+        hashed: bool = False,
+        progress: Progress | None = None,
+    ) -> Neighbours:
+        """The exact `k` nearest rows to one or many `vectors`, `ids` or `rows`, from one pass over the table.
+
+        `metric` is "cosine", "dot" or "euclidean". A row is not its own neighbour. Empty slots and rows that
+        are not finite are left out, and of rows that tie the first comes first. `hashed` is as for `rows_of`.
+        """
+        if sum(each is not None for each in (vectors, ids, rows)) != 1:
+            raise UsageError("give just one of vectors, ids= and rows=", table=self.key)
+        source = self._stored.values()
+        check_whole_rows(source, "a search", self.key)
+        if not source.width:
+            raise UsageError("rows of no values cannot be near anything", table=self.key)
+        if vectors is not None and (queries := as_vectors(vectors, source.width, self.key)) is None:
+            vectors, ids = None, vectors
+        if ids is not None:
+            rows = self.rows_of(ids, hashed=hashed)
+        elif rows is not None:
+            rows = RowNumbers(self.shape[0], self.key).checked(as_ids(rows, self.key))
+        if rows is not None:
+            queries = self.weight[rows].astype(np.float64)
+        assert queries is not None
+        row_ids = self._row_ids or RowNumbers(self.shape[0], self.key)
+        return search(
+            source, row_ids, queries, rows, k, metric, Meter(progress, source.whole.volume * source.itemsize)
+        )
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The columns `id` and `weight`, a batch at a time. Each call starts from the first row."""
+        return table_stream(self._stored).__arrow_c_stream__(requested_schema)
 
     def _check_hashing(self, hashed: bool) -> None:
         hashes_input = self._entry.id_map is not None and self._entry.id_map.hashes_input
@@ -254,16 +323,33 @@ class Table(_PublicEntry):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return self.weight.__array__(dtype, copy)
 
+    def _facts(self) -> list[str | None]:
+        """Its type, sharding, optimizer and ids."""
+        entry = self._entry
+        ids = "rows are slots: see rows_of()" if entry.id_map else None
+        if entry.ids:
+            ids = f"{'string' if entry.ids.are_strings else 'int64'} ids"
+        kind = entry.optimizer.kind if entry.optimizer else None
+        return [f"{entry.bits}-bit" if entry.bits else self.dtype, entry.sharding.type, kind, ids]
+
     def __repr__(self) -> str:
         try:
-            entry = self._entry
+            return f"<embzarr.Table {self.key!r}: {self.shape} {', '.join(filter(None, self._facts()))}>"
         except CheckpointError:  # a repr must work in the very debugger that looks into the damage
             return super().__repr__()
-        facts = [f"{self.shape} {f'{entry.bits}-bit' if entry.bits else self.dtype}", entry.sharding.type]
-        facts += [entry.optimizer.kind] if entry.optimizer else []
-        facts += ["rows are slots: see rows_of()"] if entry.id_map else []
-        facts += [f"{'string' if entry.ids.are_strings else 'int64'} ids"] if entry.ids else []
-        return f"<embzarr.Table {self.key!r}: {', '.join(facts)}>"
+
+    def _repr_html_(self) -> str:
+        try:
+            facts = ", ".join([f"{self.shape[0]:,} x {self.shape[1]:,}", *filter(None, self._facts())])
+            corner = self.weight[:5, :8]
+            columns = [*map(str, range(corner.shape[1])), *["…"] * (self.shape[1] > 8)]
+            # To name the first rows of a sorted id map would take a pass over its shard.
+            ids = [self.ids[:5].tolist()] if self.ids is not None and self._entry.ids else []
+            values = ([f"{value:.4g}" for value in row] for row in corner.tolist())
+            rows = ([*labels, *row] for row, *labels in zip(values, range(len(corner)), *ids, strict=True))
+            return as_html(self.key, [facts], ["row", *["id"] * len(ids), *columns], rows)
+        except CheckpointError as error:
+            return as_html(self.key, [str(error)])
 
 
 class Dense(_PublicEntry):

@@ -21,11 +21,13 @@ from embzarr.parallel import map_ahead
 
 SLAB_ITEMS = 2**17
 NO_ROW = -1
+_LEAST_READ = 2**15
 _SLAB_BYTES = 2**22
 _GAP_BYTES = 2**15
 """Strings that lie closer than this are read together."""
 
 Span = tuple[int, int]
+Rows = range | NDArray
 
 
 class RowIds(ABC):
@@ -55,21 +57,57 @@ class RowIds(ABC):
         """The number of rows that have an id."""
         return self.rows
 
+    def empty_rows(self, start: int, stop: int) -> NDArray | None:
+        """A mask of the rows of a run that have no id, if a row can lack one."""
+        return None
+
+    def in_row_order(self, most: int) -> Iterator[tuple[NDArray, Rows]]:
+        """Every id and its row, from up to `most` rows at a time."""
+        step = most * max(1, _LEAST_READ // most)
+        for first in range(0, self.rows, step):
+            read = self.read(first, min(self.rows, first + step))
+            for at in range(0, len(read), most):
+                ids, start = read[at : at + most], first + at
+                if not np.ma.is_masked(ids):
+                    yield np.asarray(ids), range(start, start + len(ids))
+                elif len(used := np.flatnonzero(~np.ma.getmaskarray(ids))):
+                    yield np.asarray(ids)[used], start + used
+
+    def checked(self, ids: NDArray) -> NDArray:
+        """Refuse a number for a string, and a string for a number."""
+        if ids.size and (ids.dtype == object) != self.are_strings:
+            kind = "strings" if self.are_strings else "integers"
+            message = f"ids must be {kind}, as the table's are, not {ids.flat[:1].tolist()[0]!r:.80}"
+            raise UsageError(message, table=self.key)
+        return ids
+
     def rows_of(self, ids: NDArray, missing: int | None = None) -> NDArray:
         """`ids` come from `as_ids`. One that has no row gives `missing`, or if that is None an error."""
         if not ids.size:
             return np.empty(ids.shape, np.int64)
-        flat = ids.reshape(-1)
-        if (ids.dtype == object) != self.are_strings:
-            kind = "strings" if self.are_strings else "integers"
-            message = f"ids must be {kind}, as the table's are, not {flat[:1].tolist()[0]!r:.80}"
-            raise UsageError(message, table=self.key)
+        flat = self.checked(ids).reshape(-1)
         rows = self._find(flat)
         if (absent := rows == NO_ROW).any():
             if missing is None:
                 raise OutOfRangeError(f"no row for {named(flat[absent])}: {self.why_absent}", table=self.key)
             rows[absent] = missing
         return rows.reshape(ids.shape)
+
+
+class RowNumbers(RowIds):
+    """Where a table has no ids, an id is its row."""
+
+    def __init__(self, rows: int, key: str) -> None:
+        self.rows, self.key = rows, key
+
+    def read(self, start: int, stop: int) -> NDArray:
+        return np.arange(start, stop)
+
+    def take(self, rows: NDArray) -> NDArray:
+        return rows
+
+    def _find(self, ids: NDArray) -> NDArray:
+        return np.where((ids >= 0) & (ids < self.rows), ids, NO_ROW)
 
 
 def named(ids: NDArray, most: int = 8) -> str:

@@ -17,7 +17,9 @@ from embzarr.tools.rewrite import archive, quantize
 def add_archive(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
     parser.add_argument("destination", metavar="DST", help=DESTINATION)
-    parser.add_argument("--weights-only", action="store_true", help="leave out optimizer state")
+    parser.add_argument(
+        "--weights-only", action="store_true", help="leave out optimizer and job state, even if it is damaged"
+    )
     add_compression(parser, default="zstd")
     parser.set_defaults(run=_archive)
 

@@ -1,29 +1,39 @@
-"""The commands that take ids: `rows` and `export`. Rows are printed as numbers only, a batch at a time."""
+"""The commands that take ids: `rows`, `export` and `nearest`. Rows are printed a batch at a time."""
 
+import io
 import json
 import math
+import re
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 
+import embzarr
+from embzarr.array.source import WIDE_ROW
+from embzarr.checkpoint.neighbours import METRICS
 from embzarr.cli import CHECKPOINT, local_path
-from embzarr.cli.output import Exit, print_notes, printable, progress_bar
+from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.tools.export import WRITERS, export
-from embzarr.tools.ids import EXACT_IN_FLOAT64, STANDARD_INPUT
-from embzarr.tools.selection import ID_COLUMNS, Selection, select
+from embzarr.tools.ids import EXACT_IN_FLOAT64, STANDARD_INPUT, id_in_json
+from embzarr.tools.selection import ID_COLUMNS, Batch, Selection, select
+from embzarr.tools.string_ids import as_csv_cell
 
 _BATCH_BYTES = 2**18
+_CELLS = 2**16
+_SLOT = "read this optimizer slot instead of the weights"
 
 
 def add_rows(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] PATH TABLE [ID ...]"
     _add_table_arguments(parser)
     _add_id_arguments(parser, without_ids="they are read from standard input")
+    parser.add_argument("--slot", metavar="NAME", help=_SLOT)
     parser.add_argument("--format", choices=list(FORMATS), default="table", help="default: %(default)s")
     parser.set_defaults(run=_rows)
 
@@ -35,8 +45,15 @@ def _rows(options: Namespace) -> int:
             raise UsageError("no ids: give some, such as 5 17 100:110, or --ids-file, or pipe them in")
         files = [STANDARD_INPUT]
     selection = select(
-        options.path, options.table, options.ids, ids_file=files, slot=options.slot, id_kind=options.id_kind
+        options.path,
+        options.table,
+        options.ids or None,
+        ids_file=files,
+        slot=options.slot,
+        id_kind=options.id_kind,
     )
+    if selection.width > WIDE_ROW and not selection.count:
+        raise UsageError(f"there are no rows to print, only {selection.width:,} empty columns")
     print_notes(selection.notes)
     sys.stdout.writelines(FORMATS[options.format](selection))
     return Exit.FINE
@@ -48,6 +65,7 @@ def add_export(parser: ArgumentParser) -> None:
     suffixes = ", ".join(WRITERS)
     parser.add_argument("out", metavar="OUT", help=f"a local file whose name ends in one of {suffixes}")
     _add_id_arguments(parser, without_ids="the whole table is written")
+    parser.add_argument("--slot", metavar="NAME", help=_SLOT)
     parser.set_defaults(run=_export)
 
 
@@ -57,14 +75,62 @@ def _export(options: Namespace) -> int:
             options.path,
             options.table,
             options.out,
-            options.ids,
+            options.ids or None,
             ids_file=options.ids_file,
             slot=options.slot,
             id_kind=options.id_kind,
             progress=progress,
         )
     print_notes(report.notes)
-    print(printable(f"{options.out}: {report.shape[0]:,} x {report.shape[1]} values of {report.name}"))
+    print(printable(str(report)))
+    return Exit.FINE
+
+
+def add_nearest(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] PATH TABLE [ID ...]"
+    _add_table_arguments(parser)
+    _add_id_arguments(parser, without_ids="give --ids-file")
+    parser.add_argument(
+        "-k", type=int, default=10, help="how many rows to find for each; default: %(default)s"
+    )
+    parser.add_argument("--metric", choices=METRICS, default="cosine", help="default: %(default)s")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(run=_nearest)
+
+
+def _nearest(options: Namespace) -> int:
+    if not options.ids and not options.ids_file:
+        raise UsageError("no ids: give one or more, or --ids-file")
+    table, kind = embzarr.open(options.path).tables[options.table], options.id_kind
+    if (
+        table.ids is not None
+        and table.ids.dtype == object
+        and any(re.search(r"[^\d:,\s+-]", i) for i in options.ids)
+    ):
+        kind = kind or "raw"  # it cannot be a row number
+    selection = select(
+        options.path, options.table, options.ids or None, ids_file=options.ids_file, id_kind=kind
+    )
+    print_notes(selection.notes)
+    asked = [each for ids in selection.ids() for each in ids.tolist()]
+    with progress_bar("searching") as progress:
+        rows = np.concatenate([np.empty(0, np.int64), *selection.rows()])
+        found = table.nearest(rows=rows, k=options.k, metric=options.metric, progress=progress)
+    results = list(zip(asked, found.ids.tolist(), found.rows.tolist(), found.scores.tolist(), strict=True))
+    if options.json:
+        queries = [
+            {"query": id_in_json(query), "ids": list(map(id_in_json, ids)), "rows": rows, "scores": scores}
+            for query, ids, rows, scores in results
+        ]
+        print_json({"metric": found.metric, "queries": queries})
+    else:
+        header = ["query", "id", "row", found.metric]
+        lines = [
+            [query, *each[:2], f"{each[2]:.6g}"]
+            for query, *lists in results
+            for each in zip(*lists, strict=True)
+        ]
+        print_table(header, lines, right=header[2:])
     return Exit.FINE
 
 
@@ -91,31 +157,51 @@ def _add_id_arguments(parser: ArgumentParser, without_ids: str) -> None:
         default=[],
         help="ids as text, one-column CSV, JSON or .npy; - is standard input; may be repeated",
     )
-    parser.add_argument("--slot", metavar="NAME", help="read this optimizer slot instead of the weights")
     parser.add_argument(
         "--id-kind",
         choices=list(ID_COLUMNS),
-        help="required for a managed-collision table: whether ids are row numbers, raw ids, "
+        help="required for a table with ids or managed collision: whether ids are row numbers, raw ids, "
         "or ids after the model's hash function (for a table with hashes_input)",
     )
 
 
-def _blocks(selection: Selection) -> Iterator[tuple[list[int], NDArray]]:
-    """Reads the first block at once, so that a short selection prints either everything or nothing."""
-    blocks = ((batch.ids.tolist(), selection.readable(batch)) for batch in selection.batches(_BATCH_BYTES))
-    return chain(list(islice(blocks, 1)), blocks)
+def _batches(selection: Selection) -> Iterator[Batch]:
+    """Reads the first at once, so that a short selection prints either everything or nothing."""
+    batches = (each._replace(values=selection.readable(each)) for each in selection.batches(_BATCH_BYTES))
+    return chain(list(islice(batches, 1)), batches)
 
 
-def _header(selection: Selection) -> list[str]:
-    return [selection.id_name, *map(str, range(selection.width))]
+def _delimited(
+    selection: Selection, mark: str, label: Callable[[Any], str], cells: Callable[[NDArray], Iterable[str]]
+) -> Iterator[str]:
+    """A header and a line for each row, in pieces, as a row may be of any width."""
+    batches, width = _batches(selection), selection.width
+    yield selection.id_name
+    for start in range(0, width, _CELLS):
+        yield "".join(f"{mark}{column}" for column in range(start, min(width, start + _CELLS)))
+    for ids, values, first_column in batches:
+        for raw_id, row in zip(ids.tolist(), values, strict=True):
+            yield "" if first_column else f"\n{label(raw_id)}"
+            for start in range(0, len(row), _CELLS):
+                yield mark + mark.join(cells(row[start : start + _CELLS]))
+    yield "\n"
+
+
+def _shown(raw_id: int | str) -> str:
+    return printable(str(raw_id), keep="")
 
 
 def _as_table(selection: Selection) -> Iterator[str]:
     """With the fewest digits that give the value back in the array's own type."""
-    header = [_header(selection)]
+    if selection.width > _CELLS:  # too wide to line up
+        yield from _delimited(selection, "  ", _shown, lambda row: map(str, row))
+        return
+    header = [[selection.id_name, *map(str, range(selection.width))]]
     widths = [0] * len(header[0])
-    for ids, values in _blocks(selection):
-        lines = header + [[str(id_), *map(str, row)] for id_, row in zip(ids, values, strict=True)]
+    for ids, values, _ in _batches(selection):
+        lines = header + [
+            [_shown(id_), *map(str, row)] for id_, row in zip(ids.tolist(), values, strict=True)
+        ]
         widths = list(map(max, widths, (max(map(len, column)) for column in zip(*lines, strict=True))))
         yield "".join("  ".join(map(str.rjust, line, widths)) + "\n" for line in lines)
         header = []
@@ -123,34 +209,34 @@ def _as_table(selection: Selection) -> Iterator[str]:
 
 def _as_csv(selection: Selection) -> Iterator[str]:
     """With the digits of a float64, which is what most programs parse a number into."""
-    blocks = _blocks(selection)
-    yield ",".join(_header(selection)) + "\n"
-    for ids, values in blocks:
-        rows = zip(ids, values.tolist(), strict=True)
-        yield "".join(",".join(map(repr, [id_, *row])) + "\n" for id_, row in rows)
+    if selection.are_strings and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    label = as_csv_cell if selection.are_strings else str
+    return _delimited(selection, ",", label, lambda row: map(repr, row.tolist()))
 
 
 def _as_json(selection: Selection) -> Iterator[str]:
-    blocks = _blocks(selection)
+    batches = _batches(selection)
     yield '{"ids": ['
-    yield from _json_items(selection.ids())
+    for number, ids in enumerate(selection.ids()):
+        yield ", " * bool(number) + _json_items(ids)
     yield '], "rows": ['
-    yield from _json_items(values for _, values in blocks)
+    for number, (_, values, first_column) in enumerate(batches):
+        is_last_piece = first_column + values.shape[1] == selection.width
+        text = _json_items(values)
+        yield ", " * bool(number) + text[bool(first_column) : len(text) - (not is_last_piece)]
     yield "]}\n"
 
 
-def _json_items(arrays: Iterator[NDArray]) -> Iterator[str]:
-    separator = ""
-    for array in arrays:
-        if array.dtype.kind in "iu":
-            unsafe = (array >= EXACT_IN_FLOAT64) | (array <= -EXACT_IN_FLOAT64)
-        else:
-            unsafe = ~np.isfinite(array)
-        if unsafe.any():
-            array = array.astype(object)
-            array[unsafe] = [_as_string(number) for number in array[unsafe]]
-        yield separator + json.dumps(array.tolist(), allow_nan=False)[1:-1]
-        separator = ", "
+def _json_items(array: NDArray) -> str:
+    if array.dtype.kind in "iu":
+        unsafe = (array >= EXACT_IN_FLOAT64) | (array <= -EXACT_IN_FLOAT64)
+    else:
+        unsafe = ~np.isfinite(array) if array.dtype.kind == "f" else np.zeros(0, bool)
+    if unsafe.any():
+        array = array.astype(object)
+        array[unsafe] = [_as_string(number) for number in array[unsafe]]
+    return json.dumps(array.tolist(), allow_nan=False)[1:-1]
 
 
 def _as_string(number: float) -> str:

@@ -53,6 +53,8 @@ def _entry(expected: Json, actual: Json, where: str) -> None:
     if "name" in expected:
         _record(expected, actual, where, name=_plain, features=_list, pooling=_plain)
         _record(expected, actual, where, sharding=_sharding, id_map=_id_map)
+    if "ids" in expected:
+        _record(expected, actual, where, ids=_ids)
 
 
 def _sharding(expected: Json, actual: Any, where: str) -> None:
@@ -71,6 +73,18 @@ def _id_map(expected: Json | None, actual: Any, where: str) -> None:
         return _plain(None, actual, where)
     _record(expected, actual, where, scheme=_plain, shard_bounds=_plain, free_id=_tagged)
     return _record(expected, actual, where, parameters=_tagged_by_name, arrays=_arrays)
+
+
+def _ids(expected: Json, actual: Any, where: str) -> None:
+    """The stride, and so the fences, are a writer's to choose."""
+    _record(expected, actual, where, type=_plain)
+    arrays = _object(actual.get("arrays"), f"{where}.arrays")
+    for name in expected["arrays"].keys() & {"values", "bytes", "offsets"}:
+        check_array(expected["arrays"][name], arrays.get(name), f"{where}.arrays[{name!r}]")
+
+
+def check_rows(expected: list[int], actual: Any, where: str) -> None:
+    _plain(expected, actual, where)
 
 
 def _hyperparameters(expected: Json, actual: Any, where: str) -> None:

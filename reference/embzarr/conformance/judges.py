@@ -8,7 +8,7 @@ from embzarr.checkpoint.verification import verify
 from embzarr.conformance.adapter_process import Failure
 from embzarr.conformance.cases.case import ReaderCase, WriterCase
 from embzarr.conformance.cases.content import arrays_in, bits_of, entries_in, from_bits, required_features
-from embzarr.conformance.comparison import check_array, check_checkpoint
+from embzarr.conformance.comparison import check_array, check_checkpoint, check_rows
 from embzarr.conformance.reference import read_checkpoint
 from embzarr.errors import CheckpointError
 from embzarr.format.documents import Json
@@ -28,6 +28,10 @@ def judge_reader(case: ReaderCase, path: Path, ask: Ask, features: Collection[st
         _check_nothing_misread(case, whole)
     elif case.outcome == "valid" or case.blocked:
         _check_values(case, whole, rows, features)
+        for key, lookup in case.id_lookups.items() if case.features <= set(features) else ():
+            reply = ask({"op": "find", "path": str(path), "key": key, "ids": lookup["ids"]})
+            expect_status(reply, "find", "ok")
+            check_rows(lookup["rows"], reply.get("rows"), f"the rows of the ids {lookup['ids']!r:.160}")
     else:
         expect_status(whole, "read", case.outcome)
         for reply in rows.values():

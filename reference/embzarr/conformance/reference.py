@@ -19,6 +19,7 @@ from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedErro
 from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, TABLES, Entry, IdMap, Sharding, StateEntry, TableEntry
+from embzarr.format.ids import IdsRecord
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Run
 from embzarr.format.state import JobState
@@ -42,6 +43,12 @@ def read_checkpoint(path: str) -> Json:
 
 def read_rows(path: str, key: str, rows: Sequence[int]) -> Json:
     return _array(reader.open(path).tables[key].weight, rows)
+
+
+def find_rows(path: str, key: str, ids: Sequence[str]) -> list[int]:
+    table = reader.open(path).tables[key]
+    are_strings = table.ids is not None and table.ids.dtype == object
+    return list(table.rows_of(ids if are_strings else list(map(int, ids)), missing=-1).tolist())
 
 
 def _array(array: Array, index: Any = ...) -> Json:
@@ -83,6 +90,9 @@ def _table(table: reader.Table) -> Json:
     if entry.id_map:
         arrays = {name: _part(stored, f"id_map/{name}") for name in entry.id_map.arrays}
         fields["id_map"] = entry.id_map.to_json() | {"arrays": arrays}
+    if entry.ids:
+        arrays = {name.removeprefix("ids/"): _part(stored, name) for name in stored.id_arrays()}
+        fields["ids"] = entry.ids.to_json() | {"arrays": arrays}
     return fields
 
 
@@ -116,6 +126,7 @@ def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
         pooling=given["pooling"],
         bits=given["quantized"] and given["quantized"]["bits"],
         id_map=id_map,
+        ids=IdsRecord.from_json(given["ids"]) if given.get("ids") else None,
     )
 
 
@@ -126,6 +137,8 @@ def _arrays(entry: Entry, given: Json) -> Json:
         arrays = {name: given["quantized"][name] for name in ("codes", "scale", "bias")}
     if given.get("id_map"):
         arrays |= {f"id_map/{name}": array for name, array in given["id_map"]["arrays"].items()}
+    if given.get("ids"):
+        arrays |= {f"ids/{name}": array for name, array in given["ids"]["arrays"].items()}
     if entry.optimizer:
         arrays |= {entry.optimizer.slot_path(name): a for name, a in given["optimizer"]["slots"].items()}
     return arrays
@@ -155,6 +168,8 @@ def answer(request: Json, verify_first: bool = False) -> Json:
     try:
         if request["op"] == "rows":
             return {"status": "ok", "values": read_rows(path, request["key"], request["rows"])}
+        if request["op"] == "find":
+            return {"status": "ok", "rows": find_rows(path, request["key"], request["ids"])}
         for problem in verify(path).problems if verify_first else ():
             if not isinstance(problem, UnsupportedError):
                 raise problem

@@ -7,15 +7,19 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from embzarr.checkpoint.id_map import StoredIdMap
+from embzarr.array.source import SUSPECT_BYTES
+from embzarr.checkpoint.arrow import Records, provenance
+from embzarr.checkpoint.display import as_html
+from embzarr.checkpoint.given_ids import encode
+from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
-from embzarr.format.dtypes import NDArray
 from embzarr.messages import Note, import_extra
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
@@ -27,46 +31,61 @@ ROW_GROUP_BYTES = 8 * 2**20
 
 @dataclass(frozen=True)
 class ExportReport:
+    path: str
     name: str
     """The slot's name, or "weight"."""
     shape: tuple[int, int]
     notes: list[Note]
 
+    def __str__(self) -> str:
+        return f"{self.path}: {self.shape[0]:,} x {self.shape[1]} values of {self.name}"
+
+    def _repr_html_(self) -> str:
+        return as_html(str(self), (f"{note.key}: {note.text}" for note in self.notes))
+
 
 def export(
     path: Location,
     table: str,
-    out: str,
-    ids: Sequence[str] = (),
+    out: Location,
+    ids: Any = None,
     *,
-    ids_file: Sequence[str] = (),
+    ids_file: Location | Sequence[Location] = (),
     slot: str | None = None,
     id_kind: str | None = None,
     progress: Progress | None = None,
 ) -> ExportReport:
-    """The suffix of `out` chooses the format. The rows are chosen as `select` does."""
+    """Write a table, or the rows that `ids` and `ids_file` name, to a .npy, .parquet or .safetensors file.
+
+    `slot` names an optimizer slot to write in place of the weights. A table that has ids or an id map needs
+    `id_kind`: "raw" (or "hashed") for those, or "row" for row numbers.
+    """
+    out = os.fspath(out)
     # Before ids are read, or an output name that follows them would be taken for one.
     write = WRITERS.get(os.path.splitext(out)[1].lower())
     if not write:
         suffixes = ", ".join(WRITERS)
         raise UsageError(f"cannot tell a format from the output name {out!r}; end it in one of {suffixes}")
     selection = select(path, table, ids, ids_file=ids_file, slot=slot, id_kind=id_kind)
+    if selection.source.whole.volume * selection.source.itemsize > SUSPECT_BYTES and selection.is_whole:
+        selection.source.probe()
     with replacing(out, selection.table.tree.store.location) as file:
-        write(file, selection, _metered(selection, progress))
-    return ExportReport(selection.name, (selection.count, selection.width), selection.notes)
+        write(file, selection, _metered(selection, write is _write_parquet, progress))
+    return ExportReport(out, selection.name, (selection.count, selection.width), selection.notes)
 
 
-def _metered(selection: Selection, progress: Progress | None) -> Iterator[Batch]:
+def _metered(selection: Selection, whole_rows: bool, progress: Progress | None) -> Iterator[Batch]:
     meter = Meter(progress, selection.count * selection.width * selection.source.itemsize)
-    for batch in selection.batches():
+    for batch in selection.batches(whole_rows=whole_rows) if selection.width else ():
         yield batch
         meter.advance(batch.values.nbytes)
 
 
 def _write_npy(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -> None:
     """The values alone. The format has no bfloat16, so that widens to float32, which loses nothing."""
-    if isinstance(selection.parts, StoredIdMap):
-        message = ".npy has no place for the rows' ids; name the ids, or export to .parquet or .safetensors"
+    if isinstance(selection.parts, RowIds):
+        ways = "name the ids, pass --id-kind row, or export to .parquet or .safetensors"
+        message = f".npy has no place for the rows' ids; {ways}"
         raise UsageError(message, table=selection.table.entry.key)
     header = {
         "descr": dtypes.readable(selection.source.dtype).str,
@@ -80,24 +99,16 @@ def _write_npy(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -
 
 def _write_parquet(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -> None:
     """A column of ids and a column of fixed-size lists. bfloat16 widens to float32."""
-    arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    if not selection.width:
-        raise UsageError("Parquet cannot hold rows of no values; use .npy", table=selection.table.entry.key)
-    element = arrow.field("element", arrow.from_numpy_dtype(dtypes.readable(selection.source.dtype)), False)
-    row_type = arrow.list_(element, selection.width)
-    columns = [(selection.id_name, arrow.int64(), False), (_values_name(selection), row_type, False)]
-    schema = arrow.schema([arrow.field(*column) for column in columns], _provenance(selection))
-
-    def records(batch: Batch) -> Any:
-        rows = arrow.FixedSizeListArray.from_arrays(_flat(arrow, selection.readable(batch)), type=row_type)
-        return arrow.RecordBatch.from_arrays([_flat(arrow, batch.ids), rows], schema=schema)
-
+    source, names = selection.source, (selection.id_name, _values_name(selection))
+    about = provenance(selection.table, source)
+    records = Records(names, selection.are_strings, source, dtypes.readable(source.dtype), about)
+    arrow, parquet = records.arrow, import_extra("pyarrow.parquet", "parquet", "Parquet")
     # Trained values neither repeat nor compress, so only the ids get a codec and statistics.
     only_ids = {"compression": {selection.id_name: "snappy"}, "write_statistics": [selection.id_name]}
-    with parquet.ParquetWriter(file, schema, use_dictionary=False, **only_ids) as writer:
+    with parquet.ParquetWriter(file, records.schema, use_dictionary=False, **only_ids) as writer:
         group, size = [], 0
         for batch in batches:
-            group.append(records(batch))
+            group.append(records.batch(batch.ids, selection.readable(batch)))
             size += max(group[-1].nbytes, 4 * batch.values.size)  # the writer widens each value
             if size >= ROW_GROUP_BYTES:
                 writer.write_table(arrow.Table.from_batches(group))
@@ -106,51 +117,47 @@ def _write_parquet(file: BinaryIO, selection: Selection, batches: Iterator[Batch
             writer.write_table(arrow.Table.from_batches(group))
 
 
-def _flat(arrow: Any, values: NDArray) -> Any:
-    """Unlike `pyarrow.array`, this does not load pandas, which would cost more memory than the export."""
-    data = np.packbits(values, bitorder="little") if values.dtype == bool else values.ravel()
-    kind = arrow.from_numpy_dtype(values.dtype)
-    return arrow.Array.from_buffers(kind, values.size, [None, arrow.py_buffer(data)])
-
-
 def _write_safetensors(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -> None:
-    """Written here, as its library needs whole tensors in memory. Any ids come first, as a tensor."""
+    """Written here, as its library needs whole tensors in memory. Any ids go beside the values."""
     count, stored = selection.count, dtypes.stored(selection.source.dtype)
-    with_ids = not selection.is_whole
-    start = 8 * count if with_ids else 0
-    header: dict[str, object] = {"__metadata__": _provenance(selection)}
-    if with_ids:
+    header: dict[str, object] = {"__metadata__": provenance(selection.table, selection.source)}
+    start = 8 * (count + selection.are_strings) * (not selection.is_whole)
+    stop = start + count * selection.width * stored.itemsize
+    strings = partial(map, partial(encode, key=selection.table.entry.key))
+    if selection.are_strings:  # the format has none, so they are kept as in a checkpoint
+        size = sum(sum(map(len, encoded)) for encoded in strings(selection.ids()))
+        header["id_offsets"] = {"dtype": "I64", "shape": [count + 1], "data_offsets": [0, start]}
+        header["id_bytes"] = {"dtype": "U8", "shape": [size], "data_offsets": [stop, stop + size]}
+    elif not selection.is_whole:
         header[selection.id_name] = {"dtype": "I64", "shape": [count], "data_offsets": [0, start]}
     special = {"bool": "BOOL", "bfloat16": "BF16"}
     header[_values_name(selection)] = {
         "dtype": special.get(selection.source.dtype, f"{stored.kind.upper()}{8 * stored.itemsize}"),
         "shape": [count, selection.width],
-        "data_offsets": [start, start + count * selection.width * stored.itemsize],
+        "data_offsets": [start, stop],
     }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # readers map the file, and want the tensors aligned
     file.write(len(text).to_bytes(8, "little") + text)
-    if with_ids:
-        for ids in selection.ids():
-            file.write(ids.astype("<i8").data)
-    for batch in batches:
-        file.write(batch.values.data)
+    if selection.are_strings:
+        ends = np.zeros(1, "<i8")
+        file.write(ends.data)
+        for encoded in strings(selection.ids()):
+            ends = ends[-1] + np.cumsum(list(map(len, encoded)), dtype="<i8")
+            file.write(ends.data)
+    elif not selection.is_whole:
+        file.writelines(ids.astype("<i8").data for ids in selection.ids())
+    file.writelines(batch.values.data for batch in batches)
+    if selection.are_strings:
+        file.writelines(map(b"".join, strings(selection.ids())))
 
 
 WRITERS = {".npy": _write_npy, ".parquet": _write_parquet, ".safetensors": _write_safetensors}
 
 
-def _provenance(selection: Selection) -> dict[str, str]:
-    return {
-        "embzarr.save_id": selection.table.tree.root.save_id,
-        "embzarr.table": selection.table.entry.key,
-        "embzarr.dtype": selection.source.dtype,
-    }
-
-
 def _values_name(selection: Selection) -> str:
     """A slot may have any name, even one that the file needs for something else."""
-    taken = selection.name in (selection.id_name, "__metadata__")
+    taken = selection.name in (selection.id_name, "id_offsets", "id_bytes", "__metadata__")
     return f"optimizer/{selection.name}" if taken else selection.name
 
 
@@ -158,19 +165,19 @@ def _values_name(selection: Selection) -> str:
 def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
     """A file already at `path` is replaced only once the block has succeeded."""
     target = _target(path, checkpoint)
-    partial = target.with_name(f".embzarr-{secrets.token_hex(8)}.partial")
+    unfinished = target.with_name(f".embzarr-{secrets.token_hex(8)}.partial")
     with writing(path):
         try:
-            with open(partial, "xb") as file:
+            with open(unfinished, "xb") as file:
                 with suppress(OSError):  # there may be no such file, or no modes on this file system
-                    shutil.copymode(target, partial)
+                    shutil.copymode(target, unfinished)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, target)
+            os.replace(unfinished, target)
         finally:
             with suppress(OSError):
-                partial.unlink()
+                unfinished.unlink()
 
 
 def _target(path: str, checkpoint: str) -> Path:

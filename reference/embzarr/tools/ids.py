@@ -7,7 +7,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +21,7 @@ from embzarr.messages import Note
 
 STANDARD_INPUT = "-"
 EXACT_IN_FLOAT64 = 2**53
+NPY = b"\x93NUMPY"
 
 Ids = list[NDArray | slice]
 """Runs of int64 ids, and ranges, in the order given."""
@@ -28,10 +30,10 @@ _INTEGER = re.compile(r"[+-]?\d{1,100}")
 _RANGE = re.compile(rf"({_INTEGER.pattern})?:({_INTEGER.pattern})?")
 _DECIMAL = re.compile(r"[+-]?\d{1,100}(\.\d{0,100})?([eE][+-]?\d{1,3})?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'_\s])\d{3}(\1\d{3})*")
-_COMMENT = re.compile(r"^[ \t]*#+([ \t].*)?$", re.MULTILINE)  # but not a spreadsheet's #N/A
+COMMENT = re.compile(r"^[ \t]*#+([ \t].*)?$", re.MULTILINE)  # but not a spreadsheet's #N/A
 _MISSING_VALUE = re.compile(r"(?i)nan|<?n/?a>?|null|none|true|false|[+-]?inf(inity)?|#n/a|#\S+[!?]")
 _NUMBERS_AMONG_WORDS = re.compile(r"[^\W\d]+ .* [^\W\d]+")
-_NAMES_IDS = re.compile(r"(?i)(?<![a-z])(id|row)s?$")
+NAMES_IDS = re.compile(r"(?i)(?<![a-z])(id|row)s?$")
 
 
 class _Line(NamedTuple):
@@ -76,40 +78,50 @@ def _read_argument(text: str, limit: int) -> Ids:
     raise UsageError(f"{text!r} is not an id")
 
 
-def _read_file(path: str, limit: int) -> tuple[Ids, list[Note]]:
+@contextmanager
+def id_file(path: str) -> Iterator[bytes]:
+    """The file's bytes. Errors in the block get its name."""
     source = "standard input" if path == STANDARD_INPUT else path
     try:
         if path == STANDARD_INPUT:
-            data = sys.stdin.buffer.read() if sys.stdin else b""
+            yield sys.stdin.buffer.read() if sys.stdin else b""
         else:
             with open(os.path.expanduser(path), "rb") as file:
-                data = file.read()
-        ids, headings = _parse_file(data, limit)
+                yield file.read()
     except OSError as error:
         raise UsageError(f"cannot read ids from {source}: {error.strerror or error}") from None
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from None
-    if not ids:
-        raise UsageError(f"{source} holds no ids")
+
+
+def _read_file(path: str, limit: int) -> tuple[Ids, list[Note]]:
+    with id_file(path) as data:
+        ids, headings = _parse_file(data, limit)
+        if not ids:
+            raise UsageError("it holds no ids")
+    source = "standard input" if path == STANDARD_INPUT else path
     return ids, [
         Note(source, f"line {line.number} was skipped as a heading: {line.text.strip()[:60]!r}")
         for line in headings
-        if not _NAMES_IDS.search(line.values[-1])
+        if not NAMES_IDS.search(line.values[-1])
     ]
 
 
-def _parse_file(data: bytes, limit: int) -> tuple[Ids, list[_Line]]:
-    """The ids, and the headings above them."""
-    if data.startswith(b"\x93NUMPY"):
-        values = _parse_npy(data)
-        return [values] if len(values) else [], []
+def as_text(data: bytes) -> str:
     try:
-        text = data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         advice = "save the ids as UTF-8 text, CSV, JSON or .npy"
         raise UsageError(f"line {number}: not valid {error.encoding} text; {advice}") from None
-    text = _COMMENT.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _parse_file(data: bytes, limit: int) -> tuple[Ids, list[_Line]]:
+    """The ids, and the headings above them."""
+    if data.startswith(NPY):
+        values = _parse_npy(data)
+        return [values] if len(values) else [], []
+    text = COMMENT.sub("", as_text(data))
     if text.lstrip().startswith(("[", "{")):
         return _packed(_parse_json(text)), []
     lines = _lines(text)
@@ -154,7 +166,8 @@ def _headings(top: list[_Line]) -> list[_Line]:
 
     def is_title(line: _Line) -> bool:
         has_words = line.values[0][0].isalpha() and " " in " ".join(line.values)
-        return is_header(line) or has_words
+        # Two bare words in a row are more likely names, unless the second says that ids follow.
+        return has_words or (is_header(line) and bool(NAMES_IDS.search(top[1].values[-1])))
 
     if len(top) > 1 and is_title(top[0]) and is_header(top[1]):
         return top[:2]
@@ -199,10 +212,15 @@ def _several_columns(line: _Line) -> UsageError:
     )
 
 
-def _parse_json(text: str) -> Iterator[int | slice]:
+def id_in_json(raw_id: int | str | None) -> int | str | None:
+    """An integer that JavaScript and jq would round becomes a string."""
+    return str(raw_id) if isinstance(raw_id, int) and abs(raw_id) >= EXACT_IN_FLOAT64 else raw_id
+
+
+def json_ids(text: str, numbers: Callable[[str], object]) -> list[Any]:
     try:
-        # Numbers stay text, to follow the usual rules. Members stay pairs, to show a repeated key.
-        document = json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=tuple)
+        # Members stay pairs, to show a repeated key.
+        document = json.loads(text, parse_int=numbers, parse_float=numbers, object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
         raise UsageError(f"line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
@@ -212,7 +230,11 @@ def _parse_json(text: str) -> Iterator[int | slice]:
         document = found[0] if len(found) == 1 else None
     if not isinstance(document, list):
         raise UsageError('expected a JSON list of ids, or an object with just one under "ids"')
-    for number, item in enumerate(document, 1):
+    return document
+
+
+def _parse_json(text: str) -> Iterator[int | slice]:
+    for number, item in enumerate(json_ids(text, numbers=str), 1):  # as text, to follow the usual rules
         try:
             if isinstance(item, list | tuple):
                 raise UsageError("it has columns or fields; save a flat list of ids")
@@ -221,7 +243,7 @@ def _parse_json(text: str) -> Iterator[int | slice]:
             raise UsageError(f"item {number}: {error}") from None
 
 
-def _parse_npy(data: bytes) -> NDArray:
+def load_npy(data: bytes) -> NDArray:
     file = io.BytesIO(data)
     try:
         values: NDArray = np.load(file, allow_pickle=False)
@@ -231,7 +253,11 @@ def _parse_npy(data: bytes) -> NDArray:
         raise UsageError("more follows the first array; save all the ids as one")
     if sum(length > 1 for length in values.shape) > 1:
         raise UsageError(f"the array has the shape {values.shape}; save just one column of ids")
-    values = values.ravel()
+    return values.ravel()
+
+
+def _parse_npy(data: bytes) -> NDArray:
+    values = load_npy(data)
     if values.dtype.kind == "f":
         exact = np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)
         wrong, cause = ~exact | (values != np.floor(values)), "is not whole, or may have been rounded"

@@ -1,6 +1,7 @@
 """`archive` and `quantize`: write a new checkpoint from an old one, which never changes."""
 
 import math
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,20 +10,30 @@ import numpy as np
 
 from embzarr.array.codecs import byte_view, crc32c
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource, read_rows
+from embzarr.array.source import (
+    SUSPECT_BYTES,
+    WIDE_ROW,
+    ArraySource,
+    InMemory,
+    column_blocks,
+    read_rows,
+    whole_row_slabs,
+)
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.builder import Builder
+from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.checkpoint.verification import VerifyReport, verify_tree
-from embzarr.errors import StorageError, UnsupportedError, UsageError, raise_first
+from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError, UsageError, raise_first
 from embzarr.format import dtypes, quantized
 from embzarr.format.documents import MANIFEST_NAME, bundled, digest
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import OPTIMIZER_PREFIX, Entry, TableEntry
-from embzarr.format.geometry import Box
+from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.root import Listing
 from embzarr.format.rules import Rule
-from embzarr.format.state import MODEL
-from embzarr.messages import Note
+from embzarr.format.state import MODEL, JobState
+from embzarr.messages import Note, warn
 from embzarr.parallel import Meter, Progress, Task, run_tasks
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Draft
@@ -47,7 +58,7 @@ class _Original:
             raise UsageError("the destination must lie outside the source, which never changes")
         run = self.tree.run()
         self.run = replace(run, managed_as=None, source=run.origin)
-        self.state, in_state = self.tree.state()
+        self.state, in_state = self._readable_state() if weights_only else self.tree.state()
         self._weights_only, self._listings = weights_only, self.tree.listings()
         if weights_only:
             self._listings = [each for each in self._listings if not each.key.startswith(OPTIMIZER_PREFIX)]
@@ -55,6 +66,25 @@ class _Original:
             in_state = [each for each in in_state if each.key in self.state.keys_of(MODEL)]
         self._listings += in_state
         self.names = [(listing.section, listing.name) for listing in self._listings]
+
+    def _readable_state(self) -> tuple[JobState, list[Listing]]:
+        try:
+            return self.tree.state()
+        except InvalidCheckpointError as error:
+            warn(f"the job's state is damaged, so the copy lacks any extra state of modules in it: {error}")
+            return JobState(), []
+
+    def check(self, meter: Meter) -> None:
+        """Damage in what a copy leaves out does not stop it, so that the weights can be salvaged."""
+        if not self._weights_only:
+            raise_first(verify_tree(self.tree, meter=meter).problems)
+            return
+        for stored in self.entries():
+            readers = stored.arrays().values()
+            run_tasks(
+                partial(each.check_contents, file) for each in readers for file in range(each.grid.file_count)
+            )
+            meter.advance(stored.entry.decoded_bytes)
 
     def entries(self) -> Iterator[StoredEntry]:
         """Read afresh each time, as the shard lists of many tables can be large."""
@@ -73,7 +103,8 @@ def archive(
 ) -> VerifyReport:
     """Copy into a canonical form that can be checked and read without embzarr.
 
-    Returns the report on the archive, which is committed only after it has been read back.
+    `weights_only` leaves out optimizer and job state, even if that is damaged. Returns the report on the
+    archive, which is committed only after it has been read back.
     """
     original = _Original(source, destination, weights_only)
     meter = Meter(progress, _ARCHIVE_PASSES * sum(each.entry.decoded_bytes for each in original.entries()))
@@ -91,13 +122,13 @@ def archive(
         destination,
         original.run,
         state=original.state,
-        compression=compression,
+        compression=None if compression == "none" else compression,
         expected=original.names,
         meter=meter,
         sha256=True,
         before_commit=read_back,
     ) as builder:
-        raise_first(verify_tree(original.tree, meter=meter).problems)
+        original.check(meter)
         for stored in original.entries():
             arrays = {name: _Checksummed(reader) for name, reader in stored.arrays().items()}
             sources |= {(stored.entry.key, name): array for name, array in arrays.items()}
@@ -159,15 +190,33 @@ class QuantizeReport:
     tables: list[TableLoss]
     notes: list[Note]
 
+    def _repr_html_(self) -> str:
+        header = ["table", "bytes before", "bytes after", "largest error", "relative error"]
+        rows = (
+            [
+                t.key,
+                f"{t.bytes_before:,}",
+                f"{t.bytes_after:,}",
+                f"{t.max_error:.3g}",
+                f"{t.relative_error:.2%}",
+            ]
+            for t in self.tables
+        )
+        return as_html("Quantized", (note.text for note in self.notes), header, rows)
+
 
 def quantize(
     source: Location, destination: Location, *, bits: int, progress: Progress | None = None
 ) -> QuantizeReport:
-    """Copy with the tables quantized for serving, and without optimizer state."""
+    """Copy with the tables quantized to 8, 4 or 2 `bits` for serving, and without optimizer state."""
+    if bits not in (8, 4, 2):
+        raise UsageError(f"bits must be 8, 4 or 2, not {bits!r:.80}")
     original = _Original(source, destination, weights_only=True)
     total = 0
     for stored in original.entries():
         _check_quantizable(stored.entry)
+        if stored.entry.decoded_bytes > SUSPECT_BYTES:
+            stored.values().probe()
         total += stored.entry.decoded_bytes
     meter, tables = Meter(progress, total), []
     with Builder(
@@ -175,7 +224,7 @@ def quantize(
     ) as builder:
         for stored in original.entries():
             if isinstance(stored.entry, TableEntry):
-                tables.append(_write_quantized(builder, stored, bits, meter))
+                tables.append(_write_quantized(builder, stored, int(bits), meter))
             else:
                 builder.write(stored.entry, stored.arrays())
     return QuantizeReport(tables, [] if tables else [Note(original.tree.store.location, _NO_TABLE)])
@@ -189,29 +238,79 @@ def _check_quantizable(entry: Entry) -> None:
 
 
 def _write_quantized(builder: Builder, stored: StoredEntry, bits: int, meter: Meter) -> TableLoss:
-    entry = replace(stored.entry, dtype="float32", bits=bits)
-    max_error = squared_error = squared_values = 0.0
-    with builder.appending(entry, builder.reserve(entry)) as append:
-        for start, values in _blocks(stored.values(), meter):
-            codes, scale, bias = quantized.quantize(values, bits)
-            _check_kept(quantized.lost_rows(scale, bias), start, entry.key)
-            for name, part in zip(quantized.PARTS, (codes, scale, bias), strict=True):
-                append(name, part)
-            error = quantized.dequantize(codes, scale, bias, bits, values.shape[1])
-            error -= values
-            max_error = max(max_error, float(np.abs(error).max()))
-            squared_error += float(np.einsum("ij,ij->i", error, error).sum(dtype=np.float64))
-            squared_values += float(np.square(values, dtype=np.float32).sum(dtype=np.float64))
-        for name in entry.arrays:
-            if name not in quantized.PARTS:  # the ids, or the id map
-                for _, values in _blocks(stored.array(name), meter):
+    entry, loss = replace(stored.entry, dtype="float32", bits=bits), _Loss(bits)
+    if entry.shape[1] > WIDE_ROW:
+        codes = _WideCodes(stored.values(), loss, entry.key, meter)
+        per_row = {"scale": InMemory(codes.scale, "float16"), "bias": InMemory(codes.bias, "float16")}
+        builder.write(entry, {"codes": codes, **per_row, **stored.id_arrays()})
+    else:
+        with builder.appending(entry, builder.reserve(entry)) as append:
+            for start, values in _blocks(stored.values(), meter):
+                parts = quantized.quantize(values, bits)
+                _check_kept(quantized.lost_rows(*parts[1:]), start, entry.key)
+                for name, part in zip(quantized.PARTS, parts, strict=True):
+                    append(name, part)
+                loss.add(values, *parts)
+            for name, source in stored.id_arrays().items():
+                for _, values in _blocks(source, meter):
                     append(name, values)
-    relative_error = math.sqrt(squared_error / squared_values) if squared_values else 0.0
-    return TableLoss(entry.key, stored.entry.decoded_bytes, entry.decoded_bytes, max_error, relative_error)
+    return TableLoss(entry.key, stored.entry.decoded_bytes, entry.decoded_bytes, loss.largest, loss.relative)
+
+
+class _Loss:
+    def __init__(self, bits: int) -> None:
+        self.bits, self.largest = bits, 0.0
+        self._squared_error = self._squared_values = 0.0
+        self._lock = threading.Lock()
+
+    def add(self, values: NDArray, codes: NDArray, scale: NDArray, bias: NDArray) -> None:
+        error = quantized.dequantize(codes, scale, bias, self.bits, values.shape[1])
+        error -= values
+        with self._lock:
+            self.largest = max(self.largest, float(np.abs(error).max()))
+            self._squared_error += float(np.einsum("ij,ij->i", error, error).sum(dtype=np.float64))
+            self._squared_values += float(np.square(values, dtype=np.float32).sum(dtype=np.float64))
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self._squared_error / self._squared_values) if self._squared_values else 0.0
+
+
+class _WideCodes(ArraySource):
+    """The codes of rows too wide to hold. A first pass finds the range of each row."""
+
+    def __init__(self, values: ArraySource, loss: _Loss, key: str, meter: Meter) -> None:
+        self._values, self._loss, self._per_byte = values, loss, 8 // loss.bits
+        self.shape, self.dtype = (values.shape[0], ceil_div(values.width, self._per_byte)), "uint8"
+        ranges = []
+        for row in range(values.shape[0]):
+            blocks = map(self._read_values, column_blocks(values.whole.with_rows(row, row + 1)))
+            ends = np.array([(block.min(), block.max()) for block in blocks])
+            ranges.append([ends.min(), ends.max()] * 2)
+            meter.advance(values.width * values.itemsize - self.width)
+        self._ranges = np.array(ranges, np.float32).reshape(-1, 4)
+        _, self.scale, self.bias = quantized.quantize(self._ranges, loss.bits)
+        _check_kept(quantized.lost_rows(self.scale, self.bias), 0, key)
+
+    def _read_values(self, box: Box) -> NDArray:
+        return dtypes.to_readable(self._values.read(box), self._values.dtype).astype(np.float32, copy=False)
+
+    def read(self, box: Box) -> NDArray:
+        columns = Box(
+            (box.offsets[0], box.offsets[1] * self._per_byte), (box.sizes[0], box.sizes[1] * self._per_byte)
+        )
+        values = self._read_values(columns.overlap(self._values.whole))
+        # With the ends of its row in front, which fill whole bytes, a block gets that row's scale and bias.
+        codes, scale, bias = quantized.quantize(
+            np.hstack([self._ranges[slice(*box.rows)], values]), self._loss.bits
+        )
+        codes = codes[:, 4 // self._per_byte :]
+        self._loss.add(values, codes, scale, bias)
+        return codes
 
 
 def _blocks(source: ArraySource, meter: Meter) -> Iterator[tuple[int, NDArray]]:
-    for slab in source.slabs(source.whole, BATCH_BYTES // 2):
+    for slab in whole_row_slabs(source, BATCH_BYTES // 2):
         yield slab.offsets[0], read_rows(source, *slab.rows)
         meter.advance(slab.volume * source.itemsize)
 

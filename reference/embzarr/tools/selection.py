@@ -1,16 +1,20 @@
 """`select`: the rows that ids name, for `rows` and `export`. Every id is checked before a value is read."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from embzarr.array.source import ArraySource
+from embzarr.array.source import WIDE_ROW, ArraySource, column_blocks, read_chosen
 from embzarr.checkpoint import reader
-from embzarr.checkpoint.id_map import StoredIdMap
+from embzarr.checkpoint.arrow import MOST_STRINGS
+from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.indexing import check_row
+from embzarr.checkpoint.stored_ids import RowIds, Rows
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
@@ -20,19 +24,24 @@ from embzarr.messages import Note, unknown_name
 from embzarr.parallel import map_ahead
 from embzarr.storage import Location
 from embzarr.tools.ids import Ids, read_ids
+from embzarr.tools.string_ids import read_strings
 
 BATCH_BYTES = 2 * 2**20
+GATHER_BYTES = 128 * 2**20
+"""Scattered rows are fetched this much at a time, as each fetch may read most of the table's chunks."""
 ID_COLUMNS = {"row": "row", "raw": "id", "hashed": "hashed_id"}
-"""For each kind of id, the name of its column where the rows are slots."""
+"""For each kind of id, the name of its column where rows have ids."""
+_SHORT_RANGE = 1024
 
-_Part = tuple[range | NDArray, range | NDArray]
+_Part = tuple[Rows, Rows]
 """Ids and their rows."""
 
 
 class Batch(NamedTuple):
     ids: NDArray
     values: NDArray
-    """One row per id, in the stored type."""
+    """One row per id, in the stored type. A very wide row comes in several batches."""
+    first_column: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,82 +53,123 @@ class Selection:
     """The slot's name, or "weight"."""
     source: ArraySource
     id_name: str
-    parts: list[_Part] | StoredIdMap
-    """An id map stands for every id in it."""
+    parts: list[_Part] | RowIds
+    """A table's ids stand for every one of them."""
+    are_strings: bool
     is_whole: bool
     """Whether it is every row in order, and so needs no ids beside it."""
     notes: list[Note]
 
     @property
     def width(self) -> int:
-        return self.source.shape[1] if len(self.source.shape) == 2 else 1
+        return self.source.width
 
     @cached_property
     def count(self) -> int:
-        if isinstance(self.parts, StoredIdMap):
+        if isinstance(self.parts, RowIds):
             return self.parts.count()
         return sum(len(ids) for ids, _ in self.parts)
 
     def ids(self) -> Iterator[NDArray]:
-        return (_as_array(ids) for ids, _ in self._cut(BATCH_BYTES))
+        return (_as_array(ids) for ids, _ in self._cut(MOST_STRINGS, MOST_STRINGS))
 
-    def batches(self, max_bytes: int | None = None) -> Iterator[Batch]:
-        return map_ahead(self._read, self._cut(max_bytes or BATCH_BYTES))
+    def rows(self) -> Iterator[NDArray]:
+        return (_as_array(rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
+
+    def batches(self, max_bytes: int | None = None, whole_rows: bool = False) -> Iterator[Batch]:
+        if self.width > WIDE_ROW and not whole_rows:
+            yield from self._pieces_of_rows()
+            return
+        row_bytes = 8 + self.width * dtypes.readable(self.source.dtype).itemsize
+        height = max(1, min((max_bytes or BATCH_BYTES) // row_bytes, MOST_STRINGS))
+        parts = self._cut(max(1, BATCH_BYTES // row_bytes), max(1, GATHER_BYTES // row_bytes))
+        for is_large, run in groupby(parts, lambda part: len(part[0]) * row_bytes > BATCH_BYTES):
+            for ids, values, _ in map(self._read, run) if is_large else map_ahead(self._read, run):
+                for start in range(0, len(ids), height):
+                    yield Batch(ids[start : start + height], values[start : start + height].copy())
+                del values  # or two fetches would be held at once
 
     def readable(self, batch: Batch) -> NDArray:
         return dtypes.to_readable(batch.values, self.source.dtype)
 
-    def _cut(self, max_bytes: int) -> Iterator[_Part]:
-        height = max(1, max_bytes // (8 + self.width * dtypes.readable(self.source.dtype).itemsize))
-        if isinstance(self.parts, StoredIdMap):
-            yield from self.parts.in_row_order(height)
+    def _cut(self, in_order: int, scattered: int) -> Iterator[_Part]:
+        """Into parts of up to that many rows."""
+        if isinstance(self.parts, RowIds):
+            yield from self.parts.in_row_order(in_order)
             return
         for ids, rows in self.parts:
+            height = in_order if isinstance(rows, range) else scattered
             for start in range(0, len(ids), height):
                 yield ids[start : start + height], rows[start : start + height]
 
     def _read(self, part: _Part) -> Batch:
         ids, rows = part
-        if isinstance(rows, range):
-            values = self.source.read(self.source.whole.with_rows(rows.start, rows.stop))
-        else:
-            values = self.source.take(rows)
-        stored = np.ascontiguousarray(values, dtypes.stored(self.source.dtype))
+        stored = np.ascontiguousarray(read_chosen(self.source, rows), dtypes.stored(self.source.dtype))
         return Batch(_as_array(ids), stored.reshape(len(ids), self.width))
+
+    def _pieces_of_rows(self) -> Iterator[Batch]:
+        for ids, (row,) in self._cut(1, 1):
+            for block in column_blocks(self.source.whole.with_rows(int(row), int(row) + 1)):
+                values = np.ascontiguousarray(self.source.read(block), dtypes.stored(self.source.dtype))
+                yield Batch(_as_array(ids), values, block.offsets[1])
 
 
 def select(
     path: Location,
     table: str,
-    ids: Sequence[str] = (),
+    ids: Any = None,
     *,
-    ids_file: Sequence[str] = (),
+    ids_file: Location | Sequence[Location] = (),
     slot: str | None = None,
     id_kind: str | None = None,
 ) -> Selection:
-    """`ids` are written as on the command line. With no ids and no files, all that the table has."""
+    """Strings in `ids` are read as on the command line. With None and no files, all that the table has."""
     stored = reader.open(path).tables[table].__embzarr_entry__()
     entry = stored.entry
     _check_id_kind(entry, id_kind)  # before standard input is waited for
     source = stored.values() if slot is None else _slot(stored, slot)
-    id_map = None if id_kind == "row" else stored.id_map()
-    wanted, notes = read_ids(ids, ids_file, limit=2**63 if id_map else entry.shape[0])
-    parts: list[_Part] | StoredIdMap
-    if not id_map:
-        checked = [_checked_rows(part, entry) for part in wanted or [slice(None)]]
-        parts = [(rows, rows) for rows in checked]
-    elif wanted:
-        raw_ids = _spelled_out(wanted, entry)
-        parts = [(raw_ids, id_map.rows_of(raw_ids))]
+    row_ids = None if id_kind == "row" else stored.row_ids()
+    files = [
+        os.fspath(file) for file in ([ids_file] if isinstance(ids_file, str | os.PathLike) else ids_file)
+    ]
+    is_all = ids is None and not files
+    wanted, notes = _wanted(ids, files, entry, row_ids)
+    parts: list[_Part] | RowIds
+    if not row_ids:
+        checked = [_checked_rows(part, entry) for part in ([slice(None)] if is_all else wanted)]
+        parts = [(rows, rows) for rows in _joined(checked)]
+    elif is_all:
+        parts = row_ids
     else:
-        parts = id_map
+        raw_ids = _spelled_out(wanted, entry)
+        parts = [(raw_ids, row_ids.rows_of(raw_ids))]
     name = "weight" if slot is None else slot
-    id_name = ID_COLUMNS[id_kind] if entry.id_map and id_kind else "id"
-    return Selection(stored, name, source, id_name, parts, is_whole=not wanted and not id_map, notes=notes)
+    id_name = ID_COLUMNS[id_kind] if (entry.id_map or entry.ids) and id_kind else "id"
+    are_strings = bool(row_ids and row_ids.are_strings)
+    return Selection(stored, name, source, id_name, parts, are_strings, is_all and not row_ids, notes)
+
+
+def _wanted(ids: Any, files: list[str], entry: Entry, row_ids: RowIds | None) -> tuple[Ids, list[Note]]:
+    given: Ids = []
+    texts = []
+    if isinstance(ids, slice) and ids.step in (None, 1) and not (row_ids and row_ids.are_strings):
+        given = [ids]
+    elif ids is not None:
+        array = as_ids(ids, entry.key).reshape(-1)
+        if array.dtype == object:
+            texts = array.tolist()
+        elif len(array):
+            given = [row_ids.checked(array) if row_ids else array]
+    if row_ids and row_ids.are_strings:
+        return [read_strings(texts, files, row_ids)], []
+    read, notes = read_ids(texts, files, limit=2**63 if row_ids else entry.shape[0])
+    return given + read, notes
 
 
 def _check_id_kind(entry: Entry, kind: str | None) -> None:
-    """Small integers are valid both as raw ids and as slots, so which is meant is never guessed."""
+    """Small integers are valid both as raw ids and as rows, so which is meant is never guessed."""
+    if kind not in (None, *ID_COLUMNS):
+        raise UsageError(f"id_kind must be one of {', '.join(map(repr, ID_COLUMNS))}, not {kind!r:.80}")
     if entry.id_map and entry.id_map.hashes_input:
         fitting, ids = "hashed", "ids after the model's own hash function (the table has hashes_input)"
     else:
@@ -127,6 +177,9 @@ def _check_id_kind(entry: Entry, kind: str | None) -> None:
     if entry.id_map and kind not in ("row", fitting):
         choice = f"pass --id-kind {fitting} for {ids}, or --id-kind row for slot numbers"
         raise UsageError(f"the rows are slots that an id map assigns; {choice}", table=entry.key)
+    if entry.ids and kind not in ("row", fitting):
+        choice = "pass --id-kind raw for those, or --id-kind row for row numbers"
+        raise UsageError(f"the table has ids of its own; {choice}", table=entry.key)
     if kind not in (None, "row", fitting):
         raise UsageError("the table has no id map: an id is its row; drop --id-kind", table=entry.key)
 
@@ -144,7 +197,7 @@ def _slot(stored: StoredEntry, name: str) -> ArraySource:
     return stored.slot(name)
 
 
-def _checked_rows(part: NDArray | slice, entry: Entry) -> range | NDArray:
+def _checked_rows(part: NDArray | slice, entry: Entry) -> Rows:
     rows = entry.shape[0]
     if not isinstance(part, slice):
         if (outside := (part < 0) | (part >= rows)).any():
@@ -157,8 +210,15 @@ def _checked_rows(part: NDArray | slice, entry: Entry) -> range | NDArray:
     return span
 
 
+def _joined(parts: list[Rows]) -> Iterator[Rows]:
+    """Short ranges are fetched together with the single rows around them."""
+    for is_long, run in groupby(parts, lambda part: isinstance(part, range) and len(part) > _SHORT_RANGE):
+        alike = list(run)
+        yield from alike if is_long else [np.concatenate(list(map(_as_array, alike)))]
+
+
 def _spelled_out(ids: Ids, entry: Entry) -> NDArray:
-    arrays = []
+    arrays = [np.empty(0, np.int64)]
     for part in ids:
         if not isinstance(part, slice):
             arrays.append(part)
@@ -170,5 +230,5 @@ def _spelled_out(ids: Ids, entry: Entry) -> NDArray:
     return np.concatenate(arrays)
 
 
-def _as_array(ids: range | NDArray) -> NDArray:
+def _as_array(ids: Rows) -> NDArray:
     return ids.start + np.arange(len(ids), dtype=np.int64) if isinstance(ids, range) else ids

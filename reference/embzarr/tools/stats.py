@@ -1,12 +1,15 @@
 """`stats`: did training go wrong? Statistics of a checkpoint's values, from one pass in bounded memory."""
 
 import math
+import os
 from collections import Counter
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from embzarr.array.source import ArraySource
+from embzarr.array.source import ArraySource, column_blocks
+from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
@@ -44,17 +47,20 @@ _BYTES_PER_ROW = 32
 """Norms and row numbers, which outweigh the values of a narrow array."""
 _SURVIVING_DECAY = 1e-25
 """Times a squared gradient of 1e-12, this is still a normal float32."""
+_NOTHING = np.empty(0)
 _SPARSE_ADAM = "SparseAdam"
 
 
-def stats(path: Location, *, html: str | None = None, progress: Progress | None = None) -> StatsReport:
+def stats(path: Location, *, html: Location | None = None, progress: Progress | None = None) -> StatsReport:
     """With `html`, also write a page there. Damage is an error; an unsupported entry is only left out."""
     tree = Tree(open_store(path))
     if html is None:
         return _report(tree, progress)
     from embzarr.tools.stats_page import render  # Jinja2 is slow to import
 
-    with replacing(html, tree.store.location) as file:  # first, so that a wrong path wastes no long scan
+    with replacing(
+        os.fspath(html), tree.store.location
+    ) as file:  # first, so that a wrong path wastes no long scan
         report = _report(tree, progress)
         file.writelines(part.encode() for part in render(report, tree))
     return report
@@ -97,10 +103,20 @@ def _dense(stored: StoredEntry, meter: Meter) -> DenseStats:
 
 
 def _table(stored: StoredEntry, meter: Meter) -> TableStats:
-    entry, record = stored.entry, stored.entry.optimizer
-    norms, untouched = _NormCounter(), _RowCounter(entry.shape[0])
+    entry, record, row_ids = stored.entry, stored.entry.optimizer, stored.row_ids()
+    norms, untouched = _NormCounter(), _UntouchedCounter(entry.shape[0])
     unknown = why_untouched_is_unknown(record, entry.shape[0])
     telling = squared_gradients(record) if record and not unknown else None
+    values = _scan(stored.values(), meter, row_ids, norms=norms)
+    slots = {
+        name: _scan(source, meter, row_ids, untouched=untouched if name == telling else None)
+        for name, source in _slots(stored).items()
+    }
+    if record and telling and _start_is_unknown(record) and untouched.may_have_another_start:
+        unknown = "the accumulators may not have started at zero"
+    idle, spread = None if unknown else untouched.result(), norms.result()
+    named = [row for found in (values, *slots.values()) for row in found.non_finite_rows.first]
+    named += [*(idle.first if idle else ()), *(top.row for top in (spread.largest if spread else ()))]
     return TableStats(
         key=entry.key,
         name=entry.short_name,
@@ -109,15 +125,26 @@ def _table(stored: StoredEntry, meter: Meter) -> TableStats:
         bits=entry.bits,
         row_space="slot" if entry.id_map else "index",
         optimizer=record.kind if record else None,
-        values=_scan(stored.values(), meter, norms=norms),
-        slots={
-            name: _scan(source, meter, zero_rows=untouched if name == telling else None)
-            for name, source in _slots(stored).items()
-        },
-        norms=norms.result(),
-        untouched_rows=None if unknown else untouched.result(),
+        values=values,
+        slots=slots,
+        norms=spread,
+        untouched_rows=idle,
         untouched_unknown=unknown,
+        occupied=row_ids.count() if row_ids and entry.id_map else None,
+        ids=_ids_of(named, row_ids) if row_ids else {},
     )
+
+
+def _ids_of(rows: list[int], row_ids: RowIds) -> dict[int, int | str]:
+    rows = sorted({row for row in rows if row < row_ids.rows})
+    ids = row_ids.take(np.array(rows, np.int64)).tolist()
+    return {row: raw_id for row, raw_id in zip(rows, ids, strict=True) if raw_id is not None}
+
+
+def _start_is_unknown(record: OptimizerRecord) -> bool:
+    """Fused kernels start from zero. Other Adagrads start from a value that a save need not record."""
+    is_recorded = record.hyperparameters.get("initial_accumulator_value") is not None
+    return squared_gradients(record) == "sum" and not record.fused and not is_recorded
 
 
 def squared_gradients(record: OptimizerRecord) -> str | None:
@@ -153,43 +180,68 @@ class _Slab(NamedTuple):
     nan: int
     inf: int
     non_finite_rows: NDArray
-    norms: NDArray | None
-    zero_rows: NDArray | None
+    norms: NDArray
+    least: NDArray
+    """Of each row's values, as is `greatest`."""
+    greatest: NDArray
 
 
 def _scan(
     source: ArraySource,
     meter: Meter,
+    row_ids: RowIds | None = None,
     norms: "_NormCounter | None" = None,
-    zero_rows: "_RowCounter | None" = None,
+    untouched: "_UntouchedCounter | None" = None,
 ) -> NonFinite:
     """Find the NaNs and infinities, and in the same pass fill the counters that are given."""
-    width = math.prod(source.shape[1:])
 
-    def examine(box: Box) -> _Slab:
-        values = dtypes.to_readable(source.read(box), source.dtype).reshape(box.sizes[0], width)
-        lengths = _row_norms(values) if norms else None
-        finite = np.isfinite(values).all(axis=1) if lengths is None else np.isfinite(lengths)
+    def examine(slab: Box) -> _Slab:
+        parts = (examine_block(block) for block in column_blocks(slab))
+        return reduce(_joined, parts)
+
+    def examine_block(box: Box) -> _Slab:
+        values = dtypes.to_readable(source.read(box), source.dtype).reshape(box.sizes[0], -1)
+        lengths = _row_norms(values) if norms else _NOTHING
+        finite = np.isfinite(lengths) if norms else np.isfinite(values).all(axis=1)
         suspects = values[~finite]
         nan, inf = int(np.isnan(suspects).sum()), int(np.isinf(suspects).sum())
-        with np.errstate(invalid="ignore"):  # a signalling NaN
-            zeros = np.flatnonzero((values == 0).all(axis=1)) if zero_rows else None
-        return _Slab(box, nan, inf, np.flatnonzero(~finite), lengths, zeros)
+        ends = _ends_of_rows(values) if untouched else (_NOTHING, _NOTHING)
+        return _Slab(box, nan, inf, np.flatnonzero(~finite), lengths, *ends)
 
-    held_per_row = width * dtypes.readable(source.dtype).itemsize + _BYTES_PER_ROW
-    slabs = source.slabs(source.whole, SLAB_BYTES * width * source.itemsize // held_per_row)
+    held_per_row = source.width * dtypes.readable(source.dtype).itemsize + _BYTES_PER_ROW
+    slabs = source.slabs(source.whole, SLAB_BYTES * source.width * source.itemsize // held_per_row)
     nan, inf, non_finite_rows = 0, 0, _RowCounter(source.shape[0])
     for slab in map_ahead(examine, slabs):
         first = slab.box.offsets[0]
         nan += slab.nan
         inf += slab.inf
         non_finite_rows.add(first + slab.non_finite_rows)
-        if norms and slab.norms is not None:
-            norms.add(first, slab.norms)
-        if zero_rows and slab.zero_rows is not None:
-            zero_rows.add(first + slab.zero_rows)
-        meter.advance(slab.box.volume * source.itemsize)
+        empty = row_ids.empty_rows(*slab.box.rows) if row_ids and (norms or untouched) else None
+        if norms:  # both counters pass over a NaN
+            norms.add(first, slab.norms if empty is None else np.where(empty, np.nan, slab.norms))
+        if untouched:
+            untouched.add_rows(
+                first, slab.least if empty is None else np.where(empty, np.nan, slab.least), slab.greatest
+            )
+        meter.advance(slab.box.sizes[0] * source.width * source.itemsize)
     return NonFinite(nan, inf, non_finite_rows.result())
+
+
+def _ends_of_rows(values: NDArray) -> tuple[NDArray, NDArray]:
+    """Each row's least and greatest value. Column by column is far quicker for short rows."""
+    columns = np.ascontiguousarray(values.T) if values.shape[1] <= 64 else values.T
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return columns.min(axis=0), columns.max(axis=0)
+
+
+def _joined(left: _Slab, right: _Slab) -> _Slab:
+    """Two blocks of the same, very wide, rows."""
+    with np.errstate(all="ignore"):
+        both_finite = np.isfinite(left.norms) & np.isfinite(right.norms)
+        norms = np.where(both_finite, np.hypot(left.norms, right.norms).clip(max=_HUGE), np.nan)
+    rows = np.union1d(left.non_finite_rows, right.non_finite_rows)
+    ends = np.minimum(left.least, right.least), np.maximum(left.greatest, right.greatest)
+    return _Slab(left.box, left.nan + right.nan, left.inf + right.inf, rows, norms, *ends)
 
 
 def _row_norms(values: NDArray) -> NDArray:
@@ -217,6 +269,25 @@ class _RowCounter:
 
     def result(self) -> RowSet:
         return RowSet(int(self._bands.sum()), self._first, self._band_rows, self._bands.tolist())
+
+
+class _UntouchedCounter(_RowCounter):
+    """Counts the rows of an accumulator that are all zero."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        self._least = self._least_in_even_row = math.inf
+
+    def add_rows(self, first_row: int, least: NDArray, greatest: NDArray) -> None:
+        even = least == greatest
+        self.add(first_row + np.flatnonzero(even & (least == 0)))
+        self._least = min(self._least, float(np.fmin.reduce(least, initial=np.inf, dtype=np.float64)))
+        self._least_in_even_row = min(self._least_in_even_row, float(least[even].min(initial=np.inf)))
+
+    @property
+    def may_have_another_start(self) -> bool:
+        """An accumulator only grows, so an untouched row would hold the array's least value throughout."""
+        return 0 < self._least == self._least_in_even_row < math.inf
 
 
 class _NormCounter:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import jinja2
 import numpy as np
 
+from embzarr.checkpoint.display import visible
 from embzarr.checkpoint.tree import Tree
 from embzarr.format import tagged
 from embzarr.format.dtypes import NDArray
@@ -43,7 +44,7 @@ def render(report: StatsReport, tree: Tree) -> Iterator[str]:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("embzarr", "tools"),
         autoescape=True,
-        finalize=_visible,
+        finalize=visible,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -54,13 +55,6 @@ def render(report: StatsReport, tree: Tree) -> Iterator[str]:
     metadata = json.dumps(tagged.encode(report.metadata, "metadata"), indent=2, ensure_ascii=False)
     template = environment.get_template("stats_page.html")
     return template.generate(report=report, metadata=metadata, columns=COLUMNS)
-
-
-def _visible(value: object) -> object:
-    """Spell out the invisible characters in text from a checkpoint."""
-    if type(value) is not str:
-        return value
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in value)
 
 
 def _figure(label: str, body: str, left: str, middle: str, right: str, top: str = "") -> str:

@@ -1,15 +1,18 @@
 """What `stats` returns, and the plain text for it that the terminal and the page share."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from embzarr.checkpoint.display import as_html
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.geometry import Shape
+from embzarr.tools.ids import id_in_json
 
 COLUMNS = ("table", "rows", "dim", "NaN", "inf", "min norm", "median", "max norm", "zero rows", "untouched")
+_LISTED_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,13 @@ class EntryStats:
             more = f" and {rows.count - len(shown):,} more" if rows.count > len(shown) else ""
             sentences.append(
                 f"{label} has {found.nan:,} NaN and {counted(found.inf, 'infinite value')} "
-                f"in {counted(rows.count, 'row')}{slots}: {', '.join(map(str, shown))}{more}"
+                f"in {counted(rows.count, 'row')}{slots}: {', '.join(map(self.row_label, shown))}{more}"
             )
         return sentences
+
+    def row_label(self, row: int) -> str:
+        raw_id = self.ids.get(row) if isinstance(self, TableStats) else None
+        return str(row) if raw_id is None else f"{row} (id {raw_id!r})"
 
     @property
     def has_findings(self) -> bool:
@@ -121,6 +128,18 @@ class TableStats(EntryStats):
     untouched_rows: RowSet | None
     untouched_unknown: str | None
     """Why `untouched_rows` is None."""
+    occupied: int | None
+    """Where rows are slots, how many hold an id. Norms and untouched rows are of those alone."""
+    ids: dict[int, int | str]
+    """The id of each row that is named above, by its number."""
+
+    @property
+    def rows_in_use(self) -> int:
+        return self.shape[0] if self.occupied is None else self.occupied
+
+    def occupancy(self) -> str:
+        used, slots = self.rows_in_use, self.shape[0]
+        return f"{used:,} of {counted(slots, 'slot')} hold an id ({_share(used, slots)})"
 
     def faults(self) -> dict[str, NonFinite]:
         return _faults("weight", self.values, self.slots)
@@ -165,10 +184,37 @@ class StatsReport:
         uses = Counter(table.name for table in self.tables)
         return [(table.name if uses[table.name] == 1 else table.key, table) for table in self.tables]
 
+    def lines(self) -> Iterator[str]:
+        """What there is to say below the table of `cells`."""
+        tables = self.titled_tables()
+        examined = [(title, table) for title, table in tables if isinstance(table, TableStats)]
+        for title, table in examined:
+            if table.occupied is not None:
+                yield f"{title}: {table.occupancy()}; norms and untouched rows are of those."
+            if table.ids and table.norms:
+                largest = (
+                    f"{number(top.norm)} in row {table.row_label(top.row)}" for top in table.norms.largest[:3]
+                )
+                yield f"{title}: the largest norms are {', '.join(largest)}."
+        for reason, count in Counter(table.untouched_unknown for _, table in examined).items():
+            if reason:
+                yield f"Untouched rows are unknown in {counted(count, 'table')}: {reason}."
+        yield self.verdict()
+        for title, entry in tables + [(entry.key, entry) for entry in self.dense]:
+            yield from (f"  {title}: {finding}" for finding in entry.findings(_LISTED_ROWS))
+
+    def _repr_html_(self) -> str:
+        rows = ([title, *cells(table)] for title, table in self.titled_tables())
+        verdict = self.verdict()
+        return as_html(verdict, (line for line in self.lines() if line != verdict), COLUMNS, rows)
+
     def to_json(self) -> Json:
+        tables = [asdict(table) for table in self.tables]
+        for table in tables:
+            table["ids"] = {row: id_in_json(raw_id) for row, raw_id in table.get("ids", {}).items()}
         return vars(self) | {
             "metadata": tagged.encode(self.metadata, "metadata"),
-            "tables": [asdict(table) for table in self.tables],
+            "tables": tables,
             "dense": [asdict(entry) for entry in self.dense],
         }
 
@@ -187,16 +233,17 @@ def cells(table: EntryStats) -> list[str]:
 
 
 def untouched(table: TableStats) -> str:
-    """Never rounds a few rows to none, or nearly all to all."""
     if not table.untouched_rows:
         return "unknown"
-    count, rows = table.untouched_rows.count, table.shape[0]
+    return f"{table.untouched_rows.count:,} ({_share(table.untouched_rows.count, table.rows_in_use)})"
+
+
+def _share(count: int, rows: int) -> str:
+    """Never rounds a few rows to none, or nearly all to all."""
     share = f"{count / max(1, rows):.1%}"
     if count and share == "0.0%":
-        share = "<0.1%"
-    elif count < rows and share == "100.0%":
-        share = ">99.9%"
-    return f"{count:,} ({share})"
+        return "<0.1%"
+    return ">99.9%" if count < rows and share == "100.0%" else share
 
 
 def number(value: float) -> str:

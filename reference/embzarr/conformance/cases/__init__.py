@@ -7,6 +7,7 @@ from embzarr.conformance.cases import (
     invalid_json,
     invalid_tree,
     job_state,
+    table_ids,
     unsupported,
     valid_contents,
     valid_layouts,
@@ -24,6 +25,7 @@ FEATURES = (
     "slot_rows",
     "state",
     "index_features",
+    "ids",
 )
 
 RULES_WITHOUT_CASES = {
@@ -38,7 +40,7 @@ def reader_cases() -> list[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
     return [
         case
-        for module in (valid_contents, valid_layouts, unsupported, *invalid, job_state)
+        for module in (valid_contents, valid_layouts, unsupported, *invalid, job_state, table_ids)
         for case in module.cases()
     ]
 
@@ -48,7 +50,7 @@ def writer_cases() -> list[WriterCase]:
     return [
         *(
             WriterCase(case.rule, case.variant, case.content)
-            for case in (*valid_contents.cases(), *job_state.valid_contents())
+            for case in (*valid_contents.cases(), *job_state.valid_contents(), *table_ids.valid_contents())
         ),
         WriterCase(rule, "other-tables", other, valid(rule, "occupant")),
         WriterCase(rule, "same-content", basic(), valid(rule, "occupant")),

@@ -2,11 +2,12 @@
 
 import json
 import posixpath
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from embzarr.conformance.cases.content import Json, basic, key_of, optional_features
+from embzarr.conformance.cases.content import Json, basic, ids_in, key_of, optional_features
 from embzarr.conformance.cases.encoder import Edits, Layout, encode, full_path
 
 USER, WEIGHT = "tables/user", "tables/user/weight"
@@ -56,6 +57,8 @@ class ReaderCase(Case):
     """The keys of the unsupported entries, unless the whole checkpoint is."""
     needs: tuple[str, ...] = ()
     """Optional features that its content does not show."""
+    absent_ids: Mapping[str, list[Any]] = field(default_factory=dict)
+    """Ids to look up that a table lacks, by its key."""
 
     @property
     def features(self) -> set[str]:
@@ -73,6 +76,17 @@ class ReaderCase(Case):
         heights = {table["key"]: table["values"]["shape"][0] for table in self.content["tables"]}
         return {key: [rows - 1, 0, rows // 2, 0] for key, rows in heights.items() if rows}
 
+    @property
+    def id_lookups(self) -> dict[str, Json]:
+        """The ids to ask for, as text, and their rows, by table."""
+        lookups = {}
+        for table in self.content["tables"]:
+            if (absent := self.absent_ids.get(table["key"])) is not None:
+                ids = ids_in(table["ids"])
+                rows = [*range(len(ids))][::-1] + [-1] * len(absent)
+                lookups[table["key"]] = {"ids": list(map(str, ids[::-1] + absent)), "rows": rows}
+        return lookups
+
     def write(self, path: Path) -> None:
         path.mkdir(parents=True)
         for name, data in encode(self.content, self.layout).items():
@@ -84,7 +98,7 @@ class ReaderCase(Case):
         self.write(folder / "checkpoint")
 
     def _details(self) -> Json:
-        names = ("outcome", "file", "json_path", "readers_must_reject", "blocked", "row_reads")
+        names = ("outcome", "file", "json_path", "readers_must_reject", "blocked", "row_reads", "id_lookups")
         return {name: getattr(self, name) for name in names}
 
 
@@ -113,7 +127,7 @@ def valid(rule: str, variant: str, content: Json | None = None, **layout: Any) -
 def invalid(
     rule: str, variant: str, file: str, at: str | None = None, content: Json | None = None, **layout: Any
 ) -> ReaderCase:
-    in_plain_group = file.endswith(("/optimizer/zarr.json", "/id_map/zarr.json"))
+    in_plain_group = file.endswith(("/optimizer/zarr.json", "/id_map/zarr.json", "/ids/zarr.json"))
     required = rule in READER_RULES and not in_plain_group
     return ReaderCase(
         rule, variant, content or basic(), Layout(**layout), "invalid", file, at and full_path(at), required

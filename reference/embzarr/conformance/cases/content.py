@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,49 @@ def sorted_id_map(
     }
 
 
+def _key(data: bytes) -> int:
+    """CRC-64/XZ, as a signed integer."""
+    crc = 2**64 - 1
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (0xC96C5795D7870F42 if crc & 1 else 0)
+    return (crc ^ 2**63 - 1) - 2**63
+
+
+def int64s(values: Sequence[int]) -> Json:
+    return from_bits("int64", [value % 2**64 for value in values])
+
+
+def ids(given: Sequence[Any], stride: int = 4, **instead: Sequence[int]) -> Json:
+    """`given` are integers, or strings and bytes. `instead` has arrays to store in place of the right ones."""
+    record: Json = {"type": "int64", "stride": stride}
+    keys = list(given)
+    if given and not isinstance(given[0], int):
+        encoded = [each.encode() if isinstance(each, str) else each for each in given]
+        offsets = instead.pop("offsets", [0, *accumulate(map(len, encoded))])
+        arrays = {"offsets": int64s(offsets), "bytes": from_bits("uint8", list(b"".join(encoded)))}
+        record |= {"type": "utf8", "bytes": sum(map(len, encoded))}
+        keys = list(map(_key, encoded))
+    else:
+        arrays = {"values": int64s(given)}
+    digest = hashlib.sha256(bytes.fromhex("".join(array["hex"] for array in arrays.values()))).hexdigest()
+    index = {"keys": sorted(keys), "rows": sorted(range(len(keys)), key=keys.__getitem__)}
+    arrays |= {
+        name: int64s(values)
+        for name, values in (index | {"fences": sorted(keys)[::stride]} | instead).items()
+    }
+    return record | {"sha256": digest, "arrays": arrays}
+
+
+def ids_in(record: Json) -> list[Any]:
+    """The id of each row of a valid table, as an integer or a string."""
+    arrays = {name: bits_of(array) for name, array in record["arrays"].items()}
+    if record["type"] == "int64":
+        return list(arrays["values"].view("<i8").tolist())
+    return [arrays["bytes"][start:stop].tobytes().decode() for start, stop in pairwise(arrays["offsets"])]
+
+
 def checkpoint(*tables: Json, **fields: Any) -> Json:
     return {"step": 100, "metadata": {}, "extra_state": {}, "tables": list(tables), "dense": []} | fields
 
@@ -140,6 +184,7 @@ def arrays_in(entry: Json) -> Iterator[Json]:
     yield entry["values"]
     yield from entry["optimizer"]["slots"].values() if entry["optimizer"] else ()
     yield from entry["id_map"]["arrays"].values() if entry.get("id_map") else ()
+    yield from entry["ids"]["arrays"].values() if entry.get("ids") else ()
 
 
 def required_features(entry: Json) -> list[str]:
@@ -152,5 +197,5 @@ def optional_features(content: Json) -> set[str]:
     features |= {"state"} if "state" in content else set()
     for entry in entries_in(content):
         features |= {array["dtype"] for array in arrays_in(entry)} & {"float16", "bfloat16"}
-        features.update(required_features(entry))
+        features.update(required_features(entry), ["ids"] if entry.get("ids") else [])
     return features

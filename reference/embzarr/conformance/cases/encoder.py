@@ -151,6 +151,12 @@ class _Encoder:
             types = {name: array["dtype"] for name, array in id_map["arrays"].items()}
             fields["row_space"] = id_map | {"type": "slot", "arrays": types}
             arrays |= {f"id_map/{name}": (array, ["entry"]) for name, array in id_map["arrays"].items()}
+        if ids := entry.get("ids"):
+            fields["ids"] = {name: value for name, value in ids.items() if name != "arrays"}
+            names = {"values": "row", "bytes": "id_byte", "offsets": "id_offset", "fences": "fence"}
+            arrays |= {
+                f"ids/{name}": (array, [names.get(name, "entry")]) for name, array in ids["arrays"].items()
+            }
         return fields
 
     def _array(self, node: str, array: Json, names: list[str] | None) -> str:

@@ -1,0 +1,199 @@
+"""The rows nearest to some vectors, exactly, from one pass over a table.
+
+Products in float32 rule out nearly every row, with a margin for their rounding. The rest are scored
+in float64.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from embzarr.array.source import ArraySource, read_rows, whole_row_slabs
+from embzarr.checkpoint.display import as_html
+from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
+from embzarr.errors import UsageError
+from embzarr.format.dtypes import NDArray
+from embzarr.parallel import Meter, Task, run_tasks
+
+METRICS = ("cosine", "dot", "euclidean")
+SLAB_BYTES = 4 * 2**20
+_MOST_PRODUCTS = 2**20
+_SAFE_SQUARES = 1e-30, 1e30
+"""Between these squared norms, float32 neither overflows nor loses digits to underflow."""
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """The nearest first. Each array is [k] for one query, and [queries, k] for several."""
+
+    rows: NDArray
+    ids: NDArray
+    """The row numbers, if the table has no ids."""
+    scores: NDArray
+    """Cosines, dot products or distances, in float64."""
+    metric: str
+
+    def _repr_html_(self) -> str:
+        header = ["query"] * (self.rows.ndim - 1) + ["id", "row", self.metric]
+        rows = (
+            [*at[:-1], self.ids[at], self.rows[at], f"{self.scores[at]:.4g}"]
+            for at in np.ndindex(self.rows.shape)
+        )
+        return as_html("Nearest rows", header=header, rows=rows)
+
+
+def as_vectors(given: Any, width: int, key: str) -> NDArray | None:
+    """As float64. None for strings, which can only be ids."""
+    try:
+        array = np.asarray(given.detach().cpu().double() if hasattr(given, "detach") else given)
+        if array.size and all(isinstance(each, str) for each in array.flat):
+            return None
+        vectors = array.astype(np.float64, casting="unsafe" if array.dtype.kind in "OV" else "same_kind")
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the query is not an array of numbers: {error}", table=key) from None
+    if vectors.shape[-1:] != (width,) or vectors.ndim > 2:
+        hint = "; to search from rows of the table, pass ids= or rows=" * (array.dtype.kind in "iu")
+        raise UsageError(
+            f"vectors must be [{width}] or [queries, {width}], not {array.shape}{hint}", table=key
+        )
+    return vectors
+
+
+def search(
+    source: ArraySource,
+    ids: RowIds,
+    queries: NDArray,
+    own_rows: NDArray | None,
+    k: int,
+    metric: str,
+    meter: Meter,
+) -> Neighbours:
+    """`queries` are float64, with the table's width as their last axis. None is given its own row."""
+    if metric not in METRICS:
+        raise UsageError(f"metric must be one of {', '.join(map(repr, METRICS))}, not {metric!r:.80}")
+    if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
+        raise UsageError(f"k must be a whole number of at least 1, not {k!r:.80}")
+    flat = queries.reshape(-1, source.width)
+    if not np.isfinite(flat).all():
+        raise UsageError("a query holds a NaN or an infinity", table=ids.key)
+    if metric == "cosine" and not flat.any(axis=1).all():
+        raise UsageError("a query is all zeros, which has no cosine with anything", table=ids.key)
+    own = np.full(len(flat), NO_ROW) if own_rows is None else own_rows.reshape(-1)
+    best = _Best(flat, own, min(int(k), ids.rows), metric)
+
+    def examine(start: int, stop: int, empty: NDArray | None) -> None:
+        best.consider(start, values := read_rows(source, start, stop), empty)
+        meter.advance(values.size * source.itemsize)
+
+    def tasks() -> Iterator[Task]:
+        for slab in whole_row_slabs(source, SLAB_BYTES) if len(flat) else ():
+            yield partial(examine, *slab.rows, ids.empty_rows(*slab.rows))
+
+    run_tasks(tasks(), max(2, os.cpu_count() or 1))
+    rows, merits = best.result()
+    shape = (*queries.shape[:-1], rows.shape[1])
+    found = np.asarray(ids.take(rows.reshape(-1)))
+    scores = np.sqrt(0 - merits) if metric == "euclidean" else merits
+    return Neighbours(rows.reshape(shape), found.reshape(shape), scores.reshape(shape), metric)
+
+
+class _Best:
+    """The k rows of highest *merit* so far, for each query: the score, or minus the squared distance."""
+
+    def __init__(self, queries: NDArray, own_rows: NDArray, k: int, metric: str) -> None:
+        self._own_rows, self._k, self._metric = own_rows, k, metric
+        if metric == "cosine":
+            queries = queries / np.abs(queries).max(axis=1, keepdims=True)
+            queries /= np.linalg.norm(queries, axis=1, keepdims=True)
+        self._queries, self._lengths = queries, np.linalg.norm(queries, axis=1)
+        self._floors = np.full(len(queries), -np.inf)
+        """A merit that k rows are known to reach."""
+        self._found = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
+        """Queries, rows and merits."""
+        self._unsorted = 0
+        self._lock = threading.Lock()
+
+    def consider(self, start: int, values: NDArray, empty: NDArray | None) -> None:
+        with np.errstate(all="ignore"):
+            rough = values.astype(np.float32, copy=False)
+            squares = np.einsum("ij,ij->i", rough, rough)
+            low, high = _SAFE_SQUARES
+            unsafe = np.flatnonzero(~((squares > low) & (squares < high)))
+            squares[unsafe] = low
+            step = max(1, _MOST_PRODUCTS // len(values))
+            for first in range(0, len(self._queries), step):
+                part = slice(first, first + step)
+                queries, rows = self._screen(part, rough, squares, unsafe, empty)
+                for at in range(0, len(rows), most := max(1, _MOST_PRODUCTS // values.shape[1])):
+                    self._score(first + queries[at : at + most], start, rows[at : at + most], values)
+
+    def _screen(
+        self, part: slice, values: NDArray, squares: NDArray, unsafe: NDArray, empty: NDArray | None
+    ) -> tuple[NDArray, NDArray]:
+        """The queries, counted within `part`, and the rows that may be among their best."""
+        queries, lengths = self._queries[part].astype(np.float32), self._lengths[part]
+        # For one query, BLAS would only start threads of its own against ours.
+        merits = np.einsum("ij,j->i", values, queries[0])[None] if len(queries) == 1 else queries @ values.T
+        longest = float(np.sqrt(squares.max()))
+        if self._metric == "cosine":
+            merits /= np.sqrt(squares)
+            scale = np.ones(len(queries))
+        elif self._metric == "dot":
+            scale = longest * lengths
+        else:
+            merits += merits - squares - np.square(lengths, dtype=np.float32)[:, None]
+            scale = np.square(longest + lengths)
+        margins = scale * (values.shape[1] + 8) * 2.0**-22 + 1e-37 * values.shape[1] * (1 + longest)
+        merits[:, unsafe] = -np.inf
+        if empty is not None:
+            merits[:, empty] = -np.inf
+        floors = self._floors[part] - margins
+        place = len(values) - self._k - 1  # one more than k, as a query's own row may be among them
+        if place > 0 and np.isneginf(floors).any():
+            floors = np.maximum(floors, np.partition(merits, place, axis=1)[:, place] - 2 * margins)
+        possible = merits >= floors.astype(np.float32)[:, None]
+        possible[:, unsafe] = possible[np.square(lengths) > _SAFE_SQUARES[1]] = True
+        if empty is not None:
+            possible[:, empty] = False
+        return np.divmod(np.flatnonzero(possible), len(values))
+
+    def _score(self, queries: NDArray, start: int, rows: NDArray, values: NDArray) -> None:
+        vectors, targets = values[rows].astype(np.float64), self._queries[queries]
+        if self._metric == "euclidean":
+            merits = -np.square(vectors - targets).sum(axis=1)
+        else:
+            merits = (vectors * targets).sum(axis=1)
+        if self._metric == "cosine":
+            lengths = np.linalg.norm(vectors, axis=1)
+            merits = (merits / np.where(lengths == 0, 1, lengths)).clip(-1, 1)
+        kept = (
+            np.isfinite(merits)
+            & (merits >= self._floors[queries])
+            & (start + rows != self._own_rows[queries])
+        )
+        with self._lock:
+            self._found.append((queries[kept], start + rows[kept], merits[kept]))
+            self._unsorted += int(kept.sum())
+            if self._unsorted >= self._k * len(self._queries):
+                self._keep_best()
+
+    def _keep_best(self) -> None:
+        queries, rows, merits = map(np.concatenate, zip(*self._found, strict=True))
+        order = np.lexsort([rows, -merits, queries])
+        places = np.arange(len(order)) - queries[order].searchsorted(queries[order])
+        last, order = order[places == self._k - 1], order[places < self._k]
+        self._floors[queries[last]] = merits[last]
+        self._found, self._unsorted = [(queries[order], rows[order], merits[order])], 0
+
+    def result(self) -> tuple[NDArray, NDArray]:
+        """As many for each query as all of them have."""
+        self._keep_best()
+        queries, rows, merits = self._found[0]
+        count = int(np.bincount(queries, minlength=len(self._queries)).min(initial=self._k))
+        places = queries.searchsorted(np.arange(len(self._queries)))[:, None] + np.arange(count)
+        return rows[places], merits[places]
