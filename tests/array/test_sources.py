@@ -1,5 +1,7 @@
 """Every kind of ArraySource gives the same values by box, by slab and by row."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -48,3 +50,17 @@ def test_boxes_slabs_and_rows_agree(case, data):
     np.testing.assert_array_equal(np.concatenate(slabs), expected[index])
     rows = np.array(data.draw(st.lists(st.integers(0, 699), min_size=1)))
     np.testing.assert_array_equal(source.take(rows, box), expected[rows, index[1]])
+
+
+@pytest.mark.parametrize("width", [1, 3, 40])
+def test_a_scan_shows_what_a_read_gives(path, monkeypatch, width):
+    for name, size in ("CHUNK_BYTES", 48), ("FILE_BYTES", 240), ("_WIDEST_CHUNK_BYTES", 64):
+        monkeypatch.setattr(f"embzarr.format.grid.{name}", size)
+    monkeypatch.setattr("embzarr.array.reader.BATCH_BYTES", 100)
+    values = np.arange(67 * width, dtype=np.float32).reshape(67, width)
+    embzarr.write(path, {"t": values})
+    source = embzarr.open(path).tables["t"].weight.__embzarr_source__()
+    for start, stop in itertools.combinations(range(0, 68, 1 if width == 3 else 11), 2):
+        shown = []
+        source.scan(start, stop, lambda runs, shown=shown: shown.extend(runs.reshape(-1, width).tolist()))
+        assert shown == values[start:stop].tolist()

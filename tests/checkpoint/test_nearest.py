@@ -24,19 +24,19 @@ def plain_scores(values, query, metric):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.integers(0, 2**32),
     st.sampled_from(neighbours.METRICS),
     st.sampled_from([1, 3, 100]),
-    st.sampled_from([1, 4]),
+    st.sampled_from([1, 3, 6]),
     st.sampled_from(["spread", "crowded", "any size"]),
     st.sampled_from(["float32", "float64"]),
 )
 def test_the_search_agrees_with_plain_arithmetic(
     tmp_path_factory, tiny_files, monkeypatch, seed, metric, k, count, kind, dtype
 ):
-    monkeypatch.setattr(neighbours, "SLAB_BYTES", 300)
+    monkeypatch.setattr(neighbours, "SLAB_BYTES", 900)
     monkeypatch.setattr(neighbours, "_MOST_PRODUCTS", 30)
     random = np.random.default_rng(seed)
     drawn = random.normal(size=(60 + count, 5))

@@ -135,7 +135,7 @@ def test_copies_keep_the_ids(saved, tmp_path):
 
 def test_nearest(cli, saved):
     status, out, _ = cli("nearest", saved, "t", "é", "-k", 2, "--metric", "euclidean")
-    assert status == 0 and out.split() == "query id row euclidean é [PAD] 5 2.82843 é # 1 7 2.82843".split()
+    assert status == 0 and " ".join(out.split()) == "query id row euclidean é [PAD] 5 2.82843 é # 1 7 2.82843"
     found = json.loads(cli("nearest", saved, "n", 0, 2, "--id-kind", "raw", "--metric", "dot", "--json").out)
     assert found["queries"][0] == {"query": 0, "ids": [str(2**60), 2], "rows": [1, 0], "scores": [39, 17]}
     assert found["queries"][1]["rows"] == [2, 1]

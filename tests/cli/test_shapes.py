@@ -74,7 +74,8 @@ for c in "wide", "tall", "both":
     for command in *rows, *exports, *others, f"verify {c}":
         assert main(command.split()) == 1, command
     t = embzarr.open(c).tables["t"]
-    for read in lambda: t[0], lambda: t[:], lambda: t[::2], lambda: next(iter(t)), lambda: embzarr.write("o", {"t": t}):
+    reads = lambda: t[0], lambda: t[:], lambda: t[::2], lambda: next(iter(t))
+    for read in *reads, lambda: embzarr.write("o", {"t": t}):
         try:
             read()
         except embzarr.InvalidCheckpointError:

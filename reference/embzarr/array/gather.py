@@ -1,5 +1,6 @@
 """Copy runs of rows, or chosen rows, from a chunk file's chunks to their places in memory."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
 from operator import mul
@@ -80,6 +81,23 @@ def _copy_buffered(row: int, out: NDArray, batch: int, reader: FileReader, colum
         filled = end * height - row
         _unchunk(chunks[(_ALL, _ALL, *column.in_chunk)], skipped, out[done:filled])
         skipped, done = 0, filled
+
+
+def scan_rows(
+    row: int, count: int, batch: int, use: Callable[[NDArray], None], reader: FileReader, _: Column
+) -> None:
+    """Show `count` rows of a file's only column of chunks, from the top of a chunk, where they were read."""
+    height = reader.chunk_map.chunk_height
+    first, stop = row // height, ceil_div(row + count, height)
+    buffer = ChunkBuffer(reader.manifest, min(batch, stop - first))
+    reader.source.expect_long_read()
+    for start in range(first, stop, batch):
+        chunks = reader.read(slice(start, min(stop, start + batch)), buffer)
+        whole, rest = divmod(row + count - start * height, height)
+        if whole:
+            use(chunks[:whole])
+        if whole < len(chunks):
+            use(chunks[whole:, :rest])
 
 
 def _unchunk(chunks: NDArray, skipped: int, out: NDArray) -> None:

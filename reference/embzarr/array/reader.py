@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, check_size, read_map
-from embzarr.array.gather import Column, Columns, RowGather, columns_of, copy_rows
+from embzarr.array.gather import Column, Columns, RowGather, columns_of, copy_rows, scan_rows
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
@@ -53,6 +53,21 @@ class ArrayReader(ArraySource):
             target = out[max(0, top - start) : top + file_height - start]
             copy = partial(copy_rows, max(0, start - top), target, self._batch_chunks)
             self._each_column(top // file_height, columns, copy)
+
+    def scan(self, start: int, stop: int, use: Callable[[NDArray], None]) -> None:
+        """Where a chunk holds whole rows, the chunks are shown just as they were read, with no copy."""
+        height, file_height = self.grid.chunk_shape[0], self.grid.file_shape[0]
+        if (
+            self.grid.file_shape[1:] != self.shape[1:]
+            or self.grid.chunk_shape[1:] != self.shape[1:]
+            or start % height
+        ):
+            super().scan(start, stop, use)
+            return
+        for part in self.whole.with_rows(start, stop).slabs(file_height):
+            file_row, row = divmod(part.offsets[0], file_height)
+            show = partial(scan_rows, row, part.sizes[0], self._batch_chunks, use)
+            self._each_column(file_row, columns_of(self.grid, part), show)
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         span = span or self.whole

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ SUSPECT_BYTES = 2**36
 """Probe an array that claims more before making plans of a size that follows from it."""
 MOST_IN_WHOLE_ROW = 2**22
 _MOST_IN_BLOCK = 2**24
+_SCAN_BYTES = 2 * 2**20
 
 
 class TooLargeError(UsageError, MemoryError):
@@ -67,6 +68,11 @@ class ArraySource(ABC):
 
     def read_into(self, box: Box, out: NDArray) -> None:
         out[...] = self.read(box)
+
+    def scan(self, start: int, stop: int, use: Callable[[NDArray], None]) -> None:
+        """Show whole rows to `use` in order, as [runs, rows of a run, ...], in memory that is then reused."""
+        for slab in self.slabs(self.whole.with_rows(start, stop), _SCAN_BYTES):
+            use(self.read(slab)[None])
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         """Read rows in any order. `span` bounds the other axes."""

@@ -6,7 +6,7 @@ in float64.
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,12 +17,16 @@ from embzarr.array.source import ArraySource, read_rows, whole_row_slabs
 from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
 from embzarr.errors import UsageError
+from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.parallel import Meter, Task, run_tasks
 
 METRICS = ("cosine", "dot", "euclidean")
-SLAB_BYTES = 4 * 2**20
-_MOST_PRODUCTS = 2**20
+SLAB_BYTES = 32 * 2**20
+_FEW_QUERIES = 4
+_LONG_ROW = 64
+"""Below this width, a call of BLAS for each row costs more than squaring them all first."""
+_MOST_PRODUCTS = 2**21
 _SAFE_SQUARES = 1e-30, 1e30
 """Between these squared norms, float32 neither overflows nor loses digits to underflow."""
 
@@ -87,11 +91,12 @@ def search(
     best = _Best(flat, own, min(int(k), ids.rows), metric)
 
     def examine(start: int, stop: int, empty: NDArray | None) -> None:
-        best.consider(start, values := read_rows(source, start, stop), empty)
-        meter.advance(values.size * source.itemsize)
+        best.consider(source, start, stop, empty)
+        meter.advance((stop - start) * source.width * source.itemsize)
 
     def tasks() -> Iterator[Task]:
-        for slab in whole_row_slabs(source, SLAB_BYTES) if len(flat) else ():
+        most = SLAB_BYTES * source.width // (source.width + 8) // (1 if len(flat) <= _FEW_QUERIES else 8)
+        for slab in whole_row_slabs(source, most) if len(flat) else ():
             yield partial(examine, *slab.rows, ids.empty_rows(*slab.rows))
 
     run_tasks(tasks(), max(2, os.cpu_count() or 1))
@@ -100,6 +105,30 @@ def search(
     found = np.asarray(ids.take(rows.reshape(-1)))
     scores = np.sqrt(0 - merits) if metric == "euclidean" else merits
     return Neighbours(rows.reshape(shape), found.reshape(shape), scores.reshape(shape), metric)
+
+
+def _products_in_passing(
+    source: ArraySource, start: int, stop: int, queries: NDArray
+) -> tuple[NDArray, NDArray]:
+    """Each row's products with the queries and with itself. A copy of the rows would cost as much again."""
+    products, squares = np.empty((len(queries), stop - start), np.float32), np.empty(stop - start, np.float32)
+    done = 0
+
+    def use(runs: NDArray) -> None:
+        nonlocal done
+        rough = dtypes.to_readable(runs, source.dtype).astype(np.float32, copy=False)
+        part = slice(done, done := done + runs.shape[0] * runs.shape[1])
+        for query, out in zip(queries, products, strict=True):
+            np.matmul(rough, query, out=out[part].reshape(runs.shape[:2]))
+        if source.width >= _LONG_ROW:
+            np.vecdot(rough, rough, out=squares[part].reshape(runs.shape[:2]))
+        else:
+            np.matmul(
+                np.square(rough), np.ones(source.width, np.float32), out=squares[part].reshape(runs.shape[:2])
+            )
+
+    source.scan(start, stop, use)
+    return products, squares
 
 
 class _Best:
@@ -111,6 +140,8 @@ class _Best:
             queries = queries / np.abs(queries).max(axis=1, keepdims=True)
             queries /= np.linalg.norm(queries, axis=1, keepdims=True)
         self._queries, self._lengths = queries, np.linalg.norm(queries, axis=1)
+        with np.errstate(over="ignore"):
+            self._rough = queries.astype(np.float32)
         self._floors = np.full(len(queries), -np.inf)
         """A merit that k rows are known to reach."""
         self._found = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
@@ -118,52 +149,64 @@ class _Best:
         self._unsorted = 0
         self._lock = threading.Lock()
 
-    def consider(self, start: int, values: NDArray, empty: NDArray | None) -> None:
+    def consider(self, source: ArraySource, start: int, stop: int, empty: NDArray | None) -> None:
         with np.errstate(all="ignore"):
+            if len(self._queries) <= _FEW_QUERIES:
+                products, squares = _products_in_passing(source, start, stop, self._rough)
+
+                def fetch(rows: NDArray) -> NDArray:
+                    return dtypes.to_readable(source.take(start + rows), source.dtype)
+
+                self._offer(0, self._screen(0, products, squares, empty), start, fetch)
+                return
+            values = read_rows(source, start, stop)
             rough = values.astype(np.float32, copy=False)
             squares = np.einsum("ij,ij->i", rough, rough)
-            low, high = _SAFE_SQUARES
-            unsafe = np.flatnonzero(~((squares > low) & (squares < high)))
-            squares[unsafe] = low
-            step = max(1, _MOST_PRODUCTS // len(values))
-            for first in range(0, len(self._queries), step):
-                part = slice(first, first + step)
-                queries, rows = self._screen(part, rough, squares, unsafe, empty)
-                for at in range(0, len(rows), most := max(1, _MOST_PRODUCTS // values.shape[1])):
-                    self._score(first + queries[at : at + most], start, rows[at : at + most], values)
+            for first in range(0, len(self._queries), step := max(1, _MOST_PRODUCTS // len(values))):
+                possible = self._screen(first, self._rough[first : first + step] @ rough.T, squares, empty)
+                self._offer(first, possible, start, values.__getitem__)
 
-    def _screen(
-        self, part: slice, values: NDArray, squares: NDArray, unsafe: NDArray, empty: NDArray | None
-    ) -> tuple[NDArray, NDArray]:
-        """The queries, counted within `part`, and the rows that may be among their best."""
-        queries, lengths = self._queries[part].astype(np.float32), self._lengths[part]
-        # For one query, BLAS would only start threads of its own against ours.
-        merits = np.einsum("ij,j->i", values, queries[0])[None] if len(queries) == 1 else queries @ values.T
+    def _offer(self, first: int, possible: NDArray, start: int, fetch: Callable[[NDArray], NDArray]) -> None:
+        queries, rows = np.divmod(np.flatnonzero(possible), possible.shape[1])
+        for at in range(0, len(rows), most := max(1, _MOST_PRODUCTS // self._queries.shape[1])):
+            part = slice(at, at + most)
+            self._score(first + queries[part], start + rows[part], fetch(rows[part]))
+
+    def _screen(self, first: int, merits: NDArray, squares: NDArray, empty: NDArray | None) -> NDArray:
+        """From the products of some queries with some rows, a mask of those that may be among the best."""
+        part, width = slice(first, first + len(merits)), self._queries.shape[1]
+        lengths, (low, high) = self._lengths[part], _SAFE_SQUARES
+        unsafe = np.empty(0, np.int64)
+        if not low < squares.min() <= squares.max() < high:
+            unsafe, squares = np.flatnonzero(~((squares > low) & (squares < high))), squares.copy()
+            squares[unsafe] = low
         longest = float(np.sqrt(squares.max()))
         if self._metric == "cosine":
             merits /= np.sqrt(squares)
-            scale = np.ones(len(queries))
+            scale = np.ones(len(merits))
         elif self._metric == "dot":
             scale = longest * lengths
         else:
-            merits += merits - squares - np.square(lengths, dtype=np.float32)[:, None]
+            merits *= 2
+            merits -= squares
+            merits -= np.square(lengths, dtype=np.float32)[:, None]
             scale = np.square(longest + lengths)
-        margins = scale * (values.shape[1] + 8) * 2.0**-22 + 1e-37 * values.shape[1] * (1 + longest)
+        margins = scale * (width + 8) * 2.0**-22 + 1e-37 * width * (1 + longest)
         merits[:, unsafe] = -np.inf
         if empty is not None:
             merits[:, empty] = -np.inf
         floors = self._floors[part] - margins
-        place = len(values) - self._k - 1  # one more than k, as a query's own row may be among them
+        place = len(squares) - self._k - 1  # one more than k, as a query's own row may be among them
         if place > 0 and np.isneginf(floors).any():
             floors = np.maximum(floors, np.partition(merits, place, axis=1)[:, place] - 2 * margins)
-        possible = merits >= floors.astype(np.float32)[:, None]
-        possible[:, unsafe] = possible[np.square(lengths) > _SAFE_SQUARES[1]] = True
+        possible: NDArray = merits >= floors.astype(np.float32)[:, None]
+        possible[:, unsafe] = possible[np.square(lengths) > high] = True
         if empty is not None:
             possible[:, empty] = False
-        return np.divmod(np.flatnonzero(possible), len(values))
+        return possible
 
-    def _score(self, queries: NDArray, start: int, rows: NDArray, values: NDArray) -> None:
-        vectors, targets = values[rows].astype(np.float64), self._queries[queries]
+    def _score(self, queries: NDArray, rows: NDArray, values: NDArray) -> None:
+        vectors, targets = values.astype(np.float64), self._queries[queries]
         if self._metric == "euclidean":
             merits = -np.square(vectors - targets).sum(axis=1)
         else:
@@ -171,13 +214,9 @@ class _Best:
         if self._metric == "cosine":
             lengths = np.linalg.norm(vectors, axis=1)
             merits = (merits / np.where(lengths == 0, 1, lengths)).clip(-1, 1)
-        kept = (
-            np.isfinite(merits)
-            & (merits >= self._floors[queries])
-            & (start + rows != self._own_rows[queries])
-        )
+        kept = np.isfinite(merits) & (merits >= self._floors[queries]) & (rows != self._own_rows[queries])
         with self._lock:
-            self._found.append((queries[kept], start + rows[kept], merits[kept]))
+            self._found.append((queries[kept], rows[kept], merits[kept]))
             self._unsorted += int(kept.sum())
             if self._unsorted >= self._k * len(self._queries):
                 self._keep_best()

@@ -133,7 +133,7 @@ def int64s(values: Sequence[int]) -> Json:
 
 
 def ids(given: Sequence[Any], stride: int = 4, **instead: Sequence[int]) -> Json:
-    """`given` are integers, or strings and bytes. `instead` has arrays to store in place of the right ones."""
+    """`given` are integers, or strings and bytes. `instead` has wrong arrays to store."""
     record: Json = {"type": "int64", "stride": stride}
     keys = list(given)
     if given and not isinstance(given[0], int):
