@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -34,6 +35,30 @@ def grouped(notes: Iterable[Note], most: int = 8) -> list[str]:
 def listed(names: Sequence[str], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+class Stopwatch:
+    """Times the phases of a call, for its line in the log."""
+
+    def __init__(self) -> None:
+        self._start = self._last = time.monotonic()
+        self._phases: list[str] = []
+
+    def lap(self, phase: str) -> None:
+        now = time.monotonic()
+        self._phases.append(f"{phase} {now - self._last:.2f} s")
+        self._last = now
+
+    def __str__(self) -> str:
+        return f"{self._last - self._start:.2f} s ({', '.join(self._phases)})"
 
 
 def warn(message: str) -> None:

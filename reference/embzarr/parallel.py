@@ -11,6 +11,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 THREADS = 4
+_SIGNAL_SECONDS = 0.1
 SMALL_BYTES = 2**20
 """Below this a task is mostly Python, so threads would only take turns, and pay for it."""
 
@@ -47,10 +48,46 @@ def run_tasks(tasks: Iterable[Task], threads: int = THREADS) -> None:
     for worker in workers:
         worker.start()
     work()
-    for worker in workers:
-        worker.join()
+    try:
+        for worker in workers:
+            worker.join()
+    except BaseException as interruption:  # the caller is about to clean up what the workers write
+        failures.insert(0, interruption)
+        for worker in workers:
+            worker.join()
     if failures:
         raise failures[0]
+
+
+def interruptibly(block: Callable[[], R], cancel: Callable[[], object]) -> R:
+    """Run code that waits in native calls on another thread, so that signal handlers can run on this one.
+
+    If a handler raises, as that of Ctrl-C does, `cancel` must make the block end.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return block()
+    results: list[R] = []
+    failures: list[BaseException] = []
+    ended = threading.Event()
+
+    def run() -> None:
+        try:
+            results.append(block())
+        except BaseException as failure:
+            failures.append(failure)
+        ended.set()
+
+    try:
+        threading.Thread(target=run, name="embzarr-wait", daemon=True).start()
+        while not ended.wait(_SIGNAL_SECONDS):  # a signal that another thread took wakes no one
+            pass
+    except BaseException:
+        cancel()
+        ended.wait(5 * _SIGNAL_SECONDS)
+        raise
+    if failures:
+        raise failures.pop()
+    return results[0]
 
 
 def map_in_order(function: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:

@@ -1,7 +1,6 @@
 """A sharded job whose weights say which save they came from."""
 
 import os
-from datetime import timedelta
 
 import numpy as np
 import torch
@@ -39,9 +38,7 @@ def opens(path):
 def reach(environment):
     """Point this rank at a test's server, and give up on a failing request after a moment."""
     if environment:
-        from embzarr.storage import bucket
+        from embzarr.storage import retries
 
         os.environ.update(environment)
-        pause = timedelta(milliseconds=5)
-        backoff = {"init_backoff": pause, "max_backoff": 2 * pause, "base": 2}
-        bucket.RETRIES = bucket.RETRIES | {"backoff": backoff}
+        retries.PATIENCE, retries.FIRST_PAUSE, retries.LONGEST_PAUSE = 2, 0.005, 0.05

@@ -11,7 +11,6 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ import zarr
 import embzarr
 from embzarr import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.cli import main
-from embzarr.storage import bucket, open_store
+from embzarr.storage import open_store, retries
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import run
 
@@ -32,10 +31,8 @@ FILE = "c/tables/t/weight/c.0.0"
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    pause = timedelta(milliseconds=2)
-    monkeypatch.setitem(
-        bucket.RETRIES, "backoff", {"init_backoff": pause, "max_backoff": 2 * pause, "base": 2}
-    )
+    for name, seconds in (("PATIENCE", 0.5), ("FIRST_PAUSE", 0.002), ("LONGEST_PAUSE", 0.02)):
+        monkeypatch.setattr(retries, name, seconds)
 
 
 def weight(url):

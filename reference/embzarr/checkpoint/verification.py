@@ -3,19 +3,34 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from embzarr.array.reader import ArrayReader
+from embzarr.array.source import TASK_BYTES, ArraySource
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import Tree
-from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
+from embzarr.errors import (
+    CheckpointError,
+    InvalidCheckpointError,
+    StorageError,
+    UnsupportedError,
+    UsageError,
+    locate,
+)
+from embzarr.format import dtypes
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.entries import STATE
+from embzarr.format.geometry import Box
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.rules import Rule
-from embzarr.parallel import Meter, Task, run_tasks
+from embzarr.parallel import THREADS, Meter, Task, map_ahead, run_tasks
 from embzarr.storage import Location, open_store
+from embzarr.storage.base import Store
+
+_ONLY_SIZES = " (quick: manifests and sizes only, and no values were read)"
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,9 @@ class VerifyReport:
     bytes: int
     unchecked: tuple[str, ...] = ()
     """The parts that this release does not know, such as a later version's nodes. They do not affect `ok`."""
+
+    quick: bool = False
+    """Only the manifests and the sizes of the files were checked."""
 
     @property
     def ok(self) -> bool:
@@ -45,31 +63,58 @@ class VerifyReport:
             *(f"not checked, as this release does not know it: {part}" for part in self.unchecked),
         ]
         if self.ok:
-            lines.append(f"ok: {self.files:,} chunk files, {self.bytes:,} bytes")
+            lines.append(
+                f"ok: {self.files:,} chunk files, {self.bytes:,} bytes{_ONLY_SIZES if self.quick else ''}"
+            )
         else:
             count = "1 problem" if len(self.problems) == 1 else f"{len(self.problems)} problems"
             lines.append(f"{'unsupported' if self.unsupported else 'invalid'}: {count}")
         return "\n".join(lines)
 
 
-def verify(path: Location, *, quick: bool = False) -> VerifyReport:
-    """Read and check every byte; with `quick`, only the manifests and the sizes of the files."""
-    return verify_path(path, quick)
+def verify(path: Location, *, quick: bool = False, finite: bool = False) -> VerifyReport:
+    """Read and check every byte of a checkpoint, and list all that is wrong.
+
+    Args:
+        quick: Check only the manifests and the sizes of the files.
+        finite: Also report each array that holds a NaN or an infinity.
+    """
+    return verify_store(open_store(path), quick, finite)
 
 
-def verify_path(path: Location, quick: bool, meter: Meter | None = None) -> VerifyReport:
-    store = open_store(path)
+def verify_store(store: Store, quick: bool, finite: bool = False, meter: Meter | None = None) -> VerifyReport:
+    if quick and finite:
+        raise UsageError("a quick check reads no values, so it cannot tell whether they are finite")
     try:
-        return verify_tree(Tree(store), quick, meter)
+        report = verify_tree(tree := Tree(store), quick, meter)
+        return replace(report, problems=list(_not_finite(tree))) if finite and report.ok else report
     except CheckpointError as error:
-        return VerifyReport([error, *error.related], 0, 0)
+        return VerifyReport([error, *error.related], 0, 0, quick=quick)
 
 
 def verify_tree(tree: Tree, quick: bool = False, meter: Meter | None = None) -> VerifyReport:
     walk = _Walk(quick, meter or Meter(None))
-    run_tasks(walk.tasks(tree))
+    run_tasks(walk.tasks(tree), max(THREADS, tree.store.threads_for_small_io))
     problems = sorted(walk.problems, key=lambda problem: problem.file or "")
-    return VerifyReport(problems, walk.files, walk.bytes, tuple(walk.unchecked))
+    return VerifyReport(problems, walk.files, walk.bytes, tuple(walk.unchecked), quick)
+
+
+def _not_finite(tree: Tree) -> Iterator[CheckpointError]:
+    for listing in tree.listings() + tree.state()[1]:
+        stored = tree.entry(listing)
+        slots = stored.entry.optimizer.slots if stored.entry.optimizer else ()
+        sources = {stored.entry.value_path: stored.values()} | {f"slot {n!r}": stored.slot(n) for n in slots}
+        for name, source in sources.items():
+            slabs = source.slabs(source.whole, TASK_BYTES // 4) if source.dtype in dtypes.FLOATS else ()
+            rows = (row for found in map_ahead(partial(_rows_not_finite, source), slabs) for row in found)
+            if (first := next(rows, None)) is not None:
+                message = f"its {name} has a NaN or an infinity, first in row {first:,}"
+                yield CheckpointError(message, table=listing.key)
+
+
+def _rows_not_finite(source: ArraySource, slab: Box) -> list[int]:
+    finite = np.isfinite(dtypes.to_readable(source.read(slab), source.dtype))
+    return [] if finite.all() else [slab.offsets[0] + int(np.argwhere(~finite)[0, 0])]
 
 
 class _Walk:

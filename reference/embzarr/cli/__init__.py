@@ -3,19 +3,23 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 import embzarr
-from embzarr.cli.output import Exit, printable
-from embzarr.errors import CheckpointError, UnsupportedError, UsageError
+from embzarr.cli.output import error_json, exit_status, print_json, printable
+from embzarr.errors import CheckpointError, StorageError, UsageError
 
 COMMANDS = {
     "archive": (
         "rewrite",
         "Copy a checkpoint into a canonical, compressed form that carries the spec and a SHA256SUMS.",
     ),
+    "clean": ("runs", "Remove what killed saves and prunes have left in a run's folder, after showing it."),
     "conformance": ("conformance", "Test a reader or writer, in any language, against the specification."),
     "convert": ("convert", "Write a checkpoint's model as a DCP folder or as safetensors."),
     "diff": (
@@ -28,6 +32,7 @@ COMMANDS = {
         "Make a checkpoint from another tool's checkpoint, or from a file of vectors.",
     ),
     "info": ("inspect", "Show a checkpoint's tables, sharding and optimizers."),
+    "ls": ("runs", "List a run's checkpoints with their state, and say which one restore() would take."),
     "nearest": ("rows", "Find the rows of a table that are nearest to a row."),
     "quantize": (
         "rewrite",
@@ -38,7 +43,7 @@ COMMANDS = {
         "analyze",
         "Find NaN and infinite values, the spread of row norms, and rows that the optimizer never touched.",
     ),
-    "verify": ("inspect", "Check a checkpoint against the format, and list every problem."),
+    "verify": ("inspect", "Check checkpoints against the format, and list every problem."),
 }
 """For each command, the module that has its `add_NAME(parser)`, and its help."""
 
@@ -47,10 +52,18 @@ DESTINATION = f"{LOCATION} for the new checkpoint, where nothing is yet"
 CHECKPOINT = f"the checkpoint: {LOCATION}"
 
 
+class _WrongArguments(Exception):
+    def __init__(self, parser: argparse.ArgumentParser, message: str) -> None:
+        self.parser, self.message = parser, message
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would stop working once a release adds a similar flag.
         super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise _WrongArguments(self, message)
 
     def parse_known_args(  # type: ignore[override]
         self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
@@ -98,18 +111,66 @@ def parser_for(command: str | None) -> Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     command = next((word for word in arguments if word in COMMANDS), None)
-    options = parser_for(command).parse_args(arguments)
+    as_json = "--json" in arguments
     try:
-        status: int = options.run(options)
-        sys.stdout.flush()
-        return status
+        options = parser_for(command).parse_args(arguments)
+    except _WrongArguments as wrong:
+        if as_json:
+            print_json({"ok": False, "error": error_json(UsageError(wrong.message))})
+        argparse.ArgumentParser.error(wrong.parser, wrong.message)
+    try:
+        with _unwinding_on_signals():
+            status: int = options.run(options)
+            sys.stdout.flush()
+            return status
     except CheckpointError as error:
-        print(f"embzarr: {printable(str(error))}", file=sys.stderr)
-        if isinstance(error, UnsupportedError):
-            return Exit.UNSUPPORTED
-        return Exit.USAGE if isinstance(error, UsageError) else Exit.INVALID
+        return _fail(error, as_json)
     except BrokenPipeError:  # as in `embzarr info | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 141
+    except OSError as error:
+        return _fail(
+            StorageError(f"cannot write {error.filename or 'the output'}: {error.strerror or error}"), as_json
+        )
+    except MemoryError as error:
+        return _fail(CheckpointError(f"out of memory: {error}"), as_json)
     except KeyboardInterrupt:
         return 130
+
+
+def _fail(error: CheckpointError, as_json: bool) -> int:
+    with suppress(OSError):
+        print(f"embzarr: {printable(str(error))}", file=sys.stderr)
+    try:
+        if as_json:
+            print_json({"ok": False, "error": error_json(error)})
+        sys.stdout.flush()
+    except OSError:
+        _discard_output()
+    return exit_status(error)
+
+
+def _discard_output() -> None:
+    """Or Python would try to write it once more at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """By default these end the process on the spot, which would leave its partial files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [each for each in signal.Signals if is_main and each.name in ("SIGTERM", "SIGHUP")]
+    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # not under nohup
+
+    def unwind(number: int, _: object) -> None:
+        for each in taken:
+            signal.signal(each, signal.SIG_IGN)  # a second one must not cut the cleaning short
+        raise SystemExit(128 + number)
+
+    try:
+        for number in taken:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,14 +1,15 @@
 """The commands that say what a checkpoint holds and whether it is whole: `info` and `verify`."""
 
 import json
+import textwrap
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
-from embzarr.checkpoint.verification import verify_path
-from embzarr.cli import CHECKPOINT
+from embzarr.checkpoint.verification import VerifyReport, verify_store
+from embzarr.cli import CHECKPOINT, LOCATION
 from embzarr.cli.output import (
     Exit,
-    byte_size,
+    error_json,
     optimizer_cells,
     print_json,
     print_table,
@@ -16,8 +17,11 @@ from embzarr.cli.output import (
     progress_bar,
 )
 from embzarr.format import tagged
+from embzarr.messages import byte_size
 from embzarr.parallel import Meter
+from embzarr.storage import open_store
 from embzarr.tools.info import EntryInfo, InfoReport, info
+from embzarr.tools.runs import checkpoints_in
 
 
 def add_info(parser: ArgumentParser) -> None:
@@ -81,22 +85,38 @@ def _info_cells(table: EntryInfo) -> list[object]:
 
 
 def add_verify(parser: ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help=CHECKPOINT)
-    parser.add_argument("--quick", action="store_true", help="check only manifests and file sizes")
+    parser.add_argument(
+        "paths", metavar="PATH", nargs="+", help=f"a checkpoint, or a run's folder: {LOCATION}"
+    )
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument("--quick", action="store_true", help="check only manifests and file sizes")
+    depth.add_argument("--finite", action="store_true", help="also fail on a NaN or an infinity")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_verify)
 
 
 def _verify(options: Namespace) -> int:
-    with progress_bar("verifying") as progress:
-        report = verify_path(options.path, options.quick, Meter(progress))
+    given = [open_store(path) for path in options.paths]
+    stores = [each for store in given for each in checkpoints_in(store) or [store]]
+    is_single = stores == given[:1]
+    reports, documents = [], []
+    for store in stores:
+        with progress_bar("verifying") as progress:
+            reports.append(report := verify_store(store, options.quick, options.finite, Meter(progress)))
+        documents.append(_verify_json(store.location, report))
+        if not options.json:
+            prefix = "" if is_single else f"{store.location}: "
+            print(printable(textwrap.indent(str(report), prefix)), flush=True)
+    ok = all(report.ok for report in reports)
     if options.json:
-        fields = ("rule", "message", "file", "json_path", "table", "rows")
-        problems = [{name: getattr(problem, name) for name in fields} for problem in report.problems]
-        counts = {"files": report.files, "bytes": report.bytes, "unchecked": report.unchecked}
-        print_json({"ok": report.ok, "unsupported": report.unsupported, **counts, "problems": problems})
-    else:
-        print(printable(str(report)))
-    if report.ok:
+        print_json(documents[0] if is_single else {"ok": ok, "checkpoints": documents})
+    if ok:
         return Exit.FINE
-    return Exit.UNSUPPORTED if report.unsupported else Exit.INVALID
+    return Exit.UNSUPPORTED if all(report.ok or report.unsupported for report in reports) else Exit.INVALID
+
+
+def _verify_json(path: str, report: VerifyReport) -> dict[str, object]:
+    fields = {
+        name: getattr(report, name) for name in ("ok", "unsupported", "quick", "files", "bytes", "unchecked")
+    }
+    return {"path": path, **fields, "problems": [error_json(problem) for problem in report.problems]}

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 
+from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import Note
+from embzarr.messages import byte_size as byte_size
 from embzarr.parallel import Progress
 
 
@@ -39,6 +41,24 @@ def print_json(document: object) -> None:
     print(json.dumps(document, allow_nan=False))
 
 
+def exit_status(error: CheckpointError) -> Exit:
+    if isinstance(error, UnsupportedError):
+        return Exit.UNSUPPORTED
+    return Exit.USAGE if isinstance(error, UsageError) else Exit.INVALID
+
+
+def error_json(error: CheckpointError) -> dict[str, object]:
+    kinds = {
+        InvalidCheckpointError: "invalid",
+        UnsupportedError: "unsupported",
+        UsageError: "usage",
+        StorageError: "storage",
+    }
+    kind = next((name for base, name in kinds.items() if isinstance(error, base)), "other")
+    fields = ("rule", "message", "checkpoint", "file", "json_path", "table", "rows")
+    return {"kind": kind} | {name: getattr(error, name) for name in fields}
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence[str] = ()) -> None:
     """`right` names the columns to align on the right."""
     cells = [list(header), *([printable("-" if v is None else str(v), keep="") for v in row] for row in rows)]
@@ -50,14 +70,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: 
 
 def optimizer_cells(record: OptimizerRecord | None) -> list[object]:
     return [record.kind, record.hyperparameters.get("lr"), record.step] if record else [None, None, None]
-
-
-def byte_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
 
 
 @contextmanager

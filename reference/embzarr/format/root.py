@@ -28,13 +28,15 @@ from embzarr.format.documents import (
     manifest_in,
     parse_group,
 )
-from embzarr.format.entries import STATE, TABLE_FEATURES, TABLES, Entry
+from embzarr.format.entries import DENSE, STATE, TABLE_FEATURES, TABLES, Entry
 from embzarr.format.geometry import Shape
 from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
 from embzarr.format.state import JobState
 from embzarr.version import __version__
 
+NODES = ("run", TABLES, DENSE, STATE)
+"""The children that a root can have."""
 _VERSION = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
 
 
@@ -117,6 +119,10 @@ class Run:
     """Model state that is not a tensor, by key."""
     managed_as: str | None = None
     """The name that a checkpoint manager gave the checkpoint, and under which it may delete it."""
+    resumed_from: str | None = None
+    """In a manager's first save after a load: the name of the checkpoint that was loaded."""
+    abandoned: tuple[tuple[str, str], ...] = ()
+    """The first and last name of each range of the manager's checkpoints that the job has gone back on."""
     origin: Origin | None = None
     """As read. A save always records its own."""
     source: Origin | None = None
@@ -145,6 +151,8 @@ class Run:
                 "extra_state": tagged.encode_each(self.extra_state, "state_dict"),
             }
             | ({"managed_as": self.managed_as} if self.managed_as else {})
+            | ({"resumed_from": self.resumed_from} if self.resumed_from else {})
+            | ({"abandoned": [list(names) for names in self.abandoned]} if self.abandoned else {})
             | ({"source": self.source.to_json()} if self.source else {})
         )
 
@@ -161,8 +169,16 @@ class Run:
         step = None if manifest["step"] is None else int(manifest["step"])
         extra_state = tagged.decode_each(manifest.get("extra_state", {}), "extra_state")
         source = Origin.from_json(manifest["source"], "source.") if "source" in manifest else None
-        origin = Origin.from_json(manifest, "")
-        return cls(step, metadata, extra_state, manifest.get("managed_as"), origin, source)
+        return cls(
+            step,
+            metadata,
+            extra_state,
+            managed_as=manifest.get("managed_as"),
+            resumed_from=manifest.get("resumed_from"),
+            abandoned=tuple((first, last) for first, last in manifest.get("abandoned", ())),
+            origin=Origin.from_json(manifest, ""),
+            source=source,
+        )
 
 
 class Listing(NamedTuple):

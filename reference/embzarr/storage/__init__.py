@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import re
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.storage import after_fork  # noqa: F401  (must see every fork)
@@ -14,6 +14,7 @@ Location = str | os.PathLike[str]
 
 _SCHEMES = ("s3", "gs", "az", "abfs", "abfss", "https", "http")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_MANGLED_URL = re.compile(rf"(?:^|/)({'|'.join(_SCHEMES)}|file|hdfs|gcs|s3a|oss):/")
 
 
 def open_store(location: Location) -> Store:
@@ -23,15 +24,15 @@ def open_store(location: Location) -> Store:
         raise UsageError(f"a path must be a str or os.PathLike, not {type(location).__name__}") from None
     if not path or "\0" in path:
         raise UsageError(f"{path!r} is not a path")
-    if mangled := re.match(rf"({'|'.join(_SCHEMES)}):/(?!/)", path):
-        raise UsageError(
-            f"{path!r} has lost a slash, as pathlib does to URLs; pass {mangled[1]}://... as a str"
-        )
     url = _URL.match(path)
     if not url:
+        if (mangled := _MANGLED_URL.search(path)) and not os.path.exists(path):
+            raise UsageError(
+                f"{path!r} has lost a slash, as pathlib does to URLs; pass {mangled[1]}://... as a str"
+            )
         return LocalStore(path)
     if url[1] == "file":
-        return LocalStore(unquote(urlsplit(path).path))
+        return LocalStore(_path_of(path))
     if url[1] not in _SCHEMES:
         raise UnsupportedError(f"{url[0]} is not supported; use a path, or s3://, gs://, az:// or https://")
     if not importlib.util.find_spec("obstore"):
@@ -39,3 +40,13 @@ def open_store(location: Location) -> Store:
     from embzarr.storage.remote import RemoteStore
 
     return RemoteStore(path)
+
+
+def _path_of(url: str) -> str:
+    host, slash, path = url.removeprefix("file://").partition("/")
+    if host not in ("", "localhost") or not slash:
+        raise UsageError(f"{url!r} names the host {host!r}; a local path is file:///path, or just the path")
+    path = unquote(path, errors="surrogateescape")
+    if "#" in url or "?" in url or "\0" in path:
+        raise UsageError(f"{url!r} is not a plain file URL; write # as %23 and ? as %3F, or give the path")
+    return f"/{path}"

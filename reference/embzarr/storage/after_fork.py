@@ -13,6 +13,8 @@ import threading
 from functools import partial
 from typing import Any
 
+from embzarr.errors import CheckpointError
+
 _helper: "_Helper | None" = None
 
 
@@ -67,7 +69,7 @@ def serve() -> None:
         try:
             result = getattr(buckets.setdefault(url, bucket_for(url)), method)(*arguments, **options)
             reply = pickle.dumps((None, result))
-        except OSError as failure:
+        except (OSError, CheckpointError) as failure:
             reply = pickle.dumps((failure, None))
         sys.stdout.buffer.write(reply)
         sys.stdout.buffer.flush()

@@ -1,9 +1,10 @@
 """What the layers above need from storage. Paths are relative to the checkpoint and use `/`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import NoReturn
+from enum import Enum, auto
+from typing import NamedTuple, NoReturn
 
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError
 from embzarr.format.rules import Rule
@@ -13,6 +14,28 @@ NETWORK_THREADS = 12
 
 Buffer = bytes | memoryview
 READ_FAILURES = (CheckpointError, OSError, EOFError)
+DELETING = ".embzarr-deleting"
+"""Takes the place of the root while a checkpoint is deleted, so that others can finish the job."""
+DEFAULT_TIMEOUT = 1800.0
+"""How long, in seconds, a live save may stand still."""
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float
+
+
+class Remains(Enum):
+    """What is at a location that has no root."""
+
+    NOTHING = auto()
+    """Some stores list a folder whose objects are all deleted."""
+    UNFINISHED = auto()
+    """A save that has not committed."""
+    PARTLY_DELETED = auto()
+    LOST_ROOT = auto()
+    """Surely a checkpoint once."""
+    CUT_SHORT = auto()
 
 
 class InputFile(ABC):
@@ -119,18 +142,26 @@ class Store(ABC):
 
     @abstractmethod
     def children(self) -> list[str]:
-        """The names of the folders directly inside."""
+        """The names of all that is directly inside."""
 
     @abstractmethod
-    def is_unfinished(self) -> bool:
-        """Whether a location with no root is what a save leaves before its commit."""
+    def files(self) -> dict[str, FileInfo]:
+        """Every file inside, at any depth. No link is followed."""
+
+    @abstractmethod
+    def remains(self, files: Mapping[str, FileInfo]) -> Remains:
+        """What the files of a location with no root are."""
+
+    def note_commit(self) -> None:  # noqa: B027
+        """Leave a sign by which `remains` can tell a lost root from a save that never committed."""
+
+    def take_over(self) -> bool:
+        """Keep an unfinished save here from committing. False if it has committed after all."""
+        return True
 
     @abstractmethod
     def delete(self, paths: Sequence[str]) -> None:
-        """Durably delete the root, then these files and our own traces, and leave any other file."""
-
-    def remove_drafts(self, is_ours: Callable[[str], object]) -> None:  # noqa: B027
-        """Remove unfinished saves of the chosen children, where that can never harm a commit."""
+        """Durably delete any root, then these files and our own traces, and leave any other file."""
 
 
 def fail_reading(error: Exception, path: str, if_missing: Rule) -> NoReturn:

@@ -3,20 +3,22 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import contextmanager, suppress
 from functools import cached_property, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from urllib.parse import urlsplit
 
 import obstore
 import obstore.exceptions
 import obstore.store
 
+from embzarr.storage import retries
+from embzarr.storage.aws_profile import profile_options
+from embzarr.storage.base import FileInfo
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_BROKEN_REPLY_RETRIES = 3
-RETRIES: Any = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
 _ENDPOINT_SETTINGS = (
     "AWS_ENDPOINT_URL_S3",
     "AWS_ENDPOINT_URL",
@@ -29,48 +31,46 @@ _PART_BYTES = 6 * 2**20
 """Above S3's least part size of 5 MiB. Its 10,000 parts then allow files of 58 GiB."""
 
 
+def _retried(request: Callable[Concatenate["Bucket", P], T]) -> Callable[Concatenate["Bucket", P], T]:
+    @wraps(request)
+    def retrying(bucket: "Bucket", /, *arguments: P.args, **options: P.kwargs) -> T:
+        return bucket.retries.run(lambda: request(bucket, *arguments, **options))
+
+    return retrying
+
+
 @contextmanager
 def _translated() -> Iterator[None]:
     try:
         yield
-    except (obstore.exceptions.NotFoundError, FileNotFoundError):
-        raise FileNotFoundError("no such bucket or object") from None
-    except (obstore.exceptions.AlreadyExistsError, obstore.exceptions.PreconditionError):
-        raise FileExistsError("the object exists") from None
     except (obstore.exceptions.BaseError, OSError, ValueError) as error:
-        raise OSError(str(error).partition("\n\nDebug source")[0][:600]) from None
-
-
-def _whole_reply(read: Callable[P, T]) -> Callable[P, T]:
-    """obstore retries a request that fails, but not always one whose reply breaks off midway."""
-    translated = _translated()(read)
-
-    @wraps(read)
-    def retrying(*arguments: P.args, **options: P.kwargs) -> T:
-        for _ in range(_BROKEN_REPLY_RETRIES):
-            try:
-                return translated(*arguments, **options)
-            except OSError as error:
-                if "body error" not in str(error):
-                    raise
-        return translated(*arguments, **options)
-
-    return retrying
+        raise retries.translated(error) from None
 
 
 class Bucket:
     def __init__(self, url: str) -> None:
         self._url = url
         self._uploads: dict[str, Any] = {}
+        self._options = profile_options() if url.startswith("s3:") else {}
+        settings = (os.environ.get(name, "") for name in _ENDPOINT_SETTINGS)
+        self._endpoints = [url, self._options.get("endpoint", ""), *settings]
+        self.retries = retries.Retries(url, " ".join([url.split("/")[2], *self._endpoints[1:]]))
 
     @cached_property
     def _client(self) -> Any:
-        endpoints = [self._url, *(os.environ.get(name, "") for name in _ENDPOINT_SETTINGS)]
-        options: Any = {"allow_http": True} if any(e.startswith("http://") for e in endpoints) else None
-        make = obstore.store.HTTPStore.from_url if self._url.startswith("http") else obstore.store.from_url
-        return make(self._url, client_options=options, retry_config=RETRIES)
+        return self._connect({"max_retries": 0})
 
-    @_whole_reply
+    @cached_property
+    def _upload_client(self) -> Any:
+        return self._connect(retries.upload_retries())
+
+    def _connect(self, retry_config: Any) -> Any:
+        is_plain = any(urlsplit(endpoint).scheme == "http" for endpoint in self._endpoints)
+        options: Any = {"allow_http": True} if is_plain else None
+        make = obstore.store.HTTPStore.from_url if self._url.startswith("http") else obstore.store.from_url
+        return make(self._url, client_options=options, retry_config=retry_config, **self._options)
+
+    @_retried
     def get(
         self, path: str, byte_range: tuple[int, int] | None = None, limit: int | None = None
     ) -> tuple[int, bytes]:
@@ -85,45 +85,59 @@ class Bucket:
         except FileNotFoundError:
             return None
 
-    @_whole_reply
+    @_retried
     def get_ranges(self, path: str, starts: list[int], lengths: list[int], merge_gap: int) -> list[Any]:
         return obstore.get_ranges(self._client, path, starts=starts, lengths=lengths, coalesce=merge_gap)
 
-    @_translated()
+    @_retried
     def size(self, path: str) -> int:
         return obstore.head(self._client, path)["size"]
 
-    @_translated()
+    @_retried
     def put(self, path: str, data: bytes, only_if_absent: bool = False) -> None:
+        """A FileExistsError may come from our own earlier try, whose reply was lost."""
         obstore.put(self._client, path, data, mode="create" if only_if_absent else None, use_multipart=False)
 
     @_translated()
     def append(self, path: str, data: bytes) -> None:
         if path not in self._uploads:
             self._uploads[path] = obstore.open_writer(
-                self._client, path, buffer_size=_PART_BYTES, max_concurrency=2
+                self._upload_client, path, buffer_size=_PART_BYTES, max_concurrency=2
             )
         self._uploads[path].write(data)
 
     @_translated()
-    def end_upload(self, path: str, complete: bool) -> None:
-        if (upload := self._uploads.pop(path, None)) and complete:
+    def finish_upload(self, path: str) -> None:
+        if upload := self._uploads.get(path):
             upload.close()
+            del self._uploads[path]
 
-    @_whole_reply
-    def objects(self, folder: str | None = None, most: int | None = None) -> list[str]:
-        pages = obstore.list(self._client, folder)
-        return list(itertools.islice((item["path"] for page in pages for item in page), most))
+    def abort_upload(self, path: str) -> None:
+        """The parts of an upload that is left open stay, and are billed."""
+        if upload := self._uploads.pop(path, None):
+            with suppress(Exception):
+                upload.__exit__(OSError, OSError(), None)
 
-    @_whole_reply
-    def folders(self) -> list[str]:
-        return [prefix.rstrip("/") for prefix in obstore.list_with_delimiter(self._client)["common_prefixes"]]
+    @_retried
+    def objects(self, folder: str | None = None, most: int | None = None) -> dict[str, FileInfo]:
+        items = (
+            item for page in obstore.list(self._client, folder, chunk_size=most or 1000) for item in page
+        )
+        return {
+            item["path"]: FileInfo(item["size"], item["last_modified"].timestamp())
+            for item in itertools.islice(items, most)
+        }
+
+    @_retried
+    def names(self) -> list[str]:
+        found = obstore.list_with_delimiter(self._client)
+        folders = [prefix.rstrip("/") for prefix in found["common_prefixes"]]
+        return folders + [item["path"] for item in found["objects"]]
 
     def delete(self, paths: Sequence[str]) -> None:
         """An object that is missing counts as deleted."""
         try:
-            with _translated():
-                obstore.delete(self._client, list(paths))
+            self.retries.run(lambda: obstore.delete(self._client, list(paths)))
         except FileNotFoundError:
             # Google Cloud and Azure stop at a missing object, which a mere retried request can cause.
             for path in paths if len(paths) > 1 else ():

@@ -88,9 +88,8 @@ def refuse_mounted_bucket(path: str) -> None:
         )
 
 
-def make_renamable_folder(path: str) -> None:
-    trial = path.rpartition("-")[0] + "-trash"
-    os.mkdir(trial)
+def rename_new_folder(trial: str, path: str) -> None:
+    """Shows, before anything is written, whether a commit can work here."""
     try:
         os.rename(trial, path)
     except OSError as error:

@@ -3,52 +3,48 @@
 import errno
 import hashlib
 import os
-import re
 import shutil
 import stat
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
-from pathlib import PurePosixPath
 
 from embzarr.errors import StorageError
 from embzarr.format.documents import MANIFEST_NAME
+from embzarr.format.root import NODES
 from embzarr.format.rules import Rule
 from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage import file_systems, syscalls
-from embzarr.storage.base import NETWORK_THREADS, Buffer, Draft, InputFile, OutputFile, Store, writing
+from embzarr.storage.base import (
+    DEFAULT_TIMEOUT,
+    DELETING,
+    NETWORK_THREADS,
+    Buffer,
+    Draft,
+    FileInfo,
+    InputFile,
+    OutputFile,
+    Remains,
+    Store,
+    writing,
+)
+from embzarr.storage.drafts import drafts_in, files_below, is_draft, what_holds_the_space
 
-_DRAFT_NAME = re.compile(r"\.(.*)\.[0-9a-f]{32}\.embzarr-(draft|trash)", re.DOTALL)
 _WRITEBACK_BYTES = 4 * 2**20
 _SYNC_THREADS = 16
 _MANY_FILES = 256
 """From here one sync of the whole file system beats one per file, though it flushes others' data too."""
 
 
-def is_draft(path: str) -> bool:
-    return bool(_DRAFT_NAME.fullmatch(os.path.basename(path)))
-
-
-def remove_drafts(parent: str, is_ours: Callable[[str], object]) -> None:
-    with suppress(OSError):
-        for entry in os.listdir(parent):
-            if (draft := _DRAFT_NAME.fullmatch(entry)) and is_ours(draft[1]):
-                path = os.path.join(parent, entry)
-                trash = path.rpartition("-")[0] + "-trash"
-                os.rename(path, trash)  # a writer that is still alive now fails instead of racing us
-                shutil.rmtree(trash, ignore_errors=True)
-
-
 class _LocalOutputFile(OutputFile):
-    def __init__(self, fd: int, destination: str, path: str) -> None:
-        self._fd = fd
-        self._place = destination, path
+    def __init__(self, fd: int, explaining: Callable[[], AbstractContextManager[None]]) -> None:
+        self._fd, self._explaining = fd, explaining
         self.written = self._handed_over = 0
 
     def write(self, buffers: list[Buffer]) -> None:
-        with writing(*self._place):
+        with self._explaining():
             self.written += syscalls.write_fully(self._fd, buffers)
         if self.written - self._handed_over >= _WRITEBACK_BYTES:
             self.start_writeback()
@@ -71,9 +67,10 @@ class LocalDraft(Draft):
         self._unsynced_files: list[str] = []
         self._new_ancestors: list[str] = []
         self._file_system: int | None = None
+        self._unlock: Callable[[], object] = lambda: None
 
     def begin(self) -> None:
-        with writing(self._destination):
+        with self._writing():
             self._refuse_if_taken()
             if os.path.ismount(self._destination) or is_draft(self._destination):
                 raise StorageError(
@@ -84,8 +81,21 @@ class LocalDraft(Draft):
                 self._new_ancestors.append(ancestor := os.path.dirname(ancestor))
             file_systems.refuse_mounted_bucket(self._destination)
             os.makedirs(self._parent, exist_ok=True)
-            file_systems.make_renamable_folder(self._folder)
+            for draft in drafts_in(self._parent):
+                is_retried = draft.destination == self._name and draft.path.endswith("-draft")
+                if is_retried and draft.is_dead(DEFAULT_TIMEOUT):
+                    draft.remove()
+            os.mkdir(trial := self._folder.removesuffix("draft") + "trash")
+            self._lock(trial)
+            file_systems.rename_new_folder(trial, self._folder)
             self._watch_file_system()
+
+    def _lock(self, folder: str) -> None:
+        """Tells others that this save is alive, where the file system has such locks."""
+        with suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY)
+            self._unlock = weakref.finalize(self, os.close, fd)
+            syscalls.lock_folder(fd)
 
     def join(self) -> None:
         if not file_systems.appears(self._folder, os.path.isdir):
@@ -109,7 +119,7 @@ class LocalDraft(Draft):
             self._make_folder(path.rpartition("/")[0])
             fd = os.open(full_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | syscalls.BINARY, 0o666)
         try:
-            yield (sink := _LocalOutputFile(fd, self._destination, path))
+            yield (sink := _LocalOutputFile(fd, partial(self._writing, path)))
         except BaseException:
             with suppress(OSError):
                 os.close(fd)
@@ -148,10 +158,14 @@ class LocalDraft(Draft):
         with writing(self._destination):
             for folder in [self._parent, *self._new_ancestors]:
                 syscalls.sync_folder(folder)
-        remove_drafts(self._parent, lambda name: name == self._name)  # they can no longer commit
+        self._unlock()
+        for draft in drafts_in(self._parent):
+            if draft.destination == self._name:  # it can no longer commit
+                draft.remove()
 
     def abort(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+        self._unlock()
 
     @contextmanager
     def _writing(self, path: str | None = None) -> Iterator[None]:
@@ -161,6 +175,7 @@ class LocalDraft(Draft):
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
                     self._refuse_if_taken()  # another job committed first, and cleared our folder away
+                error.strerror = f"{error.strerror or error}{what_holds_the_space(error, self._folder)}"
                 raise
 
     def _make_folder(self, path: str) -> None:
@@ -258,28 +273,43 @@ class LocalStore(Store):
     def children(self) -> list[str]:
         file_systems.refresh(self.location)
         try:
-            return [entry.name for entry in os.scandir(self.location) if entry.is_dir()]
+            return os.listdir(self.location)
         except FileNotFoundError:
             return []
         except OSError as error:
             raise StorageError(f"cannot list {self.location}: {error.strerror}") from error
 
-    def is_unfinished(self) -> bool:
+    def files(self) -> dict[str, FileInfo]:
+        try:
+            return dict(files_below(self.location))
+        except OSError as error:
+            raise StorageError(f"cannot list {error.filename}: {error.strerror}") from error
+
+    def remains(self, files: Mapping[str, FileInfo]) -> Remains:
+        if DELETING in files:
+            return Remains.PARTLY_DELETED
         # Saves appear here whole, so a folder that has a run but no root has been damaged.
-        return not os.path.exists(f"{self.location}/run/{MANIFEST_NAME}")
+        return Remains.LOST_ROOT if f"run/{MANIFEST_NAME}" in files else Remains.CUT_SHORT
 
     def delete(self, paths: Sequence[str]) -> None:
+        mark = f"{self.location}/{DELETING}"
         with writing(self.location):
-            os.unlink(f"{self.location}/{MANIFEST_NAME}")
-            syscalls.sync_folder(self.location)
+            with suppress(FileNotFoundError):
+                os.rename(f"{self.location}/{MANIFEST_NAME}", mark)  # needs no space on a full disk
+                syscalls.sync_folder(self.location)
             reached(Stage.ROOT_DELETED)
-            for path in paths:
+            for path in self.files().keys() & paths:  # the listing holds nothing that is behind a link
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self.location}/{path}")
-        folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
-        for folder in sorted(folders, reverse=True):
-            with suppress(OSError):  # it holds a file of the user's
-                os.rmdir(os.path.normpath(f"{self.location}/{folder}"))
+            for node in NODES:
+                _remove_empty_folders(f"{self.location}/{node}")
+            with suppress(FileNotFoundError):
+                os.unlink(mark)
+        with suppress(OSError):  # it holds a file of the user's
+            os.rmdir(self.location)
 
-    def remove_drafts(self, is_ours: Callable[[str], object]) -> None:
-        remove_drafts(self.location, is_ours)
+
+def _remove_empty_folders(top: str) -> None:
+    for folder, _, _ in () if os.path.islink(top) else os.walk(top, topdown=False):
+        with suppress(OSError):
+            os.rmdir(folder)

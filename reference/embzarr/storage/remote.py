@@ -3,23 +3,36 @@
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from operator import add
 from typing import Any
+from urllib.parse import quote, unquote
 
 from embzarr.errors import StorageError, UnsupportedError, UsageError
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, group_bytes
 from embzarr.format.rules import Rule
 from embzarr.stages import Stage, reached
 from embzarr.storage.after_fork import bucket_for
-from embzarr.storage.base import NETWORK_THREADS, Buffer, Draft, InputFile, OutputFile, Store, writing
+from embzarr.storage.base import (
+    DELETING,
+    NETWORK_THREADS,
+    Buffer,
+    Draft,
+    FileInfo,
+    InputFile,
+    OutputFile,
+    Remains,
+    Store,
+    writing,
+)
 from embzarr.storage.bucket import Bucket
 
 CLAIMS = ".embzarr-claims"
 CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
 """Claims are Zarr groups, since Zarr libraries warn of any other object that they list."""
 CLAIM_1_0 = ".embzarr-claim"
+_COMMITTED = f"{CLAIMS}/committed/{MANIFEST_NAME}"
 _CONFLICT_PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8)
 
 
@@ -44,7 +57,8 @@ class RemoteDraft(Draft):
         self._claim, self._own_path = group_bytes({"save_id": save_id}), f"{CLAIMS}/{save_id}/{MANIFEST_NAME}"
 
     def begin(self) -> None:
-        bucket, presumed_dead = self._bucket, []
+        bucket = self._bucket
+        presumed_dead: dict[str, FileInfo] = {}
         with writing(self._url):
             if not bucket.objects(most=1):
                 if not self._create(CLAIM, self._claim):
@@ -73,13 +87,13 @@ class RemoteDraft(Draft):
 
     @contextmanager
     def create(self, path: str) -> Iterator[OutputFile]:
-        complete = False
         try:
             yield _RemoteOutputFile(self._bucket, self._url, path)
-            complete = True
-        finally:
             with writing(self._url, path):
-                self._bucket.end_upload(path, complete)
+                self._bucket.finish_upload(path)
+        except BaseException:
+            self._bucket.abort_upload(path)
+            raise
 
     def put(self, path: str, data: bytes) -> None:
         with writing(self._url, path):
@@ -180,13 +194,25 @@ class _RemoteInputFile(InputFile):
             raise
 
 
+def _check_url(url: str) -> None:
+    """Refuse all that a URL parser would drop or rewrite, and so open another place."""
+    if not re.fullmatch(r"\w+://[^/?#]+(/[^/?#]+)*", url):
+        raise UsageError(f"{url!r} must be scheme://bucket/path, with no empty part, query or fragment")
+    scheme, _, host, *parts = url.split("/")
+    if {".", ".."} & set(map(unquote, parts)):
+        raise UsageError(f"{url!r} has a part that is . or ..; give the path itself")
+    if url != url.strip() or not url.isprintable() or (scheme.startswith("http") and "\\" in url):
+        raise UsageError(f"{url!r} has a backslash, a control character or a space at its end")
+    if scheme in ("s3:", "gs:") and re.search("[:@]", host):
+        raise UsageError(f"{host!r} is not a bucket's name; the endpoint and keys come from the environment")
+
+
 class RemoteStore(Store):
     threads = threads_for_small_io = NETWORK_THREADS
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
-        if not re.fullmatch(r"\w+://[^/?#]+(/[^/?#]+)*", self.location):
-            raise UsageError(f"{url!r} must be scheme://bucket/path, with no empty part, query or fragment")
+        _check_url(self.location)
         self._buckets: dict[int, Bucket] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -210,25 +236,48 @@ class RemoteStore(Store):
         return RemoteDraft(self._bucket, save_id, discard_incomplete, self)
 
     def child(self, name: str) -> "RemoteStore":
-        return RemoteStore(f"{self.location}/{name}")
+        return RemoteStore(f"{self.location}/{quote(name)}")
 
     def children(self) -> list[str]:
         self._refuse_web("list")
         try:
-            return self._bucket.folders()
+            return self._bucket.names()
         except OSError as error:
             raise StorageError(f"cannot list {self.location}: {error}") from error
 
-    def is_unfinished(self) -> bool:
-        return True
+    def files(self) -> dict[str, FileInfo]:
+        self._refuse_web("list")
+        try:
+            return self._bucket.objects()
+        except OSError as error:
+            raise StorageError(f"cannot list {self.location}: {error}") from error
+
+    def remains(self, files: Mapping[str, FileInfo]) -> Remains:
+        if not files:
+            return Remains.NOTHING
+        if DELETING in files:
+            return Remains.PARTLY_DELETED
+        is_claimed = CLAIM in files or CLAIM_1_0 in files
+        return Remains.UNFINISHED if is_claimed and _COMMITTED not in files else Remains.CUT_SHORT
+
+    def note_commit(self) -> None:
+        with writing(self.location):
+            self._bucket.put(_COMMITTED, PLAIN_GROUP)
+
+    def take_over(self) -> bool:
+        with writing(self.location):
+            for path in _claims_in(self._bucket):
+                self._bucket.put(path, group_bytes({"save_id": "0" * 32}))
+            return self._bucket.get_or_none(MANIFEST_NAME) is None
 
     def delete(self, paths: Sequence[str]) -> None:
         with writing(self.location):
+            with suppress(OSError):  # a store that is over its quota must still be pruned
+                self._bucket.put(DELETING, b"")
             self._bucket.delete([MANIFEST_NAME])
             reached(Stage.ROOT_DELETED)
-            # The claim goes last, so that no save takes the path while its old files are being deleted.
-            claimants = [path for path in self._bucket.objects(CLAIMS) if path != CLAIM]
-            for batch in (paths, claimants, [CLAIM, CLAIM_1_0]):
+            # The claims go late, so that no save takes the path while its old files are being deleted.
+            for batch in (paths, [*self._bucket.objects(CLAIMS), CLAIM_1_0], [DELETING]):
                 self._bucket.delete(batch)
 
     def _refuse_web(self, action: str) -> None:

@@ -96,6 +96,28 @@ def sync_file_system(fd: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def lock_folder(fd: int, wait: bool = True) -> None:
+    """Until the descriptor is closed, as it is when the process dies."""
+    if sys.platform == "win32":
+        raise OSError(errno.ENOTSUP, "folders cannot be locked")
+    import fcntl
+
+    fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def is_locked(folder: str) -> bool | None:
+    """None if it cannot be told."""
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            lock_folder(fd, wait=False)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return isinstance(error, BlockingIOError) or None
+    return False
+
+
 def sync_file(path: str) -> None:
     fd = os.open(path, os.O_WRONLY | BINARY)
     try:

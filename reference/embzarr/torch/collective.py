@@ -2,7 +2,7 @@
 
 import pickle
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,12 +12,13 @@ import torch.distributed as dist
 
 from embzarr import stack
 from embzarr.errors import CheckpointError, UsageError
+from embzarr.parallel import interruptibly
+from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch.connection import connect
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-DEFAULT_TIMEOUT = 1800.0
 _CONTROL_TAG = 0
 _FAN_OUT = 8
 
@@ -57,7 +58,9 @@ class Collective:
     """It uses only sends and receives. Gloo's own collectives can abort a process as it exits."""
 
     def __init__(self, rank: int, size: int, timeout: float, store: Any = None) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.size, self.store = rank, size, store
+        self.call = ""
+        """The public call that is under way, which all ranks must be making."""
         self.broken = False
         self._timeout = timedelta(seconds=timeout)
         self._shared_failure: Callable[[], BaseException | None] = lambda: None
@@ -92,10 +95,9 @@ class Collective:
         results: list[R] = []
         self._round(value, lambda values: results.extend(combine(values)))
         if self.rank:
-            result: R = pickle.loads(self._receive_bytes(0))
+            result: R = pickle.loads(self._receive_from([0])[0])
             return result
-        for rank in range(1, self.size):
-            self._send_bytes(pickle.dumps(results[rank]), rank)
+        self._send_to({rank: pickle.dumps(results[rank]) for rank in range(1, self.size)})
         return results[0]
 
     def _round(
@@ -103,20 +105,19 @@ class Collective:
     ) -> Any:
         if self.size == 1:
             return combine([value])
-        mine, cause = pickle.dumps((own_failure and _portable(own_failure), value)), own_failure
+        mine, cause = pickle.dumps((self.call, own_failure and _portable(own_failure), value)), own_failure
         try:
             if self.rank:
-                self._send_bytes(mine, 0)
-                reply = self._receive_bytes((self.rank - 1) // _FAN_OUT)
+                self._send_to({0: mine})
+                (reply,) = self._receive_from([(self.rank - 1) // _FAN_OUT])
             else:
-                everyone = [mine, *map(self._receive_bytes, range(1, self.size))]
+                everyone = [mine, *self._receive_from(range(1, self.size))]
                 try:
                     reply = pickle.dumps(_outcome(everyone, combine))
                 except Exception as error:
                     cause, reply = error, pickle.dumps((_portable(error), None))
             first_child = self.rank * _FAN_OUT + 1
-            for child in range(first_child, min(first_child + _FAN_OUT, self.size)):
-                self._send_bytes(reply, child)
+            self._send_to(dict.fromkeys(range(first_child, min(first_child + _FAN_OUT, self.size)), reply))
         except BaseException:
             self._hang_up()
             raise
@@ -126,9 +127,21 @@ class Collective:
             raise failure from cause
         return result
 
-    def _send_bytes(self, data: bytes, rank: int) -> None:
-        for part in (len(data).to_bytes(8, "little"), data):
-            self.wait(self.send(memoryview(bytearray(part)), rank, _CONTROL_TAG))
+    def _send_to(self, messages: Mapping[int, bytes]) -> None:
+        def send_each() -> None:
+            for rank, data in messages.items():
+                for part in (len(data).to_bytes(8, "little"), data):
+                    self.wait(self.send(memoryview(bytearray(part)), rank, _CONTROL_TAG))
+
+        if messages:
+            self.waiting(send_each)
+
+    def _receive_from(self, ranks: Iterable[int]) -> list[bytes]:
+        return self.waiting(lambda: list(map(self._receive_bytes, ranks)))
+
+    def waiting(self, block: Callable[[], R]) -> R:
+        """Run code that waits for other ranks, such that Ctrl-C still acts at once."""
+        return interruptibly(block, self._hang_up) if self.size > 1 else block()
 
     def _receive_bytes(self, rank: int) -> bytes:
         size = bytearray(8)
@@ -178,7 +191,10 @@ def _outcome(
     everyone: list[bytes], combine: Callable[[list[Any]], Any]
 ) -> tuple[CheckpointError | None, Any]:
     """The lowest rank's failure, or else the combined values."""
-    failures, values = zip(*map(pickle.loads, everyone), strict=True)
+    calls, failures, values = zip(*map(pickle.loads, everyone), strict=True)
+    if other := next((rank for rank, call in enumerate(calls) if call != calls[0]), None):
+        message = f"rank 0 called {calls[0]}() and rank {other} called {calls[other]}()"
+        return UsageError(f"every rank must make the same call, but {message}"), None
     failed = [rank for rank, failure in enumerate(failures) if failure]
     if not failed:
         return None, combine(list(values))

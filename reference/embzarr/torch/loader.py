@@ -16,14 +16,15 @@ from embzarr.errors import CheckpointError, MismatchError, raise_first
 from embzarr.format.entries import TableEntry, sharding_of_type
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.state import SCHEDULERS
-from embzarr.messages import Note
+from embzarr.messages import Note, Stopwatch, log
 from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
-from embzarr.storage.base import Store
+from embzarr.storage.base import DEFAULT_TIMEOUT, Store
 from embzarr.torch import matching, schedulers
-from embzarr.torch.call import collective_call
-from embzarr.torch.collective import DEFAULT_TIMEOUT, Collective, check_same_arguments
+from embzarr.torch.call import collective_call, exclusive
+from embzarr.torch.collective import Collective, check_same_arguments
+from embzarr.torch.history import LastLoad, last_loads
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan
 from embzarr.torch.matching import LoadOptions, Pairing
@@ -44,6 +45,7 @@ class Loader:
 
     embeddings_are_tables: bool
 
+    @exclusive
     def load(
         self,
         path: Location,
@@ -87,11 +89,11 @@ class Loader:
             evict: Drop the least used ids of a managed-collision table where a shard has no room for them.
             timeout: The longest wait for another rank, in seconds.
         """
-        with collective_call(model, process_group, timeout) as collective:
-            options = LoadOptions(
-                tables=None if tables is None else (tables,) if isinstance(tables, str) else tuple(tables),
+        with collective_call("load", model, process_group, timeout) as collective:
+            options = LoadOptions.checked(
+                tables=tables,
                 dense=dense,
-                rename=rename or {},
+                rename=rename,
                 strict=strict,
                 weights_only=weights_only,
                 reset_optimizer=reset_optimizer,
@@ -101,10 +103,7 @@ class Loader:
                 evict=evict,
             )
             job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
-            live = discover(
-                job, collective.size, embeddings_are_tables=self.embeddings_are_tables, loading=True
-            )
-            report = _read_checkpoint(collective, open_store(path), job, live, options)
+            report = load_checkpoint(collective, open_store(path), job, options, self.embeddings_are_tables)
         emit_warnings(report)
         return report
 
@@ -154,9 +153,12 @@ class _Findings(NamedTuple):
     report: LoadReport
 
 
-def _read_checkpoint(
-    collective: Collective, store: Store, job: TrainingJob, live: LiveModel, options: LoadOptions
+def load_checkpoint(
+    collective: Collective, store: Store, job: TrainingJob, options: LoadOptions, embeddings_are_tables: bool
 ) -> LoadReport:
+    """Runs on every rank. The caller emits the report's warnings."""
+    watch = Stopwatch()
+    live = discover(job, collective.size, embeddings_are_tables=embeddings_are_tables, loading=True)
     matches: list[_Match] = []
 
     def match(everyone: list[_Description]) -> tuple[Tree, list[Listing]]:
@@ -186,7 +188,9 @@ def _read_checkpoint(
     stored = {key: by_key[listing.key] for key, listing in decision.pairing.listings.items()}
     plan, findings = _plan(collective, job, live, views, stored, decision, options)
     found = collective.gather_broadcast(findings, partial(_check_findings, options))
+    watch.lap("check")
 
+    last_loads.pop(job.model, None)
     try:
         _apply(store, live, job.optimizer, stored, decision.restores, plan)
     except CheckpointError as error:
@@ -203,6 +207,18 @@ def _read_checkpoint(
     }
     fits = _schedulers_in_metadata(job, live, options, report)
     report.warnings += collective.gather_broadcast(fits, _check_schedulers_in_metadata)
+    watch.lap("read")
+    last_loads[job.model] = LastLoad(
+        store.location, tree.root.save_id, options.tables is None and options.dense
+    )
+    if not collective.rank:
+        files = (
+            file
+            for each in by_key.values()
+            for reader in each.readers.values()
+            for file in reader.manifest.files
+        )
+        log.info("loaded %s: %s bytes in %s", store.location, f"{sum(file.size for file in files):,}", watch)
     return report
 
 

@@ -1,38 +1,57 @@
 """`CheckpointManager`."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import nn
 
 from embzarr.array.codecs import check_compression
-from embzarr.checkpoint.series import Series
-from embzarr.errors import CheckpointError, InvalidCheckpointError, UsageError
+from embzarr.checkpoint.retention import Policy, Pruner, at_least_1
+from embzarr.checkpoint.series import CHANGED, Choice, NextSave, Series, StepName
+from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format.root import check_step
-from embzarr.messages import listed, warn
+from embzarr.format.rules import Rule
+from embzarr.messages import listed, log, warn
 from embzarr.storage import Location, open_store
+from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch import background
 from embzarr.torch.background import PendingSave
-from embzarr.torch.call import collective_call
-from embzarr.torch.collective import DEFAULT_TIMEOUT, Collective, check_same_arguments
+from embzarr.torch.call import collective_call, exclusive
+from embzarr.torch.collective import Collective, check_same_arguments
+from embzarr.torch.history import LastLoad, last_loads
 from embzarr.torch.job import TrainingJob
-from embzarr.torch.loader import Loader
+from embzarr.torch.loader import load_checkpoint
 from embzarr.torch.matching import LoadOptions
-from embzarr.torch.report import LoadReport
+from embzarr.torch.preemption import Preemption, checked_signals
+from embzarr.torch.report import LoadReport, emit_warnings
 from embzarr.torch.saver import Destination, Saver, copy_to_host, write_checkpoint
 
 T = TypeVar("T")
+
+_RESTORE_TRIES = 3
+"""In a folder that keeps changing."""
+
+
+class _Restored(NamedTuple):
+    place: StepName
+    step: int
+    load: LastLoad
 
 
 class CheckpointManager:
     """Keeps one job's checkpoints in a folder, as `step-100`, `step-200` and so on. Every call is collective.
 
     Args:
+        scheduler, state, rank_state, rng, skip, compression, process_group, timeout: As for `save`.
         every: `save` acts at the multiples of this step.
-        keep_last: How many of the most recently saved to keep; None keeps all.
+        keep_last: How many whole checkpoints to keep, of the most recently saved; None keeps all.
         keep_every: Also keep those whose step is a multiple of this.
+        keep_best: Also keep the best by a number in their metadata, as in `("loss", "min", 2)`.
         background: Save as `async_save` does.
+        signals: When any rank gets one of these, all save at one step soon after, and set `preempted`.
     """
 
     _embeddings_are_tables = True
@@ -51,16 +70,17 @@ class CheckpointManager:
         every: int = 1,
         keep_last: int | None = 3,
         keep_every: int | None = None,
+        keep_best: tuple[str, str, int] | None = None,
         background: bool = True,
+        signals: Iterable[int] = (),
         compression: str | None = None,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        for name, value in (("every", every or 0), ("keep_last", keep_last), ("keep_every", keep_every)):
-            if check_step(value, name) == 0:
-                raise UsageError(f"{name} must be at least 1")
+        self._every, policy = at_least_1(every, "every"), Policy.checked(keep_last, keep_every, keep_best)
         check_compression(compression)
         self._series = Series(open_store(folder))
+        self._pruner, self._unscored = Pruner(self._series, policy, timeout), policy.keep_best
         self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
         self._objects = {
             "scheduler": scheduler,
@@ -69,78 +89,211 @@ class CheckpointManager:
             "rng": rng,
             "skip": self._job.skip,
         }
-        self._every, self._keep_last, self._keep_every = every, keep_last, keep_every
         self._background, self._compression = background, compression
         self._process_group, self._timeout = process_group, timeout
         self._pending: PendingSave | None = None
-        self._restored_step: int | None = None
+        self._restored: _Restored | None = None
+        self._has_moved = self._preempted = False
+        self._preemption: Preemption | None = None
+        if numbers := checked_signals(signals):
+            self._preemption = Preemption(numbers, timeout)
+            weakref.finalize(self, self._preemption.close)
+            with self._call("CheckpointManager") as collective:
+                self._preemption.connect(collective)
 
-    def restore(self, *, fallback: bool = False, **options: Any) -> LoadReport:
+    @property
+    def preempted(self) -> bool:
+        """True on every rank once the save that a signal asked for has committed."""
+        return self._preempted
+
+    @exclusive
+    def restore(
+        self, *, step: int | None = None, required: bool = False, fallback: bool = False, **options: Any
+    ) -> LoadReport:
         """Load the most recently saved checkpoint; with none, change nothing and report step 0.
 
-        With `fallback`, a damaged checkpoint gives a warning and the one before it is tried.
-        Other options are those of `load`.
+        Args:
+            step: Load the latest save of this step instead. The next save then abandons the later ones.
+            required: Raise if there is no checkpoint, or a sign that the job has got further than this one.
+            fallback: If the checkpoint is damaged, warn and try the one before it.
+            options: Those of `load`.
         """
         known = [*(option.name for option in fields(LoadOptions)), *self._objects]
         if unknown := sorted(options.keys() - known):  # or a slip would show only at the first restart
+            known = ["step", "required", "fallback", *known]
             raise UsageError(
                 f"restore() has no option {listed(unknown)}; it has {listed(known, most=len(known))}"
             )
-        with collective_call(self._job.model, self._process_group, self._timeout) as collective:
-            places = self._on_rank_0(collective, lambda: list(self._series.committed()))
-        load = Loader(self._embeddings_are_tables).load
-        options = self._objects | options | {"process_group": self._process_group, "timeout": self._timeout}
-        for place in places:
+        step, series = check_step(step), self._series
+        arguments = {"step": step, "required": required, "fallback": fallback}
+        failure: InvalidCheckpointError | None = None
+        for _ in range(_RESTORE_TRIES):
+            choice = self._ask("restore", lambda: series.choose(step), arguments)
+            self._doubt(choice.doubts, choice.place, required)
+            if not choice.place and failure:
+                break
+            if not choice.place:
+                return self._start_afresh(choice, step, required)
+            outcome = self._restore_from(choice, choice.place, required, fallback, options)
+            if isinstance(outcome, LoadReport):
+                return outcome
+            failure = outcome
+        assert failure
+        raise failure
+
+    def _restore_from(
+        self, choice: Choice, place: StepName, required: bool, fallback: bool, options: dict[str, Any]
+    ) -> LoadReport | InvalidCheckpointError:
+        """Returns the error if the folder has changed meanwhile, as then nothing need be damaged."""
+        series, damaged = self._series, []
+        while True:
             try:
-                report = load(self._path(place.name), self._job.model, self._job.optimizer, **options)
+                report = self._load(place, options)
             except InvalidCheckpointError as error:
-                if fallback and place != places[-1]:
-                    warn(f"{place.name} is damaged, so the one before it is tried: {error}")
-                    continue
-                remedy = (
-                    "none is older" if place == places[-1] else "fallback=True would try the one before it"
-                )
-                error.message += f"; so {place.name} is damaged, and {remedy}"
-                raise
-            self._restored_step = report.step = place.step if report.step is None else report.step
+                if self._ask("restore", lambda: series.has_moved_on(choice, place)):  # noqa: B023
+                    self._doubt([CHANGED], None, required)
+                    return error
+                damaged.append(place)
+                older = self._ask("restore", lambda: series.before(damaged))
+                if not older or not fallback:
+                    remedy = "fallback=True would try the one before it" if older else _NONE_OLDER
+                    error.message += f"; so {place.name} is damaged, and {remedy}"
+                    raise
+                warn(f"{place.name} is damaged, so the one before it, {older.name}, is tried: {error}")
+                place = older
+                continue
+            if place == choice.newest and self._ask("restore", lambda: series.has_moved_on(choice, place)):  # noqa: B023
+                self._doubt([CHANGED], place, required)
+            emit_warnings(report)
             return report
+
+    def _load(self, place: StepName, options: dict[str, Any]) -> LoadReport:
+        objects = {name: options.get(name, value) for name, value in self._objects.items()}
+        with self._call("restore") as collective:
+            job = TrainingJob.checked(self._job.model, self._job.optimizer, **objects)
+            chosen = LoadOptions.checked(**{name: options[name] for name in options.keys() - objects})
+            store = self._series.store.child(place.name)
+            report = load_checkpoint(collective, store, job, chosen, self._embeddings_are_tables)
+        report.step = place.step if report.step is None else report.step
+        self._restored, self._has_moved = _Restored(place, report.step, last_loads[job.model]), False
+        return report
+
+    def _doubt(self, doubts: list[str], place: StepName | None, required: bool) -> None:
+        for doubt in doubts:
+            message = f"in {self._series.store.location}: {doubt}"
+            if required:
+                raise InvalidCheckpointError(f"{message}; and required=True", rule=Rule.ROOT_COMMITTED)
+            warn(message + (f"; restore() takes {place.name}" if place else ""))
+
+    def _start_afresh(self, choice: Choice, step: int | None, required: bool) -> LoadReport:
+        folder = self._series.store.location
+        if step is not None or required:
+            what = "no checkpoint, and required=True" if step is None else f"no checkpoint of step {step}"
+            latest = (
+                f"; the latest is {choice.newest.name}, and `embzarr ls` shows all" if choice.newest else ""
+            )
+            raise InvalidCheckpointError(f"{folder} has {what}{latest}", rule=Rule.ROOT_COMMITTED)
+        self._ask(
+            "restore", lambda: log.info("no checkpoint in %s, so the job starts afresh at step 0", folder)
+        )
         return LoadReport(path=None, step=0)
+
+    def due(self, step: int) -> bool:
+        """Whether `save(step)` will act. It is the same on every rank, and waits only after a signal."""
+        number = _needed_step(step)
+        is_signalled = self._preemption is not None and self._preemption.is_due(number, is_saving=False)
+        return is_signalled or self._is_scheduled(number)
+
+    def _is_scheduled(self, step: int) -> bool:
+        restored = self._restored
+        if restored and not self._has_moved and restored.load is last_loads.get(self._job.model):
+            return step % self._every == 0 and step != restored.step
+        return step % self._every == 0
 
     def save(self, step: int, metadata: Mapping[Any, Any] | None = None, *, force: bool = False) -> bool:
         """Save if `step` is due and was not just restored, or with `force`. Returns whether it did."""
-        number = check_step(step)
-        if number is None:
-            raise UsageError("the manager needs a step")
-        if not force and (number % self._every or number == self._restored_step):
-            return False
-        series, self._restored_step = self._series, None
-        with collective_call(self._job.model, self._process_group, self._timeout) as collective:
-            place, latest = self._on_rank_0(
-                collective, lambda: (series.next_place(number), next(series.committed(), None))
+        number = _needed_step(step)
+        is_signalled = self._preemption is not None and self._preemption.is_due(number, is_saving=True)
+        is_due = force or is_signalled or self._is_scheduled(number)
+        self._has_moved |= self._restored is not None and number != self._restored.step
+        if is_due:
+            self._save(number, metadata, is_signalled)
+        return bool(is_due)
+
+    @exclusive
+    def _save(self, step: int, metadata: Mapping[Any, Any] | None, is_signalled: bool) -> None:
+        in_background, self._has_moved = self._background and not is_signalled, True
+        with self._call("CheckpointManager.save") as collective:
+            last_load, resumed_from = self._resumed_from()
+            next_save = self._on_rank_0(collective, lambda: self._series.next_save(step, resumed_from))
+            name, saver = next_save.place.name, Saver(self._embeddings_are_tables)
+            snapshot = saver.capture(collective, self._job, step, metadata)
+            run = replace(
+                snapshot.run,
+                managed_as=name,
+                resumed_from=resumed_from and resumed_from.name,
+                abandoned=next_save.abandoned,
             )
-            saver = Saver(self._embeddings_are_tables)
-            snapshot = saver.capture(collective, self._job, number, metadata)
-            snapshot = snapshot._replace(run=replace(snapshot.run, managed_as=place.name))
-            destination = Destination(open_store(self._path(place.name)), self._compression)
-            if self._background:
-                snapshot, warnings = copy_to_host(collective, snapshot), []
-            else:
-                warnings = write_checkpoint(collective, destination, snapshot)
-        if self._background:
-            self._pending = background.start(
-                collective,
-                lambda: write_checkpoint(collective, destination, snapshot) + self._prune(collective),
-            )
+            snapshot = snapshot._replace(run=run)
+            destination = Destination(self._series.store.child(name), self._compression)
+
+            def write() -> list[str]:
+                warnings = [] if collective.rank else self._pruner.before_save(next_save, bool(resumed_from))
+                warnings += write_checkpoint(collective, destination, snapshot)
+                if last_load:
+                    last_load.continued_in.add(self._series.store.location)
+                return warnings
+
+            def prune() -> list[str]:
+                return [] if collective.rank else self._pruner.after_save(next_save.place)
+
+            if in_background:
+                snapshot = copy_to_host(collective, snapshot)
+            warnings = [] if in_background else write()
+        if in_background:
+            self._pending = background.start(collective, lambda: write() + prune())
         else:
-            warnings += self._prune(collective)
-        if latest and latest.step > number:
-            warnings.append(
-                f"{place.name} is behind {latest.name}, but as the later save it now counts as the latest, "
-                f"and {latest.name} will be pruned before it"
-            )
+            if self._preemption and is_signalled:
+                self._preemption.saved()
+                self._preempted = True
+            warnings += prune()
+        warnings += self._going_back(next_save, resumed_from) + self._check_score(run.metadata, is_signalled)
         for message in warnings:
             warn(message)
-        return True
+
+    def _resumed_from(self) -> tuple[LastLoad | None, StepName | None]:
+        """The checkpoint of this folder that the model was loaded from, if no save has recorded that yet."""
+        folder, last_load = self._series.store.location, last_loads.get(self._job.model)
+        if not last_load or not last_load.is_whole or folder in last_load.continued_in:
+            return None, None
+        if self._restored and self._restored.load is last_load:
+            return last_load, self._restored.place
+        parent, _, name = last_load.location.rpartition("/")
+        return last_load, StepName.parse(name) if parent == folder else None
+
+    def _going_back(self, next_save: NextSave, resumed_from: StepName | None) -> list[str]:
+        """After `restore` the user knows of it."""
+        place, _, latest = next_save
+        if (
+            not latest
+            or latest.step <= place.step
+            or (self._restored and self._restored.place == resumed_from)
+        ):
+            return []
+        fate = "is abandoned" if resumed_from else "will be pruned before it"
+        return [
+            f"{place.name} is behind {latest.name}, but as the later save it now counts as the latest, "
+            f"and {latest.name} {fate}"
+        ]
+
+    def _check_score(self, metadata: Mapping[Any, Any], is_signalled: bool) -> list[str]:
+        """Warns once, and only until some save has had the number, as not every step need be evaluated."""
+        if not self._unscored or is_signalled:
+            return []
+        best, self._unscored = self._unscored, None
+        if best.score(metadata) is not None:
+            return []
+        return [f"this save's metadata has no number {best.name!r}, so keep_best cannot keep it"]
 
     def wait(self) -> None:
         """Wait for a background save, and raise its failure."""
@@ -152,22 +305,35 @@ class CheckpointManager:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if not failure:  # after a failure other ranks may be gone, and waiting would hide its cause
-            self.wait()
+        try:
+            if not failure:  # after a failure other ranks may be gone, and waiting would hide its cause
+                self.wait()
+        finally:
+            if self._preemption:
+                self._preemption.close()
 
-    def _path(self, name: str) -> str:
-        return f"{self._series.store.location}/{name}"
+    def _call(self, name: str) -> AbstractContextManager[Collective]:
+        return collective_call(name, self._job.model, self._process_group, self._timeout)
 
-    def _on_rank_0(self, collective: Collective, look: Callable[[], T]) -> T:
+    def _ask(self, call: str, look: Callable[[], T], arguments: Mapping[str, Any] = {}) -> T:
+        with self._call(call) as collective:
+            return self._on_rank_0(collective, look, arguments)
+
+    def _on_rank_0(
+        self, collective: Collective, look: Callable[[], T], arguments: Mapping[str, Any] = {}
+    ) -> T:
         def combine(everyone: list[dict[str, Any]]) -> T:
             check_same_arguments(everyone)
             return look()
 
-        return collective.gather_broadcast({"folder": self._series.store.location}, combine)
+        return collective.gather_broadcast({"folder": self._series.store.location, **arguments}, combine)
 
-    def _prune(self, collective: Collective) -> list[str]:
-        """Returns warnings, as the save itself has succeeded."""
-        try:
-            return [] if collective.rank else self._series.prune(self._keep_last, self._keep_every)
-        except CheckpointError as error:
-            return [f"could not prune old checkpoints: {error}"]
+
+_NONE_OLDER = "none is older, unless `embzarr ls` shows an abandoned one, which restore(step=) can take"
+
+
+def _needed_step(step: Any) -> int:
+    number = check_step(step)
+    if number is None:
+        raise UsageError("the manager needs a step")
+    return number

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from embzarr.checkpoint.catalog import Catalog
 from embzarr.errors import MismatchError, UsageError
@@ -28,6 +28,11 @@ class LoadOptions:
     cast: bool = False
     grow: bool = False
     evict: bool = False
+
+    @classmethod
+    def checked(cls, tables: Any = None, rename: Any = None, **options: Any) -> Self:
+        chosen = None if tables is None else (tables,) if isinstance(tables, str) else tuple(tables)
+        return cls(tables=chosen, rename=rename or {}, **options)
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str) for name in self.tables or ()):

@@ -18,15 +18,15 @@ from embzarr.format.grid import Grid
 from embzarr.format.root import Listing, Run
 from embzarr.format.state import JobState
 from embzarr.format.tagged import fingerprint
-from embzarr.messages import Note, grouped, listed, log, warn
+from embzarr.messages import Note, Stopwatch, grouped, listed, log, warn
 from embzarr.parallel import map_in_order
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
-from embzarr.storage.base import Draft, Store
+from embzarr.storage.base import DEFAULT_TIMEOUT, Draft, Store
 from embzarr.torch import background
 from embzarr.torch.background import PendingSave
-from embzarr.torch.call import collective_call
-from embzarr.torch.collective import DEFAULT_TIMEOUT, Collective, check_same_arguments
+from embzarr.torch.call import collective_call, exclusive
+from embzarr.torch.collective import Collective, check_same_arguments
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry
@@ -46,6 +46,7 @@ class Snapshot(NamedTuple):
     entries: list[LiveEntry]
     run: Run
     state: JobState
+    watch: Stopwatch
 
 
 class Destination(NamedTuple):
@@ -60,6 +61,7 @@ class Saver:
 
     embeddings_are_tables: bool
 
+    @exclusive
     def save(
         self,
         path: Location,
@@ -92,7 +94,7 @@ class Saver:
             discard_incomplete: On an object store, asserts that whoever left an unfinished save here is dead.
             timeout: The longest wait for another rank, in seconds.
         """
-        with collective_call(model, process_group, timeout) as collective:
+        with collective_call("save", model, process_group, timeout) as collective:
             job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
             snapshot = self.capture(collective, job, step, metadata)
             destination = Destination(open_store(path), compression, discard_incomplete)
@@ -100,6 +102,7 @@ class Saver:
         for message in warnings:
             warn(message)
 
+    @exclusive
     def async_save(
         self,
         path: Location,
@@ -122,7 +125,7 @@ class Saver:
 
         A failure is raised by `.result()`, or else by the next call, or else ends the process at exit.
         """
-        with collective_call(model, process_group, timeout) as collective:
+        with collective_call("async_save", model, process_group, timeout) as collective:
             job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
             snapshot = self.capture(collective, job, step, metadata)
             destination = Destination(open_store(path), compression, discard_incomplete)
@@ -131,6 +134,7 @@ class Saver:
 
     def capture(self, collective: Collective, job: TrainingJob, step: int | None, metadata: Any) -> Snapshot:
         """Collective."""
+        watch = Stopwatch()
         live = discover(job, collective.size, embeddings_are_tables=self.embeddings_are_tables, loading=False)
         entries = [each for key, each in live.entries.items() if not job.skips(key)]
         for each in entries:
@@ -142,7 +146,9 @@ class Saver:
         state = capture_state(collective, job, live)
         job.check_skip([*live.entries, *live.skipped])
         run = Run.checked(step, metadata, state.extra_state)
-        return Snapshot([each.captured() for each in entries] + state.entries, run, state.manifest)
+        entries = [each.captured() for each in entries] + state.entries
+        watch.lap("capture")
+        return Snapshot(entries, run, state.manifest, watch)
 
 
 def _log_untrained(entries: Sequence[LiveEntry]) -> None:
@@ -161,13 +167,19 @@ def copy_to_host(collective: Collective, snapshot: Snapshot) -> Snapshot:
     """Returns once every rank has its copy."""
     copy = snapshot._replace(entries=background.host_copy(snapshot.entries))
     collective.barrier()
+    snapshot.watch.lap("copy")
     return copy
 
 
 def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> list[str]:
     """Runs on every rank. Returns the warnings."""
-    store = destination.store
+    store, watch = destination.store, snapshot.watch
     begun: list[_Begun] = []
+    sizes: list[int] = []
+
+    def share_out(everyone: list[Records]) -> list[Records]:
+        sizes.extend(record.size for records in everyone for record in records.values())
+        return _records_by_rank(plan, everyone)
 
     def begin(proposals: list[_Proposal]) -> tuple[str, GlobalPlan]:
         plan, run = _agree(proposals)
@@ -191,10 +203,12 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
             arrays = _local_arrays(writers, snapshot.entries)
             checksums = _checksums(arrays, [*write_plan.replicated, *plan.unsynced])
             notes = collective.gather_broadcast(checksums, partial(_compare_replicas, plan))
+            watch.lap("plan")
 
             reached(Stage.WRITING_FILES)
             records = FileWriter(collective, draft, arrays, threads).run(write_plan.jobs)
-            records = collective.gather_scatter(records, partial(_records_by_rank, plan))
+            records = collective.gather_scatter(records, share_out)
+            watch.lap("write")
 
             reached(Stage.WRITING_MANIFESTS)
             listings = _write_manifests(collective, plan, writers, records, threads)
@@ -205,6 +219,9 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
         if begun:
             begun[0].draft.abort()
         raise
+    watch.lap("commit")
+    if not collective.rank:
+        log.info("saved %s: %s bytes in %s", store.location, f"{sum(sizes):,}", watch)
     return grouped(notes, most=4)
 
 

@@ -47,10 +47,17 @@ class FileWriter:
         self._collective, self._draft, self._arrays = collective, draft, arrays
         self._staging, self._threads_if_small = Staging(), threads_if_small
         self._one_batch_at_a_time = threading.Lock()
-        self._failures: list[Exception] = []
+        self._failures: list[BaseException] = []
         self._records: Records = {}
 
     def run(self, jobs: list[Job]) -> Records:
+        try:
+            return self._collective.waiting(partial(self._run, jobs))
+        except BaseException as failure:
+            self._failures.append(failure)  # after Ctrl-C, no thread begins another file
+            raise
+
+    def _run(self, jobs: list[Job]) -> Records:
         sender = threading.Thread(target=self._send_all, args=[jobs], name="embzarr-send", daemon=True)
         sender.start()
         # A message's tag is its number among those between its two ranks.
