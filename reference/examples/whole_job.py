@@ -4,8 +4,10 @@ torchrun --nproc-per-node=2 whole_job.py run --sharding row_wise
 """
 
 import argparse
+import random
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torchmetrics
@@ -76,7 +78,8 @@ def local_tensors(model: nn.Module) -> list[torch.Tensor]:
 
 class Job:
     def __init__(self, folder: str, sharding: str) -> None:
-        torch.manual_seed(dist.get_rank())
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(dist.get_rank())
         self.model, self.ema = sharded_dlrm(sharding), sharded_dlrm(sharding)
         self.update_ema(weight=1.0)
         dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))

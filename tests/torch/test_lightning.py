@@ -188,7 +188,9 @@ def test_two_processes_resume_on_any_number(on, tmp_path, kind, world):
     assert last.tables["user"].shape == (20, 4) and embzarr.verify(run / "last.ckpt").ok
 
     def validate():
-        return trainer_for().validate(kind(), loader(), ckpt_path=whole / "last.ckpt", verbose=False)[0]["loss"]
+        return trainer_for().validate(kind(), loader(), ckpt_path=whole / "last.ckpt", verbose=False)[0][
+            "loss"
+        ]
 
     assert on(world, validate) == pytest.approx([unbroken["loss"]] * world)
 
@@ -204,7 +206,9 @@ def test_dropout_and_shuffling_go_on_bit_for_bit(on, tmp_path):
 def test_an_epoch_may_change_its_length(on, tmp_path, world, batches):
     on(2, fit, tmp_path, 2, None, Ratings, (), 4)
     seen = on(world, fit, tmp_path, EPOCHS, "last", Ratings, (), 4)[0]["seen"]
-    assert [each[:3] for each in seen] == [(2 + n // batches, n % batches, 12 + n) for n in range(2 * batches)]
+    assert [each[:3] for each in seen] == [
+        (2 + n // batches, n % batches, 12 + n) for n in range(2 * batches)
+    ]
 
 
 class CountingLoader(DataLoader):
@@ -217,15 +221,16 @@ class CountingLoader(DataLoader):
         self.loaded = state
 
 
-def test_a_loaders_position_in_the_middle_of_an_epoch(on, path):
+def test_a_loaders_position_in_the_middle_of_an_epoch(on, tmp_path):
+    path = tmp_path / "step=6.ckpt"
+
     def train(steps, resume):
-        trainer, model = trainer_for(max_steps=steps, use_distributed_sampler=False), Ratings()
+        keeper = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6)
+        trainer, model = trainer_for(keeper, max_steps=steps, use_distributed_sampler=False), Ratings()
         data = loader(batch=BATCH, kind=CountingLoader)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", embzarr.CheckpointWarning)
             trainer.fit(model, data, ckpt_path=resume)
-        if not resume:
-            trainer.save_checkpoint(path)
         return data.loaded, [each[:3] for each in model.seen], [str(each.message) for each in caught]
 
     on(2, train, 6, None)
@@ -284,7 +289,9 @@ def test_a_replacement_that_is_cut_short_loses_nothing(on, tmp_path, renames):
         with mock.patch.object(Path, "rename", failing), pytest.raises(embzarr.StorageError, match="power"):
             fit(tmp_path, 2)
         loss = trainer_for().validate(Ratings(), loader(), tmp_path / "last.ckpt", verbose=False)[0]["loss"]
-        assert loss == trainer_for().validate(Ratings(), loader(), tmp_path / "epoch=1-step=8.ckpt")[0]["loss"]
+        assert (
+            loss == trainer_for().validate(Ratings(), loader(), tmp_path / "epoch=1-step=8.ckpt")[0]["loss"]
+        )
         assert fit(tmp_path, EPOCHS, "last")["seen"][0][:3] == (2, 0, 2 * BATCHES)
 
     on(2, job)
@@ -324,7 +331,11 @@ def test_only_checkpoints_are_replaced_removed_or_loaded(on, tmp_path):
         if trainer.is_global_zero:
             shutil.copy(tmp_path / "folder/notes", tmp_path / "ours")
             trainer.strategy.remove_checkpoint(tmp_path / "none")
-            for name, message in {"folder": "not removed", "file.ckpt": "not removed", "ours": "left"}.items():
+            for name, message in {
+                "folder": "not removed",
+                "file.ckpt": "not removed",
+                "ours": "left",
+            }.items():
                 with pytest.warns(embzarr.CheckpointWarning, match=message):
                     trainer.strategy.remove_checkpoint(tmp_path / name)
 
@@ -367,9 +378,15 @@ def test_parameters_beside_a_sharded_model_are_refused(on):
 def test_the_manuals_script_starts_its_own_processes(tmp_path):
     page = (Path(__file__).parents[2] / "docs/lightning.md").read_text()
     (tmp_path / "train.py").write_text(page.split("```python\n")[1].split("```")[0])
-    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
     for devices, epochs, step in ((2, 2, 20), (1, 3, 40)):
         command = [sys.executable, "train.py", str(devices), str(epochs)]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240)
+        result = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240
+        )
         assert result.returncode == 0, result.stderr
         assert embzarr.open(tmp_path / "run/last.ckpt").step == step

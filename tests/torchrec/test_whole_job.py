@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 import embzarr
 from embzarr.tools.diff import diff
@@ -109,7 +108,6 @@ def test_schedule_average_and_metric_carry_over_to_another_plan(folder, world, s
             for step in range(start, start + 10):
                 job.train_step()
                 job.manager.save(step + 1)
-        dist.barrier()
         return compared
 
     assert set.union(*ranks.run(world, resume)) == set(ema)
