@@ -204,7 +204,7 @@ class _TrainerState:
         self._checkpoint = checkpoint
 
     def state_dict(self) -> dict[str, Any]:
-        values = {}
+        values: dict[str, Any] = {}
         for key, value in self._checkpoint.items():
             if key in ("state_dict", "optimizer_states", "lr_schedulers"):
                 values[key] = None

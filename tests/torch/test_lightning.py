@@ -102,7 +102,7 @@ class Scorer(nn.Module):
 def loader(shuffle=False, batch=None, kind=DataLoader):
     """By default, the ranks together see the same batches on any world size."""
     users = torch.arange(BATCHES * BATCH) % 20
-    return kind(TensorDataset(users, users % 3 - 1.0), batch or BATCH // dist.get_world_size(), shuffle)
+    return kind(TensorDataset(users, users % 3 - 1.0), batch or BATCH // dist.get_world_size(), shuffle=shuffle)
 
 
 def trainer_for(*callbacks, strategy=None, **options):
@@ -390,3 +390,68 @@ def test_the_manuals_script_starts_its_own_processes(tmp_path):
         )
         assert result.returncode == 0, result.stderr
         assert embzarr.open(tmp_path / "run/last.ckpt").step == step
+
+
+class Normalised(Ratings):
+    def __init__(self):
+        super().__init__()
+        self.drop = nn.BatchNorm1d(4)
+
+    def configure_optimizers(self):
+        adam = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], lr=0.1)
+        plateau = lr_scheduler.ReduceLROnPlateau(adam, patience=0)
+        return {"optimizer": adam, "lr_scheduler": {"scheduler": plateau, "monitor": "epoch_from_0"}}
+
+
+class Thawing(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.user)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.user, optimizer)
+
+
+class Counting(pl.LightningDataModule):
+    calls = 0
+
+    def __init__(self, batch=6):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        self.calls += 1
+        return loader()
+
+    def val_dataloader(self):
+        return loader()
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "callback"),
+    [
+        (Normalised, lambda: pl.callbacks.Timer("01:00:00:00")),
+        (Normalised, Thawing),
+        (Normalised, lambda: pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2)),
+    ],
+    ids=["plateau", "finetuning", "swa"],
+)
+def test_a_resumed_run_is_that_of_lightnings_own_strategy(on, tmp_path, kind, callback):
+    def job(name, strategy):
+        for resume in (None, tmp_path / name / "epoch=2.ckpt"):
+            torch.manual_seed(bool(resume))
+            keeper = pl.callbacks.ModelCheckpoint(tmp_path / name, "{epoch}", save_top_k=-1)
+            model, data = kind(), Counting()
+            trainer = trainer_for(keeper, callback(), strategy=strategy(find_unused_parameters=True), max_epochs=5)
+            trainer.fit(model, data, ckpt_path=resume)
+        return model.state_dict(), model.seen, data.calls
+
+    ours, theirs = on(2, job, "ours", EmbzarrStrategy), on(2, job, "theirs", pl.strategies.DDPStrategy)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert ours[0][1][0][:3] == (3, 0, 3 * BATCHES) and ours[0][2] == 2
