@@ -159,3 +159,34 @@ def test_each_ranks_share_of_a_metric_counts_once_on_any_world_size(path, where,
 
     for world, found in [(1, resume()), (2, run(2, resume)[0]), (3, run(3, resume)[0])]:
         assert found == (pytest.approx(12 / (4 + world)), 6, [0] * world + [1, 2, 3, 6])
+
+
+@pytest.mark.parametrize("where", ["model", "state"])
+@pytest.mark.parametrize("saved_on", [1, 2])
+def test_a_metric_that_cannot_be_merged_is_left_alone_whole(path, where, saved_on):
+    def build():
+        metric = torchmetrics.PearsonCorrCoef()
+        metric.persistent(True)
+        if where == "model":
+            return metric, nn.ModuleDict({"metric": metric}), {}
+        return metric, nn.Module(), {"metric": metric}
+
+    def start():
+        metric, model, state = build()
+        metric.update(*torch.rand(2, 12, generator=torch.Generator().manual_seed(dist.get_rank())))
+        save(path, model, state=state)
+        return metric.state_dict()
+
+    def resume():
+        metric, model, state = build()
+        if dist.get_world_size() == saved_on:
+            load(path, model, state=state)
+        else:
+            with pytest.warns(CheckpointWarning, match="left as it is"):
+                load(path, model, state=state)
+        return metric.state_dict()
+
+    saved = run(saved_on, start)
+    torch.testing.assert_close(run(saved_on, resume), saved, rtol=0, atol=0)
+    # Its count was the same on every rank, and is still no value that they share.
+    assert not any(value.any() for state in run(3, resume) for value in state.values())

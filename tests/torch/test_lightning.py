@@ -102,7 +102,9 @@ class Scorer(nn.Module):
 def loader(shuffle=False, batch=None, kind=DataLoader):
     """By default, the ranks together see the same batches on any world size."""
     users = torch.arange(BATCHES * BATCH) % 20
-    return kind(TensorDataset(users, users % 3 - 1.0), batch or BATCH // dist.get_world_size(), shuffle=shuffle)
+    return kind(
+        TensorDataset(users, users % 3 - 1.0), batch or BATCH // dist.get_world_size(), shuffle=shuffle
+    )
 
 
 def trainer_for(*callbacks, strategy=None, **options):
@@ -434,24 +436,27 @@ class Counting(pl.LightningDataModule):
 
 
 @pytest.mark.parametrize(
-    ("kind", "callback"),
+    ("world", "callback"),
     [
-        (Normalised, lambda: pl.callbacks.Timer("01:00:00:00")),
-        (Normalised, Thawing),
-        (Normalised, lambda: pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2)),
+        (2, lambda: pl.callbacks.Timer("01:00:00:00")),
+        (1, Thawing),  # DDP would not keep what was frozen in step
+        (2, lambda: pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2)),
     ],
     ids=["plateau", "finetuning", "swa"],
 )
-def test_a_resumed_run_is_that_of_lightnings_own_strategy(on, tmp_path, kind, callback):
+def test_a_resumed_run_is_that_of_lightnings_own_strategy(on, tmp_path, world, callback):
     def job(name, strategy):
         for resume in (None, tmp_path / name / "epoch=2.ckpt"):
             torch.manual_seed(bool(resume))
             keeper = pl.callbacks.ModelCheckpoint(tmp_path / name, "{epoch}", save_top_k=-1)
-            model, data = kind(), Counting()
-            trainer = trainer_for(keeper, callback(), strategy=strategy(find_unused_parameters=True), max_epochs=5)
+            model, data = Normalised(), Counting()
+            trainer = trainer_for(keeper, callback(), strategy=strategy(), max_epochs=5)
             trainer.fit(model, data, ckpt_path=resume)
         return model.state_dict(), model.seen, data.calls
 
-    ours, theirs = on(2, job, "ours", EmbzarrStrategy), on(2, job, "theirs", pl.strategies.DDPStrategy)
+    ours, theirs = (
+        on(world, job, "ours", EmbzarrStrategy),
+        on(world, job, "theirs", pl.strategies.DDPStrategy),
+    )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert ours[0][1][0][:3] == (3, 0, 3 * BATCHES) and ours[0][2] == 2

@@ -5,7 +5,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torchrec.metrics.metric_module import RecMetricModule, generate_metric_module
-from torchrec.metrics.metrics_config import DefaultMetricsConfig
+from torchrec.metrics.metrics_config import DefaultMetricsConfig, DefaultTaskInfo
+from torchrec.metrics.ne import NEMetric
+from torchrec.metrics.segmented_ne import SegmentedNEMetric
+from torchrec.metrics.tower_qps import TowerQPSMetric
 from torchrec.optim.keyed import KeyedOptimizerWrapper
 
 import embzarr
@@ -122,6 +125,36 @@ def test_recmetrics_go_on_from_their_totals_on_another_world_size(path, where):
     (expected,) = run(2, start)[0]
     assert run(2, resume)[0] == [expected]
     assert run(3, resume)[0] == [pytest.approx(expected)]
+
+
+def test_torchrecs_own_reductions_are_merged_too(path):
+    def build():
+        rank, world = place()
+        arguments = world, rank, 4, [DefaultTaskInfo]
+        return nn.ModuleDict(
+            {
+                "ne": NEMetric(*arguments, should_validate_update=True),
+                "segments": SegmentedNEMetric(*arguments, num_groups=1),
+                "qps": TowerQPSMetric(*arguments),
+            }
+        )
+
+    def start():
+        metrics = build()
+        metrics.load_state_dict({key: torch.ones_like(value) for key, value in metrics.state_dict().items()})
+        save(path, metrics)
+
+    def resume():
+        load(path, metrics := build())
+        return metrics.state_dict()
+
+    run(2, start)
+    (merged,) = run(1, resume)
+    maxima = [key for key in merged if key.endswith(("has_valid_update", "time_lapse"))]
+    assert len(maxima) == 2
+    assert {key: value.item() for key, value in merged.items()} == {
+        k: 1 if k in maxima else 2 for k in merged
+    }
 
 
 def test_a_hook_above_sharded_tables_runs_and_a_table_can_be_skipped(tmp_path):

@@ -19,6 +19,8 @@ _MERGES: dict[str, Callable[[list[Any]], Any]] = {
     "dim_zero_max": lambda values: torch.stack(values).amax(0),
     "dim_zero_min": lambda values: torch.stack(values).amin(0),
 }
+# TorchRec's names for the same reductions.
+_MERGES |= {"_state_reduction_sum": _MERGES["dim_zero_sum"], "_max_reduction": _MERGES["dim_zero_max"]}
 
 
 def customises_saving(module: nn.Module) -> bool:
@@ -47,13 +49,15 @@ class MetricState(NamedTuple):
 
     metric: Any
     name: str
-    reduce: Callable[[list[Any]], Any]
+    reduce: Callable[[list[Any]], Any] | None
+    """None if the shares cannot be merged exactly."""
 
     def own(self, value: Any) -> Any:
         """Between `sync` and `unsync`, `value` is the total."""
         return self.metric._cache[self.name] if self.metric._is_synced else value
 
     def merged(self, shares: list[Any]) -> Any:
+        assert self.reduce
         if shares:
             return self.reduce(shares)
         default = self.metric._defaults[self.name]
@@ -88,15 +92,14 @@ class HookedModule:
         }
 
     def metric_states(self) -> dict[str, MetricState]:
-        """Only those whose shares can be merged exactly."""
         states = {}
         metric: Any
         for path, metric in self._submodules():
-            for name in metric._defaults if "Metric" in stack.class_names(metric, "torchmetrics") else ():
-                reduction = getattr(metric._reductions[name], "__name__", "")
-                is_list = isinstance(metric._defaults[name], list)
-                if metric._persistent[name] and (reduce := _joined if is_list else _MERGES.get(reduction)):
-                    states[self.prefix + path + name] = MetricState(metric, name, reduce)
+            if "Metric" in stack.class_names(metric, "torchmetrics"):
+                merges = {name: _merge(metric, name) for name in metric._defaults if metric._persistent[name]}
+                is_exact = all(merges.values())  # a count means nothing without the mean that it goes with
+                for name, merge in merges.items():
+                    states[self.prefix + path + name] = MetricState(metric, name, merge if is_exact else None)
         return states
 
     def load(self, values: Mapping[str, Any], left_out: Collection[str] = ()) -> tuple[list[str], list[str]]:
@@ -157,6 +160,14 @@ def _own_tensors(module: nn.Module) -> list[Any]:
 def _memory(value: Any) -> int | None:
     is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
     return value.untyped_storage().data_ptr() if is_plain and value.numel() else None
+
+
+def _merge(metric: Any, name: str) -> Callable[[list[Any]], Any] | None:
+    if isinstance(metric._defaults[name], list):
+        return _joined
+    if name == "has_valid_update" and stack.is_torchrec(metric, "RecMetricComputation"):
+        return _MERGES["dim_zero_max"]  # flags, which a lambda reduces with `any`
+    return _MERGES.get(getattr(metric._reductions[name], "__name__", ""))
 
 
 def _joined(shares: list[Any]) -> list[Any]:

@@ -120,6 +120,7 @@ class StatePlanner:
         if saved.manifest.world_size == size:
             return saved.rank_value(name, rank, convert), {}
         first = saved.rank_value(name, 0, convert)
+        metrics = {key: each for key, each in metrics.items() if each.reduce}
         ranks = range(rank, saved.manifest.world_size, size) if metrics else ()
         shares = [saved.rank_value(name, each, convert) for each in ranks]
         merged = {
