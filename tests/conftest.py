@@ -50,8 +50,8 @@ def _stop_ranks():
 def s3_server(request, tmp_path_factory):
     from tests.support import servers
 
-    with getattr(servers, request.param)(tmp_path_factory.mktemp(request.param)) as endpoint:
-        yield endpoint
+    with getattr(servers, request.param)(tmp_path_factory.mktemp(request.param)) as server:
+        yield server.port
 
 
 @pytest.fixture

@@ -1,211 +1,242 @@
-"""Kill a job that keeps saving and pruning, at random moments, and check what each kill leaves."""
+"""Kill, preempt, damage and roll back a job that keeps saving, and check that it loses and leaves nothing."""
 
 import argparse
-import faulthandler
-import itertools
 import logging
-import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
-import torchrec
-from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.distributed import sharding_plan
-from torchrec.distributed.model_parallel import DistributedModelParallel
-from torchrec.distributed.types import ShardingPlan
 
 import embzarr
-from embzarr.stages import Stage, watching
-from embzarr.torchrec import CheckpointManager
+from benchmarks import servers
+from benchmarks.killed_job import (
+    DIM,
+    KEEP_LAST,
+    MOST_RANKS,
+    PHASES,
+    ROWS,
+    Board,
+    Launch,
+    context,
+    require,
+    run_rank,
+    values_at,
+)
+from embzarr.storage import open_store
+from embzarr.tools.runs import list_run
+from embzarr.torch import CheckpointManager
 
-ROWS, DIM = {"user": 20_011, "item": 1_009}, 16
-MOST_RANKS = 3
-PATIENCE = 60.0
+T = TypeVar("T")
+
+PATIENCE = 240.0
 """Seconds. Far below the save's own timeout, so a rank that ends within it has noticed the kill."""
-PHASES = ["between saves", "inside a save", "inside a prune"]
-PHASE_FROM = {
-    Stage.SAVE_STARTED: "inside a save",
-    Stage.COMMITTED: "between saves",
-    Stage.PRUNING: "inside a prune",
-    Stage.PRUNED: "between saves",
-}
-
-_context = multiprocessing.get_context("fork")
+CHECKPOINT_BYTES = sum(ROWS.values()) * DIM * 4 * 2
 
 
-class Board:
-    """What the ranks tell the parent, in shared memory that no kill can leave locked."""
-
-    def __init__(self) -> None:
-        self.acknowledged = _context.RawArray("q", MOST_RANKS)
-        self.recovered = _context.RawArray("b", MOST_RANKS)
-        self.phase = _context.RawValue("b")
+class Saved(NamedTuple):
+    name: str
+    step: int
+    tick: int
 
 
-def require(holds: object, problem: str) -> None:
-    if not holds:
-        raise RuntimeError(problem)
+def in_child(function: Callable[..., T], *arguments: Any) -> T:
+    """The parent never talks to the store, whose client would not survive its forks."""
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def values_at(step: int, table: str, is_state: bool) -> Any:
-    """Every element changes with the step, as integers below 2**24 are exact."""
-    values = np.arange(ROWS[table] * DIM, dtype=np.float32).reshape(-1, DIM) + step
-    return -values if is_state else values
-
-
-def build(world: int) -> Any:
-    tables = [
-        torchrec.EmbeddingBagConfig(rows, DIM, name, feature_names=[name]) for name, rows in ROWS.items()
-    ]
-    model = torch.nn.ModuleDict({"ebc": torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))})
-    _apply_optimizer_in_backward(torch.optim.Adagrad, model.parameters(), {"lr": 0.1})
-    per_table = {"user": sharding_plan.row_wise(), "item": sharding_plan.table_wise(rank=world - 1)}
-    plan = sharding_plan.construct_module_sharding_plan(model["ebc"], per_table, device_type="cpu")
-    return DistributedModelParallel(model, device=torch.device("cpu"), plan=ShardingPlan({"ebc": plan}))
-
-
-def shards(model: Any, step: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each of this rank's live weights and Adagrad sums, with its values at `step`."""
-    weights, states = model.state_dict(), model.fused_optimizer.state_dict()["state"]
-    for table in ROWS:
-        key = f"ebc.embedding_bags.{table}.weight"
-        sums = [value for name, value in states.get(key, {}).items() if name.endswith("momentum1")]
-        for tensor in [weights[key], *sums]:
-            values = torch.from_numpy(values_at(step, table, tensor is not weights[key]))
-            for shard in tensor.local_shards():
-                top = shard.metadata.shard_offsets[0]
-                yield shard.tensor.detach(), values[top : top + len(shard.tensor)]
-
-
-def announce(board: Board, stage: Stage) -> None:
-    if stage in PHASE_FROM:
-        board.phase.value = PHASES.index(PHASE_FROM[stage])
-
-
-def run_rank(rank: int, world: int, meeting: Path, folder: Path, background: bool, board: Board) -> None:
-    faulthandler.register(signal.SIGUSR1)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world), LOCAL_RANK=str(rank))
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=world)
-    with watching(partial(announce, board)) if rank == 0 else nullcontext():
-        keep_saving(rank, world, folder, background, board)
-
-
-def keep_saving(rank: int, world: int, folder: Path, background: bool, board: Board) -> None:
-    model = build(world)
-    manager = CheckpointManager(folder, model, keep_last=1, background=background)
-    restored = manager.restore().step or 0
-    require(restored >= max(board.acknowledged), f"step {restored} is older than one that was acknowledged")
-    exact = all(torch.equal(live, values) for live, values in shards(model, restored))
-    require(exact or not restored, f"step {restored} was restored with other values")
-    for step in itertools.count(restored + 1):
-        for live, values in shards(model, step):
-            live.copy_(values)
-        try:
-            manager.save(step)
-            if step == restored + 1:
-                manager.wait()
-        except embzarr.CheckpointError as error:
-            if "lost contact" in str(error):
-                return
-            raise
-        # A background save is acknowledged by `wait`, or by the next save.
-        board.acknowledged[rank] = step - (background and step > restored + 1)
-        board.recovered[rank] = True
-
-
-def check_folder(folder: Path, acknowledged: int) -> int:
-    """Returns how many checkpoints were checked."""
-    steps = []
-    for root in folder.glob("step-*/zarr.json"):
-        require(embzarr.verify(root.parent).ok, f"{root.parent} does not verify")
-        checkpoint = embzarr.open(root.parent)
-        steps.append(step := checkpoint.step or 0)
+def check_folder(folder: str, acknowledged: int) -> list[Saved]:
+    """Returns the checkpoints that are not abandoned, the oldest first."""
+    found = []
+    for row in list_run(open_store(folder), quick=False).rows:
+        require(
+            row.state in ("whole", "abandoned", "unfinished"), f"{row.name} is {row.state}: {row.problem}"
+        )
+        if row.state == "unfinished":
+            continue
+        checkpoint = embzarr.open(f"{folder}/{row.name}")
+        tick = checkpoint.metadata["tick"]
         for name in ROWS:
             table = checkpoint.tables[name]
             assert table.optimizer
             for is_state, array in ((False, table.weight), (True, table.optimizer.state["sum"])):
-                exact = np.array_equal(array[:], values_at(step, name, is_state))
-                require(exact, f"{root.parent} holds other values than those of its step")
-    require(max(steps, default=0) >= acknowledged, f"the acknowledged step {acknowledged} is lost")
-    return len(steps)
+                exact = np.array_equal(array[:], values_at(tick, name, is_state))
+                require(exact, f"{row.name} holds other values than those that were saved")
+        if row.state == "whole":
+            found.append(Saved(row.name, checkpoint.step or 0, tick))
+    require(found and found[-1].tick >= acknowledged, f"the acknowledged tick {acknowledged} is lost")
+    return found
 
 
-def run_and_kill(work: Path, number: int, board: Board, chance: random.Random) -> list[str]:
-    """Start the job, see it restore and save, and kill it. Returns what kind of kill this was."""
-    world, background = chance.randint(2, MOST_RANKS), chance.random() < 0.5
-    victims = chance.choice([[chance.randrange(world)], list(range(world))])
-    board.recovered[:] = [False] * MOST_RANKS
-    arguments = world, work / f"meeting-{number}", work / "run", background, board
-    ranks = [_context.Process(target=run_rank, args=(rank, *arguments)) for rank in range(world)]
-    for process in ranks:
-        process.start()
-    try:
-        deadline = time.monotonic() + PATIENCE
-        while not all(board.recovered[:world]):
-            alive = all(process.is_alive() for process in ranks)
-            require(alive and time.monotonic() < deadline, "the job did not restore and save")
-            time.sleep(0.005)
-        time.sleep(chance.uniform(0, 0.2))
-        require(all(process.is_alive() for process in ranks), "a rank ended before the kill")
-        phase = PHASES[board.phase.value]
+def damage(folder: str, name: str, flip: bool) -> None:
+    store = open_store(folder).child(name)
+    path = max((path for path in store.files() if "/c." in path), key=lambda path: "user" in path)
+    if "://" in folder:
+        client = servers.client_for(int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]))
+        client.delete_object(Bucket=servers.BUCKET, Key=f"run/{name}/{path}")
+    elif flip:
+        data = bytearray((file := Path(store.location, path)).read_bytes())
+        data[0] ^= 1
+        file.write_bytes(data)
+    else:
+        os.remove(f"{store.location}/{path}")
+
+
+def check_last_save(folder: str) -> None:
+    """On a store, failed saves go only after `timeout`, so this save has a short one."""
+    time.sleep(3)
+    with CheckpointManager(folder, torch.nn.Module(), keep_last=KEEP_LAST, timeout=1) as manager:
+        for step in range(2**40, 2**40 + 20):
+            manager.save(step)
+    left = {path.partition("/")[0] for path in open_store(folder).files()}
+    require(len(left) == KEEP_LAST, f"{sorted(left)} are left")
+
+
+class Night:
+    def __init__(self, work: Path, folder: str, options: argparse.Namespace) -> None:
+        self.work, self.folder, self.chance = work, folder, random.Random(options.seed)
+        self.board, self.incremental = Board(), False
+        self.saved: list[Saved] = []
+        self.server: servers.S3Server | None = None
+        self.counts: Counter[str] = Counter()
+
+    def run_once(self, number: int) -> None:
+        """Start the job, see it restore and save, stop it, and check what that leaves."""
+        chance, board = self.chance, self.board
+        world, background = chance.randint(2, MOST_RANKS), chance.random() < 0.5
+        restore, expected = self._upset()
+        meeting, tick = self.work / f"meeting-{number}", board.begun.value + 1
+        launch = Launch(self.folder, meeting, world, background, tick, restore, expected, self.incremental)
+        board.recovered[:] = board.preempted[:] = [0] * MOST_RANKS
+        ranks = [context.Process(target=run_rank, args=(rank, launch, board)) for rank in range(world)]
+        for process in ranks:
+            process.start()
+        try:
+            self._wait(ranks, lambda: all(board.recovered[:world]), "the job did not restore and save")
+            time.sleep(chance.uniform(0, 0.2))
+            if self.server and number % 10 == 5:
+                self._restart_server(self.server, ranks)
+            require(all(process.is_alive() for process in ranks), "a rank ended before the kill")
+            self.counts.update([PHASES[board.phase.value], self._stop(ranks)])
+            self.counts["with background saves" if background else "with blocking saves"] += 1
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        self.saved = in_child(check_folder, self.folder, max(board.acknowledged))
+
+    def _upset(self) -> tuple[dict[str, Any], int]:
+        """The options of the next restore, and the tick that it must find."""
+        kind = self.chance.choice(["a rollback", "a flipped bit", "a lost file", *[None] * 5])
+        if not self.saved or len(self.saved) < 2 or not kind:
+            return {"required": bool(self.saved)}, self.saved[-1].tick if self.saved else 0
+        self.counts[
+            f"restarts after {kind if kind == 'a rollback' or not self.server else 'a lost file'}"
+        ] += 1
+        if kind == "a rollback":
+            return {"step": self.saved[-2].step}, self.saved[-2].tick
+        in_child(damage, self.folder, self.saved[-1].name, kind == "a flipped bit")
+        return {"fallback": True}, self.saved[-2].tick
+
+    def _restart_server(self, server: servers.S3Server, ranks: list[Any]) -> None:
+        server.stop()
+        time.sleep(self.chance.uniform(0, 5))
+        server.start()
+        before = max(self.board.acknowledged)
+        self._wait(
+            ranks, lambda: max(self.board.acknowledged) > before + 2, "the job did not outlive the outage"
+        )
+        self.counts["restarts of the server under a running job"] += 1
+
+    def _stop(self, ranks: list[Any]) -> str:
+        one = [self.chance.randrange(len(ranks))]
+        kinds = {
+            "SIGKILL to one rank": one,
+            "SIGKILL to all ranks": range(len(ranks)),
+            "SIGTERM to one rank": [],
+        }
+        kind, victims = self.chance.choice(list(kinds.items()))
         for rank in victims:
             ranks[rank].kill()
+        if not victims:
+            ranks[one[0]].terminate()
         for rank, process in enumerate(ranks):
             process.join(PATIENCE)
-            if process.pid and process.is_alive():
+            if process.is_alive():
                 os.kill(process.pid, signal.SIGUSR1)  # it prints where it hangs
                 process.join(1)
-            require(rank in victims or process.exitcode == 0, f"rank {rank} hung or crashed after the kill")
+            require(rank in victims or process.exitcode == 0, f"rank {rank} hung or crashed after {kind}")
+        ticks = set(self.board.preempted[: len(ranks)])
+        require(victims or (len(ticks) == 1 and 0 not in ticks), f"the ranks were preempted at {ticks}")
+        return kind
+
+    def _wait(self, ranks: list[Any], is_done: Callable[[], bool], problem: str) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while not is_done():
+            require(all(process.is_alive() for process in ranks) and time.monotonic() < deadline, problem)
+            time.sleep(0.005)
+
+
+@contextmanager
+def tight_disk(folder: Path, checkpoints: int) -> Iterator[None]:
+    """With room for this many and a third."""
+    size = int(CHECKPOINT_BYTES * (checkpoints + 1 / 3))
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
+    try:
+        yield
     finally:
-        for process in ranks:
-            process.kill()
-            process.join()
-    who = "of one rank" if len(victims) == 1 else "of all ranks"
-    return [phase, who, "with background saves" if background else "with blocking saves"]
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--folder", type=Path, help="on the file system to test (default: a temporary one)")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--folder", type=Path, help="on the file system to test (default: a temporary one)")
+    place.add_argument(
+        "--tight", action="store_true", help="on a tmpfs that has no checkpoint's room to spare"
+    )
+    place.add_argument("--seaweedfs", action="store_true", help="on a server that is killed now and then")
     options = parser.parse_args()
-    torch.set_num_threads(1)  # a pool of threads would not survive the forks
+    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", embzarr.CheckpointWarning)
     logging.disable(logging.ERROR)  # every surviving rank would log its failed save
-    chance, board, start = random.Random(options.seed), Board(), time.monotonic()
-    kinds: Counter[str] = Counter()
-    checked = 0
-    with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        work = Path(name)
+    start = time.monotonic()
+    with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.folder)))
+        (work / "run").mkdir()
+        night = Night(work, f"s3://{servers.BUCKET}/run" if options.seaweedfs else f"{work}/run", options)
+        if options.tight:
+            stack.enter_context(tight_disk(work / "run", KEEP_LAST + 1))
+        if options.seaweedfs:
+            night.server = stack.enter_context(servers.seaweedfs(work / "run"))
+            os.environ.update(servers.environment_for(night.server.port))
+        number = 0
         try:
             for number in range(options.kills):
-                kinds.update(run_and_kill(work, number, board, chance))
-                checked += check_folder(work / "run", max(board.acknowledged))
-            remnants = sum(not (path / "zarr.json").exists() for path in work.glob("run/step-*"))
-            run_and_kill(work, options.kills, board, chance)  # only to see the last kill recovered from
+                night.run_once(number)
+            in_child(check_last_save, night.folder)
         except RuntimeError as problem:
-            sys.exit(f"FAILED after {kinds.total() // 3} kills: {problem}")
+            sys.exit(f"FAILED after {number} kills: {problem}")
     print(f"{options.kills} kills in {time.monotonic() - start:.0f} s, with seed {options.seed}")
-    for kind, count in sorted(kinds.items()):
+    for kind, count in sorted(night.counts.items()):
         print(f"{count:6} {kind}")
-    print(f"{checked:6} committed checkpoints found after them, all whole and exact")
-    print(f"{remnants:6} partly deleted old checkpoints left behind")
+    print("Every checkpoint was whole and exact, none was lost, and nothing was left behind.")
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ from embzarr.format.state import to_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import listed, warn
 from embzarr.storage import Location, open_store
-from embzarr.storage.base import writing
+from embzarr.storage.base import DEFAULT_TIMEOUT, writing
 from embzarr.storage.local import LocalStore
 from embzarr.storage.syscalls import sync_folder
 from embzarr.torch import load, save
-from embzarr.torch.collective import DEFAULT_TIMEOUT, collective_for
+from embzarr.torch.collective import collective_for
 from embzarr.torch.job import patterns
 from embzarr.torch.tensors import ARRAY_TYPES, on_host
 

@@ -35,10 +35,10 @@ def opens(path):
     return True
 
 
-def reach(environment):
+def reach(environment, patience=10):
     """Point this rank at a test's server, and give up on a failing request after a moment."""
     if environment:
         from embzarr.storage import retries
 
         os.environ.update(environment)
-        retries.PATIENCE, retries.FIRST_PAUSE, retries.LONGEST_PAUSE = 2, 0.005, 0.05
+        retries.PATIENCE, retries.FIRST_PAUSE, retries.LONGEST_PAUSE = patience, 0.005, 0.05

@@ -2,13 +2,16 @@
 
 import os
 import resource
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 
+import embzarr
 from embzarr import StorageError
 from embzarr.torchrec import CheckpointManager
 from tests.faults.jobs import assert_holds, job_at
@@ -93,3 +96,19 @@ def test_a_folder_without_write_permission(folder):
     assert_only(folder, 1)
     run(2, save, folder, 2)
     assert_only(folder, 2)
+
+
+def test_a_dead_draft_is_cleared_before_writing_and_a_live_one_is_named(small_disk):
+    def fill(folder):
+        folder.mkdir()
+        (folder / "data").write_bytes(bytes(5 * 2**20))
+
+    values = {"t": np.ones((2**20, 1), np.float32)}
+    fill(small_disk / f".c.{'0' * 32}.embzarr-draft")
+    embzarr.write(small_disk / "c", values)
+    shutil.rmtree(small_disk / "c")
+    with embzarr.Writer(small_disk / "c"):
+        (draft,) = small_disk.iterdir()
+        fill(draft / "tables")
+        with pytest.raises(StorageError, match=rf"No space left.*{draft.name} \(5\.0 MiB\).*embzarr clean"):
+            embzarr.write(small_disk / "c", values)

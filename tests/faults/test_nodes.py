@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.servers import free_ports
 from tests.faults.jobs import assert_holds
-from tests.support.servers import free_ports
 
 
 def with_a_private_disk(folder):

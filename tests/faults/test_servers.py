@@ -1,5 +1,6 @@
 """An object store that misbehaves while several ranks use it."""
 
+import os
 import time
 import zlib
 
@@ -12,21 +13,21 @@ from embzarr import StorageError
 from embzarr.storage import open_store
 from embzarr.torchrec import CheckpointManager
 from tests.faults.jobs import assert_holds, job_at, opens, reach, weights_at
-from tests.support.models import assert_same
+from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import run
 
 SMALL = {"t": np.ones((2, 2), np.float32)}
 
 
-def save(environment, url, step):
-    reach(environment)
+def save(environment, url, step, patience=10):
+    reach(environment, patience)
     job = job_at(step)
     with CheckpointManager(url, job.model, job.optimizer, keep_last=1) as manager:
         manager.save(step)
 
 
-def restore(environment, url):
-    reach(environment)
+def restore(environment, url, patience=10):
+    reach(environment, patience)
     job = job_at(0)
     step = CheckpointManager(url, job.model, job.optimizer).restore(fallback=True).step
     assert_same(job.weights(), weights_at(step))
@@ -35,7 +36,7 @@ def restore(environment, url):
 
 def refused(call, *arguments):
     with pytest.raises(StorageError):
-        call(*arguments)
+        call(*arguments, patience=0.2)
 
 
 def test_every_request_fails_once(s3):
@@ -107,3 +108,23 @@ def test_deleting_goes_on_past_a_missing_object(s3, monkeypatch):
     monkeypatch.setattr(obstore, "delete", as_on_google_cloud_and_azure)
     open_store(f"{s3.url}/c").delete(["missing", *files])
     assert s3.names() == []
+
+
+def test_a_sharded_job_restarts_at_another_world_size(s3):
+    environment, url = s3.environment, s3.url
+
+    def job(sharding, until):
+        os.environ.update(environment)
+        model = Job([Table("t", sharding)], "adagrad", head=True)
+        with CheckpointManager(url, model.model, model.optimizer, every=2, keep_last=1) as manager:
+            first = manager.restore().step
+            for step in range(first, until):
+                model.train([step])
+                manager.save(step + 1)
+        return first, model.values()
+
+    run(2, job, "row_wise", 5)
+    first, resumed = run(3, job, "column_wise", 7)[0]
+    assert first == 4
+    (uninterrupted,) = run(1, lambda: Job([Table("t")], "adagrad", head=True).train(range(7)).values())
+    assert_same(resumed, uninterrupted, 1e-5)

@@ -10,6 +10,7 @@ import re
 import threading
 import time
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,7 +32,7 @@ FILE = "c/tables/t/weight/c.0.0"
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    for name, seconds in (("PATIENCE", 0.5), ("FIRST_PAUSE", 0.002), ("LONGEST_PAUSE", 0.02)):
+    for name, seconds in (("PATIENCE", 10), ("FIRST_PAUSE", 0.002), ("LONGEST_PAUSE", 0.02)):
         monkeypatch.setattr(retries, name, seconds)
 
 
@@ -123,7 +124,8 @@ def test_taken_paths_are_refused(s3):
 
 
 @pytest.mark.parametrize("stage", ["c.0.0", "weight/zarr.json", "run/zarr.json", "/c/zarr.json"])
-def test_a_failed_save_does_not_open_and_is_retried_only_on_request(s3, stage):
+def test_a_failed_save_does_not_open_and_is_retried_only_on_request(s3, stage, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE", 0.2)
     s3.fault = lambda request: 503 if request.method == "PUT" and request.path.endswith(stage) else None
     with pytest.raises(StorageError, match="503"):
         embzarr.write(f"{s3.url}/c", {"t": VALUES[300:600]})
@@ -274,3 +276,95 @@ def test_the_claim_of_a_1_0_writer_holds_until_it_is_replaced(s3):
         embzarr.write(f"{s3.url}/c", SMALL)
     embzarr.write(f"{s3.url}/c", SMALL, discard_incomplete=True)
     assert s3.get("c/.embzarr-claim") != b"1" * 32
+
+
+def test_an_outage_is_waited_out_for_as_long_as_promised_however_many_tries_that_takes(s3, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE", 60)
+    tries = Counter()
+
+    def down_at_first(request):
+        kind = request.method, "partNumber" in request.path, request.path.endswith("/c/zarr.json")
+        tries[kind] += 1
+        return ["drop", 503, 429][tries[kind] % 3] if tries[kind] < 30 else None
+
+    s3.fault = down_at_first
+    embzarr.write(f"{s3.url}/c", {"t": VALUES})
+    np.testing.assert_array_equal(weight(f"{s3.url}/c"), VALUES)
+    assert tries["PUT", True, False] >= 30 and tries["PUT", False, True] >= 30
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_a_time_out_on_the_last_write(s3, monkeypatch, arrives):
+    monkeypatch.setattr(retries, "PATIENCE", 60)
+    monkeypatch.setenv("AWS_TIMEOUT", "2s")
+    late = [True]
+
+    def stall(request):
+        if request.method == "PUT" and request.path.endswith("/c/zarr.json") and late and late.pop():
+            time.sleep(2.5)
+            return None if arrives else "drop"
+        return None if late else time.sleep(0.7 * arrives)
+
+    s3.fault = stall
+    embzarr.write(f"{s3.url}/c", SMALL)
+    s3.fault = lambda request: None
+    assert not late and embzarr.verify(f"{s3.url}/c").ok
+
+
+def test_a_mistyped_bucket_or_host_is_not_retried(s3, monkeypatch):
+    monkeypatch.setattr(retries.time, "sleep", lambda seconds: seconds and pytest.fail("it waits"))
+    with pytest.raises(StorageError, match="s3://chekpoints/c"):
+        open_store("s3://chekpoints/c").children()
+    # A label this long is refused by the resolver itself, so no query leaves the process.
+    with pytest.raises(StorageError, match=r"x{70}\.invalid.*failed to lookup"):
+        embzarr.open(f"http://{'x' * 70}.invalid/c")
+
+
+def test_a_failed_upload_is_aborted(s3):
+    s3.fault = lambda request: 403 if "partNumber=2" in request.path else None
+    with pytest.raises(StorageError):
+        embzarr.write(f"{s3.url}/c", {"t": VALUES})
+    assert not s3.client.list_multipart_uploads(Bucket="checkpoints", Prefix=s3.prefix).get("Uploads")
+
+
+def test_a_profile_is_honoured_or_refused(s3, tmp_path, monkeypatch):
+    endpoint = s3.environment["AWS_ENDPOINT_URL"]
+    keys = "aws_access_key_id = trainer\naws_secret_access_key = dummy"
+    (tmp_path / "config").write_text(f"[profile training]\n{keys}\nendpoint_url = {endpoint}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    seen = []
+    s3.fault = lambda request: seen.append(request.headers["authorization"]) or 403
+    monkeypatch.setenv("AWS_PROFILE", "training")
+    with pytest.raises(StorageError, match="403"):
+        embzarr.open(f"{s3.url}/c")
+    assert seen and all("Credential=trainer/" in header for header in seen)
+    monkeypatch.setenv("AWS_PROFILE", "trainig")
+    with pytest.raises(UsageError, match="AWS_PROFILE=trainig"):
+        embzarr.open(f"{s3.url}/c")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *(f"file://{rest}" for rest in ("/a/run#2", "/a/run?2", "other-host/a", "relative", "/a%00")),
+        *(
+            f"s3://{rest}"
+            for rest in ("b/a/../c", "b/./c", "b/%2e%2e/c", "b:9000/c", "b/c ", "b/c\nd", "b/c#d")
+        ),
+        Path("file:///a/new"),
+        Path("s3://b/c").absolute(),
+    ],
+)
+def test_a_url_that_would_open_another_place_is_refused(url):
+    with pytest.raises(UsageError):
+        open_store(url)
+
+
+def test_a_file_url_opens_what_it_names(tmp_path):
+    path = tmp_path / "run #2? 100%"
+    assert open_store(path.as_uri()).location == str(path)
+    assert open_store(path.as_uri().replace("://", "://localhost")).location == str(path)

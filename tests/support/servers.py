@@ -5,96 +5,31 @@ import http.client
 import http.server
 import os
 import shutil
-import socket
-import subprocess
 import sys
 import threading
-import time
 import uuid
 from typing import NamedTuple
 
-import boto3
-import botocore.config
-import botocore.exceptions
 import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-BUCKET = "checkpoints"
+from benchmarks import servers
+from benchmarks.servers import BUCKET, S3Server, client_for
+
 _SIGNATURE = ("authorization", "x-amz-date", "x-amz-content-sha256")
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
-
-
-def client_for(port):
-    return boto3.client(
-        "s3",
-        endpoint_url=f"http://127.0.0.1:{port}",
-        aws_access_key_id="dummy",
-        aws_secret_access_key="dummy",
-        region_name="us-east-1",
-        config=botocore.config.Config(retries={"total_max_attempts": 1}, read_timeout=10),
-    )
-
-
-@contextlib.contextmanager
-def _serving(command, port, folder):
-    environment = os.environ | {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
-    with open(folder / "log", "wb") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=environment)
-    try:
-        client = client_for(port)
-        for _ in range(300):
-            with contextlib.suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-                if not client.list_buckets()["Buckets"]:
-                    client.create_bucket(Bucket=BUCKET)
-                # A new SeaweedFS takes one object, then stalls for 15 seconds while it makes more volumes.
-                for number in range(4):
-                    client.put_object(Bucket=BUCKET, Key=f"ready-{number}", Body=bytes(5000))
-                break
-            assert process.poll() is None, (folder / "log").read_text()
-            time.sleep(0.2)
-        else:
-            pytest.fail(f"{command[0]} did not start:\n{(folder / 'log').read_text()}")
-        yield port
-    finally:
-        process.kill()
-        process.wait()
-
-
 def moto(folder):
-    (port,) = free_ports(1)
-    return _serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, folder)
+    (port,) = servers.free_ports(1)
+    return S3Server([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, folder)
 
 
 def seaweedfs(folder):
     if not shutil.which("weed"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS's `weed` on PATH")
-    names = [
-        f"{service}.port{kind}" for service in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
-    ]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = [
-        "weed",
-        "server",
-        "-s3",
-        "-dir=.",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-master.telemetry=false",
-    ]
-    command += [
-        "-s3.port.iceberg=0",
-        "-master.volumeSizeLimitMB=256",
-        "-volume.max=32",
-        "-master.raftHashicorp",
-    ]
-    return _serving(command + [f"-{name}={port}" for name, port in ports.items()], ports["s3.port"], folder)
+    return servers.seaweedfs(folder)
 
 
 class Request(NamedTuple):
@@ -176,13 +111,7 @@ class Bucket:
         self.client = client_for(port)
         self._proxy = _QuietServer(("127.0.0.1", 0), _Proxy)
         self._proxy.bucket = self
-        self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._proxy.server_port}",
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        self.environment = servers.environment_for(self._proxy.server_port)
 
     def __enter__(self):
         threading.Thread(target=self._proxy.serve_forever, args=[0.02], daemon=True).start()

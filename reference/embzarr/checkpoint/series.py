@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from embzarr.checkpoint.tree import Tree
@@ -13,6 +14,7 @@ from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.root import Run
 from embzarr.format.rules import Rule
 from embzarr.messages import listed
+from embzarr.storage import Location
 from embzarr.storage.base import READ_FAILURES, FileInfo, Remains, Store
 
 _NAME = re.compile(r"step-(0|[1-9][0-9]*)(?:\.([1-9][0-9]*))?")
@@ -87,8 +89,11 @@ class NextSave(NamedTuple):
 
 
 class Series:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, given: Location = "") -> None:
+        """`given` is the path before its links were followed."""
         self.store = store
+        path = Path(os.path.expanduser(os.fsdecode(given))).absolute()
+        self._links = [each for each in (path, *path.parents) if given and os.path.islink(each)]
 
     def places(self) -> list[StepName]:
         """Newest first, whatever each holds."""
@@ -172,6 +177,8 @@ class Series:
         return next(self.committed(self.places()), None) != choice.newest or not any(self.committed([place]))
 
     def _own_fault(self, names: Collection[str]) -> str | None:
+        if dangling := [link for link in self._links if not os.path.exists(link)]:
+            return f"{dangling[0]} is a link to a folder that does not exist"
         if MANIFEST_NAME in names and is_checkpoint(self.store):
             return "it is itself a checkpoint; give the manager the folder above it, or use load()"
         if foreign := _FOREIGN_FOLDERS.keys() & names and _foreign(self.store):

@@ -93,8 +93,6 @@ def rename_new_folder(trial: str, path: str) -> None:
     try:
         os.rename(trial, path)
     except OSError as error:
-        with suppress(OSError):
-            os.rmdir(trial)
         if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EINVAL):
             raise
         raise UnsupportedError(

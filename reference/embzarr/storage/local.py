@@ -85,10 +85,16 @@ class LocalDraft(Draft):
                 is_retried = draft.destination == self._name and draft.path.endswith("-draft")
                 if is_retried and draft.is_dead(DEFAULT_TIMEOUT):
                     draft.remove()
-            os.mkdir(trial := self._folder.removesuffix("draft") + "trash")
-            self._lock(trial)
-            file_systems.rename_new_folder(trial, self._folder)
-            self._watch_file_system()
+            trial = self._folder.removesuffix("draft") + "trash"
+            try:
+                os.mkdir(trial)
+                self._lock(trial)
+                file_systems.rename_new_folder(trial, self._folder)
+                self._watch_file_system()
+            except BaseException:
+                shutil.rmtree(trial, ignore_errors=True)
+                self.abort()
+                raise
 
     def _lock(self, folder: str) -> None:
         """Tells others that this save is alive, where the file system has such locks."""

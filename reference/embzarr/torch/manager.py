@@ -79,7 +79,7 @@ class CheckpointManager:
     ) -> None:
         self._every, policy = at_least_1(every, "every"), Policy.checked(keep_last, keep_every, keep_best)
         check_compression(compression)
-        self._series = Series(open_store(folder))
+        self._series = Series(open_store(folder), given=folder)
         self._pruner, self._unscored = Pruner(self._series, policy, timeout), policy.keep_best
         self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
         self._objects = {
