@@ -2,11 +2,11 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
 
-from embzarr.cli import DESTINATION, add_compression, compression_of
+from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
 from embzarr.cli.output import (
     Exit,
+    byte_size,
     optimizer_cells,
     print_table,
     printable,
@@ -14,10 +14,13 @@ from embzarr.cli.output import (
 )
 from embzarr.format.entries import TableEntry
 from embzarr.format.optimizer import KINDS
+from embzarr.messages import Note, grouped
 
 
 def add_import(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a folder, file or URL")
+    parser.add_argument(
+        "source", metavar="SRC", nargs="+", help="a folder, file or URL; or several that make up one save"
+    )
     parser.add_argument("destination", metavar="DST", help=DESTINATION)
     supplied = parser.add_argument_group("what the source did not record, for tables only")
     supplied.add_argument("--optimizer", metavar="KIND", help=", ".join(KINDS))
@@ -32,9 +35,8 @@ def add_import(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="import only this tensor, as a table; may be repeated",
     )
-    parser.add_argument(
-        "--name", help="rename the only table; a .npy table is otherwise named after its file"
-    )
+    parser.add_argument("--name", help="rename the only table; one with no name is named after its file")
+    parser.add_argument("--ids", metavar="NAME", help="the column, array or list that has the id of each row")
     parser.add_argument(
         "--skip",
         action="append",
@@ -47,12 +49,23 @@ def add_import(parser: ArgumentParser) -> None:
 
 
 def _import(options: Namespace) -> int:
-    from embzarr.importers import ImportOptions, import_checkpoint  # the other commands start faster without
+    from embzarr.importers import import_checkpoint  # the other commands start faster without
 
-    options.compression = compression_of(options)
-    chosen = ImportOptions(**{field.name: getattr(options, field.name) for field in fields(ImportOptions)})
     with progress_bar("importing") as progress:
-        report = import_checkpoint(options.source, options.destination, chosen, progress)
+        report = import_checkpoint(
+            options.source,
+            options.destination,
+            optimizer=options.optimizer,
+            lr=options.lr,
+            step=options.step,
+            weights_only=options.weights_only,
+            tables=options.tables,
+            name=options.name,
+            skip=options.skip,
+            ids=options.ids,
+            compression=compression_of(options),
+            progress=progress,
+        )
     tables = [entry for entry in report.entries if isinstance(entry, TableEntry)]
     print_table(
         ["table", "rows", "dim", "dtype", "sharding", "optimizer", "lr", "step"],
@@ -61,7 +74,31 @@ def _import(options: Namespace) -> int:
     )
     counts = f"tables: {len(tables)}, dense entries: {len(report.entries) - len(tables)}"
     print(printable(f"imported from {report.tool} into {options.destination} ({counts})"))
-    for label, remarks in (("note", report.notes), ("warning", report.warnings)):
-        for line in remarks.lines():
-            print(f"{label}: {printable(line, keep='')}", file=sys.stderr)
+    _print_remarks(report.notes, report.warnings)
     return Exit.FINE
+
+
+def add_convert(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
+    parser.add_argument(
+        "destination", metavar="DST", help="a new local folder, or a new file that ends in .safetensors"
+    )
+    parser.add_argument("--to", choices=["dcp", "safetensors"], required=True, help="dcp needs torch")
+    parser.set_defaults(run=_convert)
+
+
+def _convert(options: Namespace) -> int:
+    from embzarr.exporters import convert
+
+    with progress_bar("converting") as progress:
+        report = convert(options.source, options.destination, to=options.to, progress=progress)
+    counts = f"keys: {len(report.keys)}, {byte_size(report.bytes)}"
+    print(printable(f"wrote the model's state dict to {options.destination} ({counts})"))
+    _print_remarks(report.notes, report.warnings)
+    return Exit.FINE
+
+
+def _print_remarks(notes: list[Note], warnings: list[Note]) -> None:
+    for label, remarks in (("note", notes), ("warning", warnings)):
+        for line in grouped(remarks):
+            print(f"{label}: {printable(line, keep='')}", file=sys.stderr)

@@ -14,6 +14,7 @@ from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape, tiles
 from embzarr.importers.files import ByteRange, Files
+from embzarr.messages import Note
 from embzarr.storage.base import InputFile
 
 ANY_RANK = -1
@@ -27,6 +28,8 @@ KeyPath = tuple[str | int, ...]
 Copies = dict[int, Any]
 """A leaf's ForeignArray or plain value, by the rank that wrote it. A sharded tensor is one copy."""
 Leaves = dict[KeyPath, Copies]
+LazyLeaves = dict[KeyPath, Callable[[], Copies]]
+Ids = NDArray | list[str]
 
 
 class Position(int):
@@ -43,9 +46,13 @@ class Contents:
     world_size: int = 1
     cuts_shards: bool = False
     """Whether the tool may store one shard as several boxes."""
-    is_one_table: bool = False
-    """Whether the format holds a single table, under a name that says nothing about it."""
+    table_name: str | None = None
+    """For a format that holds a single table, under no name or one that says nothing about it."""
+    ids: Callable[[], Ids] | None = None
+    """The real id of each row, where the format has a place for them."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[Note] = ()
+    warnings: Sequence[Note] = ()
 
     def load(self, path: KeyPath) -> Copies:
         try:
@@ -59,6 +66,12 @@ class Contents:
 
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
+
+
+def stem(file: str) -> str:
+    """The name for a table that has only its file's."""
+    name = file.rpartition("/")[2].removesuffix(".gz")
+    return name.rpartition(".")[0] or name
 
 
 def nest(leaves: Mapping[KeyPath, Any]) -> Any:
@@ -108,11 +121,14 @@ class ForeignArray(ArraySource):
         self.filled = [part for part in parts if part.box.volume]
 
     @classmethod
-    def contiguous(cls, shape: Shape, dtype: str, data: ByteRange, rank: int = 0, order: str = "C") -> Self:
-        if data.length != math.prod(shape) * dtypes.stored(dtype).itemsize:
+    def contiguous(
+        cls, shape: Shape, dtype: str, data: ByteRange, rank: int = 0, order: str = "C", first: int = 0
+    ) -> Self:
+        """The tensor fills `data` from its element `first`."""
+        if data.length != (first + math.prod(shape)) * dtypes.stored(dtype).itemsize:
             raise ValueError(f"{data.length:,} bytes cannot be a {dtype} tensor of shape {shape}")
         faster = [shape[axis + 1 :] if order == "C" else shape[:axis] for axis in range(len(shape))]
-        return cls(shape, dtype, [StoredBox(Box.whole(shape), rank, data, tuple(map(math.prod, faster)))])
+        return cls(shape, dtype, [StoredBox(Box.whole(shape), rank, data, tuple(map(math.prod, faster)), first)])
 
     @classmethod
     def tiled(cls, shape: Shape, dtype: str, parts: Sequence[StoredBox], sharded: bool = False) -> Self:

@@ -1,13 +1,14 @@
 """Checkpoints of torch.distributed.checkpoint."""
 
 import re
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box, Shape
-from embzarr.importers import pickles, torch_save
+from embzarr.importers import pickles, safetensors, torch_save
 from embzarr.importers.contents import (
     MAX_PATH_PARTS,
     Contents,
@@ -19,18 +20,9 @@ from embzarr.importers.contents import (
 )
 from embzarr.importers.files import Files, count, counts, damaged, inner_path, parsing, text
 from embzarr.importers.pickles import fields, pairs
-from embzarr.importers.torch_save import PATH_GLOBALS, TYPE_GLOBALS
 
 INDEX = ".metadata"
-_CLASSES = (
-    *("Metadata", "TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
-    *("TensorProperties", "_MEM_FORMAT_ENCODING", "MetadataIndex", "StorageMeta"),
-)
-_GLOBALS = {
-    *(f"torch.distributed.checkpoint.metadata.{name}" for name in _CLASSES),
-    *("torch.distributed.checkpoint.filesystem._StorageInfo", "torch.serialization._get_layout"),
-    *("torch.Size", "collections.OrderedDict", *TYPE_GLOBALS, *PATH_GLOBALS),
-}
+_INDEX_CLASS = "torch.distributed.checkpoint.metadata.Metadata"
 _DATA_FILE = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 
 
@@ -41,13 +33,22 @@ class _Item(NamedTuple):
     rank: int
 
 
-def read(files: Files) -> Contents:
-    with parsing(INDEX):
-        index = fields(pickles.load(files.read(INDEX, 0, files.size(INDEX)), _GLOBALS))
+_Parts = Callable[[str, int], safetensors.Part]
+
+
+def read(files: Files, folder: str = "") -> Contents:
+    """`folder` is empty, or ends in a slash."""
+    index_file, parts = folder + INDEX, cache(partial(safetensors.Part, files))
+    with parsing(index_file):
+        data = files.read(index_file, 0, files.size(index_file))
+        root = pickles.load(data, len(data))
+        if root.name != _INDEX_CLASS:
+            raise pickles.never_run(root.name)
+        index = fields(root)
         version = text(index.get("version") or "1.")
         if not version.startswith("1."):
             raise UnsupportedError(f"DCP's layout version {version[:20]!r} is not supported")
-        items = {_item_key(key): _item(info) for key, info in pairs(index["storage_data"])}
+        items = {_item_key(key): _item(info, folder) for key, info in pairs(index["storage_data"])}
         world_size = 1 + max((item.rank for item in items.values()), default=0)
         nested = index.get("planner_data")
         paths = {text(name): _path(name, path) for name, path in pairs(nested)} if nested else {}
@@ -60,18 +61,19 @@ def read(files: Files) -> Contents:
             described = fields(stored)
             chunks = [(box, items.pop((name, box.offsets))) for box in _boxes(described["chunks"])]
             dtype = _dtype(described["properties"])
-            leaves[path] = partial(_tensor, files, name, _size(described["size"]), dtype, chunks)
+            shape = _size(described["size"])
+            leaves[path] = partial(_tensor, files, parts, index_file, name, shape, dtype, chunks)
         if items:
             raise ValueError(f"it has stored data for {next(iter(items))[0]!r}, but does not describe it")
-    return Contents("DCP", files, INDEX, leaves, world_size)
+    return Contents("DCP", files, index_file, leaves, world_size)
 
 
-def refuse_without_index(files: Files) -> None:
+def refuse_without_index(files: Files, folder: str = "") -> None:
     """Say why a folder that DCP wrote has no index."""
-    if files.has("__0.metadata"):
+    if files.has(f"{folder}__0.metadata"):
         raise UnsupportedError("DCP's per-rank metadata (use_collectives=False) is not supported")
-    if files.has("__0_0.distcp"):
-        raise damaged(INDEX, "the file is missing: the save did not finish, or a copy left out dotfiles")
+    if files.has(f"{folder}__0_0.distcp"):
+        raise damaged(folder + INDEX, "the file is missing: the save did not finish, or a copy left out dotfiles")
 
 
 def _dtype(properties: Any) -> Any:
@@ -94,7 +96,7 @@ def _item_key(key: Any) -> tuple[str, Shape | None]:
     return text(index["fqn"]), None if index.get("offset") is None else _size(index["offset"])
 
 
-def _item(info: Any) -> _Item:
+def _item(info: Any, folder: str) -> _Item:
     stored = fields(info)
     file = inner_path(stored["relative_path"])
     if transforms := stored.get("transform_descriptors"):
@@ -103,7 +105,7 @@ def _item(info: Any) -> _Item:
         )
     if not (name := _DATA_FILE.fullmatch(file.rpartition("/")[2])):
         raise UnsupportedError(f"the data file {file!r} was not written by DCP's FileSystemWriter")
-    return _Item(file, count(stored["offset"]), count(stored["length"]), int(name[1]))
+    return _Item(folder + file, count(stored["offset"]), count(stored["length"]), int(name[1]))
 
 
 def _path(name: str, parts: Any) -> KeyPath:
@@ -119,15 +121,35 @@ def _value(files: Files, item: _Item) -> Copies:
     return {item.rank: torch_save.load(files, *item)}
 
 
-def _tensor(files: Files, name: str, shape: Shape, dtype: str, chunks: list[tuple[Box, _Item]]) -> Copies:
+def _tensor(
+    files: Files,
+    parts: _Parts,
+    index_file: str,
+    name: str,
+    shape: Shape,
+    dtype: str,
+    chunks: list[tuple[Box, _Item]],
+) -> Copies:
     dtype = dtypes.logical_name(dtype, name)
-    parts = []
+    boxes = []
     for box, item in chunks:
         if item.length == box.volume * dtypes.stored(dtype).itemsize:  # no room for a ZIP around it
-            raise UnsupportedError("DCP's SerializationFormat.SAFETENSORS is not supported", file=item.file)
-        stored = torch_save.load(files, *item)
+            stored = _from_safetensors(parts(item.file, item.start), name, box)
+        else:
+            stored = torch_save.load(files, *item)
         if not isinstance(stored, ForeignArray) or (stored.tensor_shape, stored.dtype) != (box.sizes, dtype):
             raise damaged(item.file, f"byte {item.start:,} does not begin the tensor that {INDEX} describes")
-        parts.append(stored.parts[0].placed_at(box))
-    with parsing(INDEX):
-        return {parts[0].rank: ForeignArray.tiled(shape, dtype, parts, sharded=len(parts) > 1)}
+        boxes.append(stored.parts[0].placed_at(box)._replace(rank=item.rank))
+    with parsing(index_file):
+        return {boxes[0].rank: ForeignArray.tiled(shape, dtype, boxes, sharded=len(boxes) > 1)}
+
+
+def _from_safetensors(part: safetensors.Part, name: str, box: Box) -> ForeignArray:
+    """All of a file's tensors are in one safetensors file at its end, where their items point."""
+    if part.offsets_of(name) != box.offsets:
+        raise damaged(
+            part.file,
+            f"the shard at {list(box.offsets)} is not in the file: with safetensors serialization, "
+            "DCP keeps only one of a rank's shards of a tensor",
+        )
+    return part.tensor(name)

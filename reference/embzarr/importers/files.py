@@ -1,11 +1,16 @@
 """The files of a source, and checked ranges of their bytes. Every failure names its file."""
 
+import gzip
+import io
+import os
+import re
 import struct
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from fastcrc import crc32
 
@@ -13,22 +18,28 @@ from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_SAFE_INTEGER
 from embzarr.storage.base import InputFile, Store
+from embzarr.storage.local import LocalStore
 
 MAX_INDEX_BYTES = 2**30
 _MAX_AXES = 31
 _GAP_BYTES = 2**22
+_END_BYTES = 2**12
+_MAX_LISTED = 2**17
 _POLYNOMIAL = 0xEDB88320
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MALFORMED = (
     ArithmeticError,
     AttributeError,
+    EOFError,
     LookupError,
     RuntimeError,
     SyntaxError,
     TypeError,
     ValueError,
+    gzip.BadGzipFile,
     struct.error,
     zipfile.BadZipFile,
+    zlib.error,
 )
 
 
@@ -51,6 +62,8 @@ def parsing(file: str) -> Iterator[None]:
     try:
         with located(file=file):
             yield
+    except CheckpointError:
+        raise
     except _MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise damaged(file, f"the file is damaged or cut off: {cause[:200]}") from None
@@ -82,6 +95,10 @@ def inner_path(value: Any) -> str:
     if "\0" in path or parts[0].endswith(":") or any(part in ("", ".", "..") for part in parts):
         raise InvalidCheckpointError(f"it points to {path[:200]!r}, which is not a path inside the source")
     return path
+
+
+class Readable(Protocol):
+    def open(self, path: str) -> AbstractContextManager[InputFile]: ...
 
 
 class Files:
@@ -129,6 +146,70 @@ class Files:
         with self.open(path) as source:
             return source.read(offset, length)
 
+    def listing(self) -> tuple[list[str], list[str]]:
+        """The files and the folders directly inside, but for hidden ones. A web server lists nothing."""
+        store = self._store
+        if store.why_no_checkpoint() or store.location.startswith(("http://", "https://")):
+            return [], []
+        folders = set(store.children())
+        if isinstance(store, LocalStore):
+            names = [name for name in os.listdir(store.location) if name not in folders]
+        else:
+            from embzarr.storage.bucket import Bucket  # it needs an extra
+
+            try:
+                names = [name for name in Bucket(store.location).objects(most=_MAX_LISTED) if "/" not in name]
+            except OSError as error:
+                raise StorageError(f"cannot list {store.location}: {error}") from error
+        return _visible(names), _visible(folders)
+
+
+def _visible(names: Iterable[str]) -> list[str]:
+    """In the order of their numbers, so that part-2 comes before part-10."""
+    shown = [name for name in names if name and not name.startswith(".")]
+    return sorted(shown, key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name))
+
+
+class FileView(io.RawIOBase):
+    """A range of a file, for libraries that read from a file object.
+
+    Both ends are fetched once, as such libraries make many small reads there and each could be a request.
+    """
+
+    def __init__(self, files: Files, file: str, start: int = 0, length: int | None = None) -> None:
+        self.length = files.size(file) if length is None else length
+        self._files, self._file, self._start, self._position = files, file, start, 0
+        size = min(self.length, _END_BYTES)
+        self._ends = {at: files.read(file, start + at, size) for at in {0, self.length - size}}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.length}
+        position = origins[whence] + offset
+        if position < 0:
+            raise ValueError("it points before its own start")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, left = self._position, max(0, self.length - self._position)
+        size = left if size is None or size < 0 else min(size, left)
+        self._position += size
+        for offset, data in self._ends.items():
+            if offset <= start and start + size <= offset + len(data):
+                return data[start - offset : start - offset + size]
+        return self._files.read(self._file, self._start + start, size) if size else b""
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
 
 class _Missing(InvalidCheckpointError):
     pass
@@ -138,7 +219,7 @@ class _Missing(InvalidCheckpointError):
 class ByteRange:
     """The bytes of one stored tensor. Their CRC-32 is gathered from reads that come in any order."""
 
-    files: Files
+    files: Readable
     file: str
     start: int
     length: int
@@ -166,12 +247,14 @@ class ByteRange:
             if start < position:
                 continue
             for offset in range(position, start, _GAP_BYTES):
-                gap = self.files.read(self.file, self.start + offset, min(_GAP_BYTES, start - offset))
+                with self.files.open(self.file) as source:
+                    gap = source.read(self.start + offset, min(_GAP_BYTES, start - offset))
                 total = crc32.iso_hdlc(gap, total)
             position, total = end, _joined_crc(total, crc, end - start)
         if total != self.crc:
             last = self.start + self.length - 1
             raise damaged(self.file, f"the file is damaged: bytes {self.start:,} to {last:,} fail their CRC")
+        self.crc = None  # many tensors may share these bytes
 
 
 def _joined_crc(first: int, second: int, second_length: int) -> int:

@@ -115,9 +115,6 @@ def _by_parameter(sections: Sections) -> dict[KeyPath, list[KeyPath]]:
     found = defaultdict(list)
     for prefix, paths in sections.optimizers.items():
         for path in paths:
-            if len(path) == len(prefix) + 1:
-                message = "flatten_optimizer_state_dict is not supported; --weights-only imports the weights"
-                raise UnsupportedError(message, table=dotted(prefix))
             if path[len(prefix)] != GROUPS:
                 found[path[: len(prefix) + 2]].append(path)
     return found

@@ -9,25 +9,22 @@ from embzarr.errors import UsageError
 from embzarr.format.entries import Entry
 from embzarr.format.optimizer import KINDS
 from embzarr.format.root import check_step
-from embzarr.messages import Note, grouped
+from embzarr.messages import Note
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ImportOptions:
-    """`optimizer`, `lr` and `step` supply, for tables only, what the source did not record."""
+    """The arguments of `import_checkpoint`, checked."""
 
-    optimizer: str | None = None
-    lr: float | None = None
-    step: int | None = None
-    """It is also the checkpoint's own step."""
-    weights_only: bool = False
-    tables: Sequence[str] = ()
-    """Import only these tensors, as tables. Each is a key or a short name."""
-    name: str | None = None
-    """A new key for the only table."""
-    skip: Sequence[str] = ()
-    """Shell patterns for the dotted paths to leave out, with all that lies below them."""
-    compression: str | None = None
+    optimizer: str | None
+    lr: float | None
+    step: int | None
+    weights_only: bool
+    tables: Sequence[str]
+    name: str | None
+    skip: Sequence[str]
+    ids: str | None
+    compression: str | None
 
     def __post_init__(self) -> None:
         check_step(self.step, "--step")
@@ -48,14 +45,11 @@ class Notes(list[Note]):
     def add(self, key: str, text: str) -> None:
         self.append(Note(key, text))
 
-    def lines(self) -> list[str]:
-        return grouped(self)
-
 
 @dataclass
 class ImportReport:
     tool: str
-    """What wrote the source."""
+    """What wrote the source, or its format."""
     entries: list[Entry] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
     warnings: Notes = field(default_factory=Notes)

@@ -1,7 +1,9 @@
 """Tell tables, dense tensors, optimizers and other values apart, and make one of the ranks' copies."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +17,14 @@ from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.names import matches, short_name
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.importers.contents import ANY_RANK, Contents, Copies, ForeignArray, KeyPath, Leaves, dotted, nest
+from embzarr.importers.id_map_keys import id_map_leaves
 from embzarr.importers.options import ImportOptions, ImportReport
 from embzarr.messages import listed
 
 STATE, GROUPS = "state", "param_groups"
 _MAX_COUNTER_ELEMENTS = 2**14
 _MAX_PLAIN_ELEMENTS = 2**16
+_MAX_SUGGESTED = 10
 _WRAPPERS = re.compile(
     r"(?<![^.])(_dmp_wrapped_module(\.module)?|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
 )
@@ -28,7 +32,7 @@ _TABLE = r"(?P<path>(?:.*\.)?(?:embedding_bags|embeddings)\.[^.]+\.)"
 _MODULE = r"(?P<path>|.*?\.)"
 # Such a table looks ordinary, and only other state gives it away, by sharing its path or naming it.
 _SPECIAL_TABLES = {
-    "managed-collision tables are not supported, as their rows are slots of an id map": re.compile(
+    "a managed-collision table needs its whole id map, in a ManagedCollisionEmbedding(Bag)Collection": re.compile(
         _MODULE + r"(?:_managed_collision_(?:.*modules\.(?P<name>[^.]+))?|_mch_|_hash_zch_)"
     ),
     "ITEP tables are not supported, as their rows are physical slots": re.compile(
@@ -51,6 +55,8 @@ class Sections:
     """The key of everything outside the optimizers, imported or not."""
     tables: dict[str, Copies]
     dense: dict[str, Copies]
+    id_maps: dict[str, dict[str, KeyPath]]
+    """The buffers of each managed-collision table's module, by the table's key and their names."""
     optimizers: dict[KeyPath, list[KeyPath]]
     """The leaves of each optimizer, by its path."""
     extra_state: dict[str, Leaves]
@@ -60,7 +66,12 @@ class Sections:
 def classify(contents: Contents, options: ImportOptions, report: ImportReport) -> Sections:
     paths = _not_skipped(list(contents.leaves), options.skip, report)
     table_paths = _named_tables(contents, paths, options.tables) or _recognised_tables(contents, paths)
-    _refuse_special(table_paths, contents.leaves)
+    id_maps = id_map_leaves(contents.leaves)
+    in_id_maps = {path for buffers in id_maps.values() for path in buffers.values()}
+    _refuse_skipped_id_maps(table_paths, id_maps, set(paths))
+    plain_tables = [path for path in table_paths if path not in id_maps]
+    _refuse_special(plain_tables, [path for path in contents.leaves if path not in in_id_maps])
+    paths = [path for path in paths if path not in in_id_maps]
     models = {path[:-1] for path in table_paths}  # the state dicts that hold tables
     optimizers, paths = _split_optimizers(paths, models)
     keys = _keys(paths, models, report)
@@ -80,7 +91,10 @@ def classify(contents: Contents, options: ImportOptions, report: ImportReport) -
         raise UsageError(f"--name needs a single table, and there are {len(tables)}; add --table")
     tables_by_key = {keys[path]: copies for path, copies in tables.items()}
     dense_by_key = {keys[path]: copies for path, copies in dense.items()}
-    return Sections(set(keys.values()), tables_by_key, dense_by_key, optimizers, extra_state, others)
+    maps_by_key = {keys[path]: id_maps[path] for path in tables if path in id_maps}
+    return Sections(
+        set(keys.values()), tables_by_key, dense_by_key, maps_by_key, optimizers, extra_state, others
+    )
 
 
 def _not_skipped(paths: list[KeyPath], patterns: Iterable[str], report: ImportReport) -> list[KeyPath]:
@@ -103,24 +117,46 @@ def _named_tables(contents: Contents, paths: list[KeyPath], names: Collection[st
         return []
     by_name = {dotted(path): path for path in paths}
     # An optimizer that has no state for a table leaves an empty dict under the table's key.
-    stateless = {path for path in paths if path[-2:-1] == (STATE,) and not is_array(contents.load(path))}
+    stateless = {path for path in paths if path[-2:-1] == (STATE,) and not _holds_array(contents, path)}
     last_parts = [(str(path[-1]), name) for name, path in by_name.items() if path not in stateless]
     short_names = dict.fromkeys(last_parts + [(short_name(last), name) for last, name in last_parts])
     catalog = Catalog("source tensor", by_name, by_name.__getitem__, short_names=short_names)
     return list(dict.fromkeys(catalog[name] for name in names))
 
 
+def _holds_array(contents: Contents, path: KeyPath) -> bool:
+    try:
+        return is_array(contents.load(path))
+    except UnsupportedError:
+        return False
+
+
 def _recognised_tables(contents: Contents, paths: list[KeyPath]) -> list[KeyPath]:
-    if len(paths) == 1 and (contents.is_one_table or not _has_table_key(paths[0])):
+    if len(paths) == 1 and (contents.table_name or not _has_table_key(paths[0])):
         return paths
     tables = [path for path in paths if _has_table_key(path) and _is_matrix(contents.load(path))]
     if not tables:
-        names = listed(list(dict.fromkeys(map(dotted, paths))), 20) or "nothing"
-        message = (
-            f"no key looks like a TorchRec table's, so name the tables with --table; the source has {names}"
-        )
+        message = f"no key looks like a TorchRec table's; {_suggestion(contents, paths)}"
         raise UsageError(message, file=contents.index_file)
     return tables
+
+
+def _suggestion(contents: Contents, paths: list[KeyPath]) -> str:
+    """Matrices of floats come before others, and then the largest first."""
+    matrices = {}
+    for path in paths:
+        with suppress(UnsupportedError):
+            if _optimizer_of(path, set()) is None and _is_matrix(copies := contents.load(path)):
+                matrices[dotted(path)] = first_copy(copies)
+    if not matrices:
+        return f"the source has no matrix, but only {listed(list(map(dotted, paths)), 20) or 'nothing'}"
+    names = sorted(matrices, key=lambda name: (matrices[name].dtype not in dtypes.FLOATS, -matrices[name].size))
+    lines = [
+        "\n  --table {}  # {:,} x {:,} {}".format(shlex.quote(name), *matrices[name].shape, matrices[name].dtype)
+        for name in names[:_MAX_SUGGESTED]
+    ]
+    more = f"\n  and {len(names) - len(lines):,} more" if len(names) > len(lines) else ""
+    return f"name the tables with --table. The likeliest are:{''.join(lines)}{more}"
 
 
 def _has_table_key(path: KeyPath) -> bool:
@@ -129,6 +165,15 @@ def _has_table_key(path: KeyPath) -> bool:
 
 def _is_matrix(copies: Copies) -> bool:
     return is_array(copies) and len(first_copy(copies).tensor_shape) == 2
+
+
+def _refuse_skipped_id_maps(
+    tables: Iterable[KeyPath], id_maps: dict[KeyPath, dict[str, KeyPath]], kept: set[KeyPath]
+) -> None:
+    for table in tables:
+        if not kept.issuperset(id_maps.get(table, {}).values()):
+            message = "the rows of a managed-collision table mean nothing without its id map; skip the table too"
+            raise UsageError(message, table=dotted(table))
 
 
 def _refuse_special(tables: Iterable[KeyPath], leaves: Iterable[KeyPath]) -> None:
@@ -159,11 +204,10 @@ def _split_optimizers(
     paths: list[KeyPath], models: set[KeyPath]
 ) -> tuple[dict[KeyPath, list[KeyPath]], list[KeyPath]]:
     """The leaves of each optimizer, and all other leaves."""
-    flattened = {path[:-1] for path in paths if str(path[-1]).startswith(f"{GROUPS}.")} - models
     optimizers: dict[KeyPath, list[KeyPath]] = {}
     rest = []
     for path in paths:
-        optimizer = path[:-1] if path[:-1] in flattened else _optimizer_of(path, models)
+        optimizer = _optimizer_of(path, models)
         if optimizer is None:
             rest.append(path)
         else:

@@ -22,6 +22,7 @@ from embzarr.importers.contents import (
     Position,
 )
 from embzarr.importers.files import ByteRange, Files, count, counts, inner_path, parsing, text
+from embzarr.importers.pickled_values import from_bytes
 
 INDEX = ".snapshot_metadata"
 _CONTAINERS = ("dict", "OrderedDict", "list")
@@ -31,7 +32,7 @@ _INLINE: dict[str, Callable[[Any], Any]] = {
     "str": text,
     "bool": {"True": True, "False": False}.__getitem__,
     "float": lambda value: struct.unpack("<d", base64.b64decode(value, validate=True))[0],
-    "bytes": lambda value: torch_save.from_bytes(base64.b64decode(value, validate=True)),
+    "bytes": lambda value: from_bytes(base64.b64decode(value, validate=True)),
 }
 
 _Entries = dict[int, Any]
