@@ -18,12 +18,21 @@ LAYERS = [
     ["array"],
     ["checkpoint"],
     ["torch"],
-    ["torchrec", "importers", "tools"],
+    ["torchrec", "lightning", "importers", "tools"],
+    ["exporters"],
     ["conformance"],
     ["cli", "__init__", "__main__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-ONLY_IN = {"torch": {"torch", "torchrec"}, "torchrec": {"torchrec"}, "fbgemm_gpu": {"torchrec"}}
+WITH_TORCH = {"torch", "torchrec", "lightning"}
+ONLY_IN = {
+    "torch": {*WITH_TORCH, "exporters/dcp.py"},
+    "torchrec": {"torchrec"},
+    "fbgemm_gpu": {"torchrec"},
+    "lightning": {"lightning"},
+    "pytorch_lightning": {"lightning"},
+}
+"""The layers, or single files, that may import each library."""
 
 
 def imports(file):
@@ -38,11 +47,13 @@ def imports(file):
 def test_imports_point_down(layer):
     for file in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
         for top, *rest in imports(file):
-            assert layer in ONLY_IN.get(top, {layer}), f"{file} imports {top}"
+            assert {layer, file.relative_to(PACKAGE).as_posix()} & ONLY_IN.get(top, {layer}), (
+                f"{file} imports {top}"
+            )
             if top == "embzarr":
                 other = rest[0] if rest and rest[0] in LEVEL else "__init__"
                 assert other == layer or LEVEL[other] < LEVEL[layer] or LEVEL[layer] == len(LAYERS) - 1, file
-                assert other != "torch" or layer in ("torch", "torchrec"), file
+                assert other != "torch" or layer in WITH_TORCH, file
 
 
 def test_every_module_has_a_layer():
@@ -57,6 +68,8 @@ import sys, numpy, embzarr, embzarr.cli
 embzarr.write({str(path)!r}, {{"t": numpy.ones((2, 2))}}, compression="zstd")
 embzarr.open({str(path)!r}).tables["t"].weight[:]
 assert embzarr.cli.main(["verify", {str(path)!r}]) == 0
+assert embzarr.cli.main(["convert", {str(path)!r}, {f"{path}.out"!r}, "--to", "safetensors"]) == 0
+assert embzarr.cli.main(["import", {f"{path}.out"!r}, {f"{path}.in"!r}]) == 0
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

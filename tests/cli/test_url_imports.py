@@ -12,13 +12,18 @@ from tests.importers.sources import TOOLS, USER, save_with
 VALUES = np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32)
 
 
-@pytest.mark.parametrize("source", [*TOOLS, "user.npy", "model.safetensors"])
+@pytest.mark.parametrize("source", [*TOOLS, "user.npy", "model.safetensors", "ranks", "step", "user.txt"])
 def test_import(cli, s3, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if source in TOOLS:
         save_with(source, {"net": {USER: torch.from_numpy(VALUES)}}, tmp_path / source)
     np.save("user.npy", VALUES)
     safetensors.numpy.save_file({USER: VALUES}, "model.safetensors")
+    (tmp_path / "ranks").mkdir()
+    torch.save({USER: torch.from_numpy(VALUES)}, "ranks/0.pt")
+    save_with("dcp", {USER: torch.from_numpy(VALUES)}, tmp_path / "step/model")
+    lines = (f"w{i} {' '.join(map(str, row))}\n" for i, row in enumerate(VALUES))
+    (tmp_path / "user.txt").write_text("".join(lines))
     for file in filter(lambda file: file.is_file(), tmp_path.rglob("*")):
         s3.put(str(file.relative_to(tmp_path)), file.read_bytes())
     remote = f"{s3.url}/{source}"

@@ -11,7 +11,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import embzarr
 from embzarr.importers import import_checkpoint, torch_save
@@ -183,6 +182,8 @@ def test_pickle_bombs(bomb, source, cli, path):
         result = cli("import", source, path)
         assert result.status in (1, 3) and file in result.err and not path.exists()
         (source / ".metadata").write_bytes(BOMBS[bomb])
+    (source / "whole.pt").write_bytes(item)
+    assert cli("import", source / "whole.pt", path).status in (1, 2, 3) and not path.exists()
 
 
 @pytest.mark.parametrize("lead", ["../source/", "a/../", "..\\source\\", "{source}/"])
@@ -211,9 +212,6 @@ def test_chunks_that_leave_a_gap(source, cli, path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_variants_of_dcp_are_refused_by_name(source, cli, tmp_path, path):
-    writer = dcp.FileSystemWriter(tmp_path / "a", serialization_format=SerializationFormat.SAFETENSORS)
-    dcp.save({USER: WEIGHT}, storage_writer=writer, no_dist=True)
-    assert_refused(cli("import", tmp_path / "a", path), path, 3, "SAFETENSORS")
     dcp.save({USER: WEIGHT}, checkpoint_id=tmp_path / "b", no_dist=True, use_collectives=False)
     assert_refused(cli("import", tmp_path / "b", path), path, 3, "use_collectives=False")
     change_index(

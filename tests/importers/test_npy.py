@@ -1,4 +1,4 @@
-"""`.npy` sources, and the command itself."""
+"""`.npy` and `.npz` sources, and the command itself."""
 
 import sys
 import tempfile
@@ -78,6 +78,48 @@ def test_arrays_that_are_not_tables(values, status, named, npy, cli, path):
 )
 def test_wrong_usage(flags, npy, cli, path):
     assert_refused(cli("import", npy, path, *flags.split()), path, 2)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(("dtype", "order"), [("<f4", "C"), (">f8", "F"), ("<f2", "F")])
+def test_npz(save, dtype, order, cli, tmp_path, path):
+    values = np.random.default_rng(0).normal(size=(3000, 7)).astype(dtype, order=order)
+    words = np.array([f"wörd {i}" for i in range(3000)])
+    others = {"small": VALUES, "words": words, "numbers": -np.arange(3000), "objects": np.array([None])}
+    save(source := tmp_path / "a.npz", vectors=values, **others)
+    assert_refused(result := cli("import", source, path), path, 2)
+    assert result.err.index("--table vectors") < result.err.index("--table small")
+    for ids in ("words", "numbers"):
+        import_checkpoint(source, tmp_path / ids, tables=["vectors"], ids=ids)
+        table = embzarr.open(tmp_path / ids).tables["vectors"]
+        np.testing.assert_array_equal(table.weight, values)
+        assert table.ids[:].tolist() == others[ids].tolist()
+    flags = ("--table", "small", "--ids")
+    assert_refused(cli("import", source, path, *flags, "words"), path, 1, "a.npz", "3,000 ids for 3 rows")
+    assert_refused(cli("import", source, path, *flags, "vectors"), path, 2, "one axis")
+    assert_refused(cli("import", source, path, *flags, "word"), path, 2, "'words'")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_npz_that_is_cut_off_or_changed(save, cli, tmp_path, path):
+    values = np.random.default_rng(0).normal(size=(9000, 3))
+    save(source := tmp_path / "items.npz", values)
+    data = source.read_bytes()
+    flipped = data[:-900] + bytes([data[-900] ^ 1]) + data[-899:]
+    for changed in (b"", data[:3], data[:-1], data[: len(data) // 2], flipped):
+        source.write_bytes(changed)
+        assert_refused(cli("import", source, path), path, 1, "items.npz")
+    source.write_bytes(data)
+    import_checkpoint(source, path)
+    np.testing.assert_array_equal(embzarr.open(path).tables["items"].weight, values)
+
+
+def test_an_npz_of_a_state_dict(tmp_path, path):
+    np.savez_compressed(tmp_path / "a.npz", **{USER: VALUES, "bias": VALUES[1], "count": 7})
+    import_checkpoint(tmp_path / "a.npz", path)
+    checkpoint = embzarr.open(path)
+    np.testing.assert_array_equal(checkpoint.tables["user"].weight, VALUES)
+    assert (checkpoint.dense["bias"][:].tolist(), checkpoint.dense["count"][...]) == ([4, 5, 6, 7], 7)
 
 
 def test_wrong_sources_and_a_taken_destination(npy, cli, tmp_path, path):

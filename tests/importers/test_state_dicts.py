@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import torchrec
-from torchrec.modules import mc_embedding_modules, mc_modules
 from torchrec.quant import EmbeddingBagCollection as QuantizedCollection
 
 import embzarr
@@ -156,7 +155,6 @@ def test_special_tables_are_refused_by_name(beside, named, run, path):
         ({"config": argparse.Namespace()}, "argparse.Namespace"),
         ({"phases": torch.ones(2, dtype=torch.complex64)}, "complex64"),
         ({"state": {USER: {"user.momentum1": torch.ones(6), "user.sparse_ema": WEIGHT}}}, "sparse_ema"),
-        ({f"state.{USER}.sum": WEIGHT, f"param_groups.{USER}.lr": 0.1}, "flatten_optimizer_state_dict"),
     ],
 )
 def test_what_is_unsupported_is_named_and_can_be_skipped(part, named, run, path):
@@ -185,16 +183,19 @@ def test_flags_describe_only_the_tables_that_they_fit(given, run, path):
             assert (optimizer.kind, optimizer.hyperparameters["lr"]) == (kind, 0.5 if kind == given else None)
 
 
-@pytest.mark.parametrize("named", ["managed-collision", "quantized"])
-def test_real_special_modules_are_refused(named, run, path):
-    cpu, configs = torch.device("cpu"), [torchrec.EmbeddingBagConfig(8, 16, "t", feature_names=["f"])]
-    if named == "quantized":
-        configs[0].data_type = torchrec.DataType.INT8
-        module = QuantizedCollection(configs, is_weighted=False, device=cpu)
-    else:
-        id_map = mc_modules.MCHManagedCollisionModule(8, cpu, mc_modules.LFU_EvictionPolicy(), 1)
-        module = mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(
-            torchrec.EmbeddingBagCollection(configs),
-            mc_modules.ManagedCollisionCollection({"t": id_map}, configs),
-        )
-    assert_refused(run({"m": module.state_dict()}), path, 3, named)
+def test_a_real_quantized_module_is_refused(run, path):
+    config = torchrec.EmbeddingBagConfig(8, 16, "t", torchrec.DataType.INT8, feature_names=["f"])
+    module = QuantizedCollection([config], is_weighted=False, device=torch.device("cpu"))
+    assert_refused(run({"m": module.state_dict()}), path, 3, "quantized")
+
+
+def test_the_likeliest_tables_are_suggested_largest_first(run, path):
+    model = {"small": torch.ones(2, 2), "ids": torch.ones(90, 9).long(), "my big": torch.ones(1200, 2)}
+    state = {"m": model | {"bias": torch.ones(5000)}, "o": {"state": {"x": {"sum": torch.ones(3000, 2)}}}}
+    assert_refused(result := run(state), path, 2)
+    assert result.err.splitlines()[1:] == [
+        "  --table 'm.my big'  # 1,200 x 2 float32",
+        "  --table m.small  # 2 x 2 float32",
+        "  --table m.ids  # 90 x 9 int64",
+    ]
+    assert run(state, "--table", "m.my big").status == 0

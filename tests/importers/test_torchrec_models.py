@@ -14,7 +14,7 @@ from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 import embzarr
 from embzarr.format.entries import TableEntry, parse_entry
 from embzarr.format.optimizer import same_value
-from embzarr.importers import ImportOptions, import_checkpoint
+from embzarr.importers import import_checkpoint
 from tests.importers.common import USER, assert_refused
 from tests.importers.sources import TOOLS, save_job, save_with
 from tests.support.models import SHARDINGS, Job, Table, assert_same, shard_plan
@@ -63,8 +63,7 @@ def test_resumes_under_another_plan_and_world_size(kind, tmp_path):
 
     for tool, groups in VARIANTS:
         path = tmp_path / f"imported-{tool}-{groups}"
-        options = ImportOptions(optimizer=kind, lr=0.1, step=2)
-        report = import_checkpoint(tmp_path / f"{tool}-{groups}", path, options)
+        report = import_checkpoint(tmp_path / f"{tool}-{groups}", path, optimizer=kind, lr=0.1, step=2)
         if kind == "sgd" and (tool, groups) != ("snapshot", True):
             assert_same(arrays_and_records(path)[0], arrays_and_records(tmp_path / "live")[0])
             continue  # a stateless optimizer of dense parameters leaves no trace but its groups

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from embzarr.array.source import ArraySource
 from embzarr.checkpoint.builder import Builder
+from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.tree import Tree
-from embzarr.errors import CheckpointError, UnsupportedError
+from embzarr.errors import CheckpointError, UnsupportedError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import Entry, TableEntry
@@ -24,9 +25,18 @@ from embzarr.importers.optimizer_layouts import in_one_layout
 from embzarr.importers.optimizer_record import optimizer_records, verbatim_record
 from embzarr.importers.optimizer_state import EMPTY_VALUE, OptimizerStates, ParamState, read_optimizers
 from embzarr.importers.options import ImportOptions, ImportReport
+from embzarr.importers.real_ids import indexed_ids, with_named_ids
 from embzarr.importers.recognition import read_source
 from embzarr.importers.scratch import Scratch
-from embzarr.importers.state_dict import Sections, classify, every_value, one_array, one_value, sharding_of
+from embzarr.importers.state_dict import (
+    Sections,
+    classify,
+    every_value,
+    first_copy,
+    one_array,
+    one_value,
+    sharding_of,
+)
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
 from embzarr.storage.base import Draft
@@ -66,8 +76,9 @@ def import_checkpoint(
         ids: The column, array or list in the source that has the real id of each row.
     """
     options = ImportOptions(optimizer, lr, step, weights_only, tables, name, skip, ids, compression)
+    sources = source if isinstance(source, Sequence) and not isinstance(source, str | bytes) else [source]
     with Scratch(destination) as scratch:
-        contents = read_source(source if isinstance(source, list | tuple) else [source], options, scratch)  # type: ignore[list-item]
+        contents = read_source(sources, options, scratch)
         return _import(in_one_layout(contents), destination, options, progress)
 
 
@@ -77,9 +88,13 @@ def _import(
     report = ImportReport(contents.tool)
     report.notes += contents.notes
     report.warnings += contents.warnings
+    contents = with_named_ids(contents, options.ids, report)
     sections = classify(contents, options, report)
     optimizers = read_optimizers(contents, sections, options, report)
-    plan = _with_ties(list(_plan(contents, sections, optimizers, options, report)))
+    if options.ids and sections.id_maps:
+        raise UsageError("a managed-collision table has its ids in its id map; leave out --ids")
+    ids = indexed_ids(contents, {key: first_copy(each).shape[0] for key, each in sections.tables.items()})
+    plan = _with_ties(list(_plan(contents, sections, optimizers, ids, options, report)))
     run = _run(contents, sections, optimizers.others, options.step, report)
     report.entries = [entry for entry, _ in plan]
     for file in sorted(contents.files.without_crcs):
@@ -100,7 +115,7 @@ def _import(
         destination, run, compression=options.compression, expected=names, meter=meter, before_commit=check
     ) as builder:
         for entry, arrays in plan:
-            _copy(builder, entry, arrays)
+            _copy(builder, entry, arrays, ids)
     return report
 
 
@@ -108,6 +123,7 @@ def _plan(
     contents: Contents,
     sections: Sections,
     optimizers: OptimizerStates,
+    ids: IndexedIds | None,
     options: ImportOptions,
     report: ImportReport,
 ) -> Iterator[tuple[Entry, dict[str, ForeignArray]]]:
@@ -130,6 +146,7 @@ def _plan(
                 optimizer=record,
                 sharding=sharding_of(copies, record, contents),
                 id_map=id_map,
+                ids=ids.record if ids is not None else None,
             )
         arrays = _arrays(entry, value, optimizers.states.get(key))
         yield entry, arrays | {f"id_map/{name}": array for name, array in in_map.items()}
@@ -146,7 +163,7 @@ def _with_ties(plan: _Plan) -> _Plan:
     for entry, arrays in plan:
         parts = tuple(arrays[entry.value_path].filled)
         place = places.setdefault((entry.dtype, parts), len(kept)) if parts else len(kept)
-        if place == len(kept) or len(arrays) > 1:
+        if place == len(kept) or len(arrays) > 1 or entry.optimizer not in (None, kept[place][0].optimizer):
             kept.append((entry, arrays))
         else:
             first, its_arrays = kept[place]
@@ -177,8 +194,8 @@ def _run(
         raise UnsupportedError(message, file=contents.index_file) from None
 
 
-def _copy(builder: Builder, entry: Entry, arrays: dict[str, ForeignArray]) -> None:
-    sources: dict[str, ArraySource] = {}
+def _copy(builder: Builder, entry: Entry, arrays: dict[str, ForeignArray], ids: IndexedIds | None) -> None:
+    sources = ids.sources() if ids is not None and entry.ids else {}
     for path, array in arrays.items():
         dtype = entry.arrays[path].dtype
         sources[path] = array if array.dtype == dtype else _Widened(array, dtype)

@@ -48,7 +48,7 @@ class Contents:
     """Whether the tool may store one shard as several boxes."""
     table_name: str | None = None
     """For a format that holds a single table, under no name or one that says nothing about it."""
-    ids: Callable[[], Ids] | None = None
+    ids: Callable[[], Ids | None] | None = None
     """The real id of each row, where the format has a place for them."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[Note] = ()
@@ -128,7 +128,9 @@ class ForeignArray(ArraySource):
         if data.length != (first + math.prod(shape)) * dtypes.stored(dtype).itemsize:
             raise ValueError(f"{data.length:,} bytes cannot be a {dtype} tensor of shape {shape}")
         faster = [shape[axis + 1 :] if order == "C" else shape[:axis] for axis in range(len(shape))]
-        return cls(shape, dtype, [StoredBox(Box.whole(shape), rank, data, tuple(map(math.prod, faster)), first)])
+        return cls(
+            shape, dtype, [StoredBox(Box.whole(shape), rank, data, tuple(map(math.prod, faster)), first)]
+        )
 
     @classmethod
     def tiled(cls, shape: Shape, dtype: str, parts: Sequence[StoredBox], sharded: bool = False) -> Self:

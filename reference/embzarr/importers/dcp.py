@@ -73,7 +73,9 @@ def refuse_without_index(files: Files, folder: str = "") -> None:
     if files.has(f"{folder}__0.metadata"):
         raise UnsupportedError("DCP's per-rank metadata (use_collectives=False) is not supported")
     if files.has(f"{folder}__0_0.distcp"):
-        raise damaged(folder + INDEX, "the file is missing: the save did not finish, or a copy left out dotfiles")
+        raise damaged(
+            folder + INDEX, "the file is missing: the save did not finish, or a copy left out dotfiles"
+        )
 
 
 def _dtype(properties: Any) -> Any:

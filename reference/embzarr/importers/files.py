@@ -17,6 +17,7 @@ from fastcrc import crc32
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_SAFE_INTEGER
+from embzarr.storage.after_fork import bucket_for
 from embzarr.storage.base import InputFile, Store
 from embzarr.storage.local import LocalStore
 
@@ -155,10 +156,10 @@ class Files:
         if isinstance(store, LocalStore):
             names = [name for name in os.listdir(store.location) if name not in folders]
         else:
-            from embzarr.storage.bucket import Bucket  # it needs an extra
-
             try:
-                names = [name for name in Bucket(store.location).objects(most=_MAX_LISTED) if "/" not in name]
+                names = [
+                    name for name in bucket_for(store.location).objects(most=_MAX_LISTED) if "/" not in name
+                ]
             except OSError as error:
                 raise StorageError(f"cannot list {store.location}: {error}") from error
         return _visible(names), _visible(folders)

@@ -38,7 +38,9 @@ def read_id_map(
         scheme, free_id, arrays = SORTED, INT64[-1], _sorted_arrays(buffers)
         current_iter = _number(key, buffers.pop(keys.ITERATION, None)) or 0
         parameters |= {"current_iter": current_iter, "hashes_input": False}
-        report.notes.add(key, "the source does not say if an input_hash_func changed its ids; none is assumed")
+        report.notes.add(
+            key, "the source does not say if an input_hash_func changed its ids; none is assumed"
+        )
     for name, array in arrays.items():
         if array.tensor_shape != (rows,):
             message = f"its id map's {name!r} has the shape {array.tensor_shape}, and the table {rows} rows"

@@ -26,7 +26,7 @@ def _peek(load: Callable[[], Copies]) -> Copies:
 
 
 def _unflattened(leaves: LazyLeaves, world_size: int) -> LazyLeaves:
-    """`flatten_optimizer_state_dict` makes the keys `state.<name>.<slot>` and `param_groups.<name>.<setting>`."""
+    """`flatten_optimizer_state_dict` makes keys like `state.<name>.<slot>` and `param_groups.<name>.lr`."""
     names: dict[KeyPath, set[str]] = {}
     for path in leaves:
         for depth, part in enumerate(path):
@@ -45,7 +45,9 @@ def _unflattened(leaves: LazyLeaves, world_size: int) -> LazyLeaves:
             if name and (optimizer in names or name in keys):
                 path = (*optimizer, section, name, last, *path[depth + 1 :])
                 if section == GROUPS:
-                    found[*optimizer, GROUPS, name, _PARAMS] = partial(dict.fromkeys, range(world_size), [name])
+                    found[*optimizer, GROUPS, name, _PARAMS] = partial(
+                        dict.fromkeys, range(world_size), [name]
+                    )
                 break
         found[path] = load
     return found
@@ -82,7 +84,9 @@ def _with_groups_split(leaves: LazyLeaves) -> LazyLeaves:
 
 
 def _are_groups(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(g, dict) and _PARAMS in g for g in value)
+    return (
+        isinstance(value, list) and bool(value) and all(isinstance(g, dict) and _PARAMS in g for g in value)
+    )
 
 
 def _named(leaves: LazyLeaves) -> LazyLeaves:

@@ -66,14 +66,18 @@ def read_source(locations: Sequence[Location], options: ImportOptions, scratch: 
     dcp.refuse_without_index(folder)
     if folder.has("zarr.json"):
         raise UsageError(f"{path} is already a Zarr hierarchy; expected {_EXPECTED}")
-    if contents := _read_file(path, options, scratch) or _read_folder(folder, store.location, options, scratch):
+    if contents := _read_file(path, options, scratch) or _read_folder(
+        folder, store.location, options, scratch
+    ):
         return contents
     reason = f"has neither {' nor '.join(_FOLDER_READERS)}, which are hidden files"
     if isinstance(store, LocalStore):
         reason = store.why_no_checkpoint() or reason
     else:  # an object store has no folders to look for
         reason = f"does not exist, or is a folder that {reason}"
-    raise InvalidCheckpointError(f"{path} {reason}; expected {_EXPECTED}")
+    steps = [name for name in folder.listing()[1] if re.search("[a-z].*[0-9]", name)]
+    hint = f"; if these are steps, name one: {listed(steps)}" if steps else ""
+    raise InvalidCheckpointError(f"{path} {reason}; expected {_EXPECTED}{hint}")
 
 
 def _read_file(path: str, options: ImportOptions, scratch: Scratch) -> Contents | None:
@@ -87,8 +91,10 @@ def _read_file(path: str, options: ImportOptions, scratch: Scratch) -> Contents 
 
 def _read_several(paths: list[str], options: ImportOptions, scratch: Scratch) -> Contents:
     """Names are relative to the folder that all the paths are in."""
-    paths = [path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path)) for path in paths]
-    parent = os.path.dirname(os.path.commonprefix(paths))
+    paths = [
+        path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path)) for path in paths
+    ]
+    parent = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071  (commonpath spoils URLs)
     if not parent or parent.endswith(":"):
         raise UsageError("several sources must be on one file system, or in one bucket")
     files = Files(open_store(parent))
@@ -98,7 +104,9 @@ def _read_several(paths: list[str], options: ImportOptions, scratch: Scratch) ->
     return _read_step(files, names)
 
 
-def _read_files(files: Files, names: list[str], name: str, options: ImportOptions, scratch: Scratch) -> Contents:
+def _read_files(
+    files: Files, names: list[str], name: str, options: ImportOptions, scratch: Scratch
+) -> Contents:
     """`name` is for a table that has none."""
     formats = {_format_of(files, each): each for each in names}
     if len(formats) > 1:
@@ -168,12 +176,12 @@ def _read_folder(folder: Files, path: str, options: ImportOptions, scratch: Scra
         contents = _read_step(folder, used)
     elif used := ending_in(parquet.SUFFIX) or ending_in(*_TORCH_SUFFIXES) or ending_in(".bin"):
         contents = _read_files(folder, used, stem(path), options, scratch)
-    elif steps := [name for name in folders if re.search("[0-9]", name)]:
-        raise InvalidCheckpointError(f"{path} is no checkpoint; name one of the folders in it: {listed(steps)}")
     else:
         return None
     unused = sorted({*names, *folders} - {*used, "_SUCCESS"})
-    left_out = [Note(name, "left out, as it is not in the format of the rest of the folder") for name in unused]
+    left_out = [
+        Note(name, "left out, as it is not in the format of the rest of the folder") for name in unused
+    ]
     return replace(contents, notes=[*contents.notes, *left_out])
 
 

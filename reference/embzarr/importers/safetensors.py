@@ -127,9 +127,13 @@ def _from_shards(files: Files, parts: list[Part]) -> Contents:
             holders.setdefault(name, []).append(part)
     leaves: LazyLeaves = {(name,): partial(_assembled, held, name) for name, held in holders.items()}
     last = max(parts, key=_rank_of)
-    doubt = "these shards record no whole shapes, so check the sizes: any later rank's file would not be missed"
+    doubt = (
+        "these shards record no whole shapes, so check the sizes: any later rank's file would not be missed"
+    )
     world_size = _rank_of(last) + 1
-    return Contents("safetensors", files, parts[0].file, leaves, world_size, warnings=[Note(last.file, doubt)])
+    return Contents(
+        "safetensors", files, parts[0].file, leaves, world_size, warnings=[Note(last.file, doubt)]
+    )
 
 
 def _rank_of(part: Part) -> int:

@@ -1,14 +1,16 @@
-"""Temporary files, for values that a source holds compressed or as text and that cannot be read in place."""
+"""A temporary file for values that a source holds compressed or as text, and that cannot be read in place."""
 
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
 from typing import IO
 
 from embzarr.checkpoint.builder import new_save_id
-from embzarr.storage import Location, open_store, syscalls
+from embzarr.storage import Location, open_store
 from embzarr.storage.base import InputFile, writing
 from embzarr.storage.local import LocalStore
 
@@ -17,50 +19,68 @@ Fill = Callable[[Callable[[bytes | memoryview], object]], object]
 
 
 class Scratch(ExitStack):
-    """Its files have no names, so even a killed import leaves none behind."""
+    """The file has no name, so even a killed import does not leave it behind."""
 
     def __init__(self, destination: Location) -> None:
         super().__init__()
         self._store = open_store(destination)
+        self._file: IO[bytes] | None = None
+        self.lock = threading.Lock()
+        """Hold this to call either method."""
 
-    @contextmanager
-    def new_file(self) -> Iterator[IO[bytes]]:
+    def append(self, fill: Fill) -> range:
+        """Returns where the bytes are."""
+        with writing(f"a temporary file in {self._folder}"):
+            self._file = self._file or self._create()
+            start = self._file.seek(0, os.SEEK_END)
+            fill(self._file.write)
+            self._file.flush()
+            return range(start, self._file.tell())
+
+    def read(self, offset: int, length: int) -> bytes:
+        assert self._file
+        self._file.seek(offset)
+        return self._file.read(length)
+
+    @cached_property
+    def _folder(self) -> str:
         """On the destination's disk if it has one, as the system's temporary folder may be in memory."""
-        folder = tempfile.gettempdir()
-        if isinstance(self._store, LocalStore):
-            if os.path.lexists(self._store.location):  # refuse a taken one now, not after a long read
-                draft = self._store.draft(new_save_id())
-                draft.begin()
-                draft.abort()
-            folder = os.path.dirname(self._store.location)
-            while not os.path.isdir(folder):
-                folder = os.path.dirname(folder)
-        with writing(f"a temporary file in {folder}"):
-            yield (file := self.enter_context(tempfile.TemporaryFile(dir=folder)))
-            file.flush()
+        if not isinstance(self._store, LocalStore):
+            return tempfile.gettempdir()
+        return next(str(folder) for folder in Path(self._store.location).parents if folder.is_dir())
+
+    def _create(self) -> IO[bytes]:
+        if isinstance(self._store, LocalStore) and os.path.lexists(self._store.location):
+            draft = self._store.draft(new_save_id())  # refuse a taken one now, not after a long read
+            draft.begin()
+            draft.abort()
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self.callback(_discard, file)
+        return file
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing would try again to write what a full disk refused
+        file.close()
 
 
 class ScratchFile(InputFile, AbstractContextManager[InputFile]):
-    """Filled when it is first opened, under any name."""
+    """A part of the temporary file, which is filled when it is first opened, under any name."""
 
     def __init__(self, scratch: Scratch, fill: Fill) -> None:
         self._scratch, self._fill = scratch, fill
-        self._lock = threading.Lock()
-        self._fd = -1
+        self._place: range | None = None
         self._failure: BaseException | None = None
 
     def open(self, path: str = "") -> "ScratchFile":
-        with self._lock:
+        with self._scratch.lock:
             if self._failure:
                 raise self._failure
-            if self._fd < 0:
-                try:
-                    with self._scratch.new_file() as file:
-                        self._fill(file.write)
-                except BaseException as failure:
-                    self._failure = failure
-                    raise
-                self._fd = file.fileno()
+            try:
+                self._place = self._scratch.append(self._fill) if self._place is None else self._place
+            except BaseException as failure:
+                self._failure = failure
+                raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,11 +88,13 @@ class ScratchFile(InputFile, AbstractContextManager[InputFile]):
 
     @property
     def size(self) -> int:
-        return os.fstat(self._fd).st_size
+        return len(self._place or ())
 
     def read(self, offset: int, length: int) -> bytes:
-        with self._lock:  # without pread, a read moves the descriptor's position
-            return syscalls.read(self._fd, offset, length)
+        if self._place is None or offset + length > len(self._place):
+            raise EOFError
+        with self._scratch.lock:
+            return self._scratch.read(self._place.start + offset, length)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self.read(offset, len(buffer))

@@ -32,7 +32,7 @@ _TABLE = r"(?P<path>(?:.*\.)?(?:embedding_bags|embeddings)\.[^.]+\.)"
 _MODULE = r"(?P<path>|.*?\.)"
 # Such a table looks ordinary, and only other state gives it away, by sharing its path or naming it.
 _SPECIAL_TABLES = {
-    "a managed-collision table needs its whole id map, in a ManagedCollisionEmbedding(Bag)Collection": re.compile(
+    "a managed-collision table is supported only in one module with its whole id map": re.compile(
         _MODULE + r"(?:_managed_collision_(?:.*modules\.(?P<name>[^.]+))?|_mch_|_hash_zch_)"
     ),
     "ITEP tables are not supported, as their rows are physical slots": re.compile(
@@ -149,10 +149,18 @@ def _suggestion(contents: Contents, paths: list[KeyPath]) -> str:
             if _optimizer_of(path, set()) is None and _is_matrix(copies := contents.load(path)):
                 matrices[dotted(path)] = first_copy(copies)
     if not matrices:
-        return f"the source has no matrix, but only {listed(list(map(dotted, paths)), 20) or 'nothing'}"
-    names = sorted(matrices, key=lambda name: (matrices[name].dtype not in dtypes.FLOATS, -matrices[name].size))
+        return (
+            f"the source has no matrix among {listed(list(map(dotted, paths)), 20)}"
+            if paths
+            else "it is empty"
+        )
+    names = sorted(
+        matrices, key=lambda name: (matrices[name].dtype not in dtypes.FLOATS, -matrices[name].size)
+    )
     lines = [
-        "\n  --table {}  # {:,} x {:,} {}".format(shlex.quote(name), *matrices[name].shape, matrices[name].dtype)
+        "\n  --table {}  # {:,} x {:,} {}".format(
+            shlex.quote(name), *matrices[name].shape, matrices[name].dtype
+        )
         for name in names[:_MAX_SUGGESTED]
     ]
     more = f"\n  and {len(names) - len(lines):,} more" if len(names) > len(lines) else ""
@@ -172,7 +180,9 @@ def _refuse_skipped_id_maps(
 ) -> None:
     for table in tables:
         if not kept.issuperset(id_maps.get(table, {}).values()):
-            message = "the rows of a managed-collision table mean nothing without its id map; skip the table too"
+            message = (
+                "the rows of a managed-collision table mean nothing without its id map; skip the table too"
+            )
             raise UsageError(message, table=dotted(table))
 
 

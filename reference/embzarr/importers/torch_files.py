@@ -129,7 +129,9 @@ def _by_rank(saved: list[_File]) -> tuple[dict[int, _File], int]:
         world_sizes.setdefault(world_size, file.name)
         if len(world_sizes) > 1 or rank >= world_size:
             size, other = next(iter(world_sizes.items()))
-            raise damaged(file.name, f"it is from rank {rank} of {world_size}, and {other} from a job of {size}")
+            raise damaged(
+                file.name, f"it is from rank {rank} of {world_size}, and {other} from a job of {size}"
+            )
         if ranks.setdefault(rank, file) is not file:
             message = f"rank {rank} wrote both this and {ranks[rank].name}; name the files of one save"
             raise UsageError(message, file=file.name)

@@ -19,7 +19,7 @@ class Archive:
         self.members = self.zip.infolist()
         if len({member.filename for member in self.members}) < len(self.members):
             raise ValueError("its ZIP has a name twice")
-        # After torch's `set_crc32_options(False)` every CRC is 0. A 0 among real ones is checked like any other.
+        # After torch's `set_crc32_options(False)` every CRC is 0. A 0 among real ones is still checked.
         self.has_crcs = any(member.CRC for member in self.members)
 
     def range_of(self, member: zipfile.ZipInfo, big_endian: bool = False) -> ByteRange:
