@@ -17,6 +17,7 @@ from embzarr.exporters import convert
 from embzarr.importers import import_checkpoint
 from embzarr.torch import save
 from tests.importers.common import USER, assert_refused
+from tests.importers.test_id_maps import filled
 from tests.support.models import SHARDINGS, Job, Table, assert_same
 from tests.support.ranks import on_ranks
 from tests.torchrec import test_managed_collision as managed
@@ -100,8 +101,8 @@ def test_dcp_load_fills_a_sharded_model_under_any_plan(small_pieces, tmp_path, p
     @on_ranks(4)
     def loaded():
         results = []
-        for dtensor in (False, True):
-            job = Job(tables(SHARDINGS[::-1]), head=True, seed=1, dtensor=dtensor)
+        for dtensor, shardings in (False, SHARDINGS[::-1]), (True, SHARDINGS[3:0:-1]):
+            job = Job(tables((shardings * 3)[:7]), head=True, seed=1, dtensor=dtensor)
             dcp.load(job.model.state_dict(), checkpoint_id=tmp_path / "dcp")
             results.append(job.values())
         return results
@@ -134,21 +135,21 @@ def test_optimizer_state_goes_back_through_a_live_model(tmp_path, path):
 def test_managed_collision_tables_take_their_ids_along(options, world, tmp_path, path):
     @on_ranks(2)
     def original():
-        save(path, model := managed.train(managed.build(**options), range(3)))
-        return managed.embeddings(model), managed.buffers(model)
+        save(path, model := filled(**options))
+        return managed.buffers(model)
 
     report = convert(path, tmp_path / "dcp", to="dcp")
     assert ["same 2 shard(s)" in warning.text for warning in report.warnings] == ([] if options else [True])
     convert(path, tmp_path / "a.safetensors", to="safetensors")
-    assert_same({k: v.double() for k, v in load_file(tmp_path / "a.safetensors").items()}, original[0][1])
+    assert_same({k: v.double() for k, v in load_file(tmp_path / "a.safetensors").items()}, original[0])
 
     @on_ranks(world)
     def loaded():
         model = managed.build(**options)
         dcp.load(model.state_dict(), checkpoint_id=tmp_path / "dcp")
-        return managed.embeddings(model)
+        return managed.buffers(model)
 
-    np.testing.assert_array_equal(loaded[0], original[0][0])
+    assert_same(loaded[0], original[0])
 
 
 def test_ids_and_quantization_are_mentioned(cli, tmp_path, path):
@@ -167,7 +168,9 @@ def test_a_failure_leaves_nothing(to, name, cli, tmp_path, path):
     (folder := tmp_path / "to").mkdir()
     with mock.patch("embzarr.storage.syscalls.sync_file", side_effect=OSError(28, "No space left on device")):
         assert_refused(cli("convert", path, folder / name, "--to", to), folder / name, 1, "No space")
-    (chunk,) = [file for file in (path / "tables/b/weight").rglob("*") if file.is_file() and not file.suffix]
+    (chunk,) = [
+        file for file in (path / "tables/b/weight").rglob("*") if file.is_file() and file.suffix != ".json"
+    ]
     chunk.write_bytes(b"\1" + chunk.read_bytes()[1:])
     assert_refused(cli("convert", path, folder / name, "--to", to), folder / name, 1, "tables/b/weight")
     assert not list(folder.iterdir())

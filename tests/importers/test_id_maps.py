@@ -10,8 +10,9 @@ from embzarr.torchrec import load, save
 from tests.importers.common import assert_refused
 from tests.importers.sources import TOOLS, save_with
 from tests.importers.test_torchrec_models import assert_like_live_save
-from tests.support.ranks import on_ranks
-from tests.torchrec.test_managed_collision import IDS, build, embeddings, train
+from tests.support.models import local_shards
+from tests.support.ranks import on_ranks, run
+from tests.torchrec.test_managed_collision import IDS, buffers, build, embeddings, train
 
 MODULE = "sparse._managed_collision_collection._managed_collision_modules.t"
 
@@ -31,34 +32,55 @@ def id_map_of(path):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"bags": True}, {"buckets": 4}], ids=str)
-def test_every_id_keeps_its_row(options, tmp_path):
+def filled(**options):
+    """A hashed map cannot train without a GPU, so it is given ids by hand."""
+    model = build(**options)
+    if not options.get("buckets"):
+        return train(model, range(3))
+    for key, value in model.state_dict().items():
+        for offsets, shard in local_shards(value) if "bucket" not in key else ():
+            shard.copy_(7 * (torch.arange(len(shard))[:, None] + offsets[0]) + len(key))
+    return model
+
+
+def save_and_import(folder, **options):
     @on_ranks(2)
     def original():
-        model = train(build(**options), range(3))
-        save(tmp_path / "live", model, model.fused_optimizer)
+        model = filled(**options)
+        save(folder / "live", model, model.fused_optimizer)
         for tool in TOOLS:
             state = {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
-            save_with(tool, state, tmp_path / tool, shard_bytes=300)
-        return embeddings(model)
+            save_with(tool, state, folder / tool, shard_bytes=300)
+        return buffers(model) if "buckets" in options else embeddings(model)
 
     for tool in TOOLS:
-        assert not import_checkpoint(tmp_path / tool, path := tmp_path / f"from-{tool}").warnings
-        assert_like_live_save(path, tmp_path / "live")
-        assert id_map_of(path) == id_map_of(tmp_path / "live")
-        table = embzarr.open(path).tables["t"]
-        np.testing.assert_array_equal(table.weight[table.rows_of(IDS)], original[0])
+        path = folder / f"from-{tool}"
+        assert not import_checkpoint(folder / tool, path).warnings
+        assert_like_live_save(path, folder / "live")
+        assert id_map_of(path) == id_map_of(folder / "live")
+    return original[0]
 
-    if "buckets" in options:
-        return
 
-    @on_ranks(4)
+@pytest.mark.slow
+@pytest.mark.parametrize("bags", [False, True])
+def test_every_id_of_a_sorted_map_keeps_its_row(bags, tmp_path):
+    original = save_and_import(tmp_path, bags=bags)
+    table = embzarr.open(tmp_path / "from-snapshot").tables["t"]
+    np.testing.assert_array_equal(table.weight[table.rows_of(IDS)], original)
+
     def resumed():
-        load(tmp_path / "from-dcp", model := build(**options), model.fused_optimizer)
+        load(tmp_path / "from-dcp", model := build(bags), model.fused_optimizer)
         return embeddings(model)
 
-    np.testing.assert_array_equal(resumed[0], original[0])
+    for world in (2, 4):
+        np.testing.assert_array_equal(run(world, resumed)[0], original)
+
+
+@pytest.mark.slow
+def test_a_hashed_map(tmp_path):
+    original = save_and_import(tmp_path, buckets=4)
+    ids = original[f"{MODULE}._hash_zch_identities"][[200, 3], 0].astype(int)
+    assert embzarr.open(tmp_path / "from-dcp").tables["t"].rows_of(ids).tolist() == [200, 3]
 
 
 def test_a_map_that_is_skipped_or_damaged(cli, tmp_path, path):

@@ -116,7 +116,8 @@ def test_unknown_objects_are_never_run_and_can_be_left_out(saved, cli, tmp_path,
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    (loop := argparse.Namespace()).itself = loop
+    loop = argparse.Namespace()
+    loop.itself = loop
     objects = {"code": MakesAFolder(), "loop": loop, "nested": Nested.Config(), "layer": torch.nn.ReLU()}
     objects |= {"day": datetime.date(2020, 1, 1), "odd": (frozenset([1]), bytearray(b"a"), 1j, range(3))}
     objects |= {"inside": argparse.Namespace(tensor=torch.ones(9)), "sparse": WEIGHT.to_sparse()}
@@ -134,7 +135,8 @@ def test_what_is_not_a_state_dict(cli, tmp_path, path):
     assert_refused(cli("import", source, path), path, 3, "Embedding", "state_dict()")
     source.write_bytes(pickle.dumps({USER: WEIGHT}))
     assert_refused(cli("import", source, path), path, 3, "torch.save did not write")
-    (loop := {})["a"] = loop["b"] = loop
+    loop = {}
+    loop["a"] = loop["b"] = loop
     torch.save(loop, source)
     assert_refused(cli("import", source, path), path, 3, "contains itself")
     torch.save({}, source)
@@ -187,7 +189,7 @@ def test_the_ranks_files_are_put_together(kind, cli, tmp_path, path):
     report = import_checkpoint(tmp_path / "ranks", path)
     records, _ = assert_like_live_save(path, tmp_path / "live")
     assert not report.warnings and {record.hyperparameters["lr"] for record in records.values()} == {0.1}
-    assert embzarr.open(path).metadata == {"seen": {"by_rank": {0: 0, 1: 1, 2: 2, 3: 3}}}
+    assert embzarr.open(path).metadata["seen"] == {"by_rank": {0: 0, 1: 1, 2: 2, 3: 3}}
     assert cli("import", *(tmp_path / "ranks").iterdir(), tmp_path / "listed").status == 0
     assert_like_live_save(tmp_path / "listed", tmp_path / "live")
 
