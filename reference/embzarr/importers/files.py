@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import os
 import re
 import struct
 import zipfile
@@ -17,15 +16,12 @@ from fastcrc import crc32
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_SAFE_INTEGER
-from embzarr.storage.after_fork import bucket_for
 from embzarr.storage.base import InputFile, Store
-from embzarr.storage.local import LocalStore
 
 MAX_INDEX_BYTES = 2**30
 _MAX_AXES = 31
 _GAP_BYTES = 2**22
 _END_BYTES = 2**12
-_MAX_LISTED = 2**17
 _POLYNOMIAL = 0xEDB88320
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _MALFORMED = (
@@ -152,17 +148,9 @@ class Files:
         store = self._store
         if store.why_no_checkpoint() or store.location.startswith(("http://", "https://")):
             return [], []
-        folders = set(store.children())
-        if isinstance(store, LocalStore):
-            names = [name for name in os.listdir(store.location) if name not in folders]
-        else:
-            try:
-                names = [
-                    name for name in bucket_for(store.location).objects(most=_MAX_LISTED) if "/" not in name
-                ]
-            except OSError as error:
-                raise StorageError(f"cannot list {store.location}: {error}") from error
-        return _visible(names), _visible(folders)
+        names = _visible(store.children())
+        files = {name: None for name in names if self.has(name)}
+        return list(files), [name for name in names if name not in files]
 
 
 def _visible(names: Iterable[str]) -> list[str]:
