@@ -154,7 +154,9 @@ def _format_of(files: Files, name: str) -> _Format:
     if head.startswith(b"\x80") and len(head) == _HEAD_BYTES:
         message = f"this is a pickle that torch.save did not write; expected {_EXPECTED}"
         raise UnsupportedError(message, file=name)
-    if not head or name.endswith(_BINARY_SUFFIXES):
+    if not head:
+        raise damaged(name, "the file is empty")
+    if name.endswith(_BINARY_SUFFIXES):
         raise damaged(name, "the file is damaged or cut off: it does not begin as its format does")
     return _Format.OTHER
 
