@@ -53,6 +53,15 @@ def test_our_own_export(cli, tmp_path):
     np.testing.assert_array_equal(some.weight[some.rows_of([2, 7])], VALUES[[2, 7]])
 
 
+@pytest.mark.parametrize("ids", [WORDS, list(range(50, 0, -1))], ids=["strings", "integers"])
+def test_our_own_export_of_a_table_with_ids(ids, cli, tmp_path, path):
+    embzarr.write(tmp_path / "a", {USER: VALUES}, ids={"user": ids})
+    assert cli("export", tmp_path / "a", "user", tmp_path / "a.parquet", "--id-kind", "raw").status == 0
+    import_checkpoint(tmp_path / "a.parquet", path)
+    table = embzarr.open(path).tables[USER]
+    assert (table.ids[:].tolist(), table.weight[:].tolist()) == (ids, VALUES.tolist())
+
+
 def test_several_candidates_must_be_named(written, cli, path):
     source = written({"sku": range(50), "title": WORDS, "text": list(VALUES[:, :2]), "image": list(VALUES)})
     assert_refused(cli("import", source, path), path, 2, "--ids", "'sku', 'title'")
