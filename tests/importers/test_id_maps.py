@@ -10,7 +10,7 @@ from embzarr.torchrec import load, save
 from tests.importers.common import assert_refused
 from tests.importers.sources import TOOLS, save_with
 from tests.importers.test_torchrec_models import assert_like_live_save
-from tests.support.models import local_shards
+from tests.support.models import assert_same, local_shards
 from tests.support.ranks import on_ranks, run
 from tests.torchrec.test_managed_collision import IDS, buffers, build, embeddings, train
 
@@ -81,6 +81,15 @@ def test_a_hashed_map(tmp_path):
     original = save_and_import(tmp_path, buckets=4)
     ids = original[f"{MODULE}._hash_zch_identities"][[200, 3], 0].astype(int)
     assert embzarr.open(tmp_path / "from-dcp").tables["t"].rows_of(ids).tolist() == [200, 3]
+
+    @on_ranks(4)
+    def loaded():
+        with pytest.raises(embzarr.MismatchError, match="buckets is 8"):
+            load(tmp_path / "from-dcp", build(buckets=8))
+        load(tmp_path / "from-dcp", model := build(buckets=4))
+        return buffers(model)
+
+    assert_same(loaded[0], original)
 
 
 def test_a_map_that_is_skipped_or_damaged(cli, tmp_path, path):

@@ -255,8 +255,14 @@ def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
         )
     else:
         hashed = ours.scheme == "hashed" or ours.parameters["hashes_input"]
+        is_imported = theirs.parameters.get("input_hash_size") is None  # a state dict records none of these
         for name in ["hashes_input", "buckets", *(["input_hash_size"] if hashed else [])]:
-            if (now := ours.parameters.get(name)) != (then := theirs.parameters.get(name)):
+            if (now := ours.parameters.get(name)) == (then := theirs.parameters.get(name)):
+                continue
+            if is_imported and not then:
+                text = f"the imported source did not record {name}, so it is taken to have been {now} too"
+                report.converted.append(Note(live.key, text))
+            else:
                 problem = f"{name} is {now} in the model and {then} in the checkpoint"
         if ours.scheme == "hashed" and live.shape != saved.shape:
             problem = "a hashed id map cannot change its number of rows"
