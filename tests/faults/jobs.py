@@ -1,7 +1,6 @@
 """A sharded job whose weights say which save they came from."""
 
 import os
-from datetime import timedelta
 
 import numpy as np
 import torch
@@ -36,12 +35,10 @@ def opens(path):
     return True
 
 
-def reach(environment):
+def reach(environment, patience=10):
     """Point this rank at a test's server, and give up on a failing request after a moment."""
     if environment:
-        from embzarr.storage import bucket
+        from embzarr.storage import retries
 
         os.environ.update(environment)
-        pause = timedelta(milliseconds=5)
-        backoff = {"init_backoff": pause, "max_backoff": 2 * pause, "base": 2}
-        bucket.RETRIES = bucket.RETRIES | {"backoff": backoff}
+        retries.PATIENCE, retries.FIRST_PAUSE, retries.LONGEST_PAUSE = patience, 0.005, 0.05
