@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embzarr
+from embzarr.array.chunk_file import FileReader
 from embzarr.checkpoint import id_map
 from tests.support.damage import flip_bit
 from tests.support.tables import FREE, write_slots
@@ -110,6 +111,19 @@ def test_a_broken_map_is_an_error(tmp_path):
     flip_bit(write_slots(tmp_path / "c") / "tables/t/id_map/raw_ids/c.0", 9)
     with pytest.raises(embzarr.InvalidCheckpointError, match="chunk-crc"):
         table_at(tmp_path / "c").rows_of([1])
+
+
+@pytest.mark.parametrize("kind", ["id map", "integers", "strings"])
+def test_one_lookup_reads_a_few_chunks(path, monkeypatch, kind):
+    ids, weight = np.arange(2**19) * 3, np.zeros((2**19, 1), np.int8)
+    if kind == "id map":
+        write_slots(path, ids, np.arange(len(ids)), (0, 2**18, 2**19), weight)
+    else:
+        ids = ids.astype(str) if kind == "strings" else ids
+        embzarr.write(path, {"t": weight}, ids={"t": ids})
+    sizes, read = [], FileReader.read
+    monkeypatch.setattr(FileReader, "read", lambda *call: sizes.append((chunks := read(*call)).nbytes) or chunks)
+    assert table_at(path).rows_of(ids[300_001]) == 300_001 and 0 < sum(sizes) < 2**19
 
 
 def test_a_lookup_never_holds_the_whole_map(path, monkeypatch):
