@@ -14,7 +14,9 @@ import embzarr
 
 ROOT = Path(__file__).parents[1]
 RATINGS = ROOT.parent / "shared/data/movietweetings/ratings.dat"
-STAND_IN, *STEPS = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/ids.md").read_text(), re.DOTALL | re.MULTILINE)
+STAND_IN, *STEPS = re.findall(
+    r"^```python\n(.*?)^```", (ROOT / "docs/ids.md").read_text(), re.DOTALL | re.MULTILINE
+)
 RESULTS = """
 import pickle
 moved = report.tables["movie"].moved_most

@@ -31,6 +31,8 @@ def commands(settings: Settings) -> Figures:
             for _ in range(int(gib * GIB) // block.nbytes):
                 stream.append(block)
         for line in [
+            "verify c",
+            "nearest c t 0",
             "stats c",
             "archive c a",
             "diff c a",

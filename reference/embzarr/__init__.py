@@ -20,6 +20,8 @@ from embzarr.errors import (
 from embzarr.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from embzarr.exporters import convert
+    from embzarr.importers import import_checkpoint
     from embzarr.tools.diff import diff
     from embzarr.tools.export import export
     from embzarr.tools.rewrite import archive, quantize
@@ -27,8 +29,10 @@ if TYPE_CHECKING:
 
 _ON_FIRST_USE = {
     "archive": "tools.rewrite",
+    "convert": "exporters",
     "diff": "tools.diff",
     "export": "tools.export",
+    "import_checkpoint": "importers",
     "quantize": "tools.rewrite",
     "stats": "tools.stats",
 }
@@ -48,8 +52,10 @@ __all__ = [
     "UsageError",
     "Writer",
     "archive",
+    "convert",
     "diff",
     "export",
+    "import_checkpoint",
     "open",
     "quantize",
     "stats",

@@ -122,7 +122,9 @@ def test_one_lookup_reads_a_few_chunks(path, monkeypatch, kind):
         ids = ids.astype(str) if kind == "strings" else ids
         embzarr.write(path, {"t": weight}, ids={"t": ids})
     sizes, read = [], FileReader.read
-    monkeypatch.setattr(FileReader, "read", lambda *call: sizes.append((chunks := read(*call)).nbytes) or chunks)
+    monkeypatch.setattr(
+        FileReader, "read", lambda *call: sizes.append((chunks := read(*call)).nbytes) or chunks
+    )
     assert table_at(path).rows_of(ids[300_001]) == 300_001 and 0 < sum(sizes) < 2**19
 
 
