@@ -80,7 +80,7 @@ def flags(parser):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_in_the_manual(command):
     assert set(flags(parser_for(command))) - {"-h", "--help", "--version"} <= set(
-        re.findall(r"--[a-z-]+", MANUAL)
+        re.findall(r"(?<![a-z])--?[a-z][a-z-]*", MANUAL)
     )
 
 

@@ -70,3 +70,19 @@ def test_other_files_are_local(cli, s3, url, command, tmp_path):
     status, out, err = cli(*command.format(url=url).split())
     assert (status, out) == (2, "") and "local" in err.splitlines()[-1]
     assert s3.names() == before and list(tmp_path.iterdir()) == []
+
+
+def test_scattered_rows_ask_for_no_more_than_indexing_does(cli, s3):
+    url, ids = f"{s3.url}/c", np.random.default_rng(0).integers(0, 100_000, 20_000)
+    embzarr.write(url, {"t": np.ones((100_000, 32), np.float32)})
+    np.save("ids.npy", ids)
+
+    def cost(call):
+        s3.log.clear()
+        call()
+        return np.array([len(s3.log), sum(size for _, size in s3.log)])
+
+    indexing = cost(lambda: embzarr.open(url).tables["t"][ids])
+    for command in ["rows", url, "t", "--format", "csv"], ["export", url, "t", "a.parquet"]:
+        used = cost(lambda command=command: cli(*command, "--ids-file", "ids.npy"))
+        assert (used == indexing).all(), (used, indexing)
