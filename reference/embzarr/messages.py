@@ -32,7 +32,7 @@ def grouped(notes: Iterable[Note], most: int = 8) -> list[str]:
     return [f"{listed(list(names), most)}: {text}" for text, names in keys.items()]
 
 
-def listed(names: Sequence[str], most: int = 8) -> str:
+def listed(names: Sequence[object], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
 

@@ -7,14 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.array.source import InMemory
 from embzarr.checkpoint import given_ids, stored_ids
-from embzarr.checkpoint.arguments import table_entry
-from embzarr.checkpoint.builder import EntryWriter, write_ids, write_top
 from embzarr.format.ids import string_keys
-from embzarr.format.root import Run
-from embzarr.parallel import Meter
-from embzarr.storage import open_store
 from tests.support.damage import flip_bit
 from tests.support.tables import write_slots
 
@@ -153,12 +147,7 @@ def test_indexed_ids_are_a_copy_that_can_be_written_beside_a_table(path):
     assert (
         ids.record == given_ids.index_ids([5, 3], 2, "t").record != given_ids.index_ids([3, 5], 2, "t").record
     )
-    draft = open_store(path).draft("0" * 32)
-    draft.begin()
-    writer = EntryWriter(draft, table_entry("t", (2, 1), "float64", ()), "t", None)
-    files = writer.write_files({"weight": InMemory(np.ones((2, 1)), "float64")}, Meter(None))
-    listing = writer.write_manifests(files, write_ids(draft, "t", ids, None))
-    draft.commit(write_top(draft, "0" * 32, Run.checked(None, None), [listing], None))
+    embzarr.write(path, {"t": np.ones((2, 1))}, ids={"t": ids})
     assert embzarr.verify(path).ok and list(embzarr.open(path).tables["t"].ids) == [5, 3]
     assert zarr.open_array(path / "tables/t/ids/values", mode="r")[:].tolist() == [5, 3]
 

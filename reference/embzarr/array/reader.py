@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, check_size, read_map
 from embzarr.array.gather import Column, Columns, RowGather, columns_of, copy_rows, scan_rows
-from embzarr.array.source import ArraySource
+from embzarr.array.source import ArraySource, Lineage
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format.array_manifest import ArrayManifest, file_name
@@ -22,7 +22,13 @@ _MANY_ROWS = 2000
 
 
 class ArrayReader(ArraySource):
-    def __init__(self, store: Store, path: str, manifest: ArrayManifest, key: str) -> None:
+    reads_in_place = True
+
+    def __init__(
+        self, store: Store, path: str, manifest: ArrayManifest, key: str, root: str, in_base: bool = False
+    ) -> None:
+        """`root` is the digest of the checkpoint's root. `in_base` says that a delta reads from it."""
+        self._root, self._in_base = root, in_base
         self.store, self.path, self.manifest, self.key = store, path, manifest, key
         self.spec, self.grid = manifest.spec, manifest.grid
         self.shape, self.dtype = manifest.grid.shape, manifest.spec.dtype
@@ -30,7 +36,10 @@ class ArrayReader(ArraySource):
         self._maps: dict[int, ChunkMap] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store, self.path, self.manifest, self.key)
+        return type(self), (self.store, self.path, self.manifest, self.key, self._root, self._in_base)
+
+    def lineage(self) -> Lineage:
+        return Lineage((self._root, self.path))
 
     def file_path(self, file: int) -> str:
         return f"{self.path}/{file_name(self.grid, file, self.manifest.separator)}"
@@ -130,6 +139,7 @@ class ArrayReader(ArraySource):
             fail_reading(error, self.file_path(file), if_missing=Rule.FILE_PRESENT)
         except CheckpointError as failure:
             failure.rows = failure.rows or self.grid.file_box(file).rows
+            failure.message += f" (in the base, {self.store.location})" if self._in_base else ""
             locate(failure, file=self.file_path(file), table=self.key, checkpoint=self.store.location)
             raise
 

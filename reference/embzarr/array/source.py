@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,12 +29,28 @@ class TooLargeError(UsageError, MemoryError):
     pass
 
 
+Rows = range | NDArray
+
+
+class Lineage(NamedTuple):
+    """Where values come from. Sources with the same `whole` differ only in rows that either patches."""
+
+    whole: Hashable
+    patched: Callable[[int, int], NDArray] = lambda start, stop: np.empty(0, np.int64)
+    """The patched rows of a run."""
+
+
 class ArraySource(ABC):
     """Values come in the stored type of `dtype`. Several threads may read at once."""
 
     shape: Shape
     """A scalar has the shape (1,), as it has in a file."""
     dtype: str
+    reads_in_place = False
+    """`read_into` needs next to no memory of its own."""
+
+    def lineage(self) -> Lineage | None:
+        return None
 
     @property
     def itemsize(self) -> int:
@@ -100,7 +117,7 @@ def read_rows(source: ArraySource, start: int, stop: int) -> NDArray:
     return dtypes.to_readable(source.read(source.whole.with_rows(start, stop)), source.dtype)
 
 
-def read_chosen(source: ArraySource, rows: range | NDArray) -> NDArray:
+def read_chosen(source: ArraySource, rows: Rows) -> NDArray:
     if isinstance(rows, range):
         return source.read(source.whole.with_rows(rows.start, rows.stop))
     return source.take(rows)
@@ -152,6 +169,10 @@ class Dequantized(ArraySource):
         self.shape, self.dtype = shape, "float32"
         self.parts, self.bits = parts, bits
 
+    def lineage(self) -> Lineage | None:
+        parts = [part.lineage() for part in self.parts]
+        return Lineage(tuple(part.whole for part in parts if part)) if all(parts) else None
+
     def read(self, box: Box) -> NDArray:
         codes, *per_row = self.parts
         return self._decode(
@@ -183,6 +204,10 @@ class Regrouped(ArraySource):
     def __init__(self, saved: ArraySource, saved_bounds: Shape, bounds: Shape) -> None:
         self.shape, self.dtype = (saved.shape[0], len(bounds) - 1), "float64"
         self._saved, self._saved_bounds, self._bounds = saved, saved_bounds, bounds
+
+    def lineage(self) -> Lineage | None:
+        saved = self._saved.lineage()
+        return saved and saved._replace(whole=(saved.whole, self._saved_bounds, self._bounds))
 
     def read(self, box: Box) -> NDArray:
         return self._regroup(read_rows(self._saved, *box.rows), box)

@@ -3,23 +3,20 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 from embzarr.array.codecs import check_compression
 from embzarr.array.reader import sha256_of
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import Appender, ArrayPlan, write_file
-from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, digest
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import DENSE, STATE, TABLES, ArraySpec, Entry, parse_entry
+from embzarr.format.entries import DENSE, STATE, TABLES, Entry, parse_entry
 from embzarr.format.grid import Grid, choose_grid
-from embzarr.format.ids import IdsRecord
 from embzarr.format.names import Folders
 from embzarr.format.root import Listing, Root, Run, index_bytes, parse_index, parse_state
 from embzarr.format.rules import Rule
@@ -63,25 +60,6 @@ def check_entry(entry: Entry) -> None:
     except CheckpointError as error:
         where = f" ({error.json_path.removeprefix('$.attributes.embzarr.')})" if error.json_path else ""
         raise UsageError(error.message + where, rule=error.rule, table=entry.key) from None
-
-
-class WrittenIds(NamedTuple):
-    """What a table's manifest needs of its ids. It is small, so any process can be sent it."""
-
-    record: IdsRecord
-    children: Mapping[str, str]
-
-
-def write_ids(draft: Draft, folder: str, ids: IndexedIds, compression: str | None) -> WrittenIds:
-    """Write the ids of the table in `folder`, whose other arrays other processes may be writing."""
-    path, sources = f"{TABLES}/{folder}", ids.sources()
-    children = {"ids": _put(draft, f"{path}/ids", PLAIN_GROUP)}
-    for name, (length, dtype, dimension) in ids.record.arrays(len(ids)).items():
-        grid = choose_grid((length,), sources[name].itemsize)
-        plan = ArrayPlan(f"{path}/{name}", ArraySpec((length,), dtype, (dimension,)), grid, compression)
-        files = map_in_order(partial(write_file, draft, plan, source=sources[name]), range(grid.file_count))
-        children[name] = _put(draft, plan.path, plan.manifest(files).to_bytes())
-    return WrittenIds(ids.record, children)
 
 
 class EntryWriter:
@@ -130,14 +108,11 @@ class EntryWriter:
             records[name].append(record)
         return records
 
-    def write_manifests(self, records: FileRecords, ids: WrittenIds | None = None) -> Listing:
-        """`ids` are for a table whose entry does not yet have them."""
+    def write_manifests(self, records: FileRecords) -> Listing:
         entry = self.entry
         documents = dict.fromkeys(entry.groups, PLAIN_GROUP)
         documents |= {name: plan.manifest(records[name]).to_bytes() for name, plan in self.plans.items()}
         children = {name: _put(self._draft, f"{self._path}/{name}", data) for name, data in documents.items()}
-        if ids:
-            entry, children = replace(entry, ids=ids.record), {**children, **ids.children}
         return Listing.of(entry, self._folder, _put(self._draft, self._path, entry.to_bytes(children)))
 
 

@@ -82,6 +82,13 @@ class IndexedIds:
     def __len__(self) -> int:
         return len(self.arrays[KEYS])
 
+    def take(self, rows: NDArray) -> NDArray:
+        if VALUES in self.arrays:
+            return self.arrays[VALUES].take(rows)
+        data, offsets = self.arrays[BYTES].data, self.arrays[OFFSETS]
+        bounds = zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
+        return np.fromiter((str(data[start:stop], "utf-8") for start, stop in bounds), object, len(rows))
+
     def sources(self) -> dict[str, ArraySource]:
         return {name: InMemory(values, values.dtype.name) for name, values in self.arrays.items()}
 

@@ -93,7 +93,7 @@ class Array:
         if not self.shape or not self.size:
             return tuple((length,) for length in self.shape)
         grid, widths = self._readers[0].grid, self.shape[1:]
-        if self._source is self._readers[0]:
+        if self._source.reads_in_place:
             widths = tuple(map(min, grid.file_shape[1:], widths))
         files_across = math.prod(self.shape[1:]) // math.prod(widths)
         slabs = grid.slabs(self._source.whole, DASK_CHUNK_BYTES * files_across // self.dtype.itemsize)

@@ -82,6 +82,11 @@ class Checkpoint:
         """The `save_id`, `created` and `writer` of the checkpoint that this one was copied from."""
         return self._run.source
 
+    @property
+    def base(self) -> str | None:
+        """For a delta, the location of the checkpoint that it needs."""
+        return self._tree.store.relative(self._run.base.path).location if self._run.base else None
+
     @cached_property
     def _state(self) -> StoredState:
         return StoredState(self._tree)
@@ -383,5 +388,6 @@ class Optimizer:
 
 
 def _open_slot(stored: StoredEntry, name: str) -> Array:
-    reader = stored.slot(name)
-    return Array(reader, [reader], name, reader.spec.shape)
+    assert stored.entry.optimizer
+    path = stored.entry.optimizer.slot_path(name)
+    return Array(stored.array(path), stored.readers_of(path), name, stored.entry.arrays[path].shape)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
-from embzarr.checkpoint.series import Member, NextSave, Series, StepName, within
+from embzarr.checkpoint.series import Member, NextSave, Series, StepName, is_checkpoint, within
 from embzarr.checkpoint.tree import Tree
 from embzarr.checkpoint.verification import verify_tree
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UsageError
@@ -98,7 +98,10 @@ class _Facts(NamedTuple):
     """What stays true of a name for as long as it is listed."""
 
     is_ours: bool
-    score: float | None
+    score: float | None = None
+    base: StepName | None = None
+    """The one that a delta needs."""
+    is_base: bool = False
 
 
 class Pruner:
@@ -123,7 +126,9 @@ class Pruner:
             # we can delete what is surplus both now and after this save.
             if is_resumed and keep_last and (surplus := self._surplus(places, keep_last)):
                 later = self._surplus(places, max(keep_last - 1, 1), within(save.abandoned, places))
-                self._delete_each(place for place in surplus if place in later)
+                self._delete_each(
+                    [each for each in surplus if each in later and each.name != save.base], places
+                )
         return self._take_warnings()
 
     def after_save(self, saved: StepName) -> list[str]:
@@ -138,7 +143,7 @@ class Pruner:
             places = self._remove_leftovers()
             if self._policy.keep_last:
                 self._checked[saved] = _signature(store.files()), True
-                self._delete_each(self._surplus(places, self._policy.keep_last))
+                self._delete_each(self._surplus(places, self._policy.keep_last), places)
         reached(Stage.PRUNED)
         return self._take_warnings()
 
@@ -162,10 +167,10 @@ class Pruner:
 
     def _look(self, place: StepName, places: Sequence[StepName]) -> bool:
         """Learn its facts, or remove it if it is a leftover. Returns whether it is still there."""
-        self._facts[place] = _Facts(False, None)
+        self._facts[place] = _Facts(False)
         self._waiting.add(place)  # so that a failure below is tried again
         with self._warning(f"could not clear or read {place.name}"):
-            member, best = self._series.look(place.name), self._policy.keep_best
+            member = self._series.look(place.name)
             later = (each for each in places if each > place)
             has_later = not member.is_committed and any(self._series.committed(later))
             if is_leftover(member, has_later, self._timeout) and remove_leftover(member):
@@ -173,8 +178,7 @@ class Pruner:
                 self._forget(place)
                 return False
             if member.is_committed or (has_later and member.remains != Remains.UNFINISHED):
-                score = best.score(member.run.metadata) if best and member.run else None
-                self._facts[place] = _Facts(member.is_managed or _is_our_wreck(member), score)
+                self._facts[place] = _facts_of(member, self._policy.keep_best)
                 self._waiting.discard(place)
         return True
 
@@ -201,6 +205,12 @@ class Pruner:
             scores = {place: self._facts[place].score for place in ours(places) if place not in abandoned}
             ranking = sorted((s, place) for place, s in scores.items() if s is not None and s < math.inf)
             kept.update(self._first_whole((place for _, place in ranking), keep_best.number)[0])
+        if whole and self._policy.keep_last != 1 and any(self._facts[place].is_base for place in surplus):
+            # So that one damaged file of the latest base cannot take every checkpoint.
+            latest = self._facts[whole[0]].base or whole[0]
+            earlier = ours(place for place in places if place < latest and place not in abandoned)
+            if latest in self._facts and self._facts[latest].is_base:
+                kept.update(self._first_whole((each for each in earlier if self._facts[each].is_base), 1)[0])
         doomed = (place for place in surplus if place not in kept)
         return sorted(doomed, key=lambda place: (place not in abandoned and place not in damaged, place))
 
@@ -208,10 +218,14 @@ class Pruner:
         """The first that are whole, and those that were passed over as damaged."""
         whole: list[StepName] = []
         damaged: list[StepName] = []
+        fresh: set[StepName] = set()
         for index, place in enumerate(places):
-            if place not in self._checked or index < _RECHECKS:
-                self._check(place)
-            (whole if self._checked[place][1] else damaged).append(place)
+            needed = list(filter(None, [self._facts[place].base, place]))
+            for each in needed:
+                if each not in fresh and (each not in self._checked or index < _RECHECKS):
+                    self._check(each)
+                    fresh.add(each)
+            (whole if all(self._checked[each][1] for each in needed) else damaged).append(place)
             if len(whole) == count:
                 break
         return whole, damaged
@@ -232,12 +246,32 @@ class Pruner:
             log.warning("%s is damaged, and does not count as kept: %s", store.location, problems[0])
         self._checked[place] = signature, not problems
 
-    def _delete_each(self, places: Iterable[StepName]) -> None:
-        for place in places:
+    def _delete_each(self, doomed: Sequence[StepName], places: Sequence[StepName]) -> None:
+        """A base goes last, and only if no delta that is still there needs it."""
+        bases, gone = [place for place in doomed if self._facts[place].is_base], set()
+        for place in [place for place in doomed if place not in bases]:
             with self._warning(f"could not delete {place.name}"):
-                self._delete(place)
+                gone.update([place] if self._delete(place) else [])
+        remaining = [place for place in places if place not in gone]
+        for base in bases:
+            with self._warning(f"could not delete {base.name}"):
+                if not self._is_needed(base, remaining):
+                    self._delete(base)
 
-    def _delete(self, place: StepName) -> None:
+    def _is_needed(self, base: StepName, places: Sequence[StepName]) -> bool:
+        if any(self._facts[each].base == base for each in places if each in self._facts):
+            return True
+        # A failure to read any of these raises, and so keeps the base. A user may have copied a delta too.
+        unknown = [
+            each.name for each in places if each > base and (each not in self._facts or each in self._waiting)
+        ]
+        others = [
+            name for name in self._series.store.children() if not StepName.parse(name) and name[0] != "."
+        ]
+        names = unknown + [name for name in others if is_checkpoint(self._series.store.child(name))]
+        return any(_facts_of(self._series.look(name), None).base == base for name in names)
+
+    def _delete(self, place: StepName) -> bool:
         member = self._series.look(place.name)
         self._forget(place)
         if _is_our_wreck(member):
@@ -246,10 +280,13 @@ class Pruner:
             try:
                 paths = [path for path, _ in Tree(member.store, explain=False).files()]
             except InvalidCheckpointError as error:
-                self._facts[place] = _Facts(False, None)
+                self._facts[place] = _Facts(False)
                 log.warning("%s has a damaged manifest, so it is left: %s", member.store.location, error)
-                return
+                return True  # it needs no base, as it will never load
             member.store.delete(paths)
+        else:
+            return False
+        return True
 
     def _forget(self, place: StepName) -> None:
         self._facts.pop(place, None)
@@ -268,6 +305,14 @@ class Pruner:
         return list(dict.fromkeys(warnings))
 
 
+def _facts_of(member: Member, best: Best | None) -> _Facts:
+    run = member.run
+    if not run:
+        return _Facts(_is_our_wreck(member))
+    base = StepName.parse(run.base.sibling or "") if run.base and not member.is_link else None
+    return _Facts(member.is_managed, best and best.score(run.metadata), base, bool(run.managed_base_as))
+
+
 def _signature(files: Mapping[str, FileInfo]) -> int:
     return hash(frozenset(files.items()))
 
@@ -281,5 +326,6 @@ def _is_our_wreck(member: Member) -> bool:
     if (run := f"run/{MANIFEST_NAME}") not in member.files:
         return True
     with suppress(*READ_FAILURES), member.store.open(run) as file:
-        return bool(parse_group(file.read_all(MAX_MANIFEST_BYTES), "run").get("managed_as") == member.name)
+        manifest = parse_group(file.read_all(MAX_MANIFEST_BYTES), "run")
+        return member.name in (manifest.get("managed_as"), manifest.get("managed_base_as"))
     return False

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, StorageError
+from embzarr.format.delta import Spent
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.root import Run
 from embzarr.format.rules import Rule
@@ -61,7 +62,7 @@ class Member(NamedTuple):
 
     @property
     def is_managed(self) -> bool:
-        return not self.is_link and self.run is not None and self.run.managed_as == self.name
+        return not self.is_link and self.run is not None and self.run.managed_name == self.name
 
     @property
     def fault(self) -> str | None:
@@ -86,6 +87,9 @@ class NextSave(NamedTuple):
     abandoned: tuple[tuple[str, str], ...]
     latest: StepName | None
     """The latest so far, if the save may not simply follow it."""
+    base: str | None
+    """That of the checkpoint that the save descends from, if that is a base or a delta of ours."""
+    spent: Spent | None
 
 
 class Series:
@@ -127,7 +131,7 @@ class Series:
                 found.update(each for each in places[index + 1 :] if each.step >= place.step)
         return found
 
-    def next_save(self, step: int, resumed_from: StepName | None) -> NextSave:
+    def next_save(self, step: int, resumed_from: StepName | None, incremental: bool) -> NextSave:
         places = self.places()
         last = places[0] if places else None
         place = StepName(last.attempt + (step <= last.step) if last else 0, step)
@@ -137,7 +141,15 @@ class Series:
         ranges = [list(group) for is_abandoned, group in groups if is_abandoned]
         names = tuple((each[0].name, each[-1].name) for each in ranges)
         latest = next(self.committed(places), None) if last and (last.step > step or later) else None
-        return NextSave(place, names, latest)
+        parent = next(self.committed(places[len(later) :]), None) if incremental else None
+        return NextSave(
+            place, names, latest, *(self._base_of(self.look(parent.name)) if parent else (None, None))
+        )
+
+    def _base_of(self, member: Member) -> tuple[str | None, Spent | None]:
+        run = member.run if member.is_managed else None
+        name = run and (run.managed_base_as or (run.base and run.base.sibling))
+        return (name, run.spent) if run and name and run.spent else (None, None)
 
     def choose(self, step: int | None = None) -> Choice:
         """The latest checkpoint, or the latest of a step."""

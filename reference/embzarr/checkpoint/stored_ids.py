@@ -10,7 +10,7 @@ from itertools import chain, pairwise
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource
+from embzarr.array.source import ArraySource, Rows
 from embzarr.checkpoint.given_ids import encode
 from embzarr.errors import InvalidCheckpointError, OutOfRangeError, UsageError
 from embzarr.format.dtypes import NDArray
@@ -27,7 +27,6 @@ _GAP_BYTES = 2**15
 """Strings that lie closer than this are read together."""
 
 Span = tuple[int, int]
-Rows = range | NDArray
 
 
 class RowIds(ABC):

@@ -1,12 +1,14 @@
 """Walk a checkpoint's manifests down from its root, checking each against its parent's digest."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
+from embzarr.array.patched import Patched, PatchRows
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Dequantized
 from embzarr.checkpoint.id_map import StoredIdMap
@@ -14,12 +16,22 @@ from embzarr.checkpoint.stored_ids import RowIds, StoredIds
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format import quantized
 from embzarr.format.array_manifest import ArrayManifest
+from embzarr.format.delta import PATCH_ROWS, Base
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, check_manifest_size, digest, parse_group
-from embzarr.format.entries import DENSE, STATE, TABLES, Entry, parse_entry
+from embzarr.format.entries import (
+    DENSE,
+    ID_ARRAYS,
+    STATE,
+    TABLES,
+    Entry,
+    TableEntry,
+    parse_entry,
+    sharding_of_type,
+)
 from embzarr.format.root import Listing, Root, Run, parse_index, parse_state
 from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
 from embzarr.format.state import JobState
-from embzarr.parallel import map_in_order
+from embzarr.parallel import map_in_order, run_tasks
 from embzarr.storage.base import READ_FAILURES, Store, fail_reading
 
 T = TypeVar("T")
@@ -37,55 +49,106 @@ class _Link(NamedTuple):
 class StoredEntry:
     """An entry in a checkpoint. This is the one place that turns its stored arrays into values."""
 
-    def __init__(self, tree: "Tree", entry: Entry, path: str, children: Mapping[str, str]) -> None:
-        self.tree, self.entry, self.path, self.children = tree, entry, path, children
+    def __init__(self, tree: "Tree", own: Entry, path: str, children: Mapping[str, str]) -> None:
+        self.tree, self.path, self.children = tree, path, children
+        self.own = own
+        """As its manifest has it. Its `arrays` are those in its own folder."""
+        self.entry = replace(own, delta=None) if own.delta else own
+        """As a full checkpoint would have it."""
         self.readers: dict[str, ArrayReader] = {}
-        """The arrays whose manifests have been read."""
+        """Those of its own arrays whose manifests have been read."""
+        self.base: StoredEntry | None = None
+        """The base's entry, once something has needed it."""
+        self._patch_rows: PatchRows | None = None
 
     def with_entry(self, entry: Entry) -> "StoredEntry":
-        return StoredEntry(self.tree, entry, self.path, self.children)
+        """`entry` may lack some of the arrays, but must not have others."""
+        result = copy.copy(self)
+        result.entry = entry
+        return result
 
     def without_optimizer(self) -> "StoredEntry":
         return self.with_entry(replace(self.entry, optimizer=None))
 
-    def array(self, name: str) -> ArrayReader:
-        """One of `entry.arrays`, as it is stored."""
+    def without_shards(self) -> "StoredEntry":
+        """For sending to other processes, as a table's list of shards is large."""
+        result = copy.copy(self)
+        if isinstance(self.entry, TableEntry) and isinstance(self.own, TableEntry):
+            sharding = sharding_of_type(self.own.sharding.type)
+            result.entry, result.own = (
+                replace(self.entry, sharding=sharding),
+                replace(self.own, sharding=sharding),
+            )
+        result.base = self.base and self.base.without_shards()
+        return result
+
+    def reader(self, name: str) -> ArrayReader:
+        """One of `own.arrays`."""
         if name not in self.readers:
             self.tree.open_arrays([(self, name)])
         return self.readers[name]
 
-    def arrays(self) -> dict[str, ArrayReader]:
+    def places_of(self, name: str) -> list[tuple["StoredEntry", str]]:
+        """The stored arrays that one of `entry.arrays` is made from: the whole one, and any patch."""
+        delta = self.own.delta
+        if not delta or name not in delta.inherited + delta.patched:
+            return [(self, name)]
+        if not self.base:
+            self.tree.open_bases([self])
+        assert self.base
+        ours, theirs = self.entry.arrays[name], self.base.entry.arrays.get(name)
+        if not theirs or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            raise self.tree.lacks_in_base(self, f"{name} of {ours.shape} {ours.dtype}")
+        patch = [(self, PATCH_ROWS), (self, delta.patch_path(name))] if name in delta.patched else []
+        return [(self.base, name), *patch]
+
+    def readers_of(self, name: str) -> list[ArrayReader]:
+        return [stored.reader(path) for stored, path in self.places_of(name)]
+
+    def array(self, name: str) -> ArraySource:
+        """One of `entry.arrays`."""
+        whole, *patch = self.readers_of(name)
+        return Patched(whole, self.patch_rows(), patch[1]) if patch else whole
+
+    def patch_rows(self) -> PatchRows:
+        self._patch_rows = self._patch_rows or PatchRows(self.reader(PATCH_ROWS), self.entry.shape[0])
+        return self._patch_rows
+
+    def arrays(self) -> dict[str, ArraySource]:
         return {name: self.array(name) for name in self.entry.arrays}
 
     def value_readers(self) -> list[ArrayReader]:
         """The arrays that the values come from, the largest first."""
-        return [
-            self.array(name) for name in (quantized.PARTS if self.entry.bits else [self.entry.value_path])
-        ]
+        names = quantized.PARTS if self.entry.bits else [self.entry.value_path]
+        return [reader for name in names for reader in self.readers_of(name)]
 
     def values(self) -> ArraySource:
         """A table's weight, or a dense entry's value."""
-        readers = self.value_readers()
-        return Dequantized(readers, self.entry.shape, self.entry.bits) if self.entry.bits else readers[0]
+        if self.entry.bits:
+            return Dequantized(self.value_readers(), self.entry.shape, self.entry.bits)
+        return self.array(self.entry.value_path)
 
-    def slot(self, name: str) -> ArrayReader:
+    def slot(self, name: str) -> ArraySource:
         assert self.entry.optimizer
         return self.array(self.entry.optimizer.slot_path(name))
 
     def id_map(self) -> StoredIdMap | None:
-        return StoredIdMap(self.entry.id_map, self.array) if self.entry.id_map else None
+        return StoredIdMap(self.entry.id_map, self._unpatched) if self.entry.id_map else None
 
     def ids(self) -> StoredIds | None:
         entry = self.entry
-        return StoredIds(entry.ids, entry.shape[0], entry.key, self.array) if entry.ids else None
+        return StoredIds(entry.ids, entry.shape[0], entry.key, self._unpatched) if entry.ids else None
 
     def id_arrays(self) -> dict[str, ArraySource]:
         """The arrays of the ids or of the id map, for copying."""
-        return {name: self.array(name) for name in self.entry.arrays if name.startswith(("ids/", "id_map/"))}
+        return {name: self.array(name) for name in self.entry.arrays if name.startswith(ID_ARRAYS)}
 
     def row_ids(self) -> RowIds | None:
         """Whichever of the two the table has."""
         return self.ids() or self.id_map()
+
+    def _unpatched(self, name: str) -> ArrayReader:
+        return self.readers_of(name)[0]
 
 
 def _link(stored: StoredEntry, name: str) -> _Link:
@@ -93,19 +156,98 @@ def _link(stored: StoredEntry, name: str) -> _Link:
 
 
 class Tree:
-    """Holds no state but the root, so it is cheap to send to other processes."""
+    """Holds little but the root, so it is cheap to send to other processes."""
 
-    def __init__(self, store: Store, uncommitted_root: bytes | None = None, explain: bool = True) -> None:
+    def __init__(
+        self, store: Store, uncommitted_root: bytes | None = None, explain: bool = True, is_base: bool = False
+    ) -> None:
         """With `explain`, a failure looks around for a hint, which costs requests."""
-        self.store = store
+        self.store, self._is_base = store, is_base
         if not uncommitted_root and (reason := store.why_no_checkpoint()):
-            raise InvalidCheckpointError(f"{store.location} {reason}", rule=Rule.ROOT_COMMITTED)
+            raise self._root_error(
+                InvalidCheckpointError(f"{store.location} {reason}", rule=Rule.ROOT_COMMITTED)
+            )
         try:
-            self.root = Root.parse(uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED))
+            data = uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED)
+            self.root, self.root_sha256 = Root.parse(data), digest(data)
         except CheckpointError as error:
             error.message += _hint_for(error, store) if explain else ""
-            locate(error, file=MANIFEST_NAME)
+            self._root_error(locate(error, file=MANIFEST_NAME))
             raise
+
+    def _root_error(self, error: CheckpointError) -> CheckpointError:
+        if self._is_base:
+            error.message += f" (it should be the base, {self.store.location})"
+            error.rule = str(Rule.BASE_PRESENT) if error.rule == Rule.ROOT_COMMITTED else error.rule
+        return locate(error, checkpoint=self.store.location)
+
+    @cached_property
+    def base(self) -> "Tree":
+        """Checked to be the very checkpoint that this delta was saved against."""
+        if not (named := self.run().base):
+            message = "an entry takes arrays from a base, but the run names none"
+            raise locate(
+                InvalidCheckpointError(message, rule=Rule.BASE_PRESENT, file=f"run/{MANIFEST_NAME}"),
+                checkpoint=self.store.location,
+            )
+        base = Tree(self.store.relative(named.path), explain=False, is_base=True)
+        base.check_is(named)
+        if base.run().base:
+            raise base._root_error(InvalidCheckpointError("it is itself a delta", rule=Rule.BASE_FULL))
+        return base
+
+    def check_is(self, base: Base) -> None:
+        if (self.root.save_id, self.root_sha256) != (base.save_id, base.sha256):
+            what = (
+                "an altered copy of"
+                if self.root.save_id == base.save_id
+                else f"the save {self.root.save_id}, and not"
+            )
+            raise self._root_error(
+                InvalidCheckpointError(f"found {what} the save {base.save_id}", rule=Rule.BASE_SAME)
+            )
+
+    @cached_property
+    def by_key(self) -> dict[tuple[str, str], Listing]:
+        """By section and key."""
+        return {(each.section, each.key): each for each in self.listings() + self.state()[1]}
+
+    def open_bases(self, entries: Sequence[StoredEntry], threads: int = 1) -> None:
+        """Find the base's entry for each of these that takes arrays from there."""
+        deltas, listings = [each for each in entries if each.own.delta and not each.base], []
+        for stored in deltas:
+            if not (listing := self.base.by_key.get((stored.own.section, stored.own.key))):
+                raise self.lacks_in_base(stored, "entry with this key")
+            listings.append(listing)
+        for stored, found in zip(deltas, self.base.entries(listings, threads) if deltas else (), strict=True):
+            if found.own.delta:
+                raise self.lacks_in_base(stored, "whole entry with this key")
+            stored.base = found
+
+    def lacks_in_base(self, stored: StoredEntry, what: str) -> CheckpointError:
+        error = InvalidCheckpointError(
+            f"the base, {self.base.store.location}, has no {what}", rule=Rule.BASE_ARRAYS
+        )
+        return locate(
+            error, file=f"{stored.path}/{MANIFEST_NAME}", table=stored.own.key, checkpoint=self.store.location
+        )
+
+    def open_all(self, entries: Sequence[StoredEntry]) -> list[ArrayReader]:
+        """Every stored array that the entries' arrays are made from, here and in the base."""
+        threads = self.store.threads_for_small_io
+        self.open_bases(entries, threads)
+        places = list(
+            dict.fromkeys(p for each in entries for name in each.entry.arrays for p in each.places_of(name))
+        )
+        for tree in dict.fromkeys(stored.tree for stored, _ in places):
+            tree.open_arrays([place for place in places if place[0].tree is tree], threads)
+        return [stored.readers[name] for stored, name in places]
+
+    def check_sizes(self, readers: Sequence[ArrayReader]) -> None:
+        checks = (
+            partial(each.check_size, file) for each in readers for file in range(len(each.manifest.files))
+        )
+        run_tasks(checks, self.store.threads_for_small_io)
 
     def run(self) -> Run:
         return self._manifest(_Link("run", self.root.children["run"]), partial(Run.parse, root=self.root))
@@ -148,10 +290,12 @@ class Tree:
     def open_arrays(self, arrays: Sequence[tuple[StoredEntry, str]], threads: int = 1) -> None:
         """Read the manifests of many arrays in one go, which is faster than each on first use."""
         links = [_link(stored, name) for stored, name in arrays]
-        parsers = [partial(ArrayManifest.parse, spec=stored.entry.arrays[name]) for stored, name in arrays]
+        parsers = [partial(ArrayManifest.parse, spec=stored.own.arrays[name]) for stored, name in arrays]
         manifests = self._manifests(links, parsers, threads)
         for (stored, name), link, manifest in zip(arrays, links, manifests, strict=True):
-            stored.readers[name] = ArrayReader(self.store, link.path, manifest, link.key)
+            stored.readers[name] = ArrayReader(
+                self.store, link.path, manifest, link.key, self.root_sha256, self._is_base
+            )
 
     def files(self) -> Iterator[tuple[str, str | None]]:
         """Every file below the root's manifest, with its SHA-256 if that is recorded."""
@@ -160,9 +304,9 @@ class Tree:
         for listing in self.listings() + self.state()[1]:
             stored = self.entry(listing)
             yield f"{stored.path}/{MANIFEST_NAME}", listing.sha256
-            for name in [*stored.entry.groups, *stored.entry.arrays]:
+            for name in [*stored.own.groups, *stored.own.arrays]:
                 yield f"{stored.path}/{name}/{MANIFEST_NAME}", stored.children[name]
-            for reader in stored.arrays().values():
+            for reader in map(stored.reader, stored.own.arrays):
                 for file, record in enumerate(reader.manifest.files):
                     yield reader.file_path(file), record.sha256
 
@@ -201,6 +345,7 @@ class Tree:
             raise
 
     def _locate(self, error: CheckpointError, link: _Link) -> None:
+        error.message += f" (in the base, {self.store.location})" if self._is_base else ""
         locate(
             error, file=f"{link.path}/{MANIFEST_NAME}", table=link.key or None, checkpoint=self.store.location
         )

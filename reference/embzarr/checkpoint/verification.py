@@ -10,6 +10,7 @@ import numpy as np
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import TASK_BYTES, ArraySource
+from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import (
@@ -21,8 +22,9 @@ from embzarr.errors import (
     locate,
 )
 from embzarr.format import dtypes
+from embzarr.format.delta import PATCH_ROWS
 from embzarr.format.documents import MANIFEST_NAME
-from embzarr.format.entries import STATE
+from embzarr.format.entries import ID_ARRAYS, STATE
 from embzarr.format.geometry import Box
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.rules import Rule
@@ -56,6 +58,10 @@ class VerifyReport:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def _repr_html_(self) -> str:
+        *problems, summary = str(self).splitlines()
+        return as_html(summary, problems)
 
     def __str__(self) -> str:
         lines = [
@@ -123,6 +129,7 @@ class _Walk:
         self.unchecked: list[str] = []
         self.files = self.bytes = 0
         self._quick, self._meter = quick, meter
+        self._said: set[str] = set()
         self._lock = threading.Lock()
 
     @contextmanager
@@ -130,11 +137,15 @@ class _Walk:
         try:
             yield
         except CheckpointError as error:
-            self.problems += [error, *error.related]
+            # Every entry of a delta meets the same fault in its base.
+            if str(error) not in self._said:
+                self._said.add(str(error))
+                self.problems += [error, *error.related]
 
     def tasks(self, tree: Tree) -> Iterator[Task]:
         with self._noting():
-            tree.run()
+            if tree.run().base:
+                tree.base.run()
         if tree.root.is_newer:
             self.unchecked.append(f"any fields that format {tree.root.version} adds")
         self.unchecked += [name for name in tree.root.children if name not in tree.nodes]
@@ -156,24 +167,32 @@ class _Walk:
     def _entry_tasks(self, tree: Tree, listing: Listing) -> Iterator[Task]:
         with self._noting():
             stored = tree.entry(listing)
-            known = {*stored.entry.groups, *stored.entry.arrays}
+            known = {*stored.own.groups, *stored.own.arrays}
             self.unchecked += [f"{stored.path}/{name}" for name in stored.children if name not in known]
-            for name in stored.entry.groups:
+            for name in stored.own.groups:
                 with self._noting():
                     tree.check_group(stored, name)
-            for name in stored.entry.arrays:
+            places = dict.fromkeys((stored, name) for name in stored.own.arrays)
+            with self._noting():
+                places |= dict.fromkeys(
+                    place for name in stored.entry.arrays for place in stored.places_of(name)
+                )
+            for holder, name in places:
                 with self._noting():
-                    reader = stored.array(name)
+                    reader = holder.reader(name)
                     for file in range(reader.grid.file_count):
                         yield partial(self._check_file, reader, file)
+            opened = {name for holder, name in places if name in holder.readers}
+            if not self._quick and PATCH_ROWS in opened:
+                yield partial(self._check_rules, stored.patch_rows().check, Rule.PATCH_ROWS)
             has_every_array = all(
-                name in stored.readers for name in stored.entry.arrays if name.startswith(("id_map/", "ids/"))
+                name in opened for name in stored.entry.arrays if name.startswith(ID_ARRAYS)
             )
             if not self._quick and has_every_array and (id_map := stored.id_map()):
-                yield partial(self._check_ids, id_map.check_rows, Rule.ID_MAP_ROWS)
-                yield partial(self._check_ids, id_map.check_order, Rule.ID_MAP_ORDER)
+                yield partial(self._check_rules, id_map.check_rows, Rule.ID_MAP_ROWS)
+                yield partial(self._check_rules, id_map.check_order, Rule.ID_MAP_ORDER)
             if not self._quick and has_every_array and (ids := stored.ids()):
-                yield partial(self._check_ids, ids.check, *ids.RULES)
+                yield partial(self._check_rules, ids.check, *ids.RULES)
 
     def _check_file(self, reader: ArrayReader, file: int) -> None:
         with self._noting():
@@ -193,7 +212,7 @@ class _Walk:
             if error.file == f"{path}/value" or isinstance(error, StorageError):
                 self.problems.append(error)
 
-    def _check_ids(self, check: Callable[[], None], *rules: Rule) -> None:
+    def _check_rules(self, check: Callable[[], None], *rules: Rule) -> None:
         try:
             check()
         except InvalidCheckpointError as error:

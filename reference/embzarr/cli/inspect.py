@@ -17,6 +17,7 @@ from embzarr.cli.output import (
     progress_bar,
 )
 from embzarr.format import tagged
+from embzarr.format.delta import Delta
 from embzarr.messages import byte_size
 from embzarr.parallel import Meter
 from embzarr.storage import open_store
@@ -46,6 +47,8 @@ def _print_info(report: InfoReport) -> None:
         copied = f", as a copy of the save {report.source.save_id}" if report.source else ""
         writer = f" by {report.origin.writer}" if report.origin.writer else ""
         print(printable(f"written {report.origin.created:%Y-%m-%d %H:%M:%S} UTC{writer}{copied}", keep=""))
+    if report.base:
+        print(printable(f"a delta against {report.base}", keep=""))
     if report.metadata:
         text = json.dumps(tagged.encode(report.metadata, "metadata"), ensure_ascii=False)
         print("metadata:", printable(text if len(text) <= 400 else text[:400] + "... (see --json)"))
@@ -57,6 +60,8 @@ def _print_info(report: InfoReport) -> None:
             [[each.name if uses[each.name] == 1 else each.key, *_info_cells(each)] for each in report.tables],
             right=["rows", "dim", "size"],
         )
+    for table in (table for table in report.tables if report.base and not table.unsupported):
+        print(printable(f"{table.name}: {_stored_as(table.delta)}", keep=""))
     dense_size = byte_size(sum(entry.bytes for entry in report.dense))
     print(f"\ntables: {len(report.tables)}; dense entries: {len(report.dense)}, {dense_size}")
     for name, ranks, size in report.state:
@@ -68,6 +73,12 @@ def _print_info(report: InfoReport) -> None:
             print(printable(f"unsupported: {entry.key} {entry.unsupported}"))
 
 
+def _stored_as(delta: Delta | None) -> str:
+    if delta and delta.patched:
+        return f"{delta.rows:,} rows differ from the base's"
+    return "as in the base" if delta and "weight" in delta.inherited else "stored whole"
+
+
 def _info_cells(table: EntryInfo) -> list[object]:
     if not table.shape:
         return [None] * 8
@@ -75,7 +86,7 @@ def _info_cells(table: EntryInfo) -> list[object]:
     if not sharding:
         return [f"{rows:,}", dim, table.dtype, None, None, *optimizer_cells(None)]
     return [
-        f"{rows:,} slots" if table.row_space == "slot" else f"{rows:,}",
+        f"{rows:,}" + (" slots" if table.row_space == "slot" else " ids" if table.ids else ""),
         dim,
         f"{table.bits}-bit" if table.bits else table.dtype,
         byte_size(table.bytes),

@@ -66,6 +66,8 @@ def add_export(parser: ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help=f"a local file whose name ends in one of {suffixes}")
     _add_id_arguments(parser, without_ids="the whole table is written")
     parser.add_argument("--slot", metavar="NAME", help=_SLOT)
+    parser.add_argument("--since", metavar="OLDER", help="write the rows that differ from this checkpoint's")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_export)
 
 
@@ -79,10 +81,15 @@ def _export(options: Namespace) -> int:
             ids_file=options.ids_file,
             slot=options.slot,
             id_kind=options.id_kind,
+            since=options.since,
             progress=progress,
         )
     print_notes(report.notes)
-    print(printable(str(report)))
+    if options.json:
+        evicted = list(map(id_in_json, report.evicted))
+        print_json({"path": report.path, "name": report.name, "shape": report.shape, "evicted": evicted})
+    else:
+        print(printable(str(report)))
     return Exit.FINE
 
 

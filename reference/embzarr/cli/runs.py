@@ -36,20 +36,20 @@ def _ls(options: Namespace) -> int:
 
 def _print_run(report: RunReport) -> None:
     if report.rows:
-        print_table(
-            ["checkpoint", "step", "time (UTC)", "size", "state"],
+        header = ["checkpoint", "step", "time (UTC)", "size", "state", "needs"]
+        cells = [
             [
-                [
-                    row.name,
-                    row.step,
-                    row.time and f"{row.time:%Y-%m-%d %H:%M:%S}",
-                    byte_size(row.bytes),
-                    row.state,
-                ]
-                for row in report.rows
-            ],
-            right=["step", "size"],
-        )
+                row.name,
+                row.step,
+                row.time and f"{row.time:%Y-%m-%d %H:%M:%S}",
+                byte_size(row.bytes),
+                row.state,
+                row.base,
+            ]
+            for row in report.rows
+        ]
+        shown = slice(None if any(row.base for row in report.rows) else -1)
+        print_table(header[shown], [row[shown] for row in cells], right=["step", "size"])
         print()
     for row in report.rows:
         if row.problem:

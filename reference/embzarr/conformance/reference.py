@@ -61,7 +61,7 @@ def _array(array: Array, index: Any = ...) -> Json:
 
 def _part(stored: StoredEntry, name: str) -> Json:
     part = stored.array(name)
-    return _array(Array(part, [part], name, part.shape))
+    return _array(Array(part, stored.readers_of(name), name, part.shape))
 
 
 def _entry(stored: reader.Table | reader.Dense) -> Json:

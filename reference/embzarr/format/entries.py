@@ -10,6 +10,7 @@ import numpy as np
 
 from embzarr.errors import CheckpointError, raise_first
 from embzarr.format import dtypes, tagged
+from embzarr.format.delta import FROM_BASE, PATCH_ROWS, Delta
 from embzarr.format.documents import Json, group_bytes, integers, parse_group
 from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
 from embzarr.format.ids import IdsRecord
@@ -135,7 +136,10 @@ TABLES, DENSE, STATE = "tables", "dense", "state"
 OPTIMIZER_PREFIX = "optimizer:"
 """Starts the key of state that belongs to an optimizer itself, such as a warm-up counter."""
 QUANTIZED, SLOT_ROWS = "rowwise_quantized", "slot_rows"
-TABLE_FEATURES = (QUANTIZED, SLOT_ROWS)
+ENTRY_FEATURES = (FROM_BASE,)
+TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, *ENTRY_FEATURES)
+ID_ARRAYS = ("ids/", "id_map/")
+"""What the paths of a table's ids and id map start with."""
 
 
 class ArraySpec(NamedTuple):
@@ -169,14 +173,31 @@ class Entry:
     """Set for a table in the slot row space."""
     ids: IdsRecord | None = None
     """Set for a table that has an id for each row."""
+    delta: Delta | None = None
+    """Set for an entry that takes arrays from a base."""
 
     @property
     def short_name(self) -> str:
         return self.key
 
+    @property
+    def required_features(self) -> list[str]:
+        return [FROM_BASE] if self.delta else []
+
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
-        """Every array of the entry, by its path below the entry's folder."""
+        """Every array that is stored below the entry's folder, by its path there."""
+        whole, delta = self._whole_arrays(), self.delta
+        if not delta:
+            return whole
+        arrays = {path: spec for path, spec in whole.items() if path not in delta.inherited + delta.patched}
+        for path in delta.patched:
+            arrays[delta.patch_path(path)] = ArraySpec(
+                (delta.rows, *whole[path].shape[1:]), whole[path].dtype
+            )
+        return arrays | ({PATCH_ROWS: ArraySpec((delta.rows,), "int64")} if delta.patched else {})
+
+    def _whole_arrays(self) -> dict[str, ArraySpec]:
         arrays = self._value_arrays()
         if self.optimizer:
             for name, slot in self.optimizer.slots.items():
@@ -200,6 +221,21 @@ class Entry:
     def check(self) -> Iterator[CheckpointError]:
         if self.optimizer:
             yield from self.optimizer.check(self.shape)
+        if self.delta and (fault := self._delta_fault(self.delta)):
+            yield broken(Rule.DELTA_ARRAYS, fault, "delta")
+
+    def _delta_fault(self, delta: Delta) -> str | None:
+        whole, named = self._whole_arrays(), delta.inherited + delta.patched
+        if len(set(named)) < len(named) or not whole.keys() >= set(named):
+            return "it must name arrays of the entry, each at most once"
+        if bool(delta.rows) != bool(delta.patched) or delta.rows > sum(self.shape[:1]):
+            return (
+                "a patch must have from 1 row up to as many as the entry, and with no patch, rows must be 0"
+            )
+        for path in delta.patched:
+            if self.bits or path.startswith(ID_ARRAYS) or whole[path].shape[:1] != self.shape[:1]:
+                return f"{path!r} is not an array that can be patched"
+        return None
 
     def to_bytes(self, children: Mapping[str, str]) -> bytes:
         return group_bytes(self._to_json() | {"children": dict(children)})
@@ -215,8 +251,9 @@ class Entry:
             "key": self.key,
             "shape": list(self.shape),
             "dtype": self.dtype,
-            "required_features": [],
+            "required_features": self.required_features,
             "optimizer": self.optimizer and self.optimizer.to_json(),
+            **({"delta": self.delta.to_json()} if self.delta else {}),
         }
 
 
@@ -243,7 +280,8 @@ class TableEntry(Entry):
 
     @property
     def required_features(self) -> list[str]:
-        return [feature for feature, used in ((QUANTIZED, self.bits), (SLOT_ROWS, self.id_map)) if used]
+        own = [feature for feature, used in ((QUANTIZED, self.bits), (SLOT_ROWS, self.id_map)) if used]
+        return own + super().required_features
 
     def check(self) -> Iterator[CheckpointError]:
         yield from super().check()
@@ -274,7 +312,6 @@ class TableEntry(Entry):
 
     def _to_json(self) -> Json:
         return super()._to_json() | {
-            "required_features": self.required_features,
             "name": self.name,
             "features": list(self.features),
             "pooling": self.pooling,
@@ -288,15 +325,23 @@ class TableEntry(Entry):
 def parse_entry(data: bytes, section: str, aliases: tuple[str, ...] = ()) -> tuple[Entry, dict[str, str]]:
     """The entry, and the digests of the nodes below it."""
     is_table = section == TABLES
-    manifest = parse_group(data, *(("table", TABLE_FEATURES) if is_table else ("dense-entry", ())))
+    manifest = parse_group(
+        data, *(("table", TABLE_FEATURES) if is_table else ("dense-entry", ENTRY_FEATURES))
+    )
     common = {
         "key": manifest["key"],
         "shape": integers(manifest["shape"]),
         "dtype": manifest["dtype"],
         "aliases": aliases,
         "optimizer": manifest["optimizer"] and OptimizerRecord.from_json(manifest["optimizer"]),
+        "delta": Delta.from_json(manifest["delta"]) if "delta" in manifest else None,
     }
     entry = _table(manifest, common) if is_table else (StateEntry if section == STATE else Entry)(**common)
+    raise_first(
+        broken(Rule.FEATURE_DECLARED, f"the entry uses {feature} but does not list it", "required_features")
+        for feature in entry.required_features
+        if feature not in manifest["required_features"]
+    )
     raise_first(entry.check())
     children = manifest["children"]
     raise_first(
@@ -309,7 +354,7 @@ def parse_entry(data: bytes, section: str, aliases: tuple[str, ...] = ()) -> tup
 
 def _table(manifest: Json, common: Json) -> TableEntry:
     encoding, row_space = manifest["encoding"], manifest["row_space"]
-    table = TableEntry(
+    return TableEntry(
         **common,
         name=manifest["name"],
         sharding=Sharding.from_json(manifest["sharding"]),
@@ -319,9 +364,3 @@ def _table(manifest: Json, common: Json) -> TableEntry:
         id_map=IdMap.from_json(row_space) if row_space["type"] == "slot" else None,
         ids=IdsRecord.from_json(manifest["ids"]) if "ids" in manifest else None,
     )
-    raise_first(
-        broken(Rule.FEATURE_DECLARED, f"the table uses {feature} but does not list it", "required_features")
-        for feature in table.required_features
-        if feature not in manifest["required_features"]
-    )
-    return table

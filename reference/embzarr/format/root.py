@@ -16,6 +16,7 @@ from embzarr.errors import (
     raise_first,
 )
 from embzarr.format import documents, tagged
+from embzarr.format.delta import Base, Spent
 from embzarr.format.documents import (
     MAJOR,
     MINOR,
@@ -28,7 +29,7 @@ from embzarr.format.documents import (
     manifest_in,
     parse_group,
 )
-from embzarr.format.entries import DENSE, STATE, TABLE_FEATURES, TABLES, Entry
+from embzarr.format.entries import DENSE, ENTRY_FEATURES, STATE, TABLE_FEATURES, TABLES, Entry
 from embzarr.format.geometry import Shape
 from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
@@ -119,6 +120,10 @@ class Run:
     """Model state that is not a tensor, by key."""
     managed_as: str | None = None
     """The name that a checkpoint manager gave the checkpoint, and under which it may delete it."""
+    managed_base_as: str | None = None
+    """Likewise, of a base, which a manager that knows nothing of deltas must never delete."""
+    base: Base | None = None
+    spent: Spent | None = None
     resumed_from: str | None = None
     """In a manager's first save after a load: the name of the checkpoint that was loaded."""
     abandoned: tuple[tuple[str, str], ...] = ()
@@ -127,6 +132,10 @@ class Run:
     """As read. A save always records its own."""
     source: Origin | None = None
     """The checkpoint that this one was copied from."""
+
+    @property
+    def managed_name(self) -> str | None:
+        return self.managed_as or self.managed_base_as
 
     @classmethod
     def checked(cls, step: Any, metadata: Any, extra_state: Mapping[str, Any] | None = None) -> Self:
@@ -151,6 +160,9 @@ class Run:
                 "extra_state": tagged.encode_each(self.extra_state, "state_dict"),
             }
             | ({"managed_as": self.managed_as} if self.managed_as else {})
+            | ({"managed_base_as": self.managed_base_as} if self.managed_base_as else {})
+            | ({"base": self.base._asdict()} if self.base else {})
+            | ({"spent": self.spent._asdict()} if self.spent else {})
             | ({"resumed_from": self.resumed_from} if self.resumed_from else {})
             | ({"abandoned": [list(names) for names in self.abandoned]} if self.abandoned else {})
             | ({"source": self.source.to_json()} if self.source else {})
@@ -174,6 +186,11 @@ class Run:
             metadata,
             extra_state,
             managed_as=manifest.get("managed_as"),
+            managed_base_as=manifest.get("managed_base_as"),
+            base=Base.from_json(manifest["base"]) if "base" in manifest else None,
+            spent=Spent(*(int(manifest["spent"][name]) for name in Spent._fields))
+            if "spent" in manifest
+            else None,
             resumed_from=manifest.get("resumed_from"),
             abandoned=tuple((first, last) for first, last in manifest.get("abandoned", ())),
             origin=Origin.from_json(manifest, ""),
@@ -263,7 +280,7 @@ def parse_state(data: bytes) -> tuple[JobState, list[Listing]]:
 
 
 def _listing(item: Json, section: str) -> Listing:
-    known = TABLE_FEATURES if section == TABLES else ()
+    known = TABLE_FEATURES if section == TABLES else ENTRY_FEATURES
     unknown = tuple(feature for feature in item.get("required_features", ()) if feature not in known)
     shape, dtype = ((), "") if unknown else (integers(item["shape"]), item["dtype"])
     name, aliases = item["name" if section == TABLES else "key"], tuple(item.get("aliases", ()))

@@ -140,6 +140,13 @@ class Store(ABC):
     @abstractmethod
     def child(self, name: str) -> "Store": ...
 
+    def relative(self, path: str) -> "Store":
+        """The path may start with any number of `..`."""
+        store = self
+        for name in path.split("/"):
+            store = store.child(name)
+        return store
+
     @abstractmethod
     def children(self) -> list[str]:
         """The names of all that is directly inside."""

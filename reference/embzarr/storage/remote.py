@@ -9,7 +9,7 @@ from operator import add
 from typing import Any
 from urllib.parse import quote, unquote
 
-from embzarr.errors import StorageError, UnsupportedError, UsageError
+from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, group_bytes
 from embzarr.format.rules import Rule
 from embzarr.stages import Stage, reached
@@ -236,7 +236,11 @@ class RemoteStore(Store):
         return RemoteDraft(self._bucket, save_id, discard_incomplete, self)
 
     def child(self, name: str) -> "RemoteStore":
-        return RemoteStore(f"{self.location}/{quote(name)}")
+        if name != "..":
+            return RemoteStore(f"{self.location}/{quote(name)}")
+        if self.location.count("/") < 3:
+            raise InvalidCheckpointError(f"a base's path leads out of {self.location}", rule=Rule.BASE_PATH)
+        return RemoteStore(self.location.rpartition("/")[0])
 
     def children(self) -> list[str]:
         self._refuse_web("list")

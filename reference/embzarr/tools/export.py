@@ -6,7 +6,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,11 +20,11 @@ from embzarr.checkpoint.given_ids import encode
 from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
-from embzarr.messages import Note, import_extra
+from embzarr.messages import Note, import_extra, listed
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
 from embzarr.storage.base import writing
-from embzarr.tools.selection import Batch, Selection, select
+from embzarr.tools.selection import Batch, Selection, select, select_changes
 
 ROW_GROUP_BYTES = 8 * 2**20
 
@@ -36,9 +36,14 @@ class ExportReport:
     """The slot's name, or "weight"."""
     shape: tuple[int, int]
     notes: list[Note]
+    evicted: list[int | str] = field(default_factory=list)
+    """With `since`, the ids that only the older checkpoint has."""
 
     def __str__(self) -> str:
-        return f"{self.path}: {self.shape[0]:,} x {self.shape[1]} values of {self.name}"
+        text = f"{self.path}: {self.shape[0]:,} x {self.shape[1]} values of {self.name}"
+        return text + (
+            f"; {len(self.evicted):,} ids were evicted: {listed(self.evicted)}" if self.evicted else ""
+        )
 
     def _repr_html_(self) -> str:
         return as_html(str(self), (f"{note.key}: {note.text}" for note in self.notes))
@@ -53,12 +58,14 @@ def export(
     ids_file: Location | Sequence[Location] = (),
     slot: str | None = None,
     id_kind: str | None = None,
+    since: Location | None = None,
     progress: Progress | None = None,
 ) -> ExportReport:
     """Write a table, or the rows that `ids` and `ids_file` name, to a .npy, .parquet or .safetensors file.
 
     `slot` names an optimizer slot to write in place of the weights. A table that has ids or an id map needs
-    `id_kind`: "raw" (or "hashed") for those, or "row" for row numbers.
+    `id_kind`: "raw" (or "hashed") for those, or "row" for row numbers. `since` is an older checkpoint, and
+    chooses the rows that differ from its rows.
     """
     out = os.fspath(out)
     # Before ids are read, or an output name that follows them would be taken for one.
@@ -66,12 +73,22 @@ def export(
     if not write:
         suffixes = ", ".join(WRITERS)
         raise UsageError(f"cannot tell a format from the output name {out!r}; end it in one of {suffixes}")
-    selection = select(path, table, ids, ids_file=ids_file, slot=slot, id_kind=id_kind)
+    if since is None:
+        selection, evicted = select(path, table, ids, ids_file=ids_file, slot=slot, id_kind=id_kind), []
+    elif ids is not None or ids_file:
+        raise UsageError("--since chooses the rows, so give no ids")
+    else:
+        selection, gone = select_changes(path, table, since, slot, id_kind)
+        evicted = gone.tolist()
+        if write is _write_npy:
+            selection.notes.append(
+                Note(table, ".npy does not say which rows these are; .parquet and .safetensors do")
+            )
     if selection.source.whole.volume * selection.source.itemsize > SUSPECT_BYTES and selection.is_whole:
         selection.source.probe()
     with replacing(out, selection.table.tree.store.location) as file:
         write(file, selection, _metered(selection, write is _write_parquet, progress))
-    return ExportReport(out, selection.name, (selection.count, selection.width), selection.notes)
+    return ExportReport(out, selection.name, (selection.count, selection.width), selection.notes, evicted)
 
 
 def _metered(selection: Selection, whole_rows: bool, progress: Progress | None) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import UnsupportedError
 from embzarr.format import tagged
+from embzarr.format.delta import Delta
 from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, QUANTIZED, TABLES, TableEntry
 from embzarr.format.geometry import Shape
@@ -36,21 +37,26 @@ class EntryInfo:
     """Why this release cannot read it. Nothing below is known then."""
     bytes: int = 0
     optimizer: OptimizerRecord | None = None
+    delta: Delta | None = None
     sharding: ShardCount | None = None
     """This and the rest are set for a table."""
     features: tuple[str, ...] = ()
     bits: int | None = None
     row_space: str | None = None
+    ids: str | None = None
+    """Their type, if the table has ids."""
 
     def to_json(self) -> Json:
         document: Json = {name: getattr(self, name) for name in ("key", "name", "path", "shape", "dtype")}
         if self.unsupported:
             return document | {"unsupported": self.unsupported}
         document |= {"bytes": self.bytes, "optimizer": self.optimizer.to_json() if self.optimizer else None}
+        document["delta"] = self.delta and self.delta.to_json()
         if self.sharding:
             document["features"] = self.features
             document["encoding"] = {"type": QUANTIZED, "bits": self.bits} if self.bits else {"type": "plain"}
             document["row_space"] = self.row_space
+            document["ids"] = self.ids
             document["sharding"] = self.sharding._asdict()
         return document
 
@@ -73,12 +79,13 @@ class InfoReport:
     step: int | None
     metadata: Mapping[Any, Any]
     bytes: int
-    """Of all chunk files."""
+    """Of all its own chunk files."""
     tables: list[EntryInfo]
     dense: list[EntryInfo]
     state: list[StateInfo]
     origin: Origin
     source: Origin | None
+    base: str | None
 
     def to_json(self) -> Json:
         fields = {name: value for name, value in vars(self).items() if name != "origin"}
@@ -124,6 +131,7 @@ def info(path: Location) -> InfoReport:
         state=state,
         origin=run.origin,
         source=run.source,
+        base=tree.base.store.location if run.base else None,
     )
 
 
@@ -134,15 +142,19 @@ def _entry_info(tree: Tree, listing: Listing) -> EntryInfo:
     except UnsupportedError as error:
         return EntryInfo(*listed, unsupported=error.message)
     entry = stored.entry
-    size = sum(file.size for reader in stored.arrays().values() for file in reader.manifest.files)
+    size = sum(
+        file.size for reader in map(stored.reader, stored.own.arrays) for file in reader.manifest.files
+    )
     if not isinstance(entry, TableEntry):
-        return EntryInfo(*listed, bytes=size, optimizer=entry.optimizer)
+        return EntryInfo(*listed, bytes=size, optimizer=entry.optimizer, delta=stored.own.delta)
     return EntryInfo(
         *listed,
         bytes=size,
         optimizer=entry.optimizer,
+        delta=stored.own.delta,
         sharding=ShardCount(entry.sharding.type, entry.sharding.world_size, len(entry.sharding.table.ranks)),
         features=entry.features,
         bits=entry.bits,
         row_space="slot" if entry.id_map else "index",
+        ids=entry.ids and entry.ids.type,
     )

@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from embzarr.array.codecs import byte_view, crc32c
-from embzarr.array.reader import ArrayReader
 from embzarr.array.source import (
     SUSPECT_BYTES,
     WIDE_ROW,
@@ -30,7 +29,7 @@ from embzarr.format.documents import MANIFEST_NAME, bundled, digest
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import OPTIMIZER_PREFIX, Entry, TableEntry
 from embzarr.format.geometry import Box, ceil_div
-from embzarr.format.root import Listing
+from embzarr.format.root import Listing, Run
 from embzarr.format.rules import Rule
 from embzarr.format.state import MODEL, JobState
 from embzarr.messages import Note, warn
@@ -54,10 +53,11 @@ class _Original:
         if self.tree.root.is_newer:
             message = f"the source has format {self.tree.root.version}, whose new fields a rewrite would drop"
             raise UnsupportedError(f"{message}; upgrade embzarr", rule=Rule.REWRITE_MINOR)
-        if f"{open_store(destination).location}/".startswith(f"{self.tree.store.location}/"):
-            raise UsageError("the destination must lie outside the source, which never changes")
         run = self.tree.run()
-        self.run = replace(run, managed_as=None, source=run.origin)
+        for tree in [self.tree, self.tree.base] if run.base else [self.tree]:
+            if f"{open_store(destination).location}/".startswith(f"{tree.store.location}/"):
+                raise UsageError("the destination must lie outside the source, which never changes")
+        self.run = Run(run.step, run.metadata, run.extra_state, source=run.origin)
         self.state, in_state = self._readable_state() if weights_only else self.tree.state()
         self._weights_only, self._listings = weights_only, self.tree.listings()
         if weights_only:
@@ -80,7 +80,7 @@ class _Original:
             raise_first(verify_tree(self.tree, meter=meter).problems)
             return
         for stored in self.entries():
-            readers = stored.arrays().values()
+            readers = self.tree.open_all([stored])
             run_tasks(
                 partial(each.check_contents, file) for each in readers for file in range(each.grid.file_count)
             )
@@ -162,7 +162,7 @@ def _add_documents(draft: Draft, written: Tree, root: bytes) -> None:
 def _comparisons(
     written: Tree, sources: Mapping[tuple[str, str], _Checksummed], meter: Meter
 ) -> Iterator[Task]:
-    def compare(reader: ArrayReader, box: Box, crc: int) -> None:
+    def compare(reader: ArraySource, box: Box, crc: int) -> None:
         values = reader.read(box)
         if crc32c(byte_view(values)) != crc:
             message = "the archive does not read back as the source did"

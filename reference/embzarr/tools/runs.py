@@ -24,6 +24,8 @@ class Row(NamedTuple):
     step: int | None
     time: datetime | None
     bytes: int
+    base: str | None
+    """The checkpoint that a delta needs."""
     state: str
     problem: str | None = None
 
@@ -100,7 +102,8 @@ def _row(member: Member, is_abandoned: bool, quick: bool) -> Row:
     step = run.step if run and run.step is not None else place and place.step
     modified = max((file.modified for file in files.values()), default=None)
     time = (run and run.origin and run.origin.created) or _time(modified)
-    row = partial(Row, member.name, step, time, sum(file.size for file in files.values()))
+    base = run.base.sibling or run.base.path if run and run.base else None
+    row = partial(Row, member.name, step, time, sum(file.size for file in files.values()), base)
     if member.fault:
         return row(DAMAGED, f"it {member.fault}")
     if not member.is_committed:
@@ -126,7 +129,7 @@ def _draft_row(draft: DraftFolder) -> Row:
     time = _time(max((file.modified for file in files), default=None))
     size = sum(file.size for file in files)
     name = draft.path.rpartition("/")[2]
-    return Row(name, place and place.step, time, size, UNFINISHED, _WHY[Remains.UNFINISHED])
+    return Row(name, place and place.step, time, size, None, UNFINISHED, _WHY[Remains.UNFINISHED])
 
 
 def _time(seconds: float | None) -> datetime | None:

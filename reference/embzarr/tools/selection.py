@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embzarr.array.source import WIDE_ROW, ArraySource, column_blocks, read_chosen
+from embzarr.array.source import WIDE_ROW, ArraySource, Rows, column_blocks, read_chosen
 from embzarr.checkpoint import reader
 from embzarr.checkpoint.arrow import MOST_STRINGS
 from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.indexing import check_row
-from embzarr.checkpoint.stored_ids import RowIds, Rows
+from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
@@ -23,6 +23,7 @@ from embzarr.format.entries import Entry
 from embzarr.messages import Note, unknown_name
 from embzarr.parallel import map_ahead
 from embzarr.storage import Location
+from embzarr.tools.changes import changes_by_id, changes_by_row
 from embzarr.tools.ids import Ids, read_ids
 from embzarr.tools.string_ids import read_strings
 
@@ -147,6 +148,32 @@ def select(
     id_name = ID_COLUMNS[id_kind] if (entry.id_map or entry.ids) and id_kind else "id"
     are_strings = bool(row_ids and row_ids.are_strings)
     return Selection(stored, name, source, id_name, parts, are_strings, is_all and not row_ids, notes)
+
+
+def select_changes(
+    path: Location, table: str, since: Location, slot: str | None, id_kind: str | None
+) -> tuple[Selection, NDArray]:
+    """The rows that differ from those of an older checkpoint, and the ids that only that one has."""
+    tables, older = reader.open(path).tables, reader.open(since).tables
+    new = tables[table].__embzarr_entry__()
+    entry = new.entry
+    try:
+        old = older[entry.key if entry.key in older else table].__embzarr_entry__()
+        sources = [each.values() if slot is None else _slot(each, slot) for each in (new, old)]
+    except UsageError as error:
+        error.message += f" (comparing with {os.fspath(since)})"
+        raise
+    if id_kind is None and (entry.ids or entry.id_map):  # no ids are given, so there is nothing to mistake
+        id_kind = "hashed" if entry.id_map and entry.id_map.hashes_input else "raw"
+    _check_id_kind(entry, id_kind)
+    row_ids = None if id_kind == "row" else new.row_ids()
+    rows, evicted = changes_by_id(sources[0], sources[1], (new, old)) if row_ids else changes_by_row(*sources)
+    ids = np.asarray(row_ids.take(rows)) if row_ids else rows
+    id_name = ID_COLUMNS[id_kind] if (entry.id_map or entry.ids) and id_kind else "id"
+    are_strings = bool(row_ids and row_ids.are_strings)
+    return Selection(
+        new, slot or "weight", sources[0], id_name, [(ids, rows)], are_strings, False, []
+    ), evicted
 
 
 def _wanted(ids: Any, files: list[str], entry: Entry, row_ids: RowIds | None) -> tuple[Ids, list[Note]]:

@@ -17,6 +17,7 @@ from embzarr.format.geometry import Box, ceil_div
 from embzarr.messages import log, warn
 from embzarr.parallel import Task, run_tasks
 from embzarr.torch.collective import Collective
+from embzarr.torch.delta import forget_fingerprints
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.shards import LocalShard
 from embzarr.torch.staging import SLAB_BYTES, ShardSource, Staging
@@ -106,18 +107,25 @@ def raise_unreported_failure() -> None:
 
 
 def release_memory() -> None:
-    """Wait for a background save, then free the host copy of the state that `async_save` keeps for reuse."""
+    """Wait for a background save, then free what saves keep for reuse: the host copy, and fingerprints."""
     if _state.work:
         _state.work.join()
+    forget_fingerprints()
+    _free_host_copy()
+
+
+def _free_host_copy() -> None:
     _state.memory = _state.memory.new_empty(0)
 
 
 def host_copy(entries: Sequence[LiveEntry]) -> list[LiveEntry]:
     """The copies are valid until the next call, which reuses their memory."""
-    originals = [shard for live in entries for shards in live.arrays.values() for shard in shards]
+    originals = [
+        shard for live in entries for shards in live.arrays.values() for shard in shards if not shard.is_copy
+    ]
     sizes = [ceil_div(shard.tensor.nbytes, _ALIGNMENT) * _ALIGNMENT for shard in originals]
     if sum(sizes) > len(_state.memory):
-        release_memory()
+        _free_host_copy()
         _state.memory = _state.memory.new_empty(sum(sizes))
     copies = [
         LocalShard(shard.box, memory[: shard.tensor.nbytes].view(shard.tensor.dtype).view(shard.box.sizes))
@@ -126,7 +134,13 @@ def host_copy(entries: Sequence[LiveEntry]) -> list[LiveEntry]:
     run_tasks(_copy_tasks(originals, copies))
     in_order = iter(copies)
     return [
-        replace(live, arrays={path: [next(in_order) for _ in shards] for path, shards in live.arrays.items()})
+        replace(
+            live,
+            arrays={
+                path: [shard if shard.is_copy else next(in_order) for shard in shards]
+                for path, shards in live.arrays.items()
+            },
+        )
         for live in entries
     ]
 

@@ -28,7 +28,7 @@ def collective_call(name: str, model: nn.Module, process_group: Any, timeout: fl
     try:
         background.wait()
         collective = collective_for(process_group or process_group_of(model), timeout)
-        collective.call = name
+        collective.call = f"{name}()"
         with collective.sharing_errors():
             background.raise_unreported_failure()
             yield collective

@@ -193,7 +193,7 @@ def _outcome(
     """The lowest rank's failure, or else the combined values."""
     calls, failures, values = zip(*map(pickle.loads, everyone), strict=True)
     if other := next((rank for rank, call in enumerate(calls) if call != calls[0]), None):
-        message = f"rank 0 called {calls[0]}() and rank {other} called {calls[other]}()"
+        message = f"rank 0 called {calls[0]} and rank {other} called {calls[other]}"
         return UsageError(f"every rank must make the same call, but {message}"), None
     failed = [rank for rank, failure in enumerate(failures) if failure]
     if not failed:

@@ -1,6 +1,7 @@
 """Merge what each rank holds into one description of the whole model."""
 
 import pickle
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -36,21 +37,33 @@ class GlobalPlan(NamedTuple):
     arrays: list[ShardedArray]
     unsynced: set[int]
     """The arrays that have replicas which nothing keeps equal. `arrays` lists only the first replica."""
+    thinned: set[int]
+    """The entries of which some replica is not listed: those, and buffers."""
 
-    def completed(self, entry: Entry, numbers: range, world_size: int) -> Entry:
-        """The entry as its manifest will have it. `numbers` are those of its arrays, the values first."""
-        for number, path in zip(numbers, entry.arrays, strict=True):
+    def numbers(self, index: int) -> range:
+        """Those of an entry's arrays, the values first."""
+        first = bisect_left(self.names, (index,))
+        return range(first, first + len(self.entries[index].arrays))
+
+    def check_cover(self, index: int) -> None:
+        entry = self.entries[index]
+        for number, path in zip(self.numbers(index), entry.arrays, strict=True):
             array = self.arrays[number]
             if not tiles(array.shape, array.shards.offsets, array.shards.sizes):
                 message = f"the ranks of this process group do not hold all of its {path} exactly once"
                 raise UsageError(message, table=entry.key)
+
+    def completed(self, index: int, world_size: int) -> Entry:
+        """An entry as its manifest will have it."""
+        self.check_cover(index)
+        entry = self.entries[index]
         if entry.optimizer and entry.optimizer.fused and SHARD_VALUES in entry.optimizer.values:
             values = dict(entry.optimizer.values)
             if all(own == values for own in values.pop(SHARD_VALUES).values()):
                 entry = replace(entry, optimizer=replace(entry.optimizer, values=values))
         if not isinstance(entry, TableEntry):
             return entry
-        shards = self.arrays[numbers[0]].shards
+        shards = self.arrays[self.numbers(index)[0]].shards
         order = np.lexsort((shards.ranks, *shards.offsets.T))  # TorchRec's order: by column, then by row
         table = ShardTable(*(column[order] for column in shards))
         return replace(entry, sharding=Sharding(entry.sharding.type, world_size, table))
@@ -87,15 +100,16 @@ def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
     }
     shards = _shards_by_array(everyone, renumber)
 
-    plan = GlobalPlan(entries, names, [], set())
+    plan = GlobalPlan(entries, names, [], set(), set())
     for (key, path), number in numbers.items():
         spec = merged[key].arrays[path]
         axes = len(spec.stored_shape)
         rows = shards.get(number, np.empty((0, 1 + 2 * axes), np.int64))
         if key in buffers or (key, path) in unsynced:
             lowest_ranks = np.sort(np.unique(rows[:, 1:], axis=0, return_index=True)[1])
-            if len(lowest_ranks) < len(rows) and key not in buffers:
-                plan.unsynced.add(number)
+            if len(lowest_ranks) < len(rows):
+                plan.thinned.add(names[number][0])
+                plan.unsynced.update([] if key in buffers else [number])
             rows = rows[lowest_ranks]
         table = ShardTable(rows[:, 1 : 1 + axes], rows[:, 1 + axes :], rows[:, 0])
         plan.arrays.append(ShardedArray(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, table))
@@ -121,7 +135,7 @@ def _merge_entries(a: Entry, b: Entry) -> Entry:
     if (a.section, a.shape, a.dtype) != (b.section, b.shape, b.dtype):
         raise _disagreement(a, "shape or type", f"{a.shape} {a.dtype}", f"{b.shape} {b.dtype}")
     if a.optimizer is None or b.optimizer is None:
-        return a if a.optimizer else b
+        return a if a.optimizer or not b.optimizer else replace(b, ids=a.ids)  # only rank 0 has ids
     if a.optimizer == b.optimizer:
         return a
     return replace(a, optimizer=_merge_optimizers(a, a.optimizer, b.optimizer))

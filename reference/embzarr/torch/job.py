@@ -6,12 +6,14 @@ from typing import Any, Self
 
 from torch import nn
 
+from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.errors import UsageError
 from embzarr.format.names import matches
 from embzarr.format.state import OWN_PREFIX, RNG
 from embzarr.format.tagged import check_text
 from embzarr.messages import listed
 from embzarr.torch.generators import Generators
+from embzarr.torch.ids import indexed
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,19 @@ class TrainingJob:
     state: Mapping[str, Any] = field(default_factory=dict)
     rank_state: Mapping[str, Any] = field(default_factory=dict)
     skip: tuple[str, ...] = ()
+    ids: Mapping[str, IndexedIds] = field(default_factory=dict)
 
     @classmethod
     def checked(
-        cls, model: Any, optimizer: Any, scheduler: Any, state: Any, rank_state: Any, rng: bool, skip: Any
+        cls,
+        model: Any,
+        optimizer: Any,
+        scheduler: Any,
+        state: Any,
+        rank_state: Any,
+        rng: bool,
+        skip: Any,
+        ids: Any,
     ) -> Self:
         if not isinstance(model, nn.Module):
             raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -36,7 +47,7 @@ class TrainingJob:
             raise UsageError(f"rng must be True or False, not {rng!r}")
         if rng:
             own[RNG] = Generators()
-        return cls(model, optimizer, _schedulers(scheduler), shared, own, patterns(skip))
+        return cls(model, optimizer, _schedulers(scheduler), shared, own, patterns(skip), indexed(ids))
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -2,29 +2,28 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
-from embzarr.errors import CheckpointError, MismatchError, raise_first
-from embzarr.format.entries import TableEntry, sharding_of_type
+from embzarr.errors import CheckpointError, MismatchError, UsageError, raise_first
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note, Stopwatch, log
-from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import DEFAULT_TIMEOUT, Store
-from embzarr.torch import matching, schedulers
+from embzarr.torch import ids, matching, schedulers
 from embzarr.torch.call import collective_call, exclusive
 from embzarr.torch.collective import Collective, check_same_arguments
-from embzarr.torch.history import LastLoad, last_loads
+from embzarr.torch.history import Held, LastLoad, check_since, held_after, last_loads, narrowed
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan
 from embzarr.torch.matching import LoadOptions, Pairing
@@ -32,7 +31,7 @@ from embzarr.torch.model import discover
 from embzarr.torch.report import LoadReport, add_findings, emit_warnings
 from embzarr.torch.resume import RestorePlan, plan_restores
 from embzarr.torch.schedulers import SchedulerPlan, SchedulerView
-from embzarr.torch.staging import run_requests
+from embzarr.torch.staging import RowMoves, run_requests
 from embzarr.torch.state_loader import ModelKeys, StatePlanner, check_model_keys, match_names
 from embzarr.torch.tensors import on_host
 
@@ -57,6 +56,7 @@ class Loader:
         rank_state: Mapping[str, Any] | None = None,
         rng: bool = False,
         skip: Iterable[str] = (),
+        ids: Mapping[str, Any] | None = None,
         tables: Iterable[str] | None = None,
         dense: bool = True,
         rename: Mapping[str, str] | None = None,
@@ -67,6 +67,7 @@ class Loader:
         cast: bool = False,
         grow: bool = False,
         evict: bool = False,
+        since: Location | None = None,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> LoadReport:
@@ -77,6 +78,7 @@ class Loader:
         Args:
             scheduler, state, rank_state, rng: As for `save`. Saved state that is not asked for is reported.
             skip: Patterns of keys to leave out, whether the model has them, the checkpoint, or both.
+            ids: By table, the id of each of the model's rows. Each saved row moves to where its id is now.
             tables: Load only these of the model's tables, by key or short name.
             dense: Load the parameters and buffers that are not tables.
             rename: Maps a saved key or short name to the model's. A name that ends in "." is a prefix.
@@ -87,6 +89,8 @@ class Loader:
             cast: Convert values to the model's types.
             grow: Fill the first rows of a table that has more rows than were saved.
             evict: Drop the least used ids of a managed-collision table where a shard has no room for them.
+            since: The checkpoint that the model was last loaded from, with no training since. Only what may
+                differ from it is read.
             timeout: The longest wait for another rank, in seconds.
         """
         with collective_call("load", model, process_group, timeout) as collective:
@@ -101,8 +105,9 @@ class Loader:
                 cast=cast,
                 grow=grow,
                 evict=evict,
+                since=since,
             )
-            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
+            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
             report = load_checkpoint(collective, open_store(path), job, options, self.embeddings_are_tables)
         emit_warnings(report)
         return report
@@ -122,6 +127,7 @@ class _ModelView(NamedTuple):
 
 class _Description(NamedTuple):
     arguments: dict[str, Any]
+    ids: dict[str, str]
     view: bytes
     """Pickled, since most ranks send the same bytes and those need merging only once."""
 
@@ -133,6 +139,7 @@ class _Match(NamedTuple):
     """Of all ranks."""
     groups: list[list[str]]
     to_fetch: list[Listing]
+    ids: dict[str, IndexedIds]
     decision: "_Decision"
 
 
@@ -142,6 +149,7 @@ class _Decision(NamedTuple):
     extra_state: Mapping[str, Any]
     schedulers: list[SchedulerPlan]
     restores: dict[str, RestorePlan]
+    with_ids: tuple[str, ...]
     report: LoadReport
 
 
@@ -157,12 +165,36 @@ def load_checkpoint(
     collective: Collective, store: Store, job: TrainingJob, options: LoadOptions, embeddings_are_tables: bool
 ) -> LoadReport:
     """Runs on every rank. The caller emits the report's warnings."""
+    try:
+        with collective.sharing_errors():
+            return _load(collective, store, job, options, embeddings_are_tables)
+    except BaseException as error:
+        if not isinstance(error, UsageError) and (last := last_loads.get(job.model)):
+            last.held = None
+        raise
+
+
+def _load(
+    collective: Collective, store: Store, job: TrainingJob, options: LoadOptions, embeddings_are_tables: bool
+) -> LoadReport:
     watch = Stopwatch()
+    choices = {name: value for name, value in vars(options).items() if name != "since"}
+    choices |= {
+        "skip": job.skip,
+        "ids": ids.digests(job.ids),
+        "having an optimizer": job.optimizer is not None,
+    }
+    before = (
+        check_since(job.model, open_store(options.since), choices, not collective.rank)
+        if options.since
+        else {}
+    )
     live = discover(job, collective.size, embeddings_are_tables=embeddings_are_tables, loading=True)
     matches: list[_Match] = []
 
     def match(everyone: list[_Description]) -> tuple[Tree, list[Listing]]:
         check_same_arguments([description.arguments for description in everyone])
+        ids.check_same_ids([description.ids for description in everyone])
         views = [pickle.loads(view) for view in dict.fromkeys(description.view for description in everyone)]
         matches.append(_match(tree := Tree(store), views, job, options))
         reached(Stage.LOAD_MATCHED)
@@ -186,7 +218,8 @@ def load_checkpoint(
     _unpack(shares, fetched)
     decision.state.opened |= (by_key := _by_key(fetched))
     stored = {key: by_key[listing.key] for key, listing in decision.pairing.listings.items()}
-    plan, findings = _plan(collective, job, live, views, stored, decision, options)
+    moves = _moves_by_id(collective, live, stored, decision, matches[0] if matches else None)
+    plan, findings, held = _plan(collective, job, live, views, stored, decision, options, moves, before)
     found = collective.gather_broadcast(findings, partial(_check_findings, options))
     watch.lap("check")
 
@@ -209,14 +242,12 @@ def load_checkpoint(
     report.warnings += collective.gather_broadcast(fits, _check_schedulers_in_metadata)
     watch.lap("read")
     last_loads[job.model] = LastLoad(
-        store.location, tree.root.save_id, options.tables is None and options.dense
+        store.location, tree.root.save_id, options.tables is None and options.dense, choices, held
     )
     if not collective.rank:
+        opened = (each for stored in by_key.values() for each in (stored, stored.base) if each)
         files = (
-            file
-            for each in by_key.values()
-            for reader in each.readers.values()
-            for file in reader.manifest.files
+            file for each in opened for reader in each.readers.values() for file in reader.manifest.files
         )
         log.info("loaded %s: %s bytes in %s", store.location, f"{sum(file.size for file in files):,}", watch)
     return report
@@ -236,7 +267,7 @@ def _describe(
     view = _ModelView(entries, list(groups.values()), flexible, [*live.extra_state, *live.skipped], views)
     arguments = {"path": store.location} | vars(options) | job.arguments
     arguments |= {"tables": options.tables and set(options.tables), "rename": dict(options.rename)}
-    return _Description(arguments, pickle.dumps(view))
+    return _Description(arguments, ids.digests(job.ids), pickle.dumps(view))
 
 
 def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: LoadOptions) -> _Match:
@@ -249,21 +280,25 @@ def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: L
             entries[known.key] = live
 
     run, saved, state = tree.run(), tree.listings(), StoredState(tree)
+    if run.base:
+        _ = tree.base.by_key  # read once, and sent to all
     raise_first(check_keys([*saved, *state.listings.values()]))
     saved_keys = [*(key for listing in saved for key in listing.keys), *run.extra_state, *state.model_keys()]
     job.check_skip([*entries, *(key for view in views for key in view.other_keys), *saved_keys])
     options.check_prefixes(saved_keys)
     report = LoadReport(path=tree.store.location, step=run.step, metadata=run.metadata)
-    pairing = matching.match(entries, saved, job, tuple(views[0].flexible), options, report)
+    new_ids = ids.by_key(job.ids, (each.entry for each in entries.values()))
+    pairing = matching.match(entries, saved, job, tuple(views[0].flexible), new_ids, options, report)
+    new_ids = {key: each for key, each in new_ids.items() if key in pairing.listings}
     names = match_names(state, job, options, report)
     plans = _plan_schedulers(state, views, pairing, options, report) if SCHEDULERS in names else []
 
     hooked_keys = set(pairing.left_to_hooks.values())
     to_fetch = [*pairing.listings.values(), *(listing for listing in saved if listing.key in hooked_keys)]
     to_fetch += [state.listings[key] for name in names for key in state.manifest.keys_of(name)]
-    decision = _Decision(pairing, state, run.extra_state, plans, {}, report)
+    decision = _Decision(pairing, state, run.extra_state, plans, {}, tuple(new_ids), report)
     groups = [keys for view in views for keys in view.groups]
-    return _Match(entries, groups, list(dict.fromkeys(to_fetch)), decision)
+    return _Match(entries, groups, list(dict.fromkeys(to_fetch)), new_ids, decision)
 
 
 def _plan_schedulers(
@@ -288,19 +323,10 @@ def _plan_schedulers(
 
 def _fetch(tree: Tree, listings: Sequence[Listing], options: LoadOptions) -> list[StoredEntry]:
     """Read and check this rank's share of the manifests, and the sizes of their files."""
-    threads = tree.store.threads_for_small_io
-    share = tree.entries(listings, threads)
-    for stored in share:
-        if options.weights_only:
-            stored.entry = replace(stored.entry, optimizer=None)
-        if isinstance(stored.entry, TableEntry):  # the list of its shards is large, and of no use to a load
-            stored.entry = replace(stored.entry, sharding=sharding_of_type(stored.entry.sharding.type))
-    tree.open_arrays([(stored, name) for stored in share for name in stored.entry.arrays], threads)
-    readers = [reader for stored in share for reader in stored.readers.values()]
-    run_tasks(
-        (partial(r.check_size, file) for r in readers for file in range(len(r.manifest.files))), threads
-    )
-    return share
+    share = tree.entries(listings, tree.store.threads_for_small_io)
+    share = [stored.without_optimizer() for stored in share] if options.weights_only else share
+    tree.check_sizes(tree.open_all(share))
+    return [stored.without_shards() for stored in share]
 
 
 def _unpack(shares: list[bytes], fetched: dict[int, list[StoredEntry]]) -> None:
@@ -324,6 +350,31 @@ def _resolve(
     )
 
 
+def _moves_by_id(
+    collective: Collective,
+    live: LiveModel,
+    stored: Mapping[str, StoredEntry],
+    decision: _Decision,
+    match: _Match | None,
+) -> dict[str, RowMoves]:
+    """Rank 0 looks the ids up, a table at a time, and tells each rank of its own rows."""
+    moves: dict[str, RowMoves] = {}
+    counts = {}
+    for key in decision.with_ids:
+        arrays = live.entries[key].arrays.values() if key in live.entries else ()
+        spans = [shard.box.rows for shards in arrays for shard in shards]
+        span = (min(spans)[0], max(stop for _, stop in spans)) if spans else (0, 0)
+        look_up = partial(ids.look_up, match.ids[key] if match else None, stored[key], key)
+        found, counts[key] = collective.gather_scatter(span, look_up)
+        moves |= {key: found} if found else {}
+        if counts[key].new and not counts[key].kept:
+            decision.report.warnings.append(
+                Note(key, "none of its ids is in the checkpoint, so no row was loaded")
+            )
+    decision.report.ids = counts
+    return moves
+
+
 def _plan(
     collective: Collective,
     job: TrainingJob,
@@ -332,11 +383,26 @@ def _plan(
     stored: Mapping[str, StoredEntry],
     decision: _Decision,
     options: LoadOptions,
-) -> tuple[ReadPlan, _Findings]:
+    moves: Mapping[str, RowMoves],
+    before: Mapping[Hashable, Held],
+) -> tuple[ReadPlan, _Findings, dict[Hashable, Held]]:
     plan, restores = ReadPlan(after_reading=list(live.after_load)), decision.restores
-    for key, each in live.entries.items():
-        if key in stored:
-            each.plan_reads(stored[key], key in restores and restores[key].restore, plan)
+    held: dict[Hashable, Held] = {}
+    hooked = tuple(each.prefix for each in live.hooked)  # a hook may change values after they are read
+    for key, each in ((key, each) for key, each in live.entries.items() if key in stored):
+        first, restore = len(plan.requests), restores.get(key, RestorePlan())
+        each.plan_reads(stored[key], restore.restore, plan)
+        requests = plan.requests[first:]
+        if key in moves:
+            restore.reset |= restore.restore  # for the new ids
+            height = stored[key].entry.shape[0]
+            requests = [r.only(moves[key]) if r.source.shape[0] == height else r for r in requests]
+        if not key.startswith(hooked) and not (
+            restore.restore and restore.reset and len(requests) > len(each.shards)
+        ):
+            held |= (after := held_after(requests))
+            requests = [narrowed(request, before, after) for request in requests] if before else requests
+        plan.requests[first:] = requests
     planner = StatePlanner(collective, decision.state, job, options, plan)
     model_keys = planner.plan_model(live, decision.extra_state, decision.pairing)
     for scheduler, scheduler_plan, view in zip(job.schedulers, decision.schedulers, views, strict=False):
@@ -344,7 +410,7 @@ def _plan(
             partial(schedulers.restore, scheduler, schedulers.state_for(scheduler_plan, view))
         )
     planner.plan_objects()
-    return plan, _Findings(plan.evictions, model_keys, planner.report)
+    return plan, _Findings(plan.evictions, model_keys, planner.report), held
 
 
 def _check_findings(options: LoadOptions, everyone: list[_Findings]) -> LoadReport:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import nn
@@ -12,6 +13,7 @@ from embzarr.array.codecs import check_compression
 from embzarr.checkpoint.retention import Policy, Pruner, at_least_1
 from embzarr.checkpoint.series import CHANGED, Choice, NextSave, Series, StepName
 from embzarr.errors import InvalidCheckpointError, UsageError
+from embzarr.format.delta import Spent
 from embzarr.format.root import check_step
 from embzarr.format.rules import Rule
 from embzarr.messages import listed, log, warn
@@ -21,16 +23,19 @@ from embzarr.torch import background
 from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call, exclusive
 from embzarr.torch.collective import Collective, check_same_arguments
+from embzarr.torch.delta import find_changes, remember
 from embzarr.torch.history import LastLoad, last_loads
+from embzarr.torch.ids import indexed
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.loader import load_checkpoint
 from embzarr.torch.matching import LoadOptions
 from embzarr.torch.preemption import Preemption, checked_signals
 from embzarr.torch.report import LoadReport, emit_warnings
-from embzarr.torch.saver import Destination, Saver, copy_to_host, write_checkpoint
+from embzarr.torch.saver import Destination, Saver, Snapshot, Written, copy_to_host, write_checkpoint
 
 T = TypeVar("T")
 
+_NEW_BASE = "the base is damaged, so {} is a new one: {}"
 _RESTORE_TRIES = 3
 """In a folder that keeps changing."""
 
@@ -41,16 +46,26 @@ class _Restored(NamedTuple):
     load: LastLoad
 
 
+class _Save(NamedTuple):
+    plan: NextSave
+    destination: Destination
+    snapshot: Snapshot
+    last_load: LastLoad | None
+    """The load that it is the first save after."""
+    warnings: list[str]
+
+
 class CheckpointManager:
     """Keeps one job's checkpoints in a folder, as `step-100`, `step-200` and so on. Every call is collective.
 
     Args:
-        scheduler, state, rank_state, rng, skip, compression, process_group, timeout: As for `save`.
+        scheduler, state, rank_state, rng, skip, ids, compression, process_group, timeout: As for `save`.
         every: `save` acts at the multiples of this step.
         keep_last: How many whole checkpoints to keep, of the most recently saved; None keeps all.
         keep_every: Also keep those whose step is a multiple of this.
         keep_best: Also keep the best by a number in their metadata, as in `("loss", "min", 2)`.
         background: Save as `async_save` does.
+        incremental: Save deltas, and a new base whenever that is cheaper.
         signals: When any rank gets one of these, all save at one step soon after, and set `preempted`.
     """
 
@@ -67,11 +82,13 @@ class CheckpointManager:
         rank_state: Mapping[str, Any] | None = None,
         rng: bool = False,
         skip: Iterable[str] = (),
+        ids: Mapping[str, Any] | None = None,
         every: int = 1,
         keep_last: int | None = 3,
         keep_every: int | None = None,
         keep_best: tuple[str, str, int] | None = None,
         background: bool = True,
+        incremental: bool = False,
         signals: Iterable[int] = (),
         compression: str | None = None,
         process_group: Any = None,
@@ -81,15 +98,16 @@ class CheckpointManager:
         check_compression(compression)
         self._series = Series(open_store(folder), given=folder)
         self._pruner, self._unscored = Pruner(self._series, policy, timeout), policy.keep_best
-        self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
+        self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
         self._objects = {
             "scheduler": scheduler,
             "state": dict(state or {}),
             "rank_state": dict(rank_state or {}),
             "rng": rng,
             "skip": self._job.skip,
+            "ids": self._job.ids,
         }
-        self._background, self._compression = background, compression
+        self._background, self._incremental, self._compression = background, incremental, compression
         self._process_group, self._timeout = process_group, timeout
         self._pending: PendingSave | None = None
         self._restored: _Restored | None = None
@@ -210,9 +228,22 @@ class CheckpointManager:
             return step % self._every == 0 and step != restored.step
         return step % self._every == 0
 
-    def save(self, step: int, metadata: Mapping[Any, Any] | None = None, *, force: bool = False) -> bool:
-        """Save if `step` is due and was not just restored, or with `force`. Returns whether it did."""
+    def save(
+        self,
+        step: int,
+        metadata: Mapping[Any, Any] | None = None,
+        *,
+        force: bool = False,
+        ids: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Save if `step` is due and was not just restored, or with `force`. Returns whether it did.
+
+        `ids` replace the manager's from now on, whether or not the step is due.
+        """
         number = _needed_step(step)
+        if ids is not None:
+            self._job = replace(self._job, ids=indexed(ids))
+            self._objects["ids"] = self._job.ids
         is_signalled = self._preemption is not None and self._preemption.is_due(number, is_saving=True)
         is_due = force or is_signalled or self._is_scheduled(number)
         self._has_moved |= self._restored is not None and number != self._restored.step
@@ -224,42 +255,77 @@ class CheckpointManager:
     def _save(self, step: int, metadata: Mapping[Any, Any] | None, is_signalled: bool) -> None:
         in_background, self._has_moved = self._background and not is_signalled, True
         with self._call("CheckpointManager.save") as collective:
-            last_load, resumed_from = self._resumed_from()
-            next_save = self._on_rank_0(collective, lambda: self._series.next_save(step, resumed_from))
-            name, saver = next_save.place.name, Saver(self._embeddings_are_tables)
-            snapshot = saver.capture(collective, self._job, step, metadata)
-            run = replace(
-                snapshot.run,
-                managed_as=name,
-                resumed_from=resumed_from and resumed_from.name,
-                abandoned=next_save.abandoned,
-            )
-            snapshot = snapshot._replace(run=run)
-            destination = Destination(self._series.store.child(name), self._compression)
-
-            def write() -> list[str]:
-                warnings = [] if collective.rank else self._pruner.before_save(next_save, bool(resumed_from))
-                warnings += write_checkpoint(collective, destination, snapshot)
-                if last_load:
-                    last_load.continued_in.add(self._series.store.location)
-                return warnings
-
-            def prune() -> list[str]:
-                return [] if collective.rank else self._pruner.after_save(next_save.place)
-
+            snapshot = Saver(self._embeddings_are_tables).capture(collective, self._job, step, metadata)
+            save = self._prepare(collective, snapshot, step, self._incremental)
+            warnings = [*save.warnings, *self._check_score(snapshot.run.metadata, is_signalled)]
             if in_background:
-                snapshot = copy_to_host(collective, snapshot)
-            warnings = [] if in_background else write()
+                save = save._replace(snapshot=copy_to_host(collective, save.snapshot))
+            else:
+                save, written = self._write_now(collective, save, snapshot)
         if in_background:
-            self._pending = background.start(collective, lambda: write() + prune())
+            self._pending = background.start(collective, partial(self._write_from_copy, collective, save))
         else:
             if self._preemption and is_signalled:
                 self._preemption.saved()
                 self._preempted = True
-            warnings += prune()
-        warnings += self._going_back(next_save, resumed_from) + self._check_score(run.metadata, is_signalled)
+            warnings += written + self._prune(collective, save)
         for message in warnings:
             warn(message)
+
+    def _prepare(self, collective: Collective, snapshot: Snapshot, step: int, as_delta: bool) -> _Save:
+        """Name the save, and cut it down to a delta if that pays."""
+        last_load, resumed_from = self._resumed_from()
+        look = partial(self._series.next_save, step, resumed_from, as_delta)
+        plan = self._on_rank_0(collective, look, {"incremental": self._incremental})
+        name, warnings = plan.place.name, self._going_back(plan, resumed_from)
+        store, changes = self._series.store.child(name), None
+        if plan.base:
+            try:
+                base = self._series.store.child(plan.base)
+                changes = find_changes(
+                    collective, self._job.model, snapshot.entries, store, base, is_manager=True
+                )
+            except InvalidCheckpointError as error:
+                warnings.append(_NEW_BASE.format(name, error))
+        run = replace(snapshot.run, resumed_from=resumed_from and resumed_from.name, abandoned=plan.abandoned)
+        # Deltas only grow, so take a new base once one costs more than the average save since the last.
+        if changes and plan.spent and changes.bytes * plan.spent.saves < plan.spent.bytes and changes.deltas:
+            spent = Spent(plan.spent.saves + 1, plan.spent.bytes + changes.bytes)
+            snapshot = snapshot._replace(run=replace(run, managed_as=name, spent=spent)).as_delta(changes)
+        elif self._incremental:
+            snapshot = snapshot._replace(run=replace(run, managed_base_as=name))
+        else:
+            snapshot = snapshot._replace(run=replace(run, managed_as=name))
+        return _Save(plan, Destination(store, self._compression), snapshot, last_load, warnings)
+
+    def _write_now(self, collective: Collective, save: _Save, whole: Snapshot) -> tuple[_Save, list[str]]:
+        try:
+            return save, self._write(collective, save).warnings
+        except InvalidCheckpointError as error:  # the base failed its last check
+            if not save.snapshot.changes:
+                raise
+            save, failure = self._prepare(collective, whole, save.plan.place.step, as_delta=False), error
+            return save, [
+                _NEW_BASE.format(save.plan.place.name, failure),
+                *self._write(collective, save).warnings,
+            ]
+
+    def _write_from_copy(self, collective: Collective, save: _Save) -> list[str]:
+        written = self._write(collective, save)
+        if save.snapshot.run.managed_base_as:  # so that the first delta need not read it
+            remember(self._job.model, written.root_sha256, save.snapshot.entries)
+        return written.warnings + self._prune(collective, save)
+
+    def _write(self, collective: Collective, save: _Save) -> Written:
+        is_resumed = bool(save.snapshot.run.resumed_from)
+        warnings = [] if collective.rank else self._pruner.before_save(save.plan, is_resumed)
+        written = write_checkpoint(collective, save.destination, save.snapshot)
+        if save.last_load:
+            save.last_load.continued_in.add(self._series.store.location)
+        return written._replace(warnings=warnings + written.warnings)
+
+    def _prune(self, collective: Collective, save: _Save) -> list[str]:
+        return [] if collective.rank else self._pruner.after_save(save.plan.place)
 
     def _resumed_from(self) -> tuple[LastLoad | None, StepName | None]:
         """The checkpoint of this folder that the model was loaded from, if no save has recorded that yet."""
@@ -273,7 +339,7 @@ class CheckpointManager:
 
     def _going_back(self, next_save: NextSave, resumed_from: StepName | None) -> list[str]:
         """After `restore` the user knows of it."""
-        place, _, latest = next_save
+        place, latest = next_save.place, next_save.latest
         if (
             not latest
             or latest.step <= place.step

@@ -1,7 +1,8 @@
 """Pair the model's entries with the checkpoint's, and check that each pair fits."""
 
+import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +12,7 @@ from embzarr.format import dtypes
 from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry, IdMap
 from embzarr.format.root import Listing
 from embzarr.messages import Note, listed
+from embzarr.storage import open_store
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.report import LoadReport
@@ -28,11 +30,17 @@ class LoadOptions:
     cast: bool = False
     grow: bool = False
     evict: bool = False
+    since: str | None = None
 
     @classmethod
-    def checked(cls, tables: Any = None, rename: Any = None, **options: Any) -> Self:
+    def checked(cls, tables: Any = None, rename: Any = None, since: Any = None, **options: Any) -> Self:
         chosen = None if tables is None else (tables,) if isinstance(tables, str) else tuple(tables)
-        return cls(tables=chosen, rename=rename or {}, **options)
+        return cls(
+            tables=chosen,
+            rename=copy.copy(rename or {}),
+            since=None if since is None else open_store(since).location,
+            **options,
+        )
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str) for name in self.tables or ()):
@@ -77,10 +85,14 @@ def match(
     saved: Sequence[Listing],
     job: TrainingJob,
     flexible: tuple[str, ...],
+    with_ids: Container[str],
     options: LoadOptions,
     report: LoadReport,
 ) -> Pairing:
-    """`flexible` has the prefixes of the modules that may take keys and shapes other than their own."""
+    """`flexible` has the prefixes of the modules that may take keys and shapes other than their own.
+
+    `with_ids` has the tables whose rows move by their ids, and so may differ in number.
+    """
     live = {key: each.entry for key, each in entries.items()}
     wanted = [key for key in _wanted(live, options) if not job.skips(key)]
     pairs = _pair(live, saved, options)
@@ -111,7 +123,7 @@ def match(
     check_complete(_without(absent, unfilled), _without(unpaired, used), options)
 
     for key, listing in pairs.items():
-        _check_fit(entries[key], listing, options, report)
+        _check_fit(entries[key], listing, key in with_ids, options, report)
     asked_for = set(wanted)
     for key in _without(live, [*pairs, *unfilled]):
         report.initialised.append(Note(key, "not in the checkpoint" if key in asked_for else "not asked for"))
@@ -193,11 +205,13 @@ def _pair(live: Mapping[str, Entry], saved: Sequence[Listing], options: LoadOpti
     return {key: pairs[key] for key in live if key in pairs}
 
 
-def _check_fit(live: LiveEntry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:
+def _check_fit(
+    live: LiveEntry, saved: Listing, by_id: bool, options: LoadOptions, report: LoadReport
+) -> None:
     entry, key = live.entry, live.entry.key
     if not {key, *entry.aliases} & set(saved.keys):
         report.converted.append(Note(key, f"loaded from {saved.key!r}"))
-    if entry.shape != saved.shape:
+    if entry.shape[by_id:] != saved.shape[by_id:]:
         _check_rows(entry, saved, options, report)
     if entry.dtype != saved.dtype:
         message = f"the model has the type {entry.dtype} and the checkpoint {saved.dtype}"

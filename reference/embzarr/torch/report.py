@@ -2,9 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from embzarr.checkpoint.display import as_html
 from embzarr.messages import Note, grouped, warn
+
+
+class IdCounts(NamedTuple):
+    kept: int
+    new: int
+    dropped: int
 
 
 @dataclass(repr=False, kw_only=True)
@@ -26,6 +33,8 @@ class LoadReport:
     initialised: list[Note] = field(default_factory=list)
     """What the model holds that the checkpoint did not fill."""
     warnings: list[Note] = field(default_factory=list)
+    ids: Mapping[str, IdCounts] = field(default_factory=dict)
+    """By key, for each table in `ids=`: how many ids were `kept`, are `new`, and were `dropped`."""
     rank_state: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """By name, the `state_dict` that each rank saved. It is read when it is asked for."""
 
@@ -35,6 +44,10 @@ class LoadReport:
         at = "" if self.step is None else f" at step {self.step}"
         lines = [f"Loaded {len(self.loaded)} entries from {self.path}{at}."]
         sections = {
+            "Ids": [
+                Note(key, f"{n.kept:,} kept, {n.new:,} new, {n.dropped:,} dropped")
+                for key, n in self.ids.items()
+            ],
             "Converted": self.converted,
             "Hyperparameters restored": self.changed,
             "Skipped": self.skipped,
@@ -47,6 +60,10 @@ class LoadReport:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        title, *lines = str(self).splitlines()
+        return as_html(title, lines)
 
 
 def add_findings(report: LoadReport, findings: Iterable[LoadReport]) -> None:

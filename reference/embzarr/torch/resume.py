@@ -9,7 +9,7 @@ from embzarr.format.entries import TABLES, Entry
 from embzarr.format.optimizer import KINDS, OptimizerRecord, same_value
 from embzarr.messages import Note, listed
 from embzarr.torch.live import LiveEntry
-from embzarr.torch.matching import LoadOptions
+from embzarr.torch.matching import LoadOptions, needs_rerouting
 from embzarr.torch.report import LoadReport
 
 _KEEP = "keep_hyperparameters=True keeps the live"
@@ -108,8 +108,9 @@ def _usable(
         return None
 
     plan.restore, plan.step = True, saved.step
-    has_slot_rows = entry.id_map is not None  # re-routing leaves free rows, which no saved row fills
-    plan.reset = not saved.slots or entry.shape != target.entry.shape or has_slot_rows
+    ours, theirs = target.entry.id_map, entry.id_map
+    has_free_rows = bool(ours and theirs and needs_rerouting(ours, theirs))  # which no saved row fills
+    plan.reset = not saved.slots or entry.shape != target.entry.shape or has_free_rows
     if saved.step is None and saved.slots and saved.uses_step and saved.kind in KINDS:
         report.warnings.append(
             Note(key, f"no step was saved, so {saved.kind} goes on from step {live.step or 0}")

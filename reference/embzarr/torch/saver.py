@@ -12,6 +12,8 @@ from embzarr.array.codecs import byte_view, check_compression, crc32c
 from embzarr.checkpoint.builder import EntryFolders, EntryWriter, check_entry, new_save_id, write_top
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format.array_manifest import FileRecord
+from embzarr.format.delta import Spent
+from embzarr.format.documents import digest
 from embzarr.format.entries import STATE
 from embzarr.format.geometry import Box
 from embzarr.format.grid import Grid
@@ -27,7 +29,9 @@ from embzarr.torch import background
 from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call, exclusive
 from embzarr.torch.collective import Collective, check_same_arguments
+from embzarr.torch.delta import Changes, cut_down, find_changes
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
+from embzarr.torch.ids import by_key, check_same_ids, digests, with_ids
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.model import discover
@@ -47,6 +51,23 @@ class Snapshot(NamedTuple):
     run: Run
     state: JobState
     watch: Stopwatch
+    ids: Mapping[str, str]
+    """The digest of each name's ids, as this rank passed them."""
+    changes: Changes | None = None
+    """Set once it has been cut down to a delta."""
+
+    def as_delta(self, changes: Changes) -> "Snapshot":
+        """One that takes nothing from the base is a full checkpoint."""
+        if not changes.deltas:
+            return self
+        entries = cut_down(self.entries, changes)
+        self.watch.lap("compare")
+        return self._replace(entries=entries, run=replace(self.run, base=changes.base), changes=changes)
+
+
+class Written(NamedTuple):
+    root_sha256: str
+    warnings: list[str]
 
 
 class Destination(NamedTuple):
@@ -73,6 +94,8 @@ class Saver:
         rank_state: Mapping[str, Any] | None = None,
         rng: bool = False,
         skip: Iterable[str] = (),
+        ids: Mapping[str, Any] | None = None,
+        base: Location | None = None,
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
@@ -90,16 +113,19 @@ class Saver:
             rank_state: Likewise, for objects of which each rank has its own, such as a data loader.
             rng: Save each rank's torch, CUDA, NumPy and Python random generators.
             skip: Patterns of the model's keys to leave out, such as "head" or "towers.*.cache".
+            ids: By table, the real id of each row: strings or integers. Only rank 0 has to pass them.
+            base: A full checkpoint. Only what differs from it is written, so it must be kept.
             compression: None, "zstd" or "blosc".
             discard_incomplete: On an object store, asserts that whoever left an unfinished save here is dead.
             timeout: The longest wait for another rank, in seconds.
         """
         with collective_call("save", model, process_group, timeout) as collective:
-            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
+            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
             snapshot = self.capture(collective, job, step, metadata)
             destination = Destination(open_store(path), compression, discard_incomplete)
-            warnings = write_checkpoint(collective, destination, snapshot)
-        for message in warnings:
+            snapshot = _against(base, collective, model, snapshot, destination)
+            written = write_checkpoint(collective, destination, snapshot)
+        for message in written.warnings:
             warn(message)
 
     @exclusive
@@ -114,6 +140,8 @@ class Saver:
         rank_state: Mapping[str, Any] | None = None,
         rng: bool = False,
         skip: Iterable[str] = (),
+        ids: Mapping[str, Any] | None = None,
+        base: Location | None = None,
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
@@ -126,11 +154,13 @@ class Saver:
         A failure is raised by `.result()`, or else by the next call, or else ends the process at exit.
         """
         with collective_call("async_save", model, process_group, timeout) as collective:
-            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip)
+            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
             snapshot = self.capture(collective, job, step, metadata)
             destination = Destination(open_store(path), compression, discard_incomplete)
-            snapshot = copy_to_host(collective, snapshot)
-        return background.start(collective, partial(write_checkpoint, collective, destination, snapshot))
+            snapshot = copy_to_host(collective, _against(base, collective, model, snapshot, destination))
+        return background.start(
+            collective, lambda: write_checkpoint(collective, destination, snapshot).warnings
+        )
 
     def capture(self, collective: Collective, job: TrainingJob, step: int | None, metadata: Any) -> Snapshot:
         """Collective."""
@@ -146,9 +176,25 @@ class Saver:
         state = capture_state(collective, job, live)
         job.check_skip([*live.entries, *live.skipped])
         run = Run.checked(step, metadata, state.extra_state)
+        ids = {} if collective.rank else by_key(job.ids, (each.entry for each in live.entries.values()))
         entries = [each.captured() for each in entries] + state.entries
+        entries = [with_ids(each, ids[each.entry.key]) if each.entry.key in ids else each for each in entries]
         watch.lap("capture")
-        return Snapshot(entries, run, state.manifest, watch)
+        return Snapshot(entries, run, state.manifest, watch, digests(job.ids))
+
+
+def _against(
+    base: Location | None,
+    collective: Collective,
+    model: nn.Module,
+    snapshot: Snapshot,
+    destination: Destination,
+) -> Snapshot:
+    store = None if base is None else open_store(base)
+    collective.call += " with base=" * bool(store)  # ranks that disagree would take different rounds
+    if not store:
+        return snapshot
+    return snapshot.as_delta(find_changes(collective, model, snapshot.entries, destination.store, store))
 
 
 def _log_untrained(entries: Sequence[LiveEntry]) -> None:
@@ -171,8 +217,8 @@ def copy_to_host(collective: Collective, snapshot: Snapshot) -> Snapshot:
     return copy
 
 
-def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> list[str]:
-    """Runs on every rank. Returns the warnings."""
+def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> Written:
+    """Runs on every rank."""
     store, watch = destination.store, snapshot.watch
     begun: list[_Begun] = []
     sizes: list[int] = []
@@ -199,7 +245,10 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
             draft, threads = begun[0].draft if begun else store.draft(save_id), store.threads_for_small_io
             draft.join()
             write_plan = plan_writes(plan.arrays, collective.size, collective.rank)
-            writers = _entry_writers(collective, draft, plan, write_plan.grids, destination.compression)
+            whole = snapshot.changes.plan if snapshot.changes else plan
+            writers = _entry_writers(
+                collective, draft, plan, whole, write_plan.grids, destination.compression
+            )
             arrays = _local_arrays(writers, snapshot.entries)
             checksums = _checksums(arrays, [*write_plan.replicated, *plan.unsynced])
             notes = collective.gather_broadcast(checksums, partial(_compare_replicas, plan))
@@ -214,7 +263,9 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
             listings = _write_manifests(collective, plan, writers, records, threads)
             draft.flush()
             reached(Stage.MANIFESTS_WRITTEN)
-            collective.gather_broadcast(listings, lambda everyone: _commit(begun[0], everyone))
+            if snapshot.changes:
+                snapshot.changes.check_base()
+            root = collective.gather_broadcast(listings, lambda everyone: _commit(begun[0], everyone))
     except BaseException:
         if begun:
             begun[0].draft.abort()
@@ -222,13 +273,14 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
     watch.lap("commit")
     if not collective.rank:
         log.info("saved %s: %s bytes in %s", store.location, f"{sum(sizes):,}", watch)
-    return grouped(notes, most=4)
+    return Written(root, grouped(notes, most=4))
 
 
 class _Proposal(NamedTuple):
     arguments: dict[str, Any]
     run: Run
     plan: LocalPlan
+    ids: Mapping[str, str]
 
 
 class _Begun(NamedTuple):
@@ -250,27 +302,42 @@ def _propose(collective: Collective, destination: Destination, snapshot: Snapsho
         "discard_incomplete": destination.discard_incomplete,
     }
     run = replace(snapshot.run, metadata={}) if collective.rank else snapshot.run
-    return _Proposal(arguments, run, local_plan(snapshot.entries))
+    return _Proposal(arguments, run, local_plan(snapshot.entries), snapshot.ids)
 
 
 def _agree(proposals: list[_Proposal]) -> tuple[GlobalPlan, Run]:
     check_same_arguments([proposal.arguments for proposal in proposals])
+    check_same_ids([proposal.ids for proposal in proposals])
     plan = merge_plans([proposal.plan for proposal in proposals])
     extra_state = {key: value for p in reversed(proposals) for key, value in p.run.extra_state.items()}
+    run = replace(proposals[0].run, extra_state=extra_state)
+    if run.managed_base_as:
+        run = replace(run, spent=Spent(1, sum(entry.decoded_bytes for entry in plan.entries)))
     reached(Stage.SAVE_AGREED)
-    return plan, replace(proposals[0].run, extra_state=extra_state)
+    return plan, run
 
 
 def _entry_writers(
-    collective: Collective, draft: Draft, plan: GlobalPlan, grids: Sequence[Grid], compression: str | None
+    collective: Collective,
+    draft: Draft,
+    plan: GlobalPlan,
+    whole: GlobalPlan,
+    grids: Sequence[Grid],
+    compression: str | None,
 ) -> list[EntryWriter]:
-    """Each entry is checked, and its manifests are later written, by one rank."""
+    """Each entry is checked, and its manifests are later written, by one rank.
+
+    `whole` is the plan of a full save.
+    """
     folders = EntryFolders((entry.section, entry.short_name) for entry in plan.entries)
     writers, first = [], 0
     for index, entry in enumerate(plan.entries):
         numbers = range(first, first + len(entry.arrays))
         if index % collective.size == collective.rank:
-            entry = plan.completed(entry, numbers, collective.size)
+            completed = whole.completed(index, collective.size)
+            if entry.delta:
+                plan.check_cover(index)
+            entry = replace(completed, delta=entry.delta) if entry.delta else completed
             check_entry(entry)
         writers.append(
             EntryWriter(draft, entry, folders.assign(entry), compression, grids[first : numbers.stop])
@@ -314,7 +381,9 @@ def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> list[
             if crc == expected:
                 continue
             index, path = plan.names[number]
-            key = plan.entries[index].key
+            key, delta = plan.entries[index].key, plan.entries[index].delta
+            patches = {delta.patch_path(name): name for name in delta.patched} if delta else {}
+            path, rows = (patches[path], None) if path in patches else (path, box.rows)
             if plan.entries[index].section == STATE:
                 message = (
                     f"ranks {other} and {rank} hold different values; pass its object in rank_state= instead"
@@ -325,7 +394,7 @@ def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> list[
                     f"ranks {other} and {rank} hold different copies of its {path}, and only one is saved. "
                     "Under 2D parallelism call model.sync() first; otherwise keep it in step with DDP",
                     table=key,
-                    rows=box.rows,
+                    rows=rows,
                 )
             text = f"the replicas differ in its {path}, which model.sync() does not make equal"
             notes.append(Note(key, f"{text}; the first replica's is saved, and a load gives it to all"))
@@ -352,9 +421,10 @@ def _write_manifests(
     return dict(zip(files, listings, strict=True))
 
 
-def _commit(begun: _Begun, everyone: list[dict[int, Listing]]) -> None:
+def _commit(begun: _Begun, everyone: list[dict[int, Listing]]) -> str:
     reached(Stage.COMMITTING)
     listings = {index: listing for share in everyone for index, listing in share.items()}
     ordered = [listings[index] for index in sorted(listings)]
-    begun.draft.commit(write_top(begun.draft, begun.save_id, begun.run, ordered, begun.state))
+    begun.draft.commit(root := write_top(begun.draft, begun.save_id, begun.run, ordered, begun.state))
     reached(Stage.COMMITTED)
+    return digest(root)

@@ -19,6 +19,8 @@ class LocalShard:
     box: Box
     tensor: torch.Tensor
     """Live memory with the box's sizes, on any device. Its type may differ from the array's."""
+    is_copy: bool = False
+    """It is in host memory that nothing will change."""
 
     @cached_property
     def device(self) -> torch.device:

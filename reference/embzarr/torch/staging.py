@@ -3,6 +3,7 @@
 Every copy to or from a device is here. CPU tensors that need a cast take the same route.
 """
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 import numpy as np
 import torch
 
-from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
@@ -45,7 +45,7 @@ class Staging:
         if _is_direct(shard, dtype):
             values: NDArray = shard.host[index]
             return values
-        with self._on_side_stream(shard.device):
+        with self.on_side_stream(shard.device):
             buffer = _buffer(shard.device, box, dtype)
             buffer.copy_(shard.tensor[index])
         return numpy_view(buffer)
@@ -57,13 +57,34 @@ class Staging:
         if _is_direct(shard, dtype):
             yield shard.host[index]
             return
-        with self._on_side_stream(shard.device):
+        with self.on_side_stream(shard.device):
             buffer = _buffer(shard.device, box, dtype)
             yield numpy_view(buffer)
             shard.tensor[index].copy_(buffer)
 
+    def take(self, shard: LocalShard, dtype: str, rows: NDArray) -> NDArray:
+        """Chosen rows of the array that the shard is a part of. Only they leave a device."""
+        index = rows - shard.box.offsets[0]
+        if _is_direct(shard, dtype):
+            values: NDArray = shard.host[index]
+            return values
+        with self.on_side_stream(shard.device):
+            buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
+            buffer.copy_(shard.tensor.index_select(0, torch.from_numpy(index).to(shard.tensor.device)))
+        return numpy_view(buffer)
+
+    def put(self, shard: LocalShard, dtype: str, rows: NDArray, values: NDArray) -> None:
+        index = rows - shard.box.offsets[0]
+        if _is_direct(shard, dtype):
+            shard.host[index] = values
+            return
+        with self.on_side_stream(shard.device):
+            buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
+            numpy_view(buffer)[...] = values
+            shard.tensor[torch.from_numpy(index).to(shard.tensor.device)] = buffer.to(shard.tensor)
+
     @contextmanager
-    def _on_side_stream(self, device: torch.device) -> Iterator[None]:
+    def on_side_stream(self, device: torch.device) -> Iterator[None]:
         if device.type == "cpu":
             with torch.inference_mode():
                 yield
@@ -115,9 +136,33 @@ class ShardSource(ArraySource):
         return joined
 
 
+class RowMoves(NamedTuple):
+    """Fill each of the rows `live` from its partner in `saved`, which ascends."""
+
+    saved: NDArray
+    live: NDArray
+
+    def into(self, box: Box) -> "RowMoves":
+        inside = (self.live >= box.offsets[0]) & (self.live < box.ends[0])
+        return RowMoves(self.saved[inside], self.live[inside])
+
+    def batches(self, rows: int) -> Iterator["RowMoves"]:
+        for start in range(0, len(self.saved), rows):
+            yield RowMoves(self.saved[start : start + rows], self.live[start : start + rows])
+
+
 class Request(Protocol):
     """Work that fills live memory."""
 
+    @property
+    def source(self) -> ArraySource: ...
+    @property
+    def shards(self) -> Sequence[LocalShard]: ...
+    @property
+    def moves(self) -> RowMoves | None:
+        """If None, it fills every row that the source has, from the same row."""
+
+    def only(self, moves: RowMoves) -> "Request": ...
     def tasks(self, staging: Staging) -> Iterator[Task]: ...
 
 
@@ -126,16 +171,33 @@ class ReadRequest(NamedTuple):
 
     source: ArraySource
     shard: LocalShard
+    moves: RowMoves | None = None
+
+    @property
+    def shards(self) -> list[LocalShard]:
+        return [self.shard]
+
+    def only(self, moves: RowMoves) -> "ReadRequest":
+        return self._replace(moves=moves)
 
     def tasks(self, staging: Staging) -> Iterator[Task]:
-        source, shard = self
+        source, shard, moves = self
+        if moves:
+            height = max(1, SLAB_BYTES // max(8, source.itemsize * math.prod(shard.box.sizes[1:])))
+            yield from (
+                partial(self._move_rows, staging, each) for each in moves.into(shard.box).batches(height)
+            )
+            return
         # With no buffer in between, a task takes a whole file, which the kernel can then read ahead.
-        unbuffered = isinstance(source, ArrayReader) and _is_direct(shard, source.dtype)
+        unbuffered = source.reads_in_place and _is_direct(shard, source.dtype)
         if unbuffered and shard.host.nbytes < SMALL_BYTES and all(map(le, shard.box.ends, source.shape)):
             yield partial(source.read_into, shard.box, shard.host)
             return
         for slab in source.slabs(shard.box.overlap(source.whole), FILE_BYTES if unbuffered else SLAB_BYTES):
             yield partial(self._read_slab, staging, slab)
+
+    def _move_rows(self, staging: Staging, moves: RowMoves) -> None:
+        staging.put(self.shard, self.source.dtype, moves.live, self.source.take(moves.saved, self.shard.box))
 
     def _read_slab(self, staging: Staging, slab: Box) -> None:
         with staging.writing(self.shard, self.source.dtype, slab) as out:

@@ -5,20 +5,22 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from embzarr.array.source import ArraySource, Dequantized, read_rows
+from embzarr.array.source import ArraySource, Dequantized, Rows, read_chosen
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes, quantized
+from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import TableEntry
 from embzarr.format.geometry import Box
 from embzarr.messages import Note
 from embzarr.parallel import Task
 from embzarr.stack import is_torchrec
 from embzarr.torch.live import LiveEntry, ReadPlan, Shards
-from embzarr.torch.shards import shard_at
-from embzarr.torch.staging import Staging
+from embzarr.torch.shards import LocalShard, shard_at
+from embzarr.torch.staging import RowMoves, Staging
 
 _SHARDED = ("ShardedQuantEmbeddingBagCollection", "ShardedQuantEmbeddingCollection")
 _UNSHARDED = ("EmbeddingBagCollection", "EmbeddingCollection")
@@ -88,25 +90,49 @@ class _QuantizingRequest:
     source: ArraySource
     table: LiveEntry
     lost_rows: list[int] = field(default_factory=list)
+    moves: RowMoves | None = None
+
+    @property
+    def shards(self) -> list[LocalShard]:
+        return [shard for shards in self.table.arrays.values() for shard in shards]
+
+    def only(self, moves: RowMoves) -> "_QuantizingRequest":
+        return replace(self, moves=moves)  # both count their lost rows in one list
 
     def tasks(self, staging: Staging) -> Iterator[Task]:
+        if self.moves:
+            batches = self.moves.batches(max(1, _SLAB_ELEMENTS // max(1, self.source.width)))
+            yield from (partial(self._move_rows, staging, each) for each in batches)
+            return
         for slab in self.source.slabs(self.source.whole, _SLAB_ELEMENTS * self.source.itemsize):
             yield partial(self._read_rows, staging, *slab.rows)
 
-    def _read_rows(self, staging: Staging, start: int, stop: int) -> None:
-        bits = self.table.entry.bits
+    def _quantized(self, rows: Rows) -> Iterator[tuple[NDArray, LocalShard]]:
+        """The codes, the scale and the bias of saved rows, each with every shard of that array."""
+        source, bits = self.source, self.table.entry.bits
         assert bits
-        if isinstance(self.source, Dequantized) and self.source.bits == bits:
-            blocks = [read_rows(part, start, stop) for part in self.source.parts]
+        if isinstance(source, Dequantized) and source.bits == bits:
+            blocks = [read_chosen(part, rows) for part in source.parts]
         else:
-            blocks = list(quantized.quantize(read_rows(self.source, start, stop), bits))
+            blocks = list(
+                quantized.quantize(dtypes.to_readable(read_chosen(source, rows), source.dtype), bits)
+            )
         self.lost_rows.append(int(quantized.lost_rows(*blocks[1:]).sum()))
         for block, shards in zip(blocks, self.table.arrays.values(), strict=True):
+            yield from ((block, shard) for shard in shards)
+
+    def _read_rows(self, staging: Staging, start: int, stop: int) -> None:
+        for block, shard in self._quantized(range(start, stop)):
             box = Box.whole(block.shape).with_rows(start, stop)
-            for shard in shards:
-                if (shared := shard.box.overlap(box)).volume:
-                    with staging.writing(shard, block.dtype.name, shared) as out:
-                        out[...] = block[shared.within(box)]
+            if (shared := shard.box.overlap(box)).volume:
+                with staging.writing(shard, block.dtype.name, shared) as out:
+                    out[...] = block[shared.within(box)]
+
+    def _move_rows(self, staging: Staging, moves: RowMoves) -> None:
+        for block, shard in self._quantized(moves.saved):
+            places, rows = RowMoves(np.arange(len(block)), moves.live).into(shard.box)
+            columns = shard.box.within(Box.whole(block.shape))[1:]
+            staging.put(shard, block.dtype.name, rows, block[places][(slice(None), *columns)])
 
     def warnings(self) -> list[Note]:
         text = (

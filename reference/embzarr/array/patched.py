@@ -1,0 +1,124 @@
+"""A base's array, with some of its rows replaced by those of a patch."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from embzarr.array.reader import ArrayReader
+from embzarr.array.source import ArraySource, Lineage
+from embzarr.errors import InvalidCheckpointError
+from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.rules import Rule
+
+_BLOCK = 2**15
+_CACHED_BLOCKS = 32
+_SLAB_BYTES = 2**21
+NOT_PATCHED = -1
+
+
+class PatchRows:
+    """The ascending row numbers of a patch. They are read in blocks, so a lookup need not read them all."""
+
+    def __init__(self, reader: ArrayReader, height: int) -> None:
+        """`height` is the number of rows of the whole array."""
+        self.reader, self._height, self.count = reader, height, reader.shape[0]
+        self._numbers = range(ceil_div(self.count, _BLOCK))
+        self._blocks: dict[int, NDArray] = {}
+        self._firsts: dict[int, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.reader, self._height)
+
+    def between(self, start: int, stop: int) -> tuple[int, NDArray]:
+        """The patched rows of a run, and the place in the patch of the first."""
+        numbers = range(self._block_of(start), self._block_of(stop - 1) + 1) if start < stop else range(0)
+        rows = np.concatenate([np.empty(0, np.int64), *map(self._block, numbers)])
+        first, after = rows.searchsorted([start, stop])
+        return numbers.start * _BLOCK + int(first), rows[first:after].copy()
+
+    def places(self, rows: NDArray) -> NDArray:
+        """The place of each row in the patch, or `NOT_PATCHED`."""
+        order = np.argsort(rows, kind="stable")
+        rising, places, done = rows[order], np.full(len(rows), NOT_PATCHED), 0
+        while done < len(rows):
+            number = self._block_of(int(rising[done]))
+            block = self._block(number)
+            after = (
+                int(rising.searchsorted(self._first(number + 1)))
+                if number + 1 in self._numbers
+                else len(rows)
+            )
+            within = block.searchsorted(rising[done:after]).clip(max=len(block) - 1)
+            found = block[within] == rising[done:after]
+            places[order[done:after][found]] = number * _BLOCK + within[found]
+            done = after
+        return places
+
+    def check(self) -> None:
+        for number in self._numbers:
+            self._block(number)
+
+    def _block_of(self, row: int) -> int:
+        return max(0, bisect_right(self._numbers, row, key=self._first) - 1)
+
+    def _first(self, number: int) -> int:
+        if number not in self._firsts:
+            self._block(number)
+        return self._firsts[number]
+
+    def _block(self, number: int) -> NDArray:
+        if (block := self._blocks.get(number)) is not None:
+            return block
+        # With the last row of the block before, so that the order is checked across blocks too.
+        before, stop = min(number, 1), min(self.count, (number + 1) * _BLOCK)
+        rows = self.reader.read(self.reader.whole.with_rows(number * _BLOCK - before, stop))
+        if rows[0] < 0 or rows[-1] >= self._height or (rows[1:] <= rows[:-1]).any():
+            message = f"the rows of a patch must ascend strictly, from 0 up to {self._height:,}"
+            error = InvalidCheckpointError(
+                message, rule=Rule.PATCH_ROWS, file=self.reader.path, table=self.reader.key
+            )
+            error.checkpoint = self.reader.store.location
+            raise error
+        if len(self._blocks) >= _CACHED_BLOCKS:
+            self._blocks = {}  # swapped rather than locked, as a lock could be held across a fork
+        self._blocks[number], self._firsts[number] = rows[before:], int(rows[before])
+        return rows[before:]
+
+
+class Patched(ArraySource):
+    reads_in_place = True
+
+    def __init__(self, base: ArrayReader, rows: PatchRows, values: ArrayReader) -> None:
+        self.shape, self.dtype = base.shape, base.dtype
+        self._base, self._rows, self._values = base, rows, values
+
+    def lineage(self) -> Lineage:
+        return Lineage(self._base.lineage().whole, lambda start, stop: self._rows.between(start, stop)[1])
+
+    def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
+        return self._base.slabs(box, max_bytes)
+
+    def read(self, box: Box) -> NDArray:
+        out = self.empty(box.sizes)
+        self.read_into(box, out)
+        return out
+
+    def read_into(self, box: Box, out: NDArray) -> None:
+        self._base.read_into(box, out)
+        first, rows = self._rows.between(*box.rows)
+        for slab in self._values.slabs(box.with_rows(first, first + len(rows)), _SLAB_BYTES):
+            start, stop = slab.rows
+            out[rows[start - first : stop - first] - box.offsets[0]] = self._values.read(slab)
+
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        places = self._rows.places(rows)
+        in_patch = places != NOT_PATCHED
+        if not in_patch.any():
+            return self._base.take(rows, span)
+        out = self.empty((len(rows), *(span or self.whole).sizes[1:]))
+        out[in_patch] = self._values.take(places[in_patch], span)
+        out[~in_patch] = self._base.take(rows[~in_patch], span)
+        return out
