@@ -38,7 +38,8 @@ def test_it_reads(case, checkpoint_of):
             names = entry["optimizer"]["slots"] if entry["optimizer"] else {}
             arrays = [found["values"], *(found["state"][name] for name in names)]
             assert [(a.dtype.name, list(a.shape), a.tobytes().hex()) for a in arrays] == [
-                (a["dtype"].replace("bfloat16", "uint16"), a["shape"], a["hex"]) for a in arrays_in(entry)
+                (a["dtype"].replace("bfloat16", "uint16"), a["shape"], a["hex"])
+                for a in arrays_in(entry | {"ids": None})
             ]
 
 
@@ -48,7 +49,7 @@ def test_it_knows_what_it_lacks(case, checkpoint_of):
         minimal.read_checkpoint(checkpoint_of(case))
 
 
-@each_case(lambda case: case.readers_must_reject and not case.features & {*LACKS, "state"})
+@each_case(lambda case: case.readers_must_reject and not case.features & {*LACKS, "state", "ids"})
 def test_it_names_the_damage(case, checkpoint_of):
     rule = case.rule.replace("crc-table", "file-digest")  # it takes the digest from the chunks themselves
     with pytest.raises(minimal.InvalidError, match=f"^{rule}: "):
