@@ -156,5 +156,5 @@ def _entry_info(tree: Tree, listing: Listing) -> EntryInfo:
         features=entry.features,
         bits=entry.bits,
         row_space="slot" if entry.id_map else "index",
-        ids=entry.ids and entry.ids.type,
+        ids=entry.ids.type if entry.ids else None,
     )

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from embzarr.array.codecs import byte_view, crc32c
+from embzarr.array.reader import ArrayReader
 from embzarr.array.source import (
     SUSPECT_BYTES,
     WIDE_ROW,
@@ -162,7 +163,7 @@ def _add_documents(draft: Draft, written: Tree, root: bytes) -> None:
 def _comparisons(
     written: Tree, sources: Mapping[tuple[str, str], _Checksummed], meter: Meter
 ) -> Iterator[Task]:
-    def compare(reader: ArraySource, box: Box, crc: int) -> None:
+    def compare(reader: ArrayReader, box: Box, crc: int) -> None:
         values = reader.read(box)
         if crc32c(byte_view(values)) != crc:
             message = "the archive does not read back as the source did"
@@ -170,9 +171,10 @@ def _comparisons(
         meter.advance(values.nbytes)
 
     for listing in written.listings() + written.state()[1]:
-        for name, reader in written.entry(listing).arrays().items():
+        stored = written.entry(listing)
+        for name in stored.own.arrays:
             for box, crc in sources[listing.key, name].crcs.items():
-                yield partial(compare, reader, box, crc)
+                yield partial(compare, stored.reader(name), box, crc)
 
 
 @dataclass(frozen=True)

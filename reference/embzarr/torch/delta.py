@@ -30,7 +30,7 @@ from embzarr.torch.collective import Collective, check_same_arguments
 from embzarr.torch.fingerprints import Fingerprints, Span, Unit, patchable, units_of
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
 from embzarr.torch.live import LiveEntry
-from embzarr.torch.shards import LocalShard, torch_dtype
+from embzarr.torch.shards import LocalShard, numpy_view, torch_dtype
 from embzarr.torch.staging import SLAB_BYTES, Staging
 
 _ROW_NUMBER_BYTES = 8
@@ -104,8 +104,8 @@ def find_changes(
             raise UsageError(f"{base.location} is itself a delta; give its base, {theirs.path} from there")
         if run.managed_name and not is_manager:
             raise UsageError(
-                f"a CheckpointManager may delete {base.location}, so it cannot be a base; pass incremental=True to "
-                "the manager, or copy it with `embzarr archive`"
+                f"a CheckpointManager may delete {base.location}, so it cannot be a base; pass "
+                "incremental=True to the manager, or copy it with `embzarr archive`"
             )
         return tree, plan
 
@@ -350,7 +350,7 @@ def _copy_rows(
     staging: Staging, shard: LocalShard, dtype: str, rows: NDArray, patch: LocalShard
 ) -> Iterator[Task]:
     def copy(part: slice) -> None:
-        patch.host[part] = staging.take(shard, dtype, rows[part])
+        numpy_view(patch.tensor)[part] = staging.take(shard, dtype, rows[part])
 
     height = max(1, SLAB_BYTES // 4 * len(rows) // patch.tensor.nbytes)
     return (partial(copy, slice(start, start + height)) for start in range(0, len(rows), height))

@@ -412,11 +412,13 @@ def _records_by_rank(plan: GlobalPlan, everyone: list[Records]) -> list[Records]
 def _write_manifests(
     collective: Collective, plan: GlobalPlan, writers: Sequence[EntryWriter], records: Records, threads: int
 ) -> dict[int, Listing]:
-    files: dict[int, dict[str, list[FileRecord]]] = {}
+    # An entry of a delta may have no array of its own.
+    mine = range(collective.rank, len(writers), collective.size)
+    files: dict[int, dict[str, list[FileRecord]]] = {index: {} for index in mine}
     for number, (index, path) in enumerate(plan.names):
         if index % collective.size == collective.rank:
             count = writers[index].plans[path].grid.file_count
-            files.setdefault(index, {})[path] = [records[number, file] for file in range(count)]
+            files[index][path] = [records[number, file] for file in range(count)]
     listings = map_in_order(lambda index: writers[index].write_manifests(files[index]), list(files), threads)
     return dict(zip(files, listings, strict=True))
 
