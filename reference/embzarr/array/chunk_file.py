@@ -19,7 +19,9 @@ from embzarr.format.rules import Rule
 from embzarr.storage.base import InputFile
 
 ABSENT = 2**64 - 1
-_MOST_CACHED_SLOTS = 2**14
+CACHED_MAP_BYTES = 64 * 2**20
+"""For each array that is open. That is enough for every file of an uncompressed table of 240 GiB."""
+_MOST_CACHED_SLOTS = 2**16
 
 
 class ChunkMap(NamedTuple):
@@ -33,10 +35,37 @@ class ChunkMap(NamedTuple):
     lengths: NDArray
     crcs: NDArray
 
+    @property
+    def own_bytes(self) -> int:
+        """Roughly its memory. Files with the usual index share their offsets, and have only one length."""
+        is_usual = not self.lengths.strides[0]
+        return 1024 + len(self.crcs) * (CRC_BYTES if is_usual else CRC_BYTES + 16)
+
     def fault(self, rule: Rule, chunk: int, problem: str) -> InvalidCheckpointError:
         start = self.box.offsets[0] + int(chunk) // self.across * self.chunk_height
         rows = start, min(start + self.chunk_height, self.box.ends[0])
         return InvalidCheckpointError(f"chunk {chunk} {problem}", rule=rule, rows=rows)
+
+
+class MapCache:
+    """The checked maps of some of an array's files. It has no lock, as one could be held across a fork."""
+
+    def __init__(self) -> None:
+        self._maps: dict[int, ChunkMap] = {}
+        self._heaviest = 0
+
+    def get(self, file: int) -> ChunkMap | None:
+        return self._maps.get(file)
+
+    def add(self, file: int, chunk_map: ChunkMap) -> None:
+        self._heaviest = max(self._heaviest, chunk_map.own_bytes)
+        if len(self._maps) * self._heaviest >= CACHED_MAP_BYTES:
+            # Reads go through the files in order, so the oldest map is the very one that is needed next.
+            # Dropping some of the newest keeps the rest useful on every pass.
+            files = list(self._maps)
+            for newer in files[len(files) * 15 // 16 :]:
+                self._maps.pop(newer, None)
+        self._maps[file] = chunk_map
 
 
 def check_size(actual: int, expected: int) -> None:
@@ -56,7 +85,7 @@ def packed_index(lengths: NDArray, slots: int) -> tuple[bytes, NDArray]:
 
 @lru_cache(maxsize=64)
 def _usual_index(length: int, chunks: int, slots: int) -> tuple[bytes, NDArray, NDArray]:
-    lengths = np.full(chunks, length, np.int64)
+    lengths = np.broadcast_to(np.int64(length), chunks)
     return *packed_index(lengths, slots), lengths
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, check_size, read_map
+from embzarr.array.chunk_file import ChunkBuffer, FileReader, MapCache, check_size, read_map
 from embzarr.array.gather import Column, Columns, RowGather, columns_of, copy_rows, scan_rows
 from embzarr.array.source import ArraySource, Lineage
 from embzarr.array.writer import BATCH_BYTES
@@ -15,14 +15,15 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
 from embzarr.format.rules import Rule
 from embzarr.parallel import run_tasks
-from embzarr.storage.base import READ_FAILURES, InputFile, Store, fail_reading
+from embzarr.storage.base import READ_FAILURES, Buffer, InputFile, Store, fail_reading
 
-_CACHED_MAPS = 128
 _MANY_ROWS = 2000
 
 
 class ArrayReader(ArraySource):
     reads_in_place = True
+    was_read_back = False
+    """Its writer has just checked the contents of every file against this very manifest."""
 
     def __init__(
         self, store: Store, path: str, manifest: ArrayManifest, key: str, root: str, in_base: bool = False
@@ -33,7 +34,7 @@ class ArrayReader(ArraySource):
         self.spec, self.grid = manifest.spec, manifest.grid
         self.shape, self.dtype = manifest.grid.shape, manifest.spec.dtype
         self._batch_chunks = max(1, BATCH_BYTES // manifest.chunk_bytes)
-        self._maps: dict[int, ChunkMap] = {}
+        self._maps = MapCache()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.store, self.path, self.manifest, self.key, self._root, self._in_base)
@@ -107,10 +108,8 @@ class ArrayReader(ArraySource):
                 self._fail(error, file)
 
     def _reader(self, source: InputFile, file: int) -> FileReader:
-        chunk_map = self._maps.get(file) or read_map(source, self.manifest, file)
-        if len(self._maps) >= _CACHED_MAPS:
-            self._maps = {}  # swapped rather than locked, as a lock could be held across a fork
-        self._maps[file] = chunk_map
+        if not (chunk_map := self._maps.get(file)):
+            self._maps.add(file, chunk_map := read_map(source, self.manifest, file))
         return FileReader(source, self.manifest, chunk_map)
 
     def check_size(self, file: int) -> None:
@@ -120,17 +119,29 @@ class ArrayReader(ArraySource):
             self._fail(error, file)
 
     def check_contents(self, file: int) -> None:
-        path, sha256 = self.file_path(file), self.manifest.files[file].sha256
+        if self.was_read_back:
+            self.check_size(file)
+            return
+        recorded = self.manifest.files[file].sha256
+        found = self.read_file(file, hashing=bool(recorded))
+        if recorded and found != recorded:
+            message = "the file does not match its SHA-256"
+            self._fail(InvalidCheckpointError(message, rule=Rule.FILE_SHA256), file)
+
+    def read_file(self, file: int, hashing: bool, use: Callable[[NDArray], None] | None = None) -> str | None:
+        """Check every chunk, and show them to `use` in batches. `hashing` asks for the file's SHA-256."""
         try:
-            with self.store.open(path) as source:
-                reader = self._reader(source, file)
+            with self.store.open(self.file_path(file)) as source:
+                hashed = _HashedFile(source) if hashing else None
+                reader = FileReader(hashed or source, self.manifest, read_map(source, self.manifest, file))
                 source.expect_long_read()
                 count = len(reader.chunk_map.crcs)
                 buffer = ChunkBuffer(self.manifest, min(count, self._batch_chunks))
                 for start in range(0, count, buffer.count):
-                    reader.read(slice(start, start + buffer.count), buffer)
-            if sha256 and sha256_of(self.store, path) != sha256:
-                raise InvalidCheckpointError("the file does not match its SHA-256", rule=Rule.FILE_SHA256)
+                    chunks = reader.read(slice(start, start + buffer.count), buffer)
+                    if use:
+                        use(chunks)
+                return hashed.finish() if hashed else None
         except READ_FAILURES as error:
             self._fail(error, file)
 
@@ -144,9 +155,34 @@ class ArrayReader(ArraySource):
             raise
 
 
-def sha256_of(store: Store, path: str) -> str:
-    digest = hashlib.sha256()
-    with store.open(path) as source:
-        for offset in range(0, source.size, 4 * BATCH_BYTES):
-            digest.update(source.read(offset, min(4 * BATCH_BYTES, source.size - offset)))
-    return digest.hexdigest()
+class _HashedFile(InputFile):
+    """Hashes a file as it is read from the top, so that checking its SHA-256 takes no second pass."""
+
+    def __init__(self, source: InputFile) -> None:
+        self._source, self._digest, self._done = source, hashlib.sha256(), 0
+
+    @property
+    def size(self) -> int:
+        return self._source.size
+
+    def read(self, offset: int, length: int) -> bytes:
+        self._add(offset, data := self._source.read(offset, length))
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._source.read_into(offset, buffer)
+        self._add(offset, buffer)
+
+    def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
+        self._source.read_each(offsets, buffers)
+
+    def _add(self, offset: int, data: Buffer) -> None:
+        if offset == self._done:
+            self._digest.update(data)
+            self._done += len(data)
+
+    def finish(self) -> str:
+        """Read what has not passed in order: as a rule, only the index."""
+        while self._done < self.size:
+            self.read(self._done, min(4 * BATCH_BYTES, self.size - self._done))
+        return self._digest.hexdigest()

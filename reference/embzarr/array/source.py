@@ -1,12 +1,15 @@
 """`ArraySource`, anything that boxes or rows are read from, and the sources that convert another one."""
 
 import math
+import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from embzarr.errors import UsageError
 from embzarr.format import dtypes, quantized
@@ -16,6 +19,10 @@ from embzarr.format.optimizer import block_mean
 from embzarr.parallel import run_tasks
 
 TASK_BYTES = 16 * 2**20
+BUSY_THREADS = max(
+    2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+)
+"""For work that keeps a core busy: one for each that this process may use."""
 WIDE_ROW = 2**20
 """A row of more values than this is read in pieces."""
 SUSPECT_BYTES = 2**36
@@ -23,6 +30,7 @@ SUSPECT_BYTES = 2**36
 MOST_IN_WHOLE_ROW = 2**22
 _MOST_IN_BLOCK = 2**24
 _SCAN_BYTES = 2 * 2**20
+_CACHED_VALUES = 2**18
 
 
 class TooLargeError(UsageError, MemoryError):
@@ -153,6 +161,33 @@ def whole_row_slabs(source: ArraySource, max_bytes: int) -> Iterator[Box]:
         yield from slab.slabs(max(1, _MOST_IN_BLOCK // source.width), origin=slab.offsets[0])
 
 
+class Scratch(threading.local):
+    """Memory that each thread uses over and over. Touching fresh memory costs more than reading into it."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def array(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray:
+        """It takes the place of the last one that this thread was given."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._memory):
+            self._memory = np.empty(size, np.uint8)
+        return self._memory[:size].view(dtype).reshape(shape)
+
+    def read(self, source: ArraySource, box: Box) -> NDArray:
+        """For boxes of a bounded size."""
+        if not source.reads_in_place:
+            return source.read(box)
+        source.read_into(box, out := self.array(box.sizes, dtypes.stored(source.dtype)))
+        return out
+
+
+def cached_parts(runs: NDArray, width: int) -> Iterator[NDArray]:
+    """Cut what a scan shows into parts that stay in a core's cache as float32 rows of this width."""
+    step = max(1, _CACHED_VALUES // max(1, runs.shape[1] * width))
+    return (runs[start : start + step] for start in range(0, len(runs), step))
+
+
 class InMemory(ArraySource):
     def __init__(self, values: NDArray, dtype: str) -> None:
         """`values` are in the stored type of `dtype`."""
@@ -178,6 +213,21 @@ class Dequantized(ArraySource):
         return self._decode(
             [codes.read(self._in_codes(box)), *(read_rows(each, *box.rows) for each in per_row)], box
         )
+
+    def scan(self, start: int, stop: int, use: Callable[[NDArray], None]) -> None:
+        codes, *per_row = self.parts
+        widened = [read_rows(each, start, stop).astype(np.float32) for each in per_row]
+        scratch, done = Scratch(), 0
+
+        def decode(runs: NDArray) -> None:
+            nonlocal done
+            for part in cached_parts(runs, self.width):
+                rows = slice(done, done := done + part.shape[0] * part.shape[1])
+                scale, bias = (each[rows].reshape(part.shape[:2]) for each in widened)
+                out = scratch.array((*part.shape[:2], self.width))
+                use(quantized.dequantize(part, scale, bias, self.bits, self.width, out))
+
+        codes.scan(start, stop, decode)
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         (codes, *per_row), span = self.parts, span or self.whole

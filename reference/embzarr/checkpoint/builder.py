@@ -1,14 +1,15 @@
 """Write entries from their chunk files up to their manifests, and whole checkpoints in one process."""
 
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from numbers import Integral
 from typing import Self
 
 from embzarr.array.codecs import check_compression
-from embzarr.array.reader import sha256_of
-from embzarr.array.source import ArraySource
+from embzarr.array.source import BUSY_THREADS, ArraySource
 from embzarr.array.writer import Appender, ArrayPlan, write_file
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import dtypes
@@ -16,17 +17,18 @@ from embzarr.format.array_manifest import FileRecord
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, digest
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, STATE, TABLES, Entry, parse_entry
-from embzarr.format.grid import Grid, choose_grid
+from embzarr.format.grid import Grid, plain_grid
 from embzarr.format.names import Folders
 from embzarr.format.root import Listing, Root, Run, index_bytes, parse_index, parse_state
-from embzarr.format.rules import Rule
 from embzarr.format.state import JobState
-from embzarr.parallel import Meter, map_in_order
+from embzarr.parallel import THREADS, Meter, Task, run_tasks
 from embzarr.storage import Location, open_store
-from embzarr.storage.base import READ_FAILURES, Draft, fail_reading
+from embzarr.storage.base import Draft
 
 FileRecords = Mapping[str, Sequence[FileRecord]]
 """The files of each of an entry's arrays, by its path."""
+FileWriter = Callable[[Draft, ArrayPlan, int, ArraySource, Meter], FileRecord]
+_CHUNK_BYTES = range(2**10, 2**16 + 1)
 
 
 def new_save_id() -> str:
@@ -71,42 +73,15 @@ class EntryWriter:
         entry: Entry,
         folder: str,
         compression: str | None,
-        grids: Iterable[Grid] | None = None,
+        grids: Iterable[Grid],
     ) -> None:
-        """`grids` are in the order of the entry's arrays. By default they follow no shards."""
+        """`grids` are in the order of the entry's arrays."""
         self.entry, self._draft, self._folder = entry, draft, folder
         self._path = f"{entry.section}/{folder}"
-        if grids is None:
-            specs = entry.arrays.values()
-            grids = [choose_grid(spec.stored_shape, dtypes.stored(spec.dtype).itemsize) for spec in specs]
         self.plans = {
             name: ArrayPlan(f"{self._path}/{name}", spec, grid, compression)
             for (name, spec), grid in zip(entry.arrays.items(), grids, strict=True)
         }
-
-    def write_files(self, sources: Mapping[str, ArraySource], meter: Meter) -> FileRecords:
-        return self._for_each_file(
-            lambda name, file: write_file(self._draft, self.plans[name], file, sources[name], meter)
-        )
-
-    def with_sha256(self, records: FileRecords) -> FileRecords:
-        """Read the files back, to record the SHA-256 of each."""
-
-        def read_back(name: str, file: int) -> FileRecord:
-            path = self.plans[name].file_path(file)
-            try:
-                return records[name][file]._replace(sha256=sha256_of(self._draft.readable(), path))
-            except READ_FAILURES as error:
-                fail_reading(error, path, if_missing=Rule.FILE_PRESENT)
-
-        return self._for_each_file(read_back)
-
-    def _for_each_file(self, work: Callable[[str, int], FileRecord]) -> FileRecords:
-        files = [(name, file) for name, plan in self.plans.items() for file in range(plan.grid.file_count)]
-        records: dict[str, list[FileRecord]] = {name: [] for name in self.plans}
-        for (name, _), record in zip(files, map_in_order(lambda place: work(*place), files), strict=True):
-            records[name].append(record)
-        return records
 
     def write_manifests(self, records: FileRecords) -> Listing:
         entry = self.entry
@@ -136,6 +111,15 @@ def _put(draft: Draft, path: str, manifest: bytes) -> str:
     return digest(manifest)
 
 
+def _checked_chunk_bytes(size: object) -> int | None:
+    if size is None:
+        return None
+    if not isinstance(size, Integral) or int(size) not in _CHUNK_BYTES:
+        limits = f"from {_CHUNK_BYTES[0]:,} to {_CHUNK_BYTES[-1]:,}"
+        raise UsageError(f"chunk_bytes must be a whole number {limits}, not {size!r:.80}")
+    return int(size)
+
+
 class Builder:
     """Builds a checkpoint entry by entry. Leaving the `with` block commits; an exception discards it."""
 
@@ -149,21 +133,23 @@ class Builder:
         expected: Iterable[tuple[str, str]] = (),
         meter: Meter | None = None,
         discard_incomplete: bool = False,
-        sha256: bool = False,
+        chunk_bytes: int | None = None,
+        file_writer: FileWriter = write_file,
         before_commit: Callable[[Draft, bytes], object] | None = None,
     ) -> None:
         """
         Args:
             state: The job's named objects, whose entries must be among those written.
             expected: The section and short name of the entries to come, where those are known.
-            sha256: Record the SHA-256 of every chunk file.
+            file_writer: Writes each chunk file, other than those of `appending`.
             before_commit: Is given the finished draft and its root. It may add files, or raise.
         """
         check_compression(compression)
+        self._chunk_bytes = _checked_chunk_bytes(chunk_bytes)
         self._run, self._state, self._save_id = run, state, new_save_id()
         self._draft = open_store(path).draft(self._save_id, discard_incomplete)
         self._compression, self._meter = compression, meter or Meter(None)
-        self._sha256, self._before_commit = sha256, before_commit
+        self._file_writer, self._before_commit = file_writer, before_commit
         self._folders = EntryFolders(expected)
         self._listings: dict[str, Listing | None] = {}
         self._refusal: str | None = "use the writer in a `with` block"
@@ -191,9 +177,48 @@ class Builder:
 
     def write(self, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
         """`sources` has one for each of `entry.arrays`."""
-        writer = EntryWriter(self._draft, entry, self.reserve(entry), self._compression)
+        writer = self._writer(entry, self.reserve(entry))
+        self._run_files(self._file_tasks(writer, sources))
+
+    def write_all(self, entries: Iterable[tuple[Entry, Mapping[str, ArraySource]]]) -> None:
+        """Like `write` for each, but several at once, so that entries of one file keep every core busy too."""
+        self._run_files(
+            task
+            for entry, sources in entries
+            for task in self._file_tasks(self._writer(entry, self.reserve(entry)), sources)
+        )
+
+    def _run_files(self, tasks: Iterable[Task]) -> None:
         with self.writing():
-            self._finish(writer, writer.write_files(sources, self._meter))
+            # With more threads than cores, some compress while others wait for the storage.
+            run_tasks(tasks, max(THREADS, BUSY_THREADS + 2) if self._compression else THREADS)
+
+    def _writer(self, entry: Entry, folder: str) -> EntryWriter:
+        grids = [
+            plain_grid(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, self._chunk_bytes)
+            for spec in entry.arrays.values()
+        ]
+        return EntryWriter(self._draft, entry, folder, self._compression, grids)
+
+    def _file_tasks(self, writer: EntryWriter, sources: Mapping[str, ArraySource]) -> Iterator[Task]:
+        """The last to end writes the entry's manifests."""
+        files = {name: range(plan.grid.file_count) for name, plan in writer.plans.items()}
+        count, lock = sum(map(len, files.values())), threading.Lock()
+        done: dict[tuple[str, int], FileRecord] = {}
+
+        def finish() -> None:
+            self._finish(writer, {name: [done[name, file] for file in files[name]] for name in files})
+
+        def write(name: str, file: int) -> None:
+            record = self._file_writer(self._draft, writer.plans[name], file, sources[name], self._meter)
+            with lock:
+                done[name, file] = record
+                if len(done) == count:
+                    finish()
+
+        if not count:
+            yield finish
+        yield from (partial(write, name, file) for name in files for file in files[name])
 
     def reserve(self, entry: Entry) -> str:
         """Check an entry, and give it its folder and its place in the index."""
@@ -207,7 +232,7 @@ class Builder:
     @contextmanager
     def appending(self, entry: Entry, folder: str) -> Iterator[Callable[[str, NDArray], None]]:
         """Write an entry whose rows arrive in order. The function takes an array's path and its next rows."""
-        writer = EntryWriter(self._draft, entry, folder, self._compression)
+        writer = self._writer(entry, folder)
         appenders = {name: Appender(self._draft, plan) for name, plan in writer.plans.items()}
         try:
             yield partial(self._append, appenders)
@@ -222,7 +247,6 @@ class Builder:
             appenders[name].append(rows)
 
     def _finish(self, writer: EntryWriter, records: FileRecords) -> None:
-        records = writer.with_sha256(records) if self._sha256 else records
         self._listings[writer.entry.key] = writer.write_manifests(records)
 
     @contextmanager

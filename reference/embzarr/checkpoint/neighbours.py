@@ -4,7 +4,6 @@ Products in float32 rule out nearly every row, with a margin for their rounding.
 in float64.
 """
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.array.source import ArraySource, read_rows, whole_row_slabs
+from embzarr.array.source import BUSY_THREADS, ArraySource, Scratch, cached_parts, read_rows, whole_row_slabs
 from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
 from embzarr.errors import UsageError
@@ -99,7 +98,7 @@ def search(
         for slab in whole_row_slabs(source, most) if len(flat) else ():
             yield partial(examine, *slab.rows, ids.empty_rows(*slab.rows))
 
-    run_tasks(tasks(), max(2, os.cpu_count() or 1))
+    run_tasks(tasks(), BUSY_THREADS)
     rows, merits = best.result()
     shape = (*queries.shape[:-1], rows.shape[1])
     found = np.asarray(ids.take(rows.reshape(-1)))
@@ -107,28 +106,36 @@ def search(
     return Neighbours(rows.reshape(shape), found.reshape(shape), scores.reshape(shape), metric)
 
 
-def _products_in_passing(
-    source: ArraySource, start: int, stop: int, queries: NDArray
-) -> tuple[NDArray, NDArray]:
-    """Each row's products with the queries and with itself. A copy of the rows would cost as much again."""
-    products, squares = np.empty((len(queries), stop - start), np.float32), np.empty(stop - start, np.float32)
-    done = 0
+class _Products:
+    """Takes rows' products where they were read, as a copy of the rows would cost as much again."""
 
-    def use(runs: NDArray) -> None:
-        nonlocal done
-        rough = dtypes.to_readable(runs, source.dtype).astype(np.float32, copy=False)
-        part = slice(done, done := done + runs.shape[0] * runs.shape[1])
-        for query, out in zip(queries, products, strict=True):
-            np.matmul(rough, query, out=out[part].reshape(runs.shape[:2]))
-        if source.width >= _LONG_ROW:
-            np.vecdot(rough, rough, out=squares[part].reshape(runs.shape[:2]))
+    def __init__(self, queries: NDArray) -> None:
+        self._queries, self._ones = queries, np.ones(queries.shape[1], np.float32)
+        self._results, self._rows = Scratch(), Scratch()
+
+    def of(self, source: ArraySource, start: int, stop: int) -> tuple[NDArray, NDArray]:
+        """Each row's products with the queries and with itself. They last until this thread's next call."""
+        results, done = self._results.array((len(self._queries) + 1, stop - start)), 0
+
+        def use(runs: NDArray) -> None:
+            nonlocal done
+            is_in_place = source.dtype == "float32" and source.width >= _LONG_ROW
+            for part in [runs] if is_in_place else cached_parts(runs, source.width):
+                rows = slice(done, done := done + part.shape[0] * part.shape[1])
+                self._multiply(part, source.dtype, results[:, rows].reshape(-1, *part.shape[:2]))
+
+        source.scan(start, stop, use)
+        return results[:-1], results[-1]
+
+    def _multiply(self, runs: NDArray, dtype: str, out: NDArray) -> None:
+        work = self._rows.array(runs.shape)
+        rough = dtypes.to_float32(runs, dtype, work)
+        for place, query in enumerate(self._queries):
+            np.matmul(rough, query, out=out[place])
+        if len(self._ones) >= _LONG_ROW:
+            np.vecdot(rough, rough, out=out[-1])
         else:
-            np.matmul(
-                np.square(rough), np.ones(source.width, np.float32), out=squares[part].reshape(runs.shape[:2])
-            )
-
-    source.scan(start, stop, use)
-    return products, squares
+            np.matmul(np.square(rough, out=work), self._ones, out=out[-1])
 
 
 class _Best:
@@ -142,6 +149,7 @@ class _Best:
         self._queries, self._lengths = queries, np.linalg.norm(queries, axis=1)
         with np.errstate(over="ignore"):
             self._rough = queries.astype(np.float32)
+        self._products = _Products(self._rough)
         self._floors = np.full(len(queries), -np.inf)
         """A merit that k rows are known to reach."""
         self._found = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
@@ -152,7 +160,7 @@ class _Best:
     def consider(self, source: ArraySource, start: int, stop: int, empty: NDArray | None) -> None:
         with np.errstate(all="ignore"):
             if len(self._queries) <= _FEW_QUERIES:
-                products, squares = _products_in_passing(source, start, stop, self._rough)
+                products, squares = self._products.of(source, start, stop)
 
                 def fetch(rows: NDArray) -> NDArray:
                     return dtypes.to_readable(source.take(start + rows), source.dtype)
@@ -177,10 +185,11 @@ class _Best:
         part, width = slice(first, first + len(merits)), self._queries.shape[1]
         lengths, (low, high) = self._lengths[part], _SAFE_SQUARES
         unsafe = np.empty(0, np.int64)
-        if not low < squares.min() <= squares.max() < high:
+        if not low < squares.min() <= (largest := squares.max()) < high:
             unsafe, squares = np.flatnonzero(~((squares > low) & (squares < high))), squares.copy()
             squares[unsafe] = low
-        longest = float(np.sqrt(squares.max()))
+            largest = squares.max()
+        longest = float(np.sqrt(largest))
         if self._metric == "cosine":
             merits /= np.sqrt(squares)
             scale = np.ones(len(merits))

@@ -102,6 +102,7 @@ def write(
     step: int | None = None,
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
+    chunk_bytes: int | None = None,
     discard_incomplete: bool = False,
 ) -> None:
     """Write 2-D sliceable arrays as the tables of a new checkpoint.
@@ -109,8 +110,9 @@ def write(
     `ids` has, for any of the tables, the id of each row: all strings or all integers, and no two alike. A
     `Table` keeps its own unless others are given.
 
-    `compression` is None, "zstd" or "blosc". On an object store, `discard_incomplete` asserts that whoever
-    left an unfinished save at `path` is dead.
+    `compression` is None, "zstd" or "blosc". `chunk_bytes` is the least that is read to get one row, 16 KiB by
+    default. On an object store, `discard_incomplete` asserts that whoever left an unfinished save at `path`
+    is dead.
     """
     if not isinstance(tables, Mapping):
         raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")
@@ -124,7 +126,12 @@ def write(
         entries.append((entry, {"weight": source, **id_arrays}))
     named_ids.check_taken()
     with Builder(
-        path, run, compression=compression, expected=names, discard_incomplete=discard_incomplete
+        path,
+        run,
+        compression=compression,
+        chunk_bytes=chunk_bytes,
+        expected=names,
+        discard_incomplete=discard_incomplete,
     ) as builder:
         for entry, sources in entries:
             builder.write(entry, sources)
@@ -141,12 +148,17 @@ class Writer:
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
+        chunk_bytes: int | None = None,
         discard_incomplete: bool = False,
     ) -> None:
-        """`ids` are as for `write`. They may also be given with each table."""
+        """The options are as for `write`. `ids` may also be given with each table."""
         self._ids = NamedIds(ids)
         self._builder = Builder(
-            path, Run.checked(step, metadata), compression=compression, discard_incomplete=discard_incomplete
+            path,
+            Run.checked(step, metadata),
+            compression=compression,
+            chunk_bytes=chunk_bytes,
+            discard_incomplete=discard_incomplete,
         )
         self._open = ExitStack()
 

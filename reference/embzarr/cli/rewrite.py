@@ -1,11 +1,13 @@
 """The commands that copy a checkpoint: `archive` and `quantize`."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
 
 from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
 from embzarr.cli.output import (
     Exit,
     byte_size,
+    print_json,
     print_notes,
     print_table,
     printable,
@@ -21,6 +23,13 @@ def add_archive(parser: ArgumentParser) -> None:
         "--weights-only", action="store_true", help="leave out optimizer and job state, even if it is damaged"
     )
     add_compression(parser, default="zstd")
+    parser.add_argument(
+        "--chunk-bytes",
+        type=int,
+        metavar="N",
+        help="the least that is read to get one row, from 1024 to 65536; default: 16384",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_archive)
 
 
@@ -31,8 +40,12 @@ def _archive(options: Namespace) -> int:
             options.destination,
             weights_only=options.weights_only,
             compression=compression_of(options),
+            chunk_bytes=options.chunk_bytes,
             progress=progress,
         )
+    if options.json:
+        print_json({"ok": True, "path": options.destination, "files": report.files, "bytes": report.bytes})
+        return Exit.FINE
     print(f"Wrote and verified {printable(options.destination)}: {byte_size(report.bytes)} of chunk files.")
     return Exit.FINE
 
@@ -41,12 +54,18 @@ def add_quantize(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
     parser.add_argument("destination", metavar="DST", help=DESTINATION)
     parser.add_argument("--bits", type=int, choices=[8, 4, 2], required=True, help="per value")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_quantize)
 
 
 def _quantize(options: Namespace) -> int:
     with progress_bar("quantizing") as progress:
         report = quantize(options.source, options.destination, bits=options.bits, progress=progress)
+    if options.json:
+        tables = [asdict(table) for table in report.tables]
+        notes = [{"key": note.key, "message": note.text} for note in report.notes]
+        print_json({"ok": True, "path": options.destination, "tables": tables, "notes": notes})
+        return Exit.FINE
     header, rows = ["table", "before", "after", "largest error", "relative error"], []
     for table in report.tables:
         sizes = byte_size(table.bytes_before), byte_size(table.bytes_after)

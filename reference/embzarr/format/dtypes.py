@@ -16,6 +16,8 @@ _STORED = {
     name: np.dtype("uint16" if name == "bfloat16" else name).newbyteorder("<")
     for name in ("bool", *_INTEGERS, *FLOATS)
 }
+_EXPONENT_GAP = np.float32(2.0 ** (127 - 15))
+_SUBNORMAL = np.uint32(1).view(np.float32)
 
 
 def logical_name(dtype: Any, owner: str) -> str:
@@ -53,3 +55,32 @@ def to_readable(values: NDArray, dtype: str) -> NDArray:
         wide <<= 16
         return wide.view(np.float32)
     return values.astype(readable(dtype), copy=False)
+
+
+def to_float32(values: NDArray, dtype: str, out: NDArray) -> NDArray:
+    """Stored values as float32: themselves if they are that already, and else converted into `out`."""
+    if values.dtype == np.float32:
+        return values
+    if dtype == "bfloat16":
+        words = out.view(np.uint32)
+        words[...] = values
+        words <<= 16
+    elif dtype == "float16" and _can_shift(values):
+        # Several times as fast as NumPy's own conversion, which takes one value at a time.
+        words = out.view(np.int32)
+        words[...] = values.view("<i2")
+        words <<= 13
+        words &= ~0x70000000  # the copies of the sign
+        out *= _EXPONENT_GAP
+    else:
+        out[...] = values
+    return out
+
+
+def _can_shift(halves: NDArray) -> bool:
+    """Not with an infinity or a NaN, nor where this thread is set to take subnormal numbers for zero."""
+    return bool(
+        _SUBNORMAL * _EXPONENT_GAP
+        and halves.view("<i2").max(initial=0) < 0x7C00
+        and halves.view("<u2").max(initial=0) < 0xFC00
+    )

@@ -1,5 +1,6 @@
 """Find the rows in which two arrays differ, row by row or with the rows paired by their ids."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embzarr.array.source import ArraySource, column_blocks
+from embzarr.array.source import ArraySource, Rows, Scratch, column_blocks
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.id_map import IdMapItems, StoredIdMap
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
@@ -95,8 +96,13 @@ class ArrayPair:
         self.label, self.a, self.b, self.tally, self._tolerance = label, a, b, tally, tolerance
 
     def compare_by_row(self, meter: Meter) -> None:
+        ours, theirs = Scratch(), Scratch()
+
+        def read(box: Box) -> tuple[NDArray, NDArray]:
+            return ours.read(self.a, box), theirs.read(self.b, box)
+
         def compare(slab: Box) -> None:
-            self._compare(np.arange(*slab.rows), slab, lambda box: (self.a.read(box), self.b.read(box)))
+            self._compare(range(*slab.rows), slab, read)
             meter.advance(slab.volume * self.a.itemsize)
 
         run_tasks(partial(compare, slab) for slab in self.a.slabs(self.a.whole, BATCH_BYTES))
@@ -115,10 +121,12 @@ class ArrayPair:
         height = max(1, 4 * BATCH_BYTES // (8 + self.a.itemsize * self.a.width))
         run_tasks(partial(compare, slice(start, start + height)) for start in range(0, len(rows), height))
 
-    def _compare(self, rows: NDArray, span: Box, read: Callable[[Box], tuple[NDArray, NDArray]]) -> None:
+    def _compare(self, rows: Rows, span: Box, read: Callable[[Box], tuple[NDArray, NDArray]]) -> None:
         differs, distances, largest = np.zeros(len(rows), bool), np.zeros(len(rows)), 0.0
         for block in column_blocks(span):
             a, b = read(block)
+            if self.a.dtype == self.b.dtype and _same_bytes(a, b):
+                continue
             a = dtypes.to_readable(a, self.a.dtype).reshape(len(rows), -1)
             b = dtypes.to_readable(b, self.b.dtype).reshape(len(rows), -1)
             unequal = a != b
@@ -137,7 +145,14 @@ class ArrayPair:
             differs[places] |= unequal.any(axis=1)
             largest = max(largest, float(gaps.max()))
         if differs.any():
-            self.tally.add(rows[differs], distances[differs], largest)
+            numbers = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+            self.tally.add(numbers[differs], distances[differs], largest)
+
+
+def _same_bytes(a: NDArray, b: NDArray) -> bool:
+    """Compared a word at a time, which is faster than by value, above all for 16-bit floats."""
+    word = f"u{math.gcd(a.nbytes, 8)}"
+    return np.array_equal(a.ravel().view(word), b.ravel().view(word))
 
 
 class Matches(NamedTuple):
