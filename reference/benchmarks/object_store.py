@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,6 +15,12 @@ from werkzeug.serving import make_server
 
 import embzarr
 from benchmarks.measuring import Figures, Settings
+
+
+def _run(*arguments: object) -> None:
+    subprocess.run(
+        [sys.executable, "-m", "embzarr", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL
+    )
 
 
 def requests(settings: Settings) -> Figures:
@@ -47,5 +55,19 @@ def requests(settings: Settings) -> Figures:
             "requests": len(replies),
             "KiB": sum(replies) / 1024,
         }
+    scattered = random.integers(len(values), size=20_000)
+    np.save(ids_file := settings.folder / "ids.npy", scattered)
+    exported = settings.folder / "rows.npy"
+    ways: dict[str, Callable[[], object]] = {
+        "Python": lambda: embzarr.open("s3://bench/c").tables["t"].weight[scattered],
+        "rows": lambda: _run("rows", "s3://bench/c", "t", "--ids-file", ids_file, "--format", "csv"),
+        "export": lambda: _run("export", "s3://bench/c", "t", exported, "--ids-file", ids_file),
+    }
+    for name, read in ways.items():
+        replies.clear()
+        read()
+        figures[f"S3, 20,000 random ids by {name}"] = {"requests": len(replies), "KiB": sum(replies) / 1024}
+    if np.load(exported).tobytes() != values[scattered].tobytes():
+        raise AssertionError("wrong rows")
     server.shutdown()
     return figures

@@ -61,6 +61,5 @@ def test_a_scan_shows_what_a_read_gives(path, monkeypatch, width):
     embzarr.write(path, {"t": values})
     source = embzarr.open(path).tables["t"].weight.__embzarr_source__()
     for start, stop in itertools.combinations(range(0, 68, 1 if width == 3 else 11), 2):
-        shown = []
-        source.scan(start, stop, lambda runs, shown=shown: shown.extend(runs.reshape(-1, width).tolist()))
+        shown = [row for runs in source.scan(start, stop) for row in runs.reshape(-1, width).tolist()]
         assert shown == values[start:stop].tolist()

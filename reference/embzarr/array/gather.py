@@ -1,6 +1,6 @@
 """Copy runs of rows, or chosen rows, from a chunk file's chunks to their places in memory."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from operator import mul
@@ -83,9 +83,7 @@ def _copy_buffered(row: int, out: NDArray, batch: int, reader: FileReader, colum
         skipped, done = 0, filled
 
 
-def scan_rows(
-    row: int, count: int, batch: int, use: Callable[[NDArray], None], reader: FileReader, _: Column
-) -> None:
+def scan_rows(row: int, count: int, batch: int, reader: FileReader) -> Iterator[NDArray]:
     """Show `count` rows of a file's only column of chunks, from the top of a chunk, where they were read."""
     height = reader.chunk_map.chunk_height
     first, stop = row // height, ceil_div(row + count, height)
@@ -95,9 +93,9 @@ def scan_rows(
         chunks = reader.read(slice(start, min(stop, start + batch)), buffer)
         whole, rest = divmod(row + count - start * height, height)
         if whole:
-            use(chunks[:whole])
+            yield chunks[:whole]
         if whole < len(chunks):
-            use(chunks[whole:, :rest])
+            yield chunks[whole:, :rest]
 
 
 def _unchunk(chunks: NDArray, skipped: int, out: NDArray) -> None:

@@ -64,20 +64,24 @@ class ArrayReader(ArraySource):
             copy = partial(copy_rows, max(0, start - top), target, self._batch_chunks)
             self._each_column(top // file_height, columns, copy)
 
-    def scan(self, start: int, stop: int, use: Callable[[NDArray], None]) -> None:
+    @property
+    def has_whole_rows(self) -> bool:
+        """Each chunk, and so each file, holds whole rows."""
+        return self.grid.file_shape[1:] == self.grid.chunk_shape[1:] == self.shape[1:]
+
+    def scan(self, start: int, stop: int) -> Iterator[NDArray]:
         """Where a chunk holds whole rows, the chunks are shown just as they were read, with no copy."""
         height, file_height = self.grid.chunk_shape[0], self.grid.file_shape[0]
-        if (
-            self.grid.file_shape[1:] != self.shape[1:]
-            or self.grid.chunk_shape[1:] != self.shape[1:]
-            or start % height
-        ):
-            super().scan(start, stop, use)
+        if not self.has_whole_rows or start % height:
+            yield from super().scan(start, stop)
             return
         for part in self.whole.with_rows(start, stop).slabs(file_height):
-            file_row, row = divmod(part.offsets[0], file_height)
-            show = partial(scan_rows, row, part.sizes[0], self._batch_chunks, use)
-            self._each_column(file_row, columns_of(self.grid, part), show)
+            file, row = divmod(part.offsets[0], file_height)
+            try:
+                with self.store.open(self.file_path(file)) as source:
+                    yield from scan_rows(row, part.sizes[0], self._batch_chunks, self._reader(source, file))
+            except READ_FAILURES as error:
+                self._fail(error, file)
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         span = span or self.whole

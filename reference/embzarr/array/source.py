@@ -30,7 +30,7 @@ SUSPECT_BYTES = 2**36
 MOST_IN_WHOLE_ROW = 2**22
 _MOST_IN_BLOCK = 2**24
 _SCAN_BYTES = 2 * 2**20
-_CACHED_VALUES = 2**18
+_DECODED_VALUES = 2**20
 
 
 class TooLargeError(UsageError, MemoryError):
@@ -94,10 +94,10 @@ class ArraySource(ABC):
     def read_into(self, box: Box, out: NDArray) -> None:
         out[...] = self.read(box)
 
-    def scan(self, start: int, stop: int, use: Callable[[NDArray], None]) -> None:
-        """Show whole rows to `use` in order, as [runs, rows of a run, ...], in memory that is then reused."""
+    def scan(self, start: int, stop: int) -> Iterator[NDArray]:
+        """Whole rows in order, as [runs, rows of a run, ...], in memory that is then reused."""
         for slab in self.slabs(self.whole.with_rows(start, stop), _SCAN_BYTES):
-            use(self.read(slab)[None])
+            yield self.read(slab)[None]
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         """Read rows in any order. `span` bounds the other axes."""
@@ -182,12 +182,6 @@ class Scratch(threading.local):
         return out
 
 
-def cached_parts(runs: NDArray, width: int) -> Iterator[NDArray]:
-    """Cut what a scan shows into parts that stay in a core's cache as float32 rows of this width."""
-    step = max(1, _CACHED_VALUES // max(1, runs.shape[1] * width))
-    return (runs[start : start + step] for start in range(0, len(runs), step))
-
-
 class InMemory(ArraySource):
     def __init__(self, values: NDArray, dtype: str) -> None:
         """`values` are in the stored type of `dtype`."""
@@ -214,20 +208,17 @@ class Dequantized(ArraySource):
             [codes.read(self._in_codes(box)), *(read_rows(each, *box.rows) for each in per_row)], box
         )
 
-    def scan(self, start: int, stop: int, use: Callable[[NDArray], None]) -> None:
+    def scan(self, start: int, stop: int) -> Iterator[NDArray]:
         codes, *per_row = self.parts
         widened = [read_rows(each, start, stop).astype(np.float32) for each in per_row]
         scratch, done = Scratch(), 0
-
-        def decode(runs: NDArray) -> None:
-            nonlocal done
-            for part in cached_parts(runs, self.width):
+        for runs in codes.scan(start, stop):
+            step = max(1, _DECODED_VALUES // (runs.shape[1] * self.width))
+            for part in np.split(runs, range(step, len(runs), step)):
                 rows = slice(done, done := done + part.shape[0] * part.shape[1])
                 scale, bias = (each[rows].reshape(part.shape[:2]) for each in widened)
                 out = scratch.array((*part.shape[:2], self.width))
-                use(quantized.dequantize(part, scale, bias, self.bits, self.width, out))
-
-        codes.scan(start, stop, decode)
+                yield quantized.dequantize(part, scale, bias, self.bits, self.width, out)
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         (codes, *per_row), span = self.parts, span or self.whole

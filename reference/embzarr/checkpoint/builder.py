@@ -181,7 +181,7 @@ class Builder:
         self._run_files(self._file_tasks(writer, sources))
 
     def write_all(self, entries: Iterable[tuple[Entry, Mapping[str, ArraySource]]]) -> None:
-        """Like `write` for each, but several at once, so that entries of one file keep every core busy too."""
+        """Like `write` for each, but several at once, so that small entries keep every core busy too."""
         self._run_files(
             task
             for entry, sources in entries

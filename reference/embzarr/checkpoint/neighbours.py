@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.array.source import BUSY_THREADS, ArraySource, Scratch, cached_parts, read_rows, whole_row_slabs
+from embzarr.array.source import BUSY_THREADS, ArraySource, Scratch, read_rows, whole_row_slabs
 from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
 from embzarr.errors import UsageError
@@ -116,15 +116,9 @@ class _Products:
     def of(self, source: ArraySource, start: int, stop: int) -> tuple[NDArray, NDArray]:
         """Each row's products with the queries and with itself. They last until this thread's next call."""
         results, done = self._results.array((len(self._queries) + 1, stop - start)), 0
-
-        def use(runs: NDArray) -> None:
-            nonlocal done
-            is_in_place = source.dtype == "float32" and source.width >= _LONG_ROW
-            for part in [runs] if is_in_place else cached_parts(runs, source.width):
-                rows = slice(done, done := done + part.shape[0] * part.shape[1])
-                self._multiply(part, source.dtype, results[:, rows].reshape(-1, *part.shape[:2]))
-
-        source.scan(start, stop, use)
+        for runs in source.scan(start, stop):
+            rows = slice(done, done := done + runs.shape[0] * runs.shape[1])
+            self._multiply(runs, source.dtype, results[:, rows].reshape(-1, *runs.shape[:2]))
         return results[:-1], results[-1]
 
     def _multiply(self, runs: NDArray, dtype: str, out: NDArray) -> None:

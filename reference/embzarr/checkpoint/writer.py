@@ -110,9 +110,9 @@ def write(
     `ids` has, for any of the tables, the id of each row: all strings or all integers, and no two alike. A
     `Table` keeps its own unless others are given.
 
-    `compression` is None, "zstd" or "blosc". `chunk_bytes` is the least that is read to get one row, 16 KiB by
-    default. On an object store, `discard_incomplete` asserts that whoever left an unfinished save at `path`
-    is dead.
+    `compression` is None, "zstd" or "blosc". `chunk_bytes` is the least that is read to get one row, 16 KiB
+    by default. On an object store, `discard_incomplete` asserts that whoever left an unfinished save at
+    `path` is dead.
     """
     if not isinstance(tables, Mapping):
         raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")

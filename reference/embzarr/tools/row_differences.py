@@ -1,15 +1,15 @@
 """Find the rows in which two arrays differ, row by row or with the rows paired by their ids."""
 
-import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from embzarr.array.source import ArraySource, Rows, Scratch, column_blocks
+from embzarr.array.reader import ArrayReader
+from embzarr.array.source import ArraySource, Scratch, column_blocks
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.id_map import IdMapItems, StoredIdMap
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
@@ -19,6 +19,7 @@ from embzarr.format.geometry import Box, ceil_div
 from embzarr.parallel import Meter, run_tasks
 
 SHOWN_ROWS = 10
+_SCAN_BYTES = 32 * 2**20
 IDS_PER_PASS = 2**19
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -96,16 +97,28 @@ class ArrayPair:
         self.label, self.a, self.b, self.tally, self._tolerance = label, a, b, tally, tolerance
 
     def compare_by_row(self, meter: Meter) -> None:
+        if _scan_alike(self.a, self.b):
+            slabs = self.a.slabs(self.a.whole, _SCAN_BYTES)
+            run_tasks(partial(self._compare_scans, *slab.rows, meter) for slab in slabs)
+            return
         ours, theirs = Scratch(), Scratch()
 
         def read(box: Box) -> tuple[NDArray, NDArray]:
             return ours.read(self.a, box), theirs.read(self.b, box)
 
         def compare(slab: Box) -> None:
-            self._compare(range(*slab.rows), slab, read)
+            self._compare(np.arange(*slab.rows), slab, read)
             meter.advance(slab.volume * self.a.itemsize)
 
         run_tasks(partial(compare, slab) for slab in self.a.slabs(self.a.whole, BATCH_BYTES))
+
+    def _compare_scans(self, start: int, stop: int, meter: Meter) -> None:
+        """Equal chunks are compared where they were read, and never copied."""
+        for a, b in zip(self.a.scan(start, stop), self.b.scan(start, stop), strict=True):
+            span = self.a.whole.with_rows(start, start := start + a.shape[0] * a.shape[1])
+            if not _same_bytes(a, b):
+                self._compare_values(np.arange(*span.rows), [(a, b)])
+            meter.advance(a.nbytes)
 
     def compare_matched(self, rows: NDArray, in_a: NDArray, in_b: NDArray, meter: Meter) -> None:
         """`in_a` and `in_b` are places in the arrays, and `rows` what to count them as."""
@@ -121,12 +134,14 @@ class ArrayPair:
         height = max(1, 4 * BATCH_BYTES // (8 + self.a.itemsize * self.a.width))
         run_tasks(partial(compare, slice(start, start + height)) for start in range(0, len(rows), height))
 
-    def _compare(self, rows: Rows, span: Box, read: Callable[[Box], tuple[NDArray, NDArray]]) -> None:
+    def _compare(self, rows: NDArray, span: Box, read: Callable[[Box], tuple[NDArray, NDArray]]) -> None:
+        blocks, same_type = map(read, column_blocks(span)), self.a.dtype == self.b.dtype
+        self._compare_values(rows, (pair for pair in blocks if not (same_type and _same_bytes(*pair))))
+
+    def _compare_values(self, rows: NDArray, blocks: Iterable[tuple[NDArray, NDArray]]) -> None:
+        """Each pair of blocks has some columns of all these rows."""
         differs, distances, largest = np.zeros(len(rows), bool), np.zeros(len(rows)), 0.0
-        for block in column_blocks(span):
-            a, b = read(block)
-            if self.a.dtype == self.b.dtype and _same_bytes(a, b):
-                continue
+        for a, b in blocks:
             a = dtypes.to_readable(a, self.a.dtype).reshape(len(rows), -1)
             b = dtypes.to_readable(b, self.b.dtype).reshape(len(rows), -1)
             unequal = a != b
@@ -145,14 +160,22 @@ class ArrayPair:
             differs[places] |= unequal.any(axis=1)
             largest = max(largest, float(gaps.max()))
         if differs.any():
-            numbers = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-            self.tally.add(numbers[differs], distances[differs], largest)
+            self.tally.add(rows[differs], distances[differs], largest)
+
+
+def _scan_alike(a: ArraySource, b: ArraySource) -> bool:
+    """Whether scans of the two show the same rows at each step, in memory of a bounded size."""
+    if not (isinstance(a, ArrayReader) and isinstance(b, ArrayReader)):
+        return False
+    return (
+        (a.grid, a.dtype) == (b.grid, b.dtype) and a.has_whole_rows and a.manifest.chunk_bytes <= BATCH_BYTES
+    )
 
 
 def _same_bytes(a: NDArray, b: NDArray) -> bool:
-    """Compared a word at a time, which is faster than by value, above all for 16-bit floats."""
-    word = f"u{math.gcd(a.nbytes, 8)}"
-    return np.array_equal(a.ravel().view(word), b.ravel().view(word))
+    """Compared as integers, which is faster than by value, above all for 16-bit floats."""
+    word = f"u{a.itemsize}"
+    return np.array_equal(a.view(word), b.view(word))
 
 
 class Matches(NamedTuple):
