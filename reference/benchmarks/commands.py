@@ -82,7 +82,7 @@ def whole_processes(settings: Settings, names: list[str]) -> Figures:
 
 
 def _touch_free_memory(gib: float) -> None:
-    """A virtual machine may hand idle memory back, and whoever next fills the page cache would pay for that."""
+    """A virtual machine may hand idle memory back, and whoever next fills the page cache would pay."""
     np.ones(int(1.25 * gib * GIB), np.uint8)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.array.source import Dequantized, InMemory, Moved, Regrouped
+from embzarr.array.source import Dequantized, InMemory, Moved, Regrouped, Scratch
 from embzarr.checkpoint.tree import Tree
 from embzarr.format import quantized
 from embzarr.format.geometry import Box
@@ -63,3 +63,14 @@ def test_a_scan_shows_what_a_read_gives(path, monkeypatch, width):
     for start, stop in itertools.combinations(range(0, 68, 1 if width == 3 else 11), 2):
         shown = [row for runs in source.scan(start, stop) for row in runs.reshape(-1, width).tolist()]
         assert shown == values[start:stop].tolist()
+
+
+@given(start=st.integers(0, 699), count=st.integers(1, 700))
+def test_scans_and_reused_memory_agree_with_reads(case, monkeypatch, start, count):
+    monkeypatch.setattr("embzarr.array.source._DECODED_VALUES", 100)
+    (source, expected), stop = case, min(700, start + count)
+    shown = [runs.reshape(-1, source.width).copy() for runs in source.scan(start, stop)]
+    np.testing.assert_array_equal(np.concatenate(shown), expected[start:stop])
+    np.testing.assert_array_equal(
+        Scratch().read(source, source.whole.with_rows(start, stop)), expected[start:stop]
+    )

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -55,6 +56,28 @@ def test_the_search_agrees_with_plain_arithmetic(
         assert len(set(rows)) == len(rows)
         np.testing.assert_allclose(scores, best, rtol=1e-13, atol=1e-15 * (metric == "cosine"))
         np.testing.assert_allclose(exact[rows], best, rtol=1e-13, atol=1e-15 * (metric == "cosine"))
+
+
+@pytest.mark.parametrize("width", [5, 70])
+@pytest.mark.parametrize("kind", [np.float16, ml_dtypes.bfloat16, 8, 4, 2])
+def test_narrow_types_are_searched_exactly(tmp_path, monkeypatch, kind, width):
+    monkeypatch.setattr("embzarr.format.grid.CHUNK_BYTES", 300)
+    monkeypatch.setattr("embzarr.array.source._DECODED_VALUES", 1000)
+    monkeypatch.setattr(neighbours, "SLAB_BYTES", 5000)
+    random = np.random.default_rng(0)
+    values = random.normal(size=(301, width)) * 10.0 ** random.integers(-6, 3, (301, 1))
+    if isinstance(kind, int):
+        table_of(tmp_path / "full", values)
+        embzarr.quantize(tmp_path / "full", tmp_path / "c", bits=kind)
+    else:
+        values[[20, 21], 1] = np.nan, -np.inf
+        table_of(tmp_path / "c", values.astype(kind))
+    table, query = embzarr.open(tmp_path / "c").tables["t"], random.normal(size=width)
+    for metric in neighbours.METRICS:
+        with np.errstate(invalid="ignore"):
+            exact = plain_scores(table.weight[:], query, metric)
+        best = sorted(exact[np.isfinite(exact)], reverse=metric != "euclidean")[:7]
+        np.testing.assert_allclose(exact[table.nearest(query, 7, metric).rows], best, rtol=1e-13)
 
 
 def test_a_row_is_not_its_own_neighbour_and_ties_go_to_the_first(path):

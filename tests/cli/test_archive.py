@@ -1,3 +1,4 @@
+import json
 import subprocess
 from unittest import mock
 
@@ -8,6 +9,7 @@ import embzarr
 from embzarr.array import codecs
 from embzarr.conformance.cases import job_state
 from embzarr.format import root
+from embzarr.tools import checked_copy
 from tests.support.damage import edit_manifest, flip_bit, manifest
 
 
@@ -105,3 +107,85 @@ def test_quantize_says_when_there_is_no_table(cli, source, tmp_path):
     assert status == 0 and "it has no table" in err and "embzarr.torch saves it as a table" in err
     assert cli("diff", tmp_path / "dense", tmp_path / "copy").status == 0
     assert cli("quantize", source, tmp_path / "small", "--bits", 8).err == ""
+
+
+@pytest.mark.parametrize("compression", ["zstd", "none"])
+@pytest.mark.parametrize("place", [0, 100, -30, -1])
+def test_a_copy_that_the_disk_damages_is_not_committed(cli, source, tmp_path, compression, place):
+    def write_badly(draft, plan, file, *rest, write=checked_copy.write_file):
+        record = write(draft, plan, file, *rest)
+        if plan.path.endswith("weight"):
+            flip_bit(next(tmp_path.glob(".*draft")) / plan.file_path(file), place % record.size)
+        return record
+
+    with mock.patch.object(checked_copy, "write_file", write_badly):
+        status, _, err = cli("archive", source, tmp_path / "archive", "--compression", compression)
+    assert status == 1 and "tables/t/weight/c.0.0" in err and list(tmp_path.iterdir()) == [source]
+
+
+def test_a_manifest_other_than_the_one_read_back_with_is_checked_in_full(cli, source, tmp_path):
+    def misreport(*arguments, copy=checked_copy.Copier.copy):
+        return copy(*arguments)._replace(sha256="0" * 64)
+
+    with mock.patch.object(checked_copy.Copier, "copy", misreport):
+        status, _, err = cli("archive", source, tmp_path / "archive")
+    assert status == 1 and "file-sha256" in err and list(tmp_path.iterdir()) == [source]
+
+
+def test_an_archive_depends_on_its_own_chunk_size_alone(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("embzarr.format.grid.FILE_BYTES", 2**15)
+    random = np.random.default_rng(0)
+    tables = {f"t{rows}": random.random((rows, 10), np.float32) for rows in (2003, 0, 1, 700, 30)}
+    embzarr.write(tmp_path / "usual", tables)
+    embzarr.write(tmp_path / "fine", tables, chunk_bytes=1024)
+    with embzarr.Writer(tmp_path / "streamed", chunk_bytes=1024) as writer:
+        for key, values in tables.items():
+            writer.stream_table(key, values.shape).append(values)
+    assert cli("archive", tmp_path / "fine", tmp_path / "a", "--compression", "none").status == 0
+    assert (
+        cli("archive", tmp_path / "usual", tmp_path / "b", "--compression=none", "--chunk-bytes=1024").status
+        == 0
+    )
+    files = {name: contents(tmp_path / name, "c.*") for name in ("usual", "fine", "streamed", "a", "b")}
+    assert files["usual"] == files["a"] != files["fine"] == files["streamed"] == files["b"]
+    array = json.loads((tmp_path / "b/tables/t2003/weight/zarr.json").read_text())
+    assert array["codecs"][0]["configuration"]["chunk_shape"] == [25, 10]
+    assert embzarr.diff(tmp_path / "a", tmp_path / "b").same and embzarr.verify(tmp_path / "b").ok
+    assert list(embzarr.open(tmp_path / "b").tables) == list(tables)
+
+
+@pytest.mark.parametrize("size", [0, 1023, 2**16 + 1, 4096.0, "4096", True])
+def test_a_wrong_chunk_size_is_refused(path, size):
+    with pytest.raises(embzarr.UsageError, match="from 1,024 to 65,536"):
+        embzarr.write(path, {}, chunk_bytes=size)
+
+
+def test_json(cli, source, tmp_path):
+    printed = json.loads(cli("archive", source, tmp_path / "a", "--json").out)
+    report = embzarr.verify(tmp_path / "a")
+    assert printed == {"ok": True, "path": str(tmp_path / "a"), "files": 3, "bytes": report.bytes}
+    printed = json.loads(cli("quantize", source, tmp_path / "q", "--bits", 4, "--json").out)
+    before, after = (embzarr.open(each).tables["t"].weight[:] for each in (source, tmp_path / "q"))
+    table = {
+        "key": "t",
+        "bytes_before": 128_000,
+        "bytes_after": 18_000,
+        "max_error": abs(after - before).max(),
+    }
+    table["relative_error"] = pytest.approx(np.linalg.norm(after - before) / np.linalg.norm(before), rel=1e-4)
+    assert printed == {"ok": True, "path": str(tmp_path / "q"), "tables": [table], "notes": []}
+
+
+def test_slabs_are_quantized_in_order_and_the_first_bad_row_is_named(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).random((3000, 8), np.float32)
+    embzarr.write(tmp_path / "good", {"t": values}, chunk_bytes=1024)
+    whole = embzarr.quantize(tmp_path / "good", tmp_path / "whole", bits=4)
+    monkeypatch.setattr("embzarr.tools.quantizer._SLAB_VALUES", 100)
+    in_slabs = embzarr.quantize(tmp_path / "good", tmp_path / "slabs", bits=4)
+    assert contents(tmp_path / "whole", "c.*") == contents(tmp_path / "slabs", "c.*")
+    assert in_slabs.tables[0].relative_error == pytest.approx(whole.tables[0].relative_error, rel=1e-5)
+    values[[1500, 1540], 3] = np.nan
+    embzarr.write(tmp_path / "bad", {"t": values}, chunk_bytes=1024)
+    with pytest.raises(embzarr.UnsupportedError) as raised:
+        embzarr.quantize(tmp_path / "bad", tmp_path / "never", bits=4)
+    assert raised.value.rows == (1500, 1501) and not (tmp_path / "never").exists()

@@ -117,3 +117,18 @@ def test_tables_come_first_and_dense_layers_are_summed_up(cli, tmp_path):
     assert cli("diff", tmp_path / "a", tmp_path / "b", "--table", "same").status == 0
     assert cli("diff", tmp_path / "a", tmp_path / "b", "--table", "only b").status == 1
     assert "the nearest: 'same'" in cli("diff", tmp_path / "a", tmp_path / "b", "--table", "sane").err
+
+
+@pytest.mark.parametrize("chunk_bytes", [1024, 2048])
+def test_equal_bytes_are_passed_over_but_still_checked(tmp_path, monkeypatch, chunk_bytes):
+    monkeypatch.setattr("embzarr.array.reader.BATCH_BYTES", 4096)
+    monkeypatch.setattr("embzarr.format.grid.FILE_BYTES", 2**14)
+    monkeypatch.setattr("embzarr.tools.row_differences._SCAN_BYTES", 10_000)
+    values = np.zeros((2003, 7), np.float32)
+    embzarr.write(tmp_path / "a", {"t": values}, chunk_bytes=1024)
+    values[[0, 700, 1999, 2002], 6], values[900] = 1, -0.0
+    embzarr.write(tmp_path / "b", {"t": values}, chunk_bytes=chunk_bytes)
+    assert embzarr.diff(tmp_path / "a", tmp_path / "b").tables["t"].rows.tolist() == [0, 700, 1999, 2002]
+    flip_bit(tmp_path / "a/tables/t/weight/c.1.0", 5000)
+    with pytest.raises(embzarr.InvalidCheckpointError, match="CRC"):
+        embzarr.diff(tmp_path / "a", tmp_path / "a")

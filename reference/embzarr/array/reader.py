@@ -18,6 +18,7 @@ from embzarr.parallel import run_tasks
 from embzarr.storage.base import READ_FAILURES, Buffer, InputFile, Store, fail_reading
 
 _MANY_ROWS = 2000
+_MANY_ROWS_PER_FILE = 40
 
 
 class ArrayReader(ArraySource):
@@ -34,6 +35,7 @@ class ArrayReader(ArraySource):
         self.spec, self.grid = manifest.spec, manifest.grid
         self.shape, self.dtype = manifest.grid.shape, manifest.spec.dtype
         self._batch_chunks = max(1, BATCH_BYTES // manifest.chunk_bytes)
+        self.scans_in_place = self.grid.file_shape[1:] == self.grid.chunk_shape[1:] == self.shape[1:]
         self._maps = MapCache()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,15 +66,10 @@ class ArrayReader(ArraySource):
             copy = partial(copy_rows, max(0, start - top), target, self._batch_chunks)
             self._each_column(top // file_height, columns, copy)
 
-    @property
-    def has_whole_rows(self) -> bool:
-        """Each chunk, and so each file, holds whole rows."""
-        return self.grid.file_shape[1:] == self.grid.chunk_shape[1:] == self.shape[1:]
-
     def scan(self, start: int, stop: int) -> Iterator[NDArray]:
         """Where a chunk holds whole rows, the chunks are shown just as they were read, with no copy."""
         height, file_height = self.grid.chunk_shape[0], self.grid.file_shape[0]
-        if not self.has_whole_rows or start % height:
+        if not self.scans_in_place or start % height:
             yield from super().scan(start, stop)
             return
         for part in self.whole.with_rows(start, stop).slabs(file_height):
@@ -93,8 +90,10 @@ class ArrayReader(ArraySource):
             partial(self._each_column, file_row, columns, partial(gather.copy, batches, out))
             for file_row, batches in gather.by_file_row.items()
         )
-        # Cached chunks come so fast that a third thread would only wait for the interpreter.
-        threads = max(self.store.threads_for_small_io, 2 if len(rows) >= _MANY_ROWS else 1)
+        # Cached chunks come so fast that a third thread would only wait for the interpreter. So would a
+        # second where each file gives few rows, as most of the work is then Python's.
+        is_large = len(rows) >= max(_MANY_ROWS, _MANY_ROWS_PER_FILE * len(gather.by_file_row))
+        threads = max(self.store.threads_for_small_io, 2 if is_large else 1)
         run_tasks(tasks, threads)
         return out
 

@@ -56,6 +56,8 @@ class ArraySource(ABC):
     dtype: str
     reads_in_place = False
     """`read_into` needs next to no memory of its own."""
+    scans_in_place = False
+    """A scan from the top of a chunk shows the chunks where they were read."""
 
     def lineage(self) -> Lineage | None:
         return None
@@ -178,7 +180,13 @@ class Scratch(threading.local):
         """For boxes of a bounded size."""
         if not source.reads_in_place:
             return source.read(box)
-        source.read_into(box, out := self.array(box.sizes, dtypes.stored(source.dtype)))
+        out = self.array(box.sizes, dtypes.stored(source.dtype))
+        if not source.scans_in_place or box.sizes[1:] != source.shape[1:]:
+            source.read_into(box, out)
+            return out
+        done = 0  # a scan holds the interpreter for less of its time, which matters where all cores work
+        for runs in source.scan(*box.rows):
+            out[done : (done := done + runs.shape[0] * runs.shape[1])].reshape(runs.shape)[...] = runs
         return out
 
 

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Self
 
 from embzarr.array.codecs import check_compression
-from embzarr.array.source import BUSY_THREADS, ArraySource
+from embzarr.array.source import ArraySource
 from embzarr.array.writer import Appender, ArrayPlan, write_file
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import dtypes
@@ -21,7 +21,7 @@ from embzarr.format.grid import Grid, plain_grid
 from embzarr.format.names import Folders
 from embzarr.format.root import Listing, Root, Run, index_bytes, parse_index, parse_state
 from embzarr.format.state import JobState
-from embzarr.parallel import THREADS, Meter, Task, run_tasks
+from embzarr.parallel import Meter, Task, run_tasks
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Draft
 
@@ -178,20 +178,18 @@ class Builder:
     def write(self, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
         """`sources` has one for each of `entry.arrays`."""
         writer = self._writer(entry, self.reserve(entry))
-        self._run_files(self._file_tasks(writer, sources))
+        with self.writing():
+            run_tasks(self._file_tasks(writer, sources))
 
-    def write_all(self, entries: Iterable[tuple[Entry, Mapping[str, ArraySource]]]) -> None:
-        """Like `write` for each, but several at once, so that small entries keep every core busy too."""
-        self._run_files(
+    def write_all(self, entries: Iterable[tuple[Entry, Mapping[str, ArraySource]]], threads: int) -> None:
+        """Like `write` for each, but several at once, so that small entries keep every thread busy too."""
+        tasks = (
             task
             for entry, sources in entries
             for task in self._file_tasks(self._writer(entry, self.reserve(entry)), sources)
         )
-
-    def _run_files(self, tasks: Iterable[Task]) -> None:
         with self.writing():
-            # With more threads than cores, some compress while others wait for the storage.
-            run_tasks(tasks, max(THREADS, BUSY_THREADS + 2) if self._compression else THREADS)
+            run_tasks(tasks, threads)
 
     def _writer(self, entry: Entry, folder: str) -> EntryWriter:
         grids = [

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from embzarr.array.source import (
+    BUSY_THREADS,
     SUSPECT_BYTES,
     WIDE_ROW,
     InMemory,
@@ -26,7 +27,7 @@ from embzarr.format.state import MODEL, JobState
 from embzarr.messages import Note, warn
 from embzarr.parallel import Meter, Progress, run_tasks
 from embzarr.storage import Location, open_store
-from embzarr.storage.base import Draft
+from embzarr.storage.base import Draft, Store
 from embzarr.tools.checked_copy import Copier, WrittenTree
 from embzarr.tools.quantizer import Encoder, WideCodes
 
@@ -122,8 +123,14 @@ def archive(
         before_commit=finish,
     ) as builder:
         original.check(meter)
-        builder.write_all((stored.entry, stored.arrays()) for stored in original.entries())
+        entries = ((stored.entry, stored.arrays()) for stored in original.entries())
+        builder.write_all(entries, _copying_threads(original.tree.store, open_store(destination)))
     return reports[0]
+
+
+def _copying_threads(*stores: Store) -> int:
+    """One for each core and one to wait for the disk. More only help where they wait for a network."""
+    return max([BUSY_THREADS + 1, *(store.threads for store in stores if store.threads_for_small_io > 1)])
 
 
 def _add_documents(draft: Draft, written: Tree, root: bytes) -> None:

@@ -168,7 +168,7 @@ def _scan_alike(a: ArraySource, b: ArraySource) -> bool:
     if not (isinstance(a, ArrayReader) and isinstance(b, ArrayReader)):
         return False
     return (
-        (a.grid, a.dtype) == (b.grid, b.dtype) and a.has_whole_rows and a.manifest.chunk_bytes <= BATCH_BYTES
+        (a.grid, a.dtype) == (b.grid, b.dtype) and a.scans_in_place and a.manifest.chunk_bytes <= BATCH_BYTES
     )
 
 
