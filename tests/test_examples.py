@@ -12,8 +12,13 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "reference/examples"
 
 
-def output_of(script):
-    result = subprocess.run([sys.executable, EXAMPLES / script], capture_output=True, text=True, timeout=280)
+RATINGS = Path(__file__).parents[2] / "shared/data/movietweetings/ratings.dat"
+
+
+def output_of(script, *arguments):
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / script, *arguments], capture_output=True, text=True, timeout=280
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -36,6 +41,12 @@ def test_serve():
     errors = [float(error) for error in re.findall(r"RMSE (\S+),", output)]
     assert len(errors) == 3 and max(errors) - min(errors) < 0.01
     assert "Both checkpoints serve the same predictions" in output
+
+
+def test_deltas():
+    output = output_of("deltas.py", *(["--ratings", RATINGS] if RATINGS.exists() else []))
+    assert re.search(r"step-35 .* whole +step-5\n", output), "a delta against a base of another plan"
+    assert "After 11 updates it serves exactly" in output
 
 
 @pytest.fixture

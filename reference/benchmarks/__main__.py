@@ -14,6 +14,7 @@ PARTS = {
     "tables": "training.many_tables",
     "growth": "training.growth",
     "pause": "training.pause",
+    "deltas": "deltas.deltas",
     "rows": "reading.random_rows",
     "s3": "object_store.requests",
     "commands": "commands.commands",
@@ -40,6 +41,7 @@ def main() -> None:
     parser.add_argument("--folder", default=".", help="a place on the disk to measure; default: here")
     parser.add_argument("--json", type=Path, metavar="FILE", help="add the figures to this file")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the figures to an .svg or .png")
+    parser.add_argument("--plot-deltas", type=Path, metavar="FILE", help="likewise, for the part on deltas")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
@@ -55,6 +57,8 @@ def main() -> None:
             options.json.write_text(json.dumps(figures, indent=1))
     if options.plot:
         importlib.import_module("benchmarks.plot").draw(figures, options.plot)
+    if options.plot_deltas:
+        importlib.import_module("benchmarks.deltas").draw(figures, options.plot_deltas)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,12 @@ def run_rank(rank: int, launch: Launch, board: Board) -> None:
 def keep_saving(rank: int, launch: Launch, board: Board) -> None:
     model = build(launch.world)
     manager = CheckpointManager(
-        launch.folder, model, keep_last=KEEP_LAST, background=launch.background, signals=[signal.SIGTERM]
+        launch.folder,
+        model,
+        keep_last=KEEP_LAST,
+        background=launch.background,
+        incremental=launch.incremental,
+        signals=[signal.SIGTERM],
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is damaged, so the one before it")

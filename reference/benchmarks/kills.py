@@ -50,6 +50,7 @@ class Saved(NamedTuple):
     name: str
     step: int
     tick: int
+    base: str | None
 
 
 def in_child(function: Callable[..., T], *arguments: Any) -> T:
@@ -76,7 +77,7 @@ def check_folder(folder: str, acknowledged: int) -> list[Saved]:
                 exact = np.array_equal(array[:], values_at(tick, name, is_state))
                 require(exact, f"{row.name} holds other values than those that were saved")
         if row.state == "whole":
-            found.append(Saved(row.name, checkpoint.step or 0, tick))
+            found.append(Saved(row.name, checkpoint.step or 0, tick, row.base))
     require(found and found[-1].tick >= acknowledged, f"the acknowledged tick {acknowledged} is lost")
     return found
 
@@ -108,7 +109,7 @@ def check_last_save(folder: str) -> None:
 class Night:
     def __init__(self, work: Path, folder: str, options: argparse.Namespace) -> None:
         self.work, self.folder, self.chance = work, folder, random.Random(options.seed)
-        self.board, self.incremental = Board(), False
+        self.board, self.incremental = Board(), options.incremental
         self.saved: list[Saved] = []
         self.server: servers.S3Server | None = None
         self.counts: Counter[str] = Counter()
@@ -148,8 +149,14 @@ class Night:
         ] += 1
         if kind == "a rollback":
             return {"step": self.saved[-2].step}, self.saved[-2].tick
-        in_child(damage, self.folder, self.saved[-1].name, kind == "a flipped bit")
-        return {"fallback": True}, self.saved[-2].tick
+        # The latest, or the base that it needs.
+        victim = self.chance.choice([self.saved[-1].name, self.saved[-1].base or self.saved[-1].name])
+        unharmed = [each for each in self.saved if victim not in (each.name, each.base)]
+        if not unharmed:  # the run has had only one base so far
+            victim, unharmed = self.saved[-1].name, self.saved[:-1]
+        self.counts["restarts at which the damage was to a base"] += victim != self.saved[-1].name
+        in_child(damage, self.folder, victim, kind == "a flipped bit")
+        return {"fallback": True}, unharmed[-1].tick
 
     def _restart_server(self, server: servers.S3Server, ranks: list[Any]) -> None:
         server.stop()
@@ -205,6 +212,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--incremental", action="store_true", help="save deltas")
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--folder", type=Path, help="on the file system to test (default: a temporary one)")
     place.add_argument(
@@ -222,7 +230,7 @@ def main() -> None:
         (work / "run").mkdir()
         night = Night(work, f"s3://{servers.BUCKET}/run" if options.seaweedfs else f"{work}/run", options)
         if options.tight:
-            stack.enter_context(tight_disk(work / "run", KEEP_LAST + 1))
+            stack.enter_context(tight_disk(work / "run", KEEP_LAST + 1 + options.incremental))
         if options.seaweedfs:
             night.server = stack.enter_context(servers.seaweedfs(work / "run"))
             os.environ.update(servers.environment_for(night.server.port))
@@ -234,7 +242,7 @@ def main() -> None:
         except RuntimeError as problem:
             sys.exit(f"FAILED after {number} kills: {problem}")
     print(f"{options.kills} kills in {time.monotonic() - start:.0f} s, with seed {options.seed}")
-    for kind, count in sorted(night.counts.items()):
+    for kind, count in sorted((+night.counts).items()):
         print(f"{count:6} {kind}")
     print("Every checkpoint was whole and exact, none was lost, and nothing was left behind.")
 

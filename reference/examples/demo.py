@@ -36,7 +36,7 @@ def main() -> None:
     print(f"{len(data.scores):,} ratings of {len(data.item_ids):,} items, from {source}", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        np.savez(folder / "ratings.npz", users=data.users, items=data.items, scores=data.scores)
+        data.write(folder)
         checkpoint = folder / f"step-{SAVE_AT}"
         train_and_resume(folder, checkpoint, options.resume_with)
         compare_losses(folder)
@@ -66,16 +66,14 @@ def compare_losses(folder: Path) -> None:
 
 
 def read_rows(checkpoint: Path, data: ratings.Ratings) -> None:
-    print(f"\n3. Read the most rated items' rows. torch imported: {'torch' in sys.modules}\n")
+    print(f"\n3. Read the most rated items by their ids. torch imported: {'torch' in sys.modules}\n")
     table = embzarr.open(checkpoint).tables["item"]
     assert table.optimizer
-    rows = np.argsort(-np.bincount(data.items))[:3]
-    for row, weights, sums in zip(
-        rows, table.weight[rows, :4], table.optimizer.state["sum"][rows], strict=True
-    ):
-        print(
-            f"item {data.item_ids[row]} (row {row}): {np.round(weights, 4)} ...  Adagrad sum {sums.sum():.4f}"
-        )
+    ids = data.item_ids[np.argsort(-np.bincount(data.items))[:3]]
+    for item, row in zip(ids, table.rows_of(ids), strict=True):
+        weights, sums = np.round(table.weight[row, :4], 4), table.optimizer.state["sum"][row]
+        nearest = ", ".join(map(str, table.nearest(rows=row, k=3).ids))
+        print(f"item {item} (row {row}): {weights} ...  Adagrad sum {sums.sum():.4f}; nearest {nearest}")
 
 
 if __name__ == "__main__":

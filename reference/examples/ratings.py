@@ -22,6 +22,12 @@ class Ratings(NamedTuple):
     item_ids: npt.NDArray[Any]
     """Each item row's id in the source."""
 
+    def write(self, folder: Path) -> None:
+        """Where `train.py` finds them."""
+        np.savez(
+            folder / "ratings.npz", users=self.users, items=self.items, scores=self.scores, ids=self.item_ids
+        )
+
 
 def generate(count: int = 100_000, users: int = 2_000, items: int = 1_000) -> Ratings:
     random = np.random.default_rng(0)

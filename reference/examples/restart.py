@@ -7,7 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import ratings
 from launch import torchrun
 
@@ -47,7 +46,7 @@ def report(folder: Path, ranks: int) -> dict[int, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, data = Path(name), ratings.generate()
-        np.savez(folder / "ratings.npz", users=data.users, items=data.items, scores=data.scores)
+        data.write(folder)
         print(
             f"1. Train on 2 ranks, saving every {EVERY} steps. Rank 1 is killed at step {KILL_AT}.",
             flush=True,

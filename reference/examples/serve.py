@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ratings
 import torch
 import train
@@ -55,10 +54,7 @@ def predict(checkpoint: Path, model: Any, data: train.Data) -> torch.Tensor:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, generated = Path(name), ratings.generate()
-        np.savez(
-            folder / "ratings.npz", users=generated.users, items=generated.items, scores=generated.scores
-        )
+        ratings.generate().write(folder := Path(name))
         trained, small = folder / f"step-{STEPS}", folder / "int8"
         print(
             f"1. Train {STEPS} steps on 2 ranks, with user row-wise and item table-wise, and save.",

@@ -39,6 +39,11 @@ def read_data(folder: Path) -> Data:
     return Data(users, items, scores - scores.mean())
 
 
+def item_ids(folder: Path) -> Any:
+    with np.load(folder / "ratings.npz") as file:
+        return file["ids"]
+
+
 class Recommender(nn.Module):
     def __init__(self, users: int, items: int, device: str = "meta") -> None:
         super().__init__()
@@ -72,10 +77,12 @@ def build(users: int, items: int, shardings: list[str]) -> tuple[Any, torch.opti
     return sharded, torch.optim.Adam(dense.values(), lr=0.01)
 
 
-def train_step(model: Any, optimizer: torch.optim.Optimizer, data: Data, step: int) -> float:
+def train_step(
+    model: Any, optimizer: torch.optim.Optimizer, data: Data, step: int, size: int = BATCH
+) -> float:
     """Returns the loss over all ranks. The batch depends on the step alone, and not on the world size."""
     rank, world = dist.get_rank(), dist.get_world_size()
-    everyones = torch.randint(len(data.scores), (BATCH,), generator=torch.Generator().manual_seed(step))
+    everyones = torch.randint(len(data.scores), (size,), generator=torch.Generator().manual_seed(step))
     batch = everyones[rank::world]
     loss = nn.functional.mse_loss(model(data.users[batch], data.items[batch]), data.scores[batch])
     optimizer.zero_grad()
@@ -106,7 +113,8 @@ def main() -> None:
     losses = {}
     for step in range(first_step, options.steps):
         if step == options.save_at:
-            save(options.folder / f"step-{step}", model, optimizer, step=step, metadata={"batch": BATCH})
+            ids = {"item": item_ids(options.folder)}
+            save(options.folder / f"step-{step}", model, optimizer, step=step, ids=ids)
         losses[step] = train_step(model, optimizer, data, step)
     if rank == 0:
         (options.folder / f"losses-{world}.json").write_text(json.dumps(losses))
