@@ -9,7 +9,7 @@ import hashlib
 import math
 import secrets
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -30,6 +30,8 @@ _SEED = secrets.randbits(128)
 """Fingerprints never leave the process."""
 _KEY_BLOCK = 2**16
 _DIGEST_ROW = 1024
+_READ_BYTES = 2**20
+"""A base is read into buffers of this size, while live rows need none."""
 _LEAST_DENSE_ROW, _LEAST_DENSE_BYTES = 64, 2**16
 """In bytes. A smaller dense entry is not worth the files of a patch."""
 
@@ -73,11 +75,11 @@ class Unit(NamedTuple):
     def name(self) -> tuple[Any, ...]:
         return self.key, self.by_row, *((part.path, part.shard.box) for part in self.parts)
 
-    def slabs(self) -> Iterator[Span]:
+    def slabs(self, max_bytes: int = SLAB_BYTES) -> Iterator[Span]:
         row_bytes = sum(
             math.prod(p.shard.box.sizes[1:]) * dtypes.stored(p.dtype).itemsize for p in self.parts
         )
-        return (slab.rows for slab in self.parts[0].shard.box.slabs(max(1, SLAB_BYTES // max(row_bytes, 32))))
+        return (slab.rows for slab in self.parts[0].shard.box.slabs(max(1, max_bytes // max(row_bytes, 32))))
 
 
 def units_of(live: LiveEntry) -> list[Unit]:
@@ -128,33 +130,30 @@ class Fingerprints:
     """Those of one unit, filled or compared a slab at a time by tasks."""
 
     def __init__(self, unit: Unit) -> None:
-        self._slabs = list(unit.slabs())
-        self._start, self._by_row = unit.rows[0], unit.by_row
-        self._values = np.empty(unit.rows[1] - unit.rows[0] if unit.by_row else len(self._slabs), np.int64)
+        start, stop = unit.rows
+        self._values = np.empty(stop - start if unit.by_row else len(list(unit.slabs())), np.int64)
 
     def __len__(self) -> int:
         return len(self._values)
-
-    def _places(self) -> Iterator[tuple[Span, slice]]:
-        for number, (start, stop) in enumerate(self._slabs):
-            in_rows = slice(start - self._start, stop - self._start)
-            yield (start, stop), in_rows if self._by_row else slice(number, number + 1)
 
     def filling(self, unit: Unit, source: Fingerprinter) -> Iterator[Task]:
         def fill(span: Span, place: slice) -> None:
             self._values[place] = fingerprints(unit, span, source)
 
-        return (partial(fill, *each) for each in self._places())
+        return (partial(fill, *each) for each in _places(unit, _READ_BYTES if unit.by_row else SLAB_BYTES))
 
     def comparing(self, unit: Unit, source: Fingerprinter, differs: NDArray) -> Iterator[Task]:
         def compare(span: Span, place: slice) -> None:
             differs[place] = self._values[place] != fingerprints(unit, span, source)
 
-        return (partial(compare, *each) for each in self._places())
+        return (partial(compare, *each) for each in _places(unit, SLAB_BYTES))
 
 
-Known = Mapping[tuple[Any, ...], Fingerprints]
-"""By the unit's name."""
+def _places(unit: Unit, max_bytes: int) -> Iterator[tuple[Span, slice]]:
+    """Each slab, and where its fingerprints go."""
+    top = unit.rows[0]
+    for number, (start, stop) in enumerate(unit.slabs(max_bytes)):
+        yield (start, stop), slice(start - top, stop - top) if unit.by_row else slice(number, number + 1)
 
 
 def _by_row(salt: tuple[int, ...], block: Block) -> NDArray:
