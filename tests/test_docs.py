@@ -1,5 +1,6 @@
 """Run the examples in the manual, follow its links, and hold it to the public names and flags."""
 
+import runpy
 import inspect
 import json
 import re
@@ -28,7 +29,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ALL_PAGES = [*PAGES, *sorted(ROOT.glob("conformance/*.md"))]
 RUNNABLE = [page for page in PAGES if re.search("```(python|console)", page.read_text())]
-MANUAL = "".join(page.read_text() for page in ALL_PAGES)
+MANUAL = "".join(page.read_text() for page in ALL_PAGES if page.name != "api.md")
 VALUES = np.ones((2, 4), np.float32)
 
 
@@ -107,3 +108,13 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text() == made, "run python docs/make_api.py"
+
+
+def test_the_first_script_is_shown_whole():
+    shown = blocks(ROOT / "docs/getting-started.md", "py")[0][1]
+    assert shown == (ROOT / "reference/examples/first_run.py").read_text()

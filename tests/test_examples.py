@@ -43,6 +43,14 @@ def test_serve():
     assert "Both checkpoints serve the same predictions" in output
 
 
+def test_first_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torchrun = runpy.run_path(str(EXAMPLES / "launch.py"))["torchrun"]
+    assert "starting afresh" in torchrun(2, "first_run.py", "row_wise", 100)
+    assert "Loaded 3 entries" in torchrun(3, "first_run.py", "column_wise", 200)
+    assert sorted(path.name for path in tmp_path.glob("job/*")) == ["step-100", "step-150", "step-200"]
+
+
 def test_deltas():
     output = output_of("deltas.py", *(["--ratings", RATINGS] if RATINGS.exists() else []))
     assert re.search(r"step-35 .* whole +step-5\n", output), "a delta against a base of another plan"

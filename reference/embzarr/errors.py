@@ -19,6 +19,7 @@ class CheckpointError(Exception):
     ) -> None:
         super().__init__(message)
         self.message = message
+        """What is wrong, without the place."""
         self.rule = None if rule is None else str(rule)
         """The id of the broken rule in SPEC.md."""
         self.table = table
@@ -28,6 +29,7 @@ class CheckpointError(Exception):
         self.rows = rows
         """The first row affected and the row after the last."""
         self.json_path = json_path
+        """The place within a manifest."""
         self.checkpoint: str | None = None
         """The checkpoint that holds the file."""
         self.related: tuple[CheckpointError, ...] = ()

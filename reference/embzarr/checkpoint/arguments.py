@@ -87,10 +87,13 @@ class OptimizerState:
     """The optimizer of a table or dense parameter, as given to a `Writer`."""
 
     kind: str
+    """Such as "adagrad"; SPEC.md lists the kinds and their slots."""
     state: Mapping[str, Any] = field(default_factory=dict)
     """A sliceable array per slot. A row-wise slot is [rows] or [rows, k]."""
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    """Such as "lr" and "eps"."""
     step: int | None = None
+    """How many updates it has made."""
     column_bounds: Sequence[int] | None = None
     """The k + 1 bounds of the row-wise slots' column blocks. Needed only where k > 1."""
 

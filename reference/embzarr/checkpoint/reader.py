@@ -41,8 +41,11 @@ class Checkpoint:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self.path = tree.store.location
+        """Its location, with any links followed."""
         self.version = tree.root.version
+        """The version of its format, such as "1.1"."""
         self.save_id = tree.root.save_id
+        """Different for every save."""
 
     @cached_property
     def _run(self) -> Run:
@@ -50,10 +53,12 @@ class Checkpoint:
 
     @property
     def step(self) -> int | None:
+        """The step that the save was given."""
         return self._run.step
 
     @property
     def metadata(self) -> Mapping[Any, Any]:
+        """The metadata that the save was given."""
         return self._run.metadata
 
     @property
@@ -70,11 +75,12 @@ class Checkpoint:
 
     @property
     def created(self) -> datetime | None:
-        """When the save was committed. None in format 1.0, as is `writer`."""
+        """When the save was committed. None in format 1.0."""
         return self._run.origin.created if self._run.origin else None
 
     @property
     def writer(self) -> str | None:
+        """The name and version of the program that wrote it. None in format 1.0."""
         return self._run.origin.writer if self._run.origin else None
 
     @property
@@ -163,9 +169,11 @@ class _PublicEntry:
     def __init__(self, tree: Tree, listing: Listing) -> None:
         self._tree, self._listing = tree, listing
         self.key = listing.key
+        """Its key in the unsharded model's state dict."""
         self.aliases = listing.aliases
         """Other keys of the same, tied, values."""
         self.shape = listing.shape
+        """Of the whole, unsharded values."""
         self.dtype = listing.dtype
         """The name of the logical type, such as "float32" or "bfloat16"."""
 
@@ -178,6 +186,7 @@ class _PublicEntry:
 
     @cached_property
     def optimizer(self) -> "Optimizer | None":
+        """Its `kind`, `step`, `hyperparameters` and `state`, or None if no optimizer was saved."""
         record = self._stored.entry.optimizer
         return Optimizer(self._stored, record) if record else None
 
@@ -199,26 +208,32 @@ class Table(_PublicEntry):
 
     @property
     def name(self) -> str:
+        """The short name, such as "user"."""
         return self._listing.name
 
     @property
     def features(self) -> tuple[str, ...]:
+        """The input features that look this table up."""
         return self._entry.features
 
     @property
     def sharding(self) -> Sharding:
+        """The `type`, `world_size` and `shards` that it was saved under. Reads do not depend on them."""
         return self._entry.sharding
 
     @property
     def encoding(self) -> str:
+        """Either "plain", or "rowwise_quantized"."""
         return QUANTIZED if self._entry.bits else "plain"
 
     @property
     def row_space(self) -> str:
+        """Either "index", or "slot" for a managed-collision table, whose id map assigns its rows."""
         return "slot" if self._entry.id_map else "index"
 
     @cached_property
     def weight(self) -> Array:
+        """The values, which are read when they are indexed."""
         return self._values()
 
     def __getitem__(self, index: Any) -> Any:
@@ -362,6 +377,7 @@ class Dense(_PublicEntry):
 
     @cached_property
     def value(self) -> Array:
+        """The values, which are read when they are indexed."""
         return self._values()
 
     def __getitem__(self, index: Any) -> Any:
@@ -376,9 +392,13 @@ class Optimizer:
 
     def __init__(self, stored: StoredEntry, record: OptimizerRecord) -> None:
         self.kind = record.kind
+        """Such as "adagrad" or "adam"."""
         self.step = record.step
+        """How many updates it has made, or None if that was not recorded."""
         self.hyperparameters: Mapping[str, Any] = record.hyperparameters
+        """Such as "lr" and "eps"."""
         self.state: Mapping[str, Array] = Catalog("slot", record.slots, partial(_open_slot, stored))
+        """Each array of its state, by the name of its slot."""
         self.column_bounds = {name: s.column_bounds for name, s in record.slots.items() if s.column_bounds}
         """For each row-wise slot of k columns, the k + 1 table columns at which its blocks start and end."""
 

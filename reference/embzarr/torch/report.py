@@ -21,7 +21,9 @@ class LoadReport:
     path: str | None
     """None if a `CheckpointManager` had nothing to restore."""
     step: int | None = None
+    """The step that the save was given."""
     metadata: Mapping[Any, Any] = field(default_factory=dict)
+    """The metadata that the save was given."""
     loaded: list[str] = field(default_factory=list)
     """The model's keys that were filled, and the names of the other objects."""
     converted: list[Note] = field(default_factory=list)
@@ -33,6 +35,7 @@ class LoadReport:
     initialised: list[Note] = field(default_factory=list)
     """What the model holds that the checkpoint did not fill."""
     warnings: list[Note] = field(default_factory=list)
+    """Why training may not go on exactly as it would have. Each was also given as a warning."""
     ids: Mapping[str, IdCounts] = field(default_factory=dict)
     """By key, for each table in `ids=`: how many ids were `kept`, are `new`, and were `dropped`."""
     rank_state: Mapping[str, Sequence[Any]] = field(default_factory=dict)
