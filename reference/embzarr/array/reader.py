@@ -136,7 +136,8 @@ class ArrayReader(ArraySource):
         try:
             with self.store.open(self.file_path(file)) as source:
                 hashed = _HashedFile(source) if hashing else None
-                reader = FileReader(hashed or source, self.manifest, read_map(source, self.manifest, file))
+                chunk_map = read_map(hashed or source, self.manifest, file)
+                reader = FileReader(hashed or source, self.manifest, chunk_map)
                 source.expect_long_read()
                 count = len(reader.chunk_map.crcs)
                 buffer = ChunkBuffer(self.manifest, min(count, self._batch_chunks))
@@ -163,14 +164,16 @@ class _HashedFile(InputFile):
 
     def __init__(self, source: InputFile) -> None:
         self._source, self._digest, self._done = source, hashlib.sha256(), 0
+        self._early: dict[int, bytes] = {}
+        """By offset: the index, which is read first and hashed last."""
 
     @property
     def size(self) -> int:
         return self._source.size
 
     def read(self, offset: int, length: int) -> bytes:
-        self._add(offset, data := self._source.read(offset, length))
-        return data
+        self._early[offset] = self._source.read(offset, length)
+        return self._early[offset]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._source.read_into(offset, buffer)
@@ -185,7 +188,8 @@ class _HashedFile(InputFile):
             self._done += len(data)
 
     def finish(self) -> str:
-        """Read what has not passed in order: as a rule, only the index."""
+        """Bytes are read again only where the chunks did not lie in order."""
         while self._done < self.size:
-            self.read(self._done, min(4 * BATCH_BYTES, self.size - self._done))
+            length = min(4 * BATCH_BYTES, self.size - self._done)
+            self._add(self._done, self._early.get(self._done) or self._source.read(self._done, length))
         return self._digest.hexdigest()

@@ -126,17 +126,6 @@ def choose_grid(shape: Shape, itemsize: int, cuts: Sequence[Cuts] | None = None)
     return grid if growth == 1 else Grid(shape, (heights[0] * growth, *widths), grid.chunk_shape)
 
 
-def plain_grid(shape: Shape, itemsize: int, chunk_bytes: int | None = None) -> Grid:
-    """For an array that follows no shards. `chunk_bytes` takes the place of `CHUNK_BYTES`."""
-    grid = choose_grid(shape, itemsize)
-    if chunk_bytes is None or 0 in shape:
-        return grid
-    widths = grid.chunk_shape[1:]
-    most_rows = max(1, chunk_bytes // (itemsize * math.prod(widths)))
-    height = ceil_div(shape[0], ceil_div(shape[0], most_rows))
-    return Grid(shape, (ceil_div(grid.file_shape[0], height) * height, *widths), (height, *widths))
-
-
 def _widths(lengths: Shape, itemsize: int, cuts: Sequence[Cuts]) -> Shape:
     widths = []
     budget = _WIDEST_CHUNK_BYTES // itemsize
@@ -171,3 +160,14 @@ def _aligned_heights(block: int, row_bytes: int, block_bytes: int) -> tuple[int,
         return abs(math.log(file_bytes / FILE_BYTES)) + 2 * abs(math.log(chunk_bytes / CHUNK_BYTES))
 
     return min(((f, c) for f in files for c in chunks if f % c == 0), key=distance, default=None)
+
+
+def plain_grid(shape: Shape, itemsize: int, chunk_bytes: int | None = None) -> Grid:
+    """For an array that follows no shards. `chunk_bytes` takes the place of `CHUNK_BYTES`."""
+    grid = choose_grid(shape, itemsize)
+    if chunk_bytes is None or 0 in shape:
+        return grid
+    widths = grid.chunk_shape[1:]
+    most_rows = max(1, chunk_bytes // (itemsize * math.prod(widths)))
+    height = ceil_div(shape[0], ceil_div(shape[0], most_rows))
+    return Grid(shape, (ceil_div(grid.file_shape[0], height) * height, *widths), (height, *widths))
