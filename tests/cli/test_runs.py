@@ -144,3 +144,18 @@ def test_sigterm_leaves_no_partial_file(tmp_path, words):
     process.terminate()
     assert process.wait() == 143
     assert [path.name for path in tmp_path.iterdir()] == ["c"]
+
+
+def test_verify_does_not_take_a_checkpoint_that_has_lost_its_root_for_a_run(folder, cli):
+    (folder / "step-2/zarr.json").unlink()
+    status, out, _ = cli("verify", folder / "step-2", "--json")
+    assert (status, [each["rule"] for each in json.loads(out)["problems"]]) == (1, ["root-committed"])
+
+
+def test_import_convert_and_rows_print_json(tmp_path, path, cli):
+    np.save(tmp_path / "t.npy", VALUES)
+    assert json.loads(cli("import", tmp_path / "t.npy", path, "--json").out)["keys"] == ["t"]
+    assert (
+        json.loads(cli("convert", path, tmp_path / "o", "--to", "safetensors", "--json").out)["bytes"] == 32
+    )
+    assert json.loads(cli("rows", path, "t", 1, "--json").out) == {"ids": [1], "rows": [[1, 1]]}

@@ -1,8 +1,10 @@
 """Deltas and ids under every sharding: always the same bits as a full save and a full load."""
 
+import contextlib
 import itertools
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet
@@ -12,6 +14,7 @@ import torch.distributed as dist
 
 import embzarr
 from embzarr import UsageError
+from embzarr.array.reader import ArrayReader
 from embzarr.torchrec import CheckpointManager, load, save
 from tests.support.models import SHARDINGS, Job, Table, assert_same, local_shards
 from tests.support.ranks import on_ranks, run
@@ -27,6 +30,20 @@ def assert_same_bits(a, b):
     for key, table in ours.tables.items():
         assert table.weight[:].tobytes() == theirs.tables[key].weight[:].tobytes(), key
         assert table.sharding.shards == theirs.tables[key].sharding.shards
+
+
+@contextlib.contextmanager
+def only_chosen_rows_read(base):
+    """No run of rows may be read from the weights or state of a base's tables."""
+    read_into = ArrayReader.read_into
+
+    def refusing(reader, box, out):
+        is_values = reader.path.startswith("tables/") and "/id_map/" not in reader.path
+        assert not (is_values and reader.store.location == str(base)), reader.path
+        read_into(reader, box, out)
+
+    with mock.patch.object(ArrayReader, "read_into", refusing):
+        yield
 
 
 def job_under(shardings, kind, rows=ROWS, seed=0):
@@ -77,7 +94,8 @@ def test_since_updates_weights_and_state_under_another_plan(tmp_path):
         updated, whole = (job_under(SHARDINGS[::-1], "rowwise_adagrad", seed=seed) for seed in (1, 2))
         updated.load_quietly(tmp_path / "1")
         for old, new in itertools.pairwise("1202"):
-            updated.load_quietly(tmp_path / new, since=tmp_path / old)
+            with only_chosen_rows_read(tmp_path / "0"):
+                updated.load_quietly(tmp_path / new, since=tmp_path / old)
             whole.load_quietly(tmp_path / new)
             assert_same(updated.values(), whole.values())
             assert all(np.array_equal(updated.state(t.name), whole.state(t.name)) for t in whole.tables)
@@ -103,7 +121,8 @@ def test_a_managed_collision_table(tmp_path):
         managed.train(model, [2], torch.arange(5) + 3000 + 10 * dist.get_rank())
         save(tmp_path / "delta", model, base=tmp_path / "base")
         save(tmp_path / "full", model)
-        load(tmp_path / "delta", follower, since=tmp_path / "base")
+        with only_chosen_rows_read(tmp_path / "base"):
+            load(tmp_path / "delta", follower, since=tmp_path / "base")
         save(tmp_path / "followed", follower)
         return managed.embeddings(model)
 
@@ -138,7 +157,8 @@ def test_a_serving_model_is_updated_and_moved_by_id(tmp_path, plan, bits):
     def _():
         updated, whole = (serving.serving_model(False, bits, plan) for _ in range(2))
         load(tmp_path / "2", updated)
-        load(tmp_path / "1", updated, since=tmp_path / "2")
+        with only_chosen_rows_read(tmp_path / "0"):
+            load(tmp_path / "1", updated, since=tmp_path / "2")
         load(tmp_path / "1", whole)
         expected = serving.served(whole)
         np.testing.assert_array_equal(serving.served(updated), expected)

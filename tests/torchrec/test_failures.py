@@ -34,7 +34,7 @@ def test_arguments_that_differ_between_ranks_are_refused(tmp_path):
         for name, options, message in [
             (f"x{odd}", {}, "same path, but rank 0 passed .*xFalse' and rank 2 passed .*xTrue"),
             ("x", {"step": 1 + odd}, "same step"),
-            ("x", {"metadata": {"position": odd}}, "same metadata.*gather"),
+            ("x", {"metadata": {"position": odd}}, "same metadata.*rank_state="),
             ("x", {"metadata": {"bad": {1} if odd else 1}}, r"metadata\['bad'\] is a set.*on rank 2"),
             ("x", {"step": -1}, "step must be"),
             ("x", {"compression": "zip"}, "compression must be"),

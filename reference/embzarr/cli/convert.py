@@ -6,15 +6,15 @@ from argparse import ArgumentParser, Namespace
 from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
 from embzarr.cli.output import (
     Exit,
-    byte_size,
     optimizer_cells,
+    print_json,
     print_table,
     printable,
     progress_bar,
 )
 from embzarr.format.entries import TableEntry
 from embzarr.format.optimizer import KINDS
-from embzarr.messages import Note, grouped
+from embzarr.messages import Note, byte_size, grouped
 
 
 def add_import(parser: ArgumentParser) -> None:
@@ -45,6 +45,7 @@ def add_import(parser: ArgumentParser) -> None:
         help="leave out a dotted path of the source, such as ema or 'model.*.cache'; may be repeated",
     )
     add_compression(parser, default="none")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_import)
 
 
@@ -66,6 +67,10 @@ def _import(options: Namespace) -> int:
             compression=compression_of(options),
             progress=progress,
         )
+    if options.json:
+        keys = [entry.key for entry in report.entries]
+        print_json({"tool": report.tool, "keys": keys, **_remarks_json(report.notes, report.warnings)})
+        return Exit.FINE
     tables = [entry for entry in report.entries if isinstance(entry, TableEntry)]
     print_table(
         ["table", "rows", "dim", "dtype", "sharding", "optimizer", "lr", "step"],
@@ -84,6 +89,7 @@ def add_convert(parser: ArgumentParser) -> None:
         "destination", metavar="DST", help="a new local folder, or a new file that ends in .safetensors"
     )
     parser.add_argument("--to", choices=["dcp", "safetensors"], required=True, help="dcp needs torch")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_convert)
 
 
@@ -92,10 +98,20 @@ def _convert(options: Namespace) -> int:
 
     with progress_bar("converting") as progress:
         report = convert(options.source, options.destination, to=options.to, progress=progress)
+    if options.json:
+        print_json(
+            {"keys": report.keys, "bytes": report.bytes, **_remarks_json(report.notes, report.warnings)}
+        )
+        return Exit.FINE
     counts = f"keys: {len(report.keys)}, {byte_size(report.bytes)}"
     print(printable(f"wrote the model's state dict to {options.destination} ({counts})"))
     _print_remarks(report.notes, report.warnings)
     return Exit.FINE
+
+
+def _remarks_json(notes: list[Note], warnings: list[Note]) -> dict[str, object]:
+    lists = {"notes": notes, "warnings": warnings}
+    return {name: [{"key": key, "message": text} for key, text in each] for name, each in lists.items()}
 
 
 def _print_remarks(notes: list[Note], warnings: list[Note]) -> None:

@@ -35,6 +35,7 @@ def add_rows(parser: ArgumentParser) -> None:
     _add_id_arguments(parser, without_ids="they are read from standard input")
     parser.add_argument("--slot", metavar="NAME", help=_SLOT)
     parser.add_argument("--format", choices=list(FORMATS), default="table", help="default: %(default)s")
+    parser.add_argument("--json", dest="format", action="store_const", const="json", help="as --format json")
     parser.set_defaults(run=_rows)
 
 

@@ -11,6 +11,7 @@ from embzarr.checkpoint.series import Member, Series, StepName, is_checkpoint
 from embzarr.checkpoint.verification import verify_store
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UsageError
 from embzarr.format.documents import MANIFEST_NAME
+from embzarr.format.entries import DENSE, TABLES
 from embzarr.storage.base import Remains, Store, writing
 from embzarr.storage.drafts import DraftFolder, drafts_in, files_below
 from embzarr.storage.local import LocalStore
@@ -76,7 +77,7 @@ def _drafts(store: Store) -> list[DraftFolder]:
 def checkpoints_in(store: Store) -> list[Store]:
     """Those of a run's folder, damaged ones too. Empty if it is not such a folder."""
     with suppress(CheckpointError):
-        if not {MANIFEST_NAME, "run"} <= set(store.children()):
+        if not {TABLES, DENSE} <= set(store.children()):  # a checkpoint, even if it has lost its root
             members = _members(_series(store))
             return [member.store for member in members if member.is_committed or member.fault]
     return []
