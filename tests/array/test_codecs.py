@@ -1,4 +1,5 @@
 import numcodecs
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -55,3 +56,8 @@ def test_the_joined_crc_is_that_of_the_joined_bytes(count, size, random):
     data = memoryview(random.randbytes(2 * count * size))
     crcs = codecs.crcs_of(codecs.split(data, size)).reshape(2, count)
     assert joined_crcs(crcs, size) == list(map(codecs.crc32c, codecs.split(data, count * size)))
+
+
+def test_a_large_chunk_always_compresses_to_the_same_bytes():
+    chunk = codecs.byte_view(np.random.default_rng(0).standard_normal(2**18, np.float32))
+    assert len({codecs.compress(codecs.compressor_for("blosc", 4), chunk) for _ in range(10)}) == 1

@@ -28,7 +28,7 @@ def table(path, tiny_files):
 
 
 def test_dask_chunks_follow_the_files(path, monkeypatch):
-    monkeypatch.setattr(builder, "choose_grid", lambda shape, _: Grid(shape, (12, 6), (2, 6)))
+    monkeypatch.setattr(builder, "plain_grid", lambda shape, *_: Grid(shape, (12, 6), (2, 6)))
     embzarr.write(path, {"t": VALUES})
     weight = embzarr.open(path).tables["t"].weight
     assert weight.to_dask().chunks == ((12, 12, 6), (6, 2))

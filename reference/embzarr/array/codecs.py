@@ -1,7 +1,9 @@
 """Checksums and optional compression of chunks."""
 
 import hashlib
+import threading
 from collections.abc import Sequence
+from concurrent import futures
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +19,7 @@ CRC_BYTES = 4
 CRC_TYPE = np.dtype("<u4")
 crc32c: Any = crc32.iscsi
 
+_ONE_BLOSC_BLOCK = 2**16
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -58,10 +61,18 @@ def compress(compressor: Json, chunk: memoryview) -> bytes:
     options = compressor["configuration"]
     if compressor["name"] == "zstd":
         return bytes(zstd.compress(chunk, options["level"], options["checksum"]))
-    cname, clevel = options["cname"].encode(), options["clevel"]
-    return bytes(
-        blosc.compress(chunk, cname, clevel, blosc.SHUFFLE, options["blocksize"], options["typesize"])
+    settings = (
+        options["cname"].encode(),
+        options["clevel"],
+        blosc.SHUFFLE,
+        options["blocksize"],
+        options["typesize"],
     )
+    if len(chunk) > _ONE_BLOSC_BLOCK and threading.current_thread() is threading.main_thread():
+        # There, numcodecs lets several threads store the blocks in the order in which they finish.
+        with futures.ThreadPoolExecutor(1) as other_thread:
+            return bytes(other_thread.submit(blosc.compress, chunk, *settings).result())
+    return bytes(blosc.compress(chunk, *settings))
 
 
 def decompress_into(compressor: Json, data: memoryview, out: memoryview) -> None:
