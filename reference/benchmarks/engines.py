@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-import safetensors
-import safetensors.numpy
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torchsnapshot
 
 import embzarr.torchrec
 from benchmarks.measuring import fsync_all
@@ -24,6 +22,13 @@ class Engine(Protocol):
     def save(self, path: Path, model: Model) -> None: ...
 
     def load(self, path: Path, model: Model, weights_only: bool = False) -> None: ...
+
+
+def installed(engine: Engine) -> bool:
+    missing = [name for name in getattr(engine, "needs", ()) if not find_spec(name)]
+    if missing and not dist.get_rank():
+        print(f"{engine.name} is left out, as {missing[0]} is not installed.", flush=True)
+    return not missing
 
 
 class Embzarr:
@@ -54,13 +59,18 @@ class Torchsnapshot:
     """Weights and optimizer get a snapshot each, as it cannot restore a part of one."""
 
     name = "torchsnapshot"
+    needs = ("torchsnapshot",)
 
     def save(self, path: Path, model: Model) -> None:
+        import torchsnapshot
+
         for key, state in model.state_dict().items():
             torchsnapshot.Snapshot.take(str(path / key), {key: torchsnapshot.StateDict(state)})
         on_rank_0(fsync_all, path)  # it does not sync by itself
 
     def load(self, path: Path, model: Model, weights_only: bool = False) -> None:
+        import torchsnapshot
+
         for key, state in model.state_dict(weights_only).items():
             torchsnapshot.Snapshot(str(path / key)).restore({key: torchsnapshot.StateDict(state)})
 
@@ -69,17 +79,37 @@ class Safetensors:
     """A file per rank, mapped into memory to load. It cannot reshard."""
 
     name = "safetensors"
+    needs: tuple[str, ...] = ("safetensors",)
 
     def save(self, path: Path, model: Model) -> None:
+        import safetensors.numpy
+
         (folder := path / str(dist.get_rank())).mkdir(parents=True)
         # As NumPy views, since the library refuses tensors that share a kernel's storage.
         safetensors.numpy.save_file({str(i): t.numpy() for i, t in enumerate(model.tensors)}, folder / "all")
         fsync_all(folder)
 
     def load(self, path: Path, model: Model, weights_only: bool = False) -> None:
+        import safetensors
+
         with safetensors.safe_open(path / str(dist.get_rank()) / "all", "pt") as file:
             for i, tensor in enumerate(model.tensors):
                 tensor.copy_(file.get_tensor(str(i)))
+
+
+class RunaiStreamer(Safetensors):
+    """Reads the same files on native threads, into a buffer from which each tensor is copied."""
+
+    name = "Run:ai streamer"
+    needs = ("safetensors", "runai_model_streamer")
+
+    def load(self, path: Path, model: Model, weights_only: bool = False) -> None:
+        from runai_model_streamer import SafetensorsStreamer
+
+        with SafetensorsStreamer() as streamer:
+            streamer.stream_file(str(path / str(dist.get_rank()) / "all"), owned=False)
+            for name, tensor in streamer.get_tensors():
+                model.tensors[int(name)].copy_(tensor)
 
 
 def _write_durably(file: Any, data: Any) -> None:

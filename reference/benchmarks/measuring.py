@@ -4,6 +4,7 @@ import ctypes
 import os
 import random
 import re
+import shutil
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -71,6 +72,12 @@ def _descriptors(folder: Path) -> Iterator[int]:
         fd = os.open(path, os.O_RDONLY)
         yield fd
         os.close(fd)
+
+
+def empty_folder(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    os.sync()
 
 
 def fsync_all(folder: Path) -> None:

@@ -50,6 +50,11 @@ class Model:
         for tensor in self.tensors:
             tensor.zero_()
 
+    def spoil(self) -> None:
+        """Quickly make every part of every shard wrong."""
+        for tensor in self.tensors:
+            tensor[::1024] = 0
+
     def check(self, what: str, weights_only: bool = False) -> None:
         for rows, columns, values in self._patterns(self._weights + ([] if weights_only else self._states)):
             sums = rows * np.int32(len(columns)) + columns.sum(dtype=np.int32)

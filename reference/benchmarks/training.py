@@ -1,18 +1,20 @@
 """Save, load and reshard a TorchRec model on two ranks."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-
-import embzarr.torchrec
-from benchmarks.engines import Dcp, Embzarr, Engine, Raw, Safetensors, Torchsnapshot
-from benchmarks.measuring import GIB, Figures, Samples, Settings, drop_from_cache, read_into_cache
+from benchmarks.engines import Dcp, Embzarr, Engine, Raw, RunaiStreamer, Safetensors, Torchsnapshot, installed
+from benchmarks.measuring import (
+    GIB,
+    Figures,
+    Samples,
+    Settings,
+    drop_from_cache,
+    empty_folder,
+    read_into_cache,
+)
 from benchmarks.models import DIM, Model
 from benchmarks.ranks import launch, on_rank_0, together
 
@@ -31,9 +33,10 @@ def next_prime(number: int) -> int:
 
 
 def saving_and_loading(settings: Settings) -> Figures:
-    figures: Figures = launch(2, _two_ranks, settings)
-    figures |= launch(3, _three_ranks, settings)
-    return _best_dcp(figures)
+    figures = _best_dcp(launch(2, _two_ranks, settings)) | _best_dcp(launch(3, _three_ranks, settings))
+    for unit in ("s", "extra MiB"):  # it only loads, and safetensors saved for it
+        figures[f"save, row-wise, {unit}"].pop(RunaiStreamer.name, None)
+    return figures
 
 
 def other_plans(settings: Settings) -> Figures:
@@ -49,23 +52,12 @@ def growth(settings: Settings) -> Figures:
     return figures
 
 
-def pause(settings: Settings) -> Figures:
-    figures: Figures = launch(2, _pause, settings)
-    return figures
-
-
 def _best_dcp(figures: Figures) -> Figures:
     """DCP gets its best setting for each figure."""
     for engines in figures.values():
         if found := [engines.pop(engine.name) for engine in DCP_SETTINGS if engine.name in engines]:
             engines["DCP"] = min(found)
     return figures
-
-
-def _empty(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    path.mkdir()
-    os.sync()
 
 
 class _Trial:
@@ -76,10 +68,10 @@ class _Trial:
         return self._settings.folder / engine.name
 
     def rounds(self, engines: Sequence[Engine]) -> Any:
-        return self.samples.rounds(self._settings.rounds, engines)
+        return self.samples.rounds(self._settings.rounds, filter(installed, engines))
 
     def save(self, work: str, engine: Engine, model: Model) -> None:
-        on_rank_0(_empty, self.path(engine))
+        on_rank_0(empty_folder, self.path(engine))
         self._add(work, engine, together(engine.save, self.path(engine), model))
 
     def load(self, work: str, engine: Engine, model: Model, weights_only: bool = False) -> None:
@@ -100,7 +92,9 @@ def _two_ranks(settings: Settings) -> Figures:
     trial, rows = _Trial(settings), rows_for(settings.gib)
     model, other = Model(TABLES, rows, "row_wise"), Model(TABLES, rows, "column_wise")
     model.fill()
-    for engine in trial.rounds([Embzarr(), *DCP_SETTINGS, Torchsnapshot(), Safetensors(), Raw()]):
+    for engine in trial.rounds(
+        [Embzarr(), *DCP_SETTINGS, Torchsnapshot(), Safetensors(), RunaiStreamer(), Raw()]
+    ):
         trial.save("save, row-wise", engine, model)
         trial.load("load, warm", engine, model)
         if not isinstance(engine, Safetensors | Raw):
@@ -163,30 +157,3 @@ def _growth(settings: Settings) -> Figures:
             trial.load(f"{gib:.1f} GiB, load", engine, model)
         del model
     return trial.samples.medians()
-
-
-def _pause(settings: Settings) -> Figures:
-    model, samples, path = Model(TABLES, rows_for(settings.gib), "row_wise"), Samples(), settings.folder / "c"
-    model.fill()
-    copies = [torch.empty_like(tensor) for tensor in model.tensors]
-    group = dist.new_group(backend="gloo")
-    pending: list[Any] = []
-    # DCP's default stager fails on a ShardedTensor, and its caching one needs a GPU; this is its third.
-    starts = {
-        "embzarr": lambda: pending.append(embzarr.torchrec.async_save(path, model.dmp)),
-        "DCP": lambda: pending.append(
-            dcp.async_save(model.state_dict(), storage_writer=Dcp(1).writer(path), process_group=group)
-        ),
-        "memory copy": lambda: [
-            copy.copy_(tensor) for copy, tensor in zip(copies, model.tensors, strict=True)
-        ],
-    }
-    for name in samples.rounds(settings.rounds, starts):
-        on_rank_0(_empty, path)
-        samples.add("pause of a background save, s", name, together(starts[name]).seconds)
-        if pending:
-            model.clear()  # the checkpoint must hold the values from before this
-            pending.pop().result()
-            (Embzarr() if name == "embzarr" else Dcp(1)).load(path, model)
-            model.check(name)
-    return samples.medians()

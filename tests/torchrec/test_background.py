@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import embzarr
 from embzarr import CheckpointError, StorageError, UsageError
-from embzarr.torch import background
+from embzarr.torch import host_copy
 from embzarr.torchrec import async_save, release_memory
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import on_ranks
@@ -49,13 +49,13 @@ def test_later_calls_wait_and_the_memory_is_reused(tmp_path):
         for step in range(4):
             expected.append(job.train([step]).weights())
             async_save(tmp_path / str(step), job.model, job.optimizer)
-            addresses.add(background._state.memory.data_ptr())
+            addresses.add(host_copy._Kept.memory.data_ptr())
         for step in reversed(range(4)):
             job.load(tmp_path / str(step))
             assert_same(job.weights(), expected[step])
         assert len(addresses) == 1
         release_memory()
-        assert not len(background._state.memory)
+        assert not len(host_copy._Kept.memory)
 
 
 def test_a_failure_surfaces_on_every_rank(tmp_path):

@@ -90,6 +90,7 @@ SHARED_FILE_BYTES = 16 * 2**20
 """The most that a file fed by several ranks holds, which bounds what its owner buffers."""
 SMALL_SHARD_BYTES = 2**18
 """Shards below this size share files."""
+MOST_MIN_FILE_BYTES = 2**28
 _WIDEST_CHUNK_BYTES = 2**20
 
 
@@ -124,6 +125,18 @@ def choose_grid(shape: Shape, itemsize: int, cuts: Sequence[Cuts] | None = None)
     grid = Grid(shape, (heights[0], *widths), (heights[1], *widths))
     growth = ceil_div(grid.file_count, MAX_FILES_PER_ARRAY // 2)
     return grid if growth == 1 else Grid(shape, (heights[0] * growth, *widths), grid.chunk_shape)
+
+
+def with_larger_files(grid: Grid, itemsize: int, row_step: int, min_file_bytes: int) -> Grid:
+    """Join files down the rows until they reach the size. Shards start at multiples of `row_step`."""
+    (height, *widths), chunk_height = grid.file_shape, grid.chunk_shape[0]
+    joined = ceil_div(min_file_bytes, itemsize * math.prod(grid.file_shape))
+    if joined <= 1 or height >= grid.shape[0]:
+        return grid
+    if row_step % height == 0:  # go on following the shards, if that at most doubles the size
+        joined = next((n for n in range(joined, 2 * joined) if row_step // height % n == 0), joined)
+    height = min(height * joined, ceil_div(grid.shape[0], chunk_height) * chunk_height)
+    return grid._replace(file_shape=(height, *widths))
 
 
 def _widths(lengths: Shape, itemsize: int, cuts: Sequence[Cuts]) -> Shape:

@@ -119,6 +119,10 @@ class Store(ABC):
     def threads_for_small_io(self) -> int:
         """More than one helps only where calls wait for a network; else they fight over the interpreter."""
 
+    @property
+    def is_networked(self) -> bool:
+        return self.threads_for_small_io > 1
+
     @abstractmethod
     def open(self, path: str) -> AbstractContextManager[InputFile]:
         """Raises FileNotFoundError if there is no such file."""

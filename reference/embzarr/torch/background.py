@@ -1,28 +1,19 @@
-"""The one background save that a process may have, and the host copy of the state that it writes from."""
+"""The one background save that a process may have."""
 
 import atexit
 import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-
-import torch
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from embzarr.errors import CheckpointError
-from embzarr.format import dtypes
-from embzarr.format.geometry import Box, ceil_div
 from embzarr.messages import log, warn
-from embzarr.parallel import Task, run_tasks
+from embzarr.torch import host_copy
 from embzarr.torch.collective import Collective
 from embzarr.torch.delta import forget_fingerprints
-from embzarr.torch.live import LiveEntry
-from embzarr.torch.shards import LocalShard
-from embzarr.torch.staging import SLAB_BYTES, ShardSource, Staging
-
-_ALIGNMENT = 64
+from embzarr.torch.host_copy import Loan
 
 
 class PendingSave:
@@ -46,12 +37,12 @@ class PendingSave:
 
 
 class _Work(threading.Thread):
-    def __init__(self, collective: Collective, write: Callable[[], list[str]]) -> None:
+    def __init__(self, collective: Collective, write: Callable[[], list[str]], loan: Loan | None) -> None:
         super().__init__(name="embzarr-save", daemon=False)  # so that a normal exit waits for it
         self.collective = collective
         self.failure: BaseException | None = None
         self.reported = False
-        self._write = [write]
+        self._write, self._loan = [write], loan
         self._warnings: list[str] = []
 
     def run(self) -> None:
@@ -60,6 +51,8 @@ class _Work(threading.Thread):
         except BaseException as failure:
             log.error("a background save failed: %s", failure)
             self.failure = failure
+        if self._loan:
+            self._loan.end()
 
     def emit_warnings(self) -> None:
         """On the user's thread, where a warning has a line to point at."""
@@ -70,23 +63,23 @@ class _Work(threading.Thread):
 class _Background:
     def __init__(self) -> None:
         self.work: _Work | None = None
-        self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.exit_check: multiprocessing.util.Finalize | None = None
 
 
 _state = _Background()
 
 
-def start(collective: Collective, write: Callable[[], list[str]]) -> PendingSave:
-    """`write` returns its warnings."""
+def start(collective: Collective, write: Callable[[], list[str]], loan: Loan | None) -> PendingSave:
+    """`write` returns its warnings. With a loan, this returns only once that has ended."""
     if multiprocessing.parent_process() and not _state.exit_check:
         # A forked child of multiprocessing runs these at its end, but not atexit's handlers.
         _state.exit_check = multiprocessing.util.Finalize(
             None, _fail_the_process_if_a_save_failed_unseen, exitpriority=-1000
         )
-    _state.work = _Work(collective, write)
-    _state.work.start()
-    return PendingSave(_state.work)
+    _state.work = work = _Work(collective, write, loan)
+    with loan.lasting() if loan else nullcontext():
+        work.start()
+    return PendingSave(work)
 
 
 def wait() -> None:
@@ -111,54 +104,7 @@ def release_memory() -> None:
     if _state.work:
         _state.work.join()
     forget_fingerprints()
-    _free_host_copy()
-
-
-def _free_host_copy() -> None:
-    _state.memory = _state.memory.new_empty(0)
-
-
-def host_copy(entries: Sequence[LiveEntry]) -> list[LiveEntry]:
-    """The copies are valid until the next call, which reuses their memory."""
-    originals = [
-        shard for live in entries for shards in live.arrays.values() for shard in shards if not shard.is_copy
-    ]
-    sizes = [ceil_div(shard.tensor.nbytes, _ALIGNMENT) * _ALIGNMENT for shard in originals]
-    if sum(sizes) > len(_state.memory):
-        _free_host_copy()
-        _state.memory = _state.memory.new_empty(sum(sizes))
-    copies = [
-        LocalShard(shard.box, memory[: shard.tensor.nbytes].view(shard.tensor.dtype).view(shard.box.sizes))
-        for shard, memory in zip(originals, _state.memory[: sum(sizes)].split(sizes), strict=True)
-    ]
-    run_tasks(_copy_tasks(originals, copies))
-    in_order = iter(copies)
-    return [
-        replace(
-            live,
-            arrays={
-                path: [shard if shard.is_copy else next(in_order) for shard in shards]
-                for path, shards in live.arrays.items()
-            },
-        )
-        for live in entries
-    ]
-
-
-def _copy_tasks(originals: list[LocalShard], copies: list[LocalShard]) -> Iterator[Task]:
-    staging = Staging()
-
-    def copy_slab(source: ShardSource, copy: LocalShard, slab: Box) -> None:
-        with staging.writing(copy, source.dtype, slab) as out:
-            source.read_into(slab, out)
-
-    for original, copy in zip(originals, copies, strict=True):
-        source = ShardSource(
-            original.box.ends, dtypes.logical_name(copy.tensor.dtype, ""), [original], staging
-        )
-        # Large copies between host tensors are the fastest; a device's slabs pass through pinned memory.
-        for slab in source.slabs(original.box, SLAB_BYTES * (1 if original.host is None else 32)):
-            yield partial(copy_slab, source, copy, slab)
+    host_copy.free()
 
 
 @atexit.register

@@ -30,8 +30,8 @@ from embzarr.torch.collective import Collective, check_same_arguments
 from embzarr.torch.fingerprints import Fingerprints, Span, Unit, patchable, units_of
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
 from embzarr.torch.live import LiveEntry
-from embzarr.torch.shards import LocalShard, numpy_view, torch_dtype
-from embzarr.torch.staging import SLAB_BYTES, Staging
+from embzarr.torch.shards import LocalShard, PickedRows
+from embzarr.torch.staging import Staging
 
 _ROW_NUMBER_BYTES = 8
 
@@ -314,10 +314,9 @@ def _delta_for(entry: Entry, rows: int, changed: set[str], same_ids: bool) -> De
 
 
 def cut_down(entries: Sequence[LiveEntry], changes: Changes) -> list[LiveEntry]:
-    """With patches in place of whole arrays. The patches are copies, in host memory."""
+    """With patches in place of whole arrays. Their rows are picked from the model only as they are read."""
     merged = {entry.key: entry for entry in changes.plan.entries}
-    staging, result = Staging(), []
-    copies: list[Task] = []
+    result = []
     for live in entries:
         key = live.entry.key
         delta = changes.deltas.get(key)
@@ -329,28 +328,12 @@ def cut_down(entries: Sequence[LiveEntry], changes: Changes) -> list[LiveEntry]:
                 first, rows = changes.rows[key, shard.box.rows] if shard.box.volume else (0, np.empty(0))
                 if not len(rows):
                     continue
-                dtype, box = merged[key].arrays[path].dtype, shard.box.with_rows(first, first + len(rows))
-                patches.append(
-                    patch := LocalShard(
-                        box, torch.empty(box.sizes, dtype=torch_dtype(dtype), device="cpu"), True
-                    )
-                )
-                copies += _copy_rows(staging, shard, dtype, rows, patch)
+                box = shard.box.with_rows(first, first + len(rows))
+                patches.append(PickedRows(box, shard.tensor, origin=shard, rows=rows))
                 if path == entry.value_path and not any(box.offsets[1:]):
                     numbers = LocalShard(Box((first,), (len(rows),)), torch.from_numpy(rows), True)
                     arrays.setdefault(PATCH_ROWS, []).append(numbers)
             unsynced += (delta.patch_path(path),) * (path in live.unsynced)
         arrays = {path: shards for path, shards in arrays.items() if path in entry.arrays}
         result.append(replace(live, entry=entry, arrays=arrays, unsynced=unsynced))
-    run_tasks(copies)
     return result
-
-
-def _copy_rows(
-    staging: Staging, shard: LocalShard, dtype: str, rows: NDArray, patch: LocalShard
-) -> Iterator[Task]:
-    def copy(part: slice) -> None:
-        numpy_view(patch.tensor)[part] = staging.take(shard, dtype, rows[part])
-
-    height = max(1, SLAB_BYTES // 4 * len(rows) // patch.tensor.nbytes)
-    return (partial(copy, slice(start, start + height)) for start in range(0, len(rows), height))

@@ -15,7 +15,7 @@ from embzarr.format.entries import Entry, Sharding, TableEntry
 from embzarr.format.geometry import ShardTable, run_starts, tiles
 from embzarr.format.optimizer import OptimizerRecord, same_value
 from embzarr.torch.live import LiveEntry
-from embzarr.torch.planner import ShardedArray
+from embzarr.torch.planner import ShardedArray, packed
 
 SHARD_VALUES = "by_shard"
 """In a fused optimizer's `values`: for each box, those of its own kernel. Saved only where they differ."""
@@ -48,8 +48,8 @@ class GlobalPlan(NamedTuple):
     def check_cover(self, index: int) -> None:
         entry = self.entries[index]
         for number, path in zip(self.numbers(index), entry.arrays, strict=True):
-            array = self.arrays[number]
-            if not tiles(array.shape, array.shards.offsets, array.shards.sizes):
+            offsets, sizes, _ = self.arrays[number].shards
+            if not tiles(self.arrays[number].shape, offsets, sizes):
                 message = f"the ranks of this process group do not hold all of its {path} exactly once"
                 raise UsageError(message, table=entry.key)
 
@@ -111,8 +111,7 @@ def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
                 plan.thinned.add(names[number][0])
                 plan.unsynced.update([] if key in buffers else [number])
             rows = rows[lowest_ranks]
-        table = ShardTable(rows[:, 1 : 1 + axes], rows[:, 1 + axes :], rows[:, 0])
-        plan.arrays.append(ShardedArray(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, table))
+        plan.arrays.append(ShardedArray(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, packed(rows)))
     return plan
 
 

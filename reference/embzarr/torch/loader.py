@@ -31,6 +31,7 @@ from embzarr.torch.model import discover
 from embzarr.torch.report import LoadReport, add_findings, emit_warnings
 from embzarr.torch.resume import RestorePlan, plan_restores
 from embzarr.torch.schedulers import SchedulerPlan, SchedulerView
+from embzarr.torch.shared_reads import SharedRead, SharedReads, Want, group_wants
 from embzarr.torch.staging import RowMoves, run_requests
 from embzarr.torch.state_loader import ModelKeys, StatePlanner, check_model_keys, match_names
 from embzarr.torch.tensors import on_host
@@ -206,8 +207,12 @@ def _load(
         reached(Stage.LOAD_RESOLVED)
         return shares, decision  # still pickled, as no rank need unpack its own
 
-    for check in live.before_load:
-        check()
+    def check(everyone: list[tuple[_Findings, list[Want]]]) -> tuple[LoadReport, list[SharedRead]]:
+        groups = group_wants([want for _, wants in everyone for want in wants])
+        return _check_findings(options, [findings for findings, _ in everyone]), groups
+
+    for refuse in live.before_load:
+        refuse()
     views = [] if options.weights_only else schedulers.describe(job, live)
     tree, listings = collective.gather_broadcast(_describe(store, job, live, views, options), match)
 
@@ -220,12 +225,14 @@ def _load(
     stored = {key: by_key[listing.key] for key, listing in decision.pairing.listings.items()}
     moves = _moves_by_id(collective, live, stored, decision, matches[0] if matches else None)
     plan, findings, held = _plan(collective, job, live, views, stored, decision, options, moves, before)
-    found = collective.gather_broadcast(findings, partial(_check_findings, options))
+    shared = SharedReads(collective, store, plan.requests, stored.values())
+    found, groups = collective.gather_broadcast((findings, shared.wants), check)
+    plan.requests = shared.take_over(groups)
     watch.lap("check")
 
     last_loads.pop(job.model, None)
     try:
-        _apply(store, live, job.optimizer, stored, decision.restores, plan)
+        _apply(store, live, job.optimizer, stored, decision.restores, plan, shared)
     except CheckpointError as error:
         error.message += f"; {_OVERWRITTEN}"
         raise
@@ -443,17 +450,16 @@ def _apply(
     stored: Mapping[str, StoredEntry],
     plans: Mapping[str, RestorePlan],
     plan: ReadPlan,
+    shared: SharedReads,
 ) -> None:
     restores = [
         (key, each.optimizer, plans[key])
         for key, each in live.entries.items()
         if each.optimizer and key in plans
     ]
-    for _, adapter, restore in restores:
-        if restore.reset:
-            adapter.reset()
     try:
-        run_requests(plan.requests, store.threads, store.threads_for_small_io)
+        shared.run(first=[adapter.reset for _, adapter, restore in restores if restore.reset])
+        run_requests(plan.requests, store)
     finally:
         for hook in plan.after_reading:
             hook()

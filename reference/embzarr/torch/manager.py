@@ -31,7 +31,16 @@ from embzarr.torch.loader import load_checkpoint
 from embzarr.torch.matching import LoadOptions
 from embzarr.torch.preemption import Preemption, checked_signals
 from embzarr.torch.report import LoadReport, emit_warnings
-from embzarr.torch.saver import Destination, Saver, Snapshot, Written, copy_to_host, write_checkpoint
+from embzarr.torch.saver import (
+    Destination,
+    Saver,
+    Snapshot,
+    Written,
+    checked_file_bytes,
+    checked_memory,
+    copy_to_host,
+    write_checkpoint,
+)
 
 T = TypeVar("T")
 
@@ -59,12 +68,14 @@ class CheckpointManager:
     """Keeps one job's checkpoints in a folder, as `step-100`, `step-200` and so on. Every call is collective.
 
     Args:
-        scheduler, state, rank_state, rng, skip, ids, compression, process_group, timeout: As for `save`.
+        scheduler, state, rank_state, rng, skip, ids, compression, min_file_bytes, process_group, timeout:
+            As for `save`.
         every: `save` acts at the multiples of this step.
         keep_last: How many whole checkpoints to keep, of the most recently saved; None keeps all.
         keep_every: Also keep those whose step is a multiple of this.
         keep_best: Also keep the best by a number in their metadata, as in `("loss", "min", 2)`.
         background: Save as `async_save` does.
+        max_memory: As for `async_save`.
         incremental: Save deltas, and a new base whenever that is cheaper.
         signals: When any rank gets one of these, all save at one step soon after, and set `preempted`.
     """
@@ -91,11 +102,17 @@ class CheckpointManager:
         incremental: bool = False,
         signals: Iterable[int] = (),
         compression: str | None = None,
+        min_file_bytes: int = 0,
+        max_memory: int | None = None,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self._every, policy = at_least_1(every, "every"), Policy.checked(keep_last, keep_every, keep_best)
         check_compression(compression)
+        self._min_file_bytes, self._max_memory = (
+            checked_file_bytes(min_file_bytes),
+            checked_memory(max_memory),
+        )
         self._series = Series(open_store(folder), given=folder)
         self._pruner, self._unscored = Pruner(self._series, policy, timeout), policy.keep_best
         self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
@@ -259,11 +276,12 @@ class CheckpointManager:
             save = self._prepare(collective, snapshot, step, self._incremental)
             warnings = [*save.warnings, *self._check_score(snapshot.run.metadata, is_signalled)]
             if in_background:
-                save = save._replace(snapshot=copy_to_host(collective, save.snapshot))
+                save = save._replace(snapshot=copy_to_host(collective, save.snapshot, self._max_memory))
             else:
                 save, written = self._write_now(collective, save, snapshot)
         if in_background:
-            self._pending = background.start(collective, partial(self._write_from_copy, collective, save))
+            write = partial(self._write_in_background, collective, save)
+            self._pending = background.start(collective, write, save.snapshot.loan)
         else:
             if self._preemption and is_signalled:
                 self._preemption.saved()
@@ -296,7 +314,8 @@ class CheckpointManager:
             snapshot = snapshot._replace(run=replace(run, managed_base_as=name))
         else:
             snapshot = snapshot._replace(run=replace(run, managed_as=name))
-        return _Save(plan, Destination(store, self._compression), snapshot, last_load, warnings)
+        destination = Destination(store, self._compression, min_file_bytes=self._min_file_bytes)
+        return _Save(plan, destination, snapshot, last_load, warnings)
 
     def _write_now(self, collective: Collective, save: _Save, whole: Snapshot) -> tuple[_Save, list[str]]:
         try:
@@ -310,9 +329,10 @@ class CheckpointManager:
                 *self._write(collective, save).warnings,
             ]
 
-    def _write_from_copy(self, collective: Collective, save: _Save) -> list[str]:
+    def _write_in_background(self, collective: Collective, save: _Save) -> list[str]:
         written = self._write(collective, save)
-        if save.snapshot.run.managed_base_as:  # so that the first delta need not read it
+        # So that the first delta need not read it. With a loan the entries are the model, which moves on.
+        if save.snapshot.run.managed_base_as and not save.snapshot.loan:
             remember(self._job.model, written.root_sha256, save.snapshot.entries)
         return written.warnings + self._prune(collective, save)
 

@@ -9,14 +9,44 @@ import numpy as np
 
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape, ShardTable, run_starts
-from embzarr.format.grid import SHARED_FILE_BYTES, Cuts, Grid, choose_grid
+from embzarr.format.grid import SHARED_FILE_BYTES, Cuts, Grid, choose_grid, with_larger_files
 from embzarr.parallel import SMALL_BYTES
+
+_FEW_SHARDS = 8
+
+
+class PackedShards(NamedTuple):
+    """Shards as runs of equal steps from each to the next, so an even split is small on any world size."""
+
+    steps: NDArray
+    """In rank, offsets and sizes."""
+    counts: NDArray
+
+
+def packed(rows: NDArray) -> ShardTable | PackedShards:
+    """`rows` has each shard's rank, offsets and sizes."""
+    if len(rows) <= _FEW_SHARDS:
+        return _shard_table(rows.copy())  # a view would keep all arrays' shards alive
+    steps = np.diff(rows, axis=0, prepend=0)
+    starts = run_starts(steps)
+    return PackedShards(steps[starts], np.diff(starts, append=len(rows)))
+
+
+def _shard_table(rows: NDArray) -> ShardTable:
+    axes = rows.shape[1] // 2
+    return ShardTable(rows[:, 1 : 1 + axes], rows[:, 1 + axes :], rows[:, 0])
 
 
 class ShardedArray(NamedTuple):
     shape: Shape
     itemsize: int
-    shards: ShardTable
+    held: ShardTable | PackedShards
+
+    @property
+    def shards(self) -> ShardTable:
+        if isinstance(self.held, ShardTable):
+            return self.held
+        return _shard_table(self.held.steps.T.repeat(self.held.counts, axis=1).cumsum(axis=1).T)
 
 
 class Transfer(NamedTuple):
@@ -57,13 +87,15 @@ class FileParts(NamedTuple):
     replicated: bool
 
 
-def plan_writes(arrays: Sequence[ShardedArray], world_size: int, rank: int) -> WritePlan:
+def plan_writes(
+    arrays: Sequence[ShardedArray], world_size: int, rank: int, min_file_bytes: int = 0
+) -> WritePlan:
     grids, replicated = [], []
     jobs: dict[tuple[int, int], Job] = {}
     assigned_bytes = np.zeros(world_size, np.int64)
     batch, batch_bytes = (0, -1), 0
     for array, sharded in enumerate(arrays):
-        grid, parts = assign_files(sharded, assigned_bytes)
+        grid, parts = assign_files(sharded, assigned_bytes, min_file_bytes)
         grids.append(grid)
         if parts.replicated:
             replicated.append(array)
@@ -84,7 +116,9 @@ def plan_writes(arrays: Sequence[ShardedArray], world_size: int, rank: int) -> W
     return WritePlan(grids, [jobs[key] for key in sorted(jobs)], replicated)
 
 
-def assign_files(sharded: ShardedArray, assigned_bytes: NDArray) -> tuple[Grid, FileParts]:
+def assign_files(
+    sharded: ShardedArray, assigned_bytes: NDArray, min_file_bytes: int = 0
+) -> tuple[Grid, FileParts]:
     """Give each file to the rank that holds most of it, and add its size to that rank's `assigned_bytes`."""
     # An axis per row from here on, as NumPy is slow along a short last axis. Indexing would undo that order.
     offsets, sizes, ranks = (np.ascontiguousarray(column.T) for column in sharded.shards)
@@ -101,7 +135,9 @@ def assign_files(sharded: ShardedArray, assigned_bytes: NDArray) -> tuple[Grid, 
         order = np.lexsort((assigned_bytes[ranks], *offsets[::-1]))
         ranks, starts = ranks[order], run_starts(offsets.T[order])
         offsets, sizes = offsets.take(order[starts], axis=1), sizes.take(order[starts], axis=1)
-    grid = choose_grid(sharded.shape, sharded.itemsize, [_cuts(axis) for axis in offsets])
+    cuts = [_cuts(axis) for axis in offsets]
+    grid = choose_grid(sharded.shape, sharded.itemsize, cuts)
+    grid = with_larger_files(grid, sharded.itemsize, cuts[0].step, min_file_bytes)
     replicated = offsets.shape[1] < len(ranks)
 
     if grid.file_count == 1:

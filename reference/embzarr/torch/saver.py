@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from embzarr.format.delta import Spent
 from embzarr.format.documents import digest
 from embzarr.format.entries import STATE
 from embzarr.format.geometry import Box
-from embzarr.format.grid import Grid
+from embzarr.format.grid import MOST_MIN_FILE_BYTES, Grid
 from embzarr.format.root import Listing, Run
 from embzarr.format.state import JobState
 from embzarr.format.tagged import fingerprint
@@ -25,12 +26,13 @@ from embzarr.parallel import map_in_order
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import DEFAULT_TIMEOUT, Draft, Store
-from embzarr.torch import background
+from embzarr.torch import background, host_copy
 from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call, exclusive
 from embzarr.torch.collective import Collective, check_same_arguments
 from embzarr.torch.delta import Changes, cut_down, find_changes
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
+from embzarr.torch.host_copy import Loan
 from embzarr.torch.ids import by_key, check_same_ids, digests, with_ids
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry
@@ -55,6 +57,8 @@ class Snapshot(NamedTuple):
     """The digest of each name's ids, as this rank passed them."""
     changes: Changes | None = None
     """Set once it has been cut down to a delta."""
+    loan: Loan | None = None
+    """Set if a background save has no copy of it, and must read the model itself."""
 
     def as_delta(self, changes: Changes) -> "Snapshot":
         """One that takes nothing from the base is a full checkpoint."""
@@ -74,6 +78,7 @@ class Destination(NamedTuple):
     store: Store
     compression: str | None = None
     discard_incomplete: bool = False
+    min_file_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,7 @@ class Saver:
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
+        min_file_bytes: int = 0,
         discard_incomplete: bool = False,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -116,13 +122,16 @@ class Saver:
             ids: By table, the real id of each row: strings or integers. Only rank 0 has to pass them.
             base: A full checkpoint. Only what differs from it is written, so it must be kept.
             compression: None, "zstd" or "blosc".
+            min_file_bytes: Join an array's files up to this size. Ranks then send each other more.
             discard_incomplete: On an object store, asserts that whoever left an unfinished save here is dead.
             timeout: The longest wait for another rank, in seconds.
         """
         with collective_call("save", model, process_group, timeout) as collective:
             job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
             snapshot = self.capture(collective, job, step, metadata)
-            destination = Destination(open_store(path), compression, discard_incomplete)
+            destination = Destination(
+                open_store(path), compression, discard_incomplete, checked_file_bytes(min_file_bytes)
+            )
             snapshot = _against(base, collective, model, snapshot, destination)
             written = write_checkpoint(collective, destination, snapshot)
         for message in written.warnings:
@@ -145,6 +154,8 @@ class Saver:
         step: int | None = None,
         metadata: Mapping[Any, Any] | None = None,
         compression: str | None = None,
+        min_file_bytes: int = 0,
+        max_memory: int | None = None,
         discard_incomplete: bool = False,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -152,14 +163,20 @@ class Saver:
         """As `save`, but return once the state is copied to host memory, and write while training goes on.
 
         A failure is raised by `.result()`, or else by the next call, or else ends the process at exit.
+
+        Args:
+            max_memory: The most bytes that a rank copies. The rest is written before the call returns.
         """
         with collective_call("async_save", model, process_group, timeout) as collective:
             job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
             snapshot = self.capture(collective, job, step, metadata)
-            destination = Destination(open_store(path), compression, discard_incomplete)
-            snapshot = copy_to_host(collective, _against(base, collective, model, snapshot, destination))
+            destination = Destination(
+                open_store(path), compression, discard_incomplete, checked_file_bytes(min_file_bytes)
+            )
+            snapshot = _against(base, collective, model, snapshot, destination)
+            snapshot = copy_to_host(collective, snapshot, checked_memory(max_memory))
         return background.start(
-            collective, lambda: write_checkpoint(collective, destination, snapshot).warnings
+            collective, lambda: write_checkpoint(collective, destination, snapshot).warnings, snapshot.loan
         )
 
     def capture(self, collective: Collective, job: TrainingJob, step: int | None, metadata: Any) -> Snapshot:
@@ -209,9 +226,31 @@ def _log_untrained(entries: Sequence[LiveEntry]) -> None:
         )
 
 
-def copy_to_host(collective: Collective, snapshot: Snapshot) -> Snapshot:
-    """Returns once every rank has its copy."""
-    copy = snapshot._replace(entries=background.host_copy(snapshot.entries))
+def checked_memory(max_memory: Any) -> int | None:
+    return None if max_memory is None else _byte_count(max_memory, "max_memory")
+
+
+def checked_file_bytes(min_file_bytes: Any) -> int:
+    if (count := _byte_count(min_file_bytes, "min_file_bytes")) > MOST_MIN_FILE_BYTES:
+        raise UsageError(f"min_file_bytes may be {MOST_MIN_FILE_BYTES:,} at most, not {count:,}")
+    return count
+
+
+def _byte_count(value: Any, name: str) -> int:
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not is_whole or isinstance(value, bool) or value < 0:
+        raise UsageError(f"{name} must be a whole number of bytes, such as 2**26, not {value!r}")
+    return int(value)
+
+
+def copy_to_host(collective: Collective, snapshot: Snapshot, max_memory: int | None) -> Snapshot:
+    """Returns once every rank has its copy, or a loan if that would be too large."""
+    if max_memory is not None:
+        host_copy.free(above=max_memory)
+    if max_memory is not None and host_copy.bytes_for(host_copy.live_parts(snapshot.entries)) > max_memory:
+        copy = snapshot._replace(loan=Loan(max_memory))
+    else:
+        copy = snapshot._replace(entries=host_copy.of_entries(snapshot.entries))
     collective.barrier()
     snapshot.watch.lap("copy")
     return copy
@@ -244,7 +283,9 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
             reached(Stage.PLANNING)
             draft, threads = begun[0].draft if begun else store.draft(save_id), store.threads_for_small_io
             draft.join()
-            write_plan = plan_writes(plan.arrays, collective.size, collective.rank)
+            write_plan = plan_writes(
+                plan.arrays, collective.size, collective.rank, destination.min_file_bytes
+            )
             whole = snapshot.changes.plan if snapshot.changes else plan
             writers = _entry_writers(
                 collective, draft, plan, whole, write_plan.grids, destination.compression
@@ -255,7 +296,7 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
             watch.lap("plan")
 
             reached(Stage.WRITING_FILES)
-            records = FileWriter(collective, draft, arrays, threads).run(write_plan.jobs)
+            records = FileWriter(collective, draft, arrays, store, snapshot.loan).run(write_plan.jobs)
             records = collective.gather_scatter(records, share_out)
             watch.lap("write")
 
@@ -299,6 +340,7 @@ def _propose(collective: Collective, destination: Destination, snapshot: Snapsho
         "step": snapshot.run.step,
         "metadata": fingerprint(snapshot.run.metadata),
         "compression": destination.compression,
+        "min_file_bytes": destination.min_file_bytes,
         "discard_incomplete": destination.discard_incomplete,
     }
     run = replace(snapshot.run, metadata={}) if collective.rank else snapshot.run

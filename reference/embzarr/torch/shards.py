@@ -32,6 +32,19 @@ class LocalShard:
         return numpy_view(self.tensor) if self.device.type == "cpu" else None
 
 
+@dataclass(kw_only=True)
+class PickedRows(LocalShard):
+    """A box of a patch, whose values are still in `origin`. It can only be read, and through `Staging`."""
+
+    origin: LocalShard
+    rows: NDArray
+    """For each row of the box, its row in the origin's array."""
+
+    @cached_property
+    def host(self) -> None:
+        return None
+
+
 def numpy_view(tensor: torch.Tensor) -> NDArray:
     """The memory of a CPU tensor, in the format's stored type."""
     array: NDArray = (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

@@ -20,7 +20,8 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape
 from embzarr.format.grid import FILE_BYTES
 from embzarr.parallel import SMALL_BYTES, Task, run_tasks
-from embzarr.torch.shards import LocalShard, numpy_view, torch_dtype
+from embzarr.storage.base import Store
+from embzarr.torch.shards import LocalShard, PickedRows, numpy_view, torch_dtype
 
 SLAB_BYTES = 4 * 2**20
 
@@ -34,7 +35,9 @@ def synchronize(device: torch.device) -> None:
 class Staging:
     """Serves one pass over a model. Each thread copies on a stream of its own, beside the others' I/O."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_networked: bool = False) -> None:
+        self.unbuffered_bytes = 2 * SLAB_BYTES if is_networked else FILE_BYTES
+        """For one task: a whole file, which the kernel can read ahead, or less where each read waits."""
         self._streams: dict[tuple[torch.device, int], Any] = {}
         self._synchronized: set[torch.device] = set()
         self._lock = threading.Lock()
@@ -42,6 +45,8 @@ class Staging:
     def read(self, shard: LocalShard, dtype: str, box: Box) -> NDArray:
         """A box of the shard, in the stored type of `dtype`."""
         index = box.within(shard.box)
+        if isinstance(shard, PickedRows):
+            return self.take(shard.origin, dtype, shard.rows[index[0]])[:, *index[1:]]
         if _is_direct(shard, dtype):
             values: NDArray = shard.host[index]
             return values
@@ -188,12 +193,12 @@ class ReadRequest(NamedTuple):
                 partial(self._move_rows, staging, each) for each in moves.into(shard.box).batches(height)
             )
             return
-        # With no buffer in between, a task takes a whole file, which the kernel can then read ahead.
         unbuffered = source.reads_in_place and _is_direct(shard, source.dtype)
         if unbuffered and shard.host.nbytes < SMALL_BYTES and all(map(le, shard.box.ends, source.shape)):
             yield partial(source.read_into, shard.box, shard.host)
             return
-        for slab in source.slabs(shard.box.overlap(source.whole), FILE_BYTES if unbuffered else SLAB_BYTES):
+        size = staging.unbuffered_bytes if unbuffered else SLAB_BYTES
+        for slab in source.slabs(shard.box.overlap(source.whole), size):
             yield partial(self._read_slab, staging, slab)
 
     def _move_rows(self, staging: Staging, moves: RowMoves) -> None:
@@ -204,12 +209,13 @@ class ReadRequest(NamedTuple):
             self.source.read_into(slab, out)
 
 
-def run_requests(requests: Sequence[Request], threads: int, threads_if_small: int) -> None:
-    staging = Staging()
-    run_tasks((task for each in requests if not _is_small(each) for task in each.tasks(staging)), threads)
+def run_requests(requests: Sequence[Request], store: Store) -> None:
+    staging = Staging(store.is_networked)
+    large = (task for each in requests if not _is_small(each) for task in each.tasks(staging))
+    run_tasks(large, store.threads)
     # Like sizes together, and all set up first, so that large copies do not push the code out of the cache.
     small = sorted(filter(_is_small, requests), key=lambda request: request.shard.box.volume)
-    run_tasks([task for request in small for task in request.tasks(staging)], threads_if_small)
+    run_tasks([task for request in small for task in request.tasks(staging)], store.threads_for_small_io)
 
 
 def _is_small(request: Request) -> TypeGuard[ReadRequest]:

@@ -18,8 +18,10 @@ from embzarr.format.array_manifest import FileRecord
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import ceil_div
 from embzarr.parallel import run_tasks
-from embzarr.storage.base import Draft
+from embzarr.storage.base import Draft, Store
+from embzarr.torch import host_copy
 from embzarr.torch.collective import Collective
+from embzarr.torch.host_copy import Loan, ShardPart
 from embzarr.torch.planner import Job, Transfer
 from embzarr.torch.shards import LocalShard, torch_dtype
 from embzarr.torch.staging import ShardSource, Staging
@@ -42,10 +44,16 @@ class FileWriter:
     """After a local failure it still sends and receives all that was planned, so that no rank waits."""
 
     def __init__(
-        self, collective: Collective, draft: Draft, arrays: Sequence[LocalArray], threads_if_small: int
+        self,
+        collective: Collective,
+        draft: Draft,
+        arrays: Sequence[LocalArray],
+        store: Store,
+        loan: Loan | None,
     ) -> None:
         self._collective, self._draft, self._arrays = collective, draft, arrays
-        self._staging, self._threads_if_small = Staging(), threads_if_small
+        self._staging, self._store, self._loan = Staging(), store, loan
+        self._copies: dict[tuple[int, int], list[LocalShard]] = {}
         self._one_batch_at_a_time = threading.Lock()
         self._failures: list[BaseException] = []
         self._records: Records = {}
@@ -64,13 +72,42 @@ class FileWriter:
         numbers: defaultdict[int, Iterator[int]] = defaultdict(lambda: itertools.count(1))
         # Shared files go first, so that no sender is held up by a rank's private work.
         ours = sorted((job for job in jobs if job.files), key=lambda job: not job.receives)
+        ours, later = self._set_aside(ours, self._loan.max_memory) if self._loan else (ours, [])
         run_tasks(
             partial(self._do, job, {peer: next(numbers[peer]) for peer in job.receives}) for job in ours
         )
         sender.join()
+        if self._loan and not self._failures:
+            self._copy([file for job in later for file in job.files])
+            self._loan.check()
+            self._loan.end()
+            self._loan = None
+            run_tasks(partial(self._do, job, {}) for job in later)
         if self._failures:
             raise self._failures[0]
         return self._records
+
+    def _set_aside(self, jobs: list[Job], room: int) -> tuple[list[Job], list[Job]]:
+        """The jobs to do from live memory, and those to do from a copy. No rank waits for the latter."""
+        now, later = [], []
+        for job in jobs:
+            size = host_copy.bytes_for(part for file in job.files for part in self._parts(*file))
+            if job.receives or size > room:
+                now.append(job)
+            else:
+                later.append(job)
+                room -= size
+        return now, later
+
+    def _parts(self, array: int, file: int) -> list[ShardPart]:
+        plan, shards = self._arrays[array]
+        box = plan.grid.file_box(file)
+        return [(shard, part) for shard in shards if (part := shard.box.overlap(box)).volume]
+
+    def _copy(self, files: list[tuple[int, int]]) -> None:
+        parts = {file: self._parts(*file) for file in files}
+        copies = iter(host_copy.of_parts([part for each in parts.values() for part in each]))
+        self._copies = {file: [next(copies) for _ in each] for file, each in parts.items()}
 
     @contextmanager
     def _deferring_failure(self) -> Iterator[None]:
@@ -85,17 +122,20 @@ class FileWriter:
             writes = (partial(self._write, *file, received[file]) for file in job.files if not self._failures)
             if job.is_batch:
                 with self._one_batch_at_a_time:
-                    run_tasks(writes, self._threads_if_small)
+                    run_tasks(writes, self._store.threads_for_small_io)
             else:
                 run_tasks(writes)
 
     def _write(self, array: int, file: int, received: list[LocalShard]) -> None:
-        plan = self._arrays[array].plan
-        self._records[array, file] = write_file(self._draft, plan, file, self._source(array, received))
-
-    def _source(self, array: int, received: Sequence[LocalShard] = ()) -> ShardSource:
+        if self._loan:
+            self._loan.check()
         plan, shards = self._arrays[array]
-        return ShardSource(plan.grid.shape, plan.spec.dtype, [*shards, *received], self._staging)
+        source = self._source(array, self._copies.get((array, file)) or [*shards, *received])
+        self._records[array, file] = write_file(self._draft, plan, file, source)
+
+    def _source(self, array: int, shards: Sequence[LocalShard]) -> ShardSource:
+        plan = self._arrays[array].plan
+        return ShardSource(plan.grid.shape, plan.spec.dtype, shards, self._staging)
 
     def _message(self, transfers: list[Transfer]) -> tuple[memoryview, list[NDArray]]:
         """Memory for a message, and each transfer's array within it."""
@@ -139,7 +179,7 @@ class FileWriter:
         data, parts = self._message(transfers)
         with self._deferring_failure():  # what we then send is never committed
             for (array, _, box), part in zip(transfers, parts, strict=True):
-                source = self._source(array)
+                source = self._source(array, self._arrays[array].shards)
                 for batch in self._arrays[array].plan.batches(box):
                     source.read_into(batch, part[batch.within(box)])
         return data
