@@ -21,6 +21,7 @@ PARTS = {
     "s3": "object_store.requests",
     "commands": "commands.commands",
     "simulation": "simulation.planning",
+    "files": "simulation.file_sizes",
 }
 
 

@@ -30,7 +30,7 @@ def large_tables(settings: Settings) -> Figures:
 
 
 def small_tables(settings: Settings) -> Figures:
-    return _measure(settings, "1,000 small tables", 1000, 100)
+    return _measure(settings, "1,000 small tables", 1000, 1000)
 
 
 def _measure(settings: Settings, name: str, tables: int, rows: int) -> Figures:
@@ -50,11 +50,8 @@ def _client(port: int) -> Any:
 class _Plain:
     """The same objects as a checkpoint has, one request for each, with as many in flight as embzarr has."""
 
-    def __init__(self, port: int, sizes: list[int]) -> None:
-        self._client = _client(port)
-        self._sizes = sorted(sizes, reverse=True)[dist.get_rank() :: dist.get_world_size()]
-        self._memory = np.random.default_rng(0).integers(256, size=sum(self._sizes), dtype=np.uint8)
-        self._places = np.split(self._memory, np.cumsum(self._sizes[:-1]))
+    def __init__(self, port: int, bodies: list[Any]) -> None:
+        self._client, self._places = _client(port), [np.frombuffer(body, np.uint8).copy() for body in bodies]
 
     def save(self, name: str) -> None:
         self._each(name, lambda key, place: obstore.put(self._client, key, place.data, use_multipart=False))
@@ -87,7 +84,9 @@ def _job(settings: Settings, work: str, tables: int, rows: int, server_port: int
         embzarr.torchrec.load(f"s3://{BUCKET}/{name}", into.dmp)
 
     save(first := f"round-{next(_numbers)}")
-    plain = _Plain(proxy.port, list(objects(first).values()))
+    sizes = objects(first)
+    share = sorted(sizes, key=sizes.__getitem__, reverse=True)[dist.get_rank() :: dist.get_world_size()]
+    plain = _Plain(proxy.port, [obstore.get(near, path).bytes() for path in share])
     engines = {"embzarr": (save, load), "plain requests": (plain.save, plain.load)}
     for engine in samples.rounds(settings.rounds, engines):
         name = f"round-{next(_numbers)}"

@@ -14,6 +14,7 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 DIM = 128
+_COLUMNS = np.random.default_rng(0).integers(2**24, size=DIM, dtype=np.int32)
 
 
 class Model:
@@ -63,16 +64,15 @@ class Model:
 
     @staticmethod
     def _patterns(shards: list[tuple[int, list[int], torch.Tensor]]) -> Iterator[tuple[Any, Any, Any]]:
-        """The bits of each value are the sum of a number for its table and row and one for its column."""
+        """The bits of each value are the sum of a number for its table and row and one for its column.
+
+        Like real weights, the values are small normal floats that hardly compress.
+        """
         for table, offsets, tensor in shards:
             values = tensor.view(torch.int32).numpy().reshape(len(tensor), -1)
-            rows = (offsets[0] + np.arange(len(values))) * 131 + table * 7919 + 1
+            rows = (offsets[0] + np.arange(len(values)) + table * 7919) * 2654435761 % 2**24 + 0x3C000000
             left = offsets[1] if len(offsets) > 1 else 0
-            yield (
-                (rows % 2**30).astype(np.int32),
-                np.arange(left, left + values.shape[1], dtype=np.int32),
-                values,
-            )
+            yield rows.astype(np.int32), _COLUMNS[left : left + values.shape[1]], values
 
 
 def _shards(values: Any) -> Iterator[tuple[int, list[int], torch.Tensor]]:

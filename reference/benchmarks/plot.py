@@ -15,8 +15,8 @@ WORK = [
     "load 2 ranks into 3, warm",
     "1,000 small tables, save",
     "1,000 small tables, load",
-    "pause of a background save",
-    "10,000 random rows, warm",
+    "training time lost to a background save",
+    "far store, large tables, load",
 ]
 
 

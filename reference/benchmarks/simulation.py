@@ -3,7 +3,8 @@
 import math
 import pickle
 import time
-from collections.abc import Iterator
+import tracemalloc
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from embzarr.torch.global_plan import LocalPlan, merge_plans
 from embzarr.torch.planner import ShardedArray, assign_files, plan_writes
 
 DIM = 128
-WORLD_SIZES = (8, 64, 1024, 4096)
+WORLD_SIZES = (8, 1024, 4096)
 # The Criteo Terabyte tables of MLPerf's DLRM, capped at 40 million rows.
 MLPERF = [
     *(40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282, 10),
@@ -31,6 +32,15 @@ def planning(settings: Settings) -> Figures:
         for model, tables in (("MLPerf DLRM", MLPERF), ("1,000 tables", THOUSAND))
         for plan in ("row-wise", "column-wise", "mixed")
         for world in WORLD_SIZES
+    }
+
+
+def file_sizes(settings: Settings) -> Figures:
+    return {
+        f"simulated: 1,000 tables, row-wise, 1,024 ranks, files of {mib} MiB or more": _simulate(
+            THOUSAND, "row-wise", 1024, mib * 2**20
+        )
+        for mib in (1, 4, 16, 64, 256)
     }
 
 
@@ -74,18 +84,21 @@ def _local_plans(layouts: list[ShardedArray], world: int) -> list[LocalPlan]:
     return [LocalPlan(described, {2: held}) for held in by_rank]
 
 
-def _simulate(tables: list[int], plan: str, world: int) -> dict[str, float]:
+def _simulate(tables: list[int], plan: str, world: int, min_file_bytes: int = 0) -> dict[str, float]:
     local_plans = _local_plans(list(_layouts(tables, plan, world)), world)
     start = time.process_time()
-    layouts = merge_plans(local_plans).arrays
+    whole = merge_plans(local_plans)
     merged = time.process_time()
-    plan_writes(layouts, world, world // 2)
+    plan_writes(layouts := whole.arrays, world, world // 2, min_file_bytes)
     planned = time.process_time()
+    sent = pickle.dumps(whole)
+    planning_mib = _peak_mib(lambda: plan_writes(pickle.loads(sent).arrays, world, world // 2, min_file_bytes))
+    merging_mib = _peak_mib(lambda: merge_plans([pickle.loads(pickle.dumps(each)) for each in local_plans]))
 
     written, held = np.zeros(world, np.int64), np.zeros(world, np.int64)
     grids, moved, largest_file = [], 0, 0
     for layout in layouts:
-        grid, parts = assign_files(layout, written)
+        grid, parts = assign_files(layout, written, min_file_bytes)
         grids.append(grid)
         moved += 4 * int(parts.shards.sizes.prod(axis=1)[parts.shards.ranks != parts.owners].sum())
         largest_file = max(largest_file, 4 * math.prod(grid.file_shape))
@@ -98,9 +111,18 @@ def _simulate(tables: list[int], plan: str, world: int) -> dict[str, float]:
         "(written - one file) / held": max(0, ((written - largest_file) / np.maximum(held, 1)).max()),
         "files": sum(grid.file_count for grid in grids),
         "manifests, MiB": _manifest_bytes(layouts, grids, world) / 2**20,
-        "layouts per rank, MiB": len(pickle.dumps(layouts)) / 2**20,
+        "planning, MiB": planning_mib,
+        "merging on rank 0, MiB": merging_mib,
         "read / needed": _read_amplification(grids, _layouts(tables, "row-wise", world * 3 // 4)),
     }
+
+
+def _peak_mib(work: Callable[[], object]) -> float:
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 2**20
 
 
 def _manifest_bytes(layouts: list[ShardedArray], grids: list[Grid], world: int) -> int:

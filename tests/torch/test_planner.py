@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.grid import SHARED_FILE_BYTES
-from embzarr.torch.planner import ShardedArray, assign_files, plan_writes
+from embzarr.torch.planner import ShardedArray, assign_files, packed, plan_writes
 from tests.support.layouts import partitions
 
 
@@ -74,3 +75,26 @@ def test_replicas_and_tiny_tables_are_spread_over_the_ranks():
         assert [sum(len(job.files) for job in plan_writes(layouts, 4, rank).jobs) for rank in range(4)] == [
             2
         ] * 4
+
+
+@given(st.integers(1, 10**7), st.integers(1, 2000), st.integers(0, 2**28))
+def test_all_files_but_the_last_reach_the_least_size(rows, world, least):
+    usual, _ = assign_files(row_wise(rows, world), np.zeros(world, np.int64))
+    grid, _ = assign_files(row_wise(rows, world), np.zeros(world, np.int64), least)
+    assert grid.chunk_shape == usual.chunk_shape and grid.file_shape[0] % grid.chunk_shape[0] == 0
+    assert grid.file_count == 1 or grid.file_shape[0] * 512 >= least
+    assert grid == usual or grid.file_shape[0] * 512 < 4 * least
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=5, max_size=5), min_size=1, max_size=40))
+def test_packed_shards_unpack_to_the_same(rows):
+    offsets, sizes, ranks = ShardedArray((9, 9), 4, packed(np.array(rows))).shards
+    assert np.column_stack([ranks, offsets, sizes]).tolist() == rows
+
+
+def test_the_plan_of_an_even_split_does_not_grow_with_the_world_size():
+    def size(world):
+        offsets, sizes, ranks = row_wise(1_000_003, world).shards
+        return len(pickle.dumps(packed(np.column_stack([ranks, offsets, sizes]))))
+
+    assert size(4096) < 1.5 * size(16)

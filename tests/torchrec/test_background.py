@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -92,3 +93,26 @@ async_save({str(path)!r}, torch.nn.Linear(2, 2))
     assert embzarr.verify(path).ok
     again = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert again.returncode == 1 and "already exists" in again.stderr
+
+
+def test_a_memory_limit_and_larger_files_change_no_value(tmp_path):
+    tables = [Table(each, each, rows=30_011) for each in ("row_wise", "column_wise", "data_parallel")]
+
+    @on_ranks(2)
+    def _():
+        job = Job(tables, "adagrad", head=True).train([0]).save(tmp_path / "base")
+        for step, limits in enumerate([(0, 0), (2**21, 2**21), (None, 0)]):
+            job.train([step]).save(tmp_path / f"sync-{step}")
+            options = {"max_memory": limits[dist.get_rank()], "min_file_bytes": 2**20 * step}
+            options["base"] = None if step else tmp_path / "base"
+            with at("chunks_written", lambda: time.sleep(0.002)):
+                pending = async_save(tmp_path / str(step), job.model, job.optimizer, **options)
+                job.train([9])
+                pending.result()
+        with pytest.raises(UsageError, match="same min_file_bytes"):
+            job.save(tmp_path / "x", min_file_bytes=dist.get_rank())
+
+    for step in range(3):
+        assert not embzarr.diff(tmp_path / f"sync-{step}", tmp_path / str(step)).differences
+    files = [len(list(tmp_path.glob(f"{name}/tables/row_wise/weight/c.*"))) for name in ("base", "1", "2")]
+    assert files[0] > 2 and files[1:] == [2, 1]

@@ -2,9 +2,11 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from operator import add
 from typing import Any
 from urllib.parse import quote, unquote
@@ -12,6 +14,7 @@ from urllib.parse import quote, unquote
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, group_bytes
 from embzarr.format.rules import Rule
+from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage.after_fork import bucket_for
 from embzarr.storage.base import (
@@ -33,6 +36,10 @@ CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
 """Claims are Zarr groups, since Zarr libraries warn of any other object that they list."""
 CLAIM_1_0 = ".embzarr-claim"
 _COMMITTED = f"{CLAIMS}/committed/{MANIFEST_NAME}"
+_SMALL_REQUESTS = 32
+"""In flight at once."""
+_MOST_UNSENT = 2**12
+_UNSENT_BYTES = 2**14
 _CONFLICT_PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8)
 
 
@@ -55,6 +62,8 @@ class RemoteDraft(Draft):
         self._bucket, self._url, self._store = bucket, store.location, store
         self._discard_incomplete = discard_incomplete
         self._claim, self._own_path = group_bytes({"save_id": save_id}), f"{CLAIMS}/{save_id}/{MANIFEST_NAME}"
+        self._unsent: list[tuple[str, bytes]] = []
+        self._lock = threading.Lock()
 
     def begin(self) -> None:
         bucket = self._bucket
@@ -96,16 +105,31 @@ class RemoteDraft(Draft):
             raise
 
     def put(self, path: str, data: bytes) -> None:
+        """Small objects wait for a `flush`, so that a chain of manifests does not take a round trip each."""
+        if len(data) > _UNSENT_BYTES:
+            self._send(path, data)
+            return
+        with self._lock:
+            self._unsent.append((path, data))
+        if len(self._unsent) >= _MOST_UNSENT:
+            self.flush()
+
+    def _send(self, path: str, data: bytes) -> None:
         with writing(self._url, path):
             self._bucket.put(path, data)
 
     def flush(self) -> None:
-        """An object is durable once its upload has returned."""
+        """An object is durable once its upload has returned. After a failure all are still unsent."""
+        with self._lock:
+            run_tasks((partial(self._send, *each) for each in self._unsent), _SMALL_REQUESTS)
+            self._unsent = []
 
     def readable(self) -> Store:
+        self.flush()
         return self._store
 
     def commit(self, root: bytes) -> None:
+        self.flush()
         with writing(self._url):
             # A rival that saw us at its start has stopped; one that took over has replaced the claim.
             taken_over = self._bucket.get_or_none(CLAIM) != self._claim
@@ -149,6 +173,8 @@ class _RemoteInputFile(InputFile):
     def __init__(self, bucket: Bucket, path: str) -> None:
         self._bucket, self._path = bucket, path
         self._size: int | None = None
+        self._start = b""
+        """The first bytes of the object, if they have been fetched."""
 
     @property
     def size(self) -> int:
@@ -163,19 +189,26 @@ class _RemoteInputFile(InputFile):
     def read(self, offset: int, length: int) -> bytes:
         if not length:
             return b""
+        # A small file's chunks come along with its index, which is at its end and is read first.
+        first = offset if offset > _MERGE_GAP_BYTES else 0
         with self._expecting(offset + length):
-            self._size, data = self._bucket.get(self._path, (offset, offset + length))
-        if len(data) != length:
+            self._size, data = self._bucket.get(self._path, (first, offset + length))
+        if first + len(data) != offset + length:
             raise EOFError
-        return data
+        if first < offset:
+            self._start = data
+        return data[offset - first :]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.read_each([offset], [buffer])
 
     def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
         lengths = list(map(len, buffers))
-        with self._expecting(max(map(add, offsets, lengths))):
-            bodies = self._bucket.get_ranges(self._path, offsets, lengths, _MERGE_GAP_BYTES)
+        if (end := max(map(add, offsets, lengths))) <= len(self._start):
+            bodies = [self._start[at : at + length] for at, length in zip(offsets, lengths, strict=True)]
+        else:
+            with self._expecting(end):
+                bodies = self._bucket.get_ranges(self._path, offsets, lengths, _MERGE_GAP_BYTES)
         for buffer, body in zip(buffers, bodies, strict=True):
             if len(data := memoryview(body)) != len(buffer):
                 raise EOFError
@@ -208,7 +241,7 @@ def _check_url(url: str) -> None:
 
 
 class RemoteStore(Store):
-    threads = threads_for_small_io = NETWORK_THREADS
+    threads, threads_for_small_io = NETWORK_THREADS, _SMALL_REQUESTS
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from embzarr.format import dtypes
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import ceil_div
-from embzarr.parallel import run_tasks
+from embzarr.parallel import Task, run_tasks
 from embzarr.storage.base import Draft, Store
 from embzarr.torch import host_copy
 from embzarr.torch.collective import Collective
@@ -54,7 +54,7 @@ class FileWriter:
         self._collective, self._draft, self._arrays = collective, draft, arrays
         self._staging, self._store, self._loan = Staging(), store, loan
         self._copies: dict[tuple[int, int], list[LocalShard]] = {}
-        self._one_batch_at_a_time = threading.Lock()
+        self._small_writes = threading.Semaphore(store.threads_for_small_io)
         self._failures: list[BaseException] = []
         self._records: Records = {}
 
@@ -120,11 +120,18 @@ class FileWriter:
         with self._deferring_failure():
             received = self._receive(job, tags)
             writes = (partial(self._write, *file, received[file]) for file in job.files if not self._failures)
-            if job.is_batch:
-                with self._one_batch_at_a_time:
-                    run_tasks(writes, self._store.threads_for_small_io)
-            else:
+            if not job.is_batch:
                 run_tasks(writes)
+            elif self._store.is_networked:  # batches overlap, so that the requests never run dry
+                run_tasks(
+                    (partial(self._in_turn, [write]) for write in writes), self._store.threads_for_small_io
+                )
+            else:
+                self._in_turn(writes)
+
+    def _in_turn(self, writes: Iterable[Task]) -> None:
+        with self._small_writes:
+            run_tasks(writes, threads=1)
 
     def _write(self, array: int, file: int, received: list[LocalShard]) -> None:
         if self._loan:
