@@ -26,7 +26,7 @@ _numbers = itertools.count()
 
 
 def large_tables(settings: Settings) -> Figures:
-    return _measure(settings, "large tables", TABLES, rows_for(settings.gib / 4))
+    return _measure(settings, "large tables", TABLES, rows_for(settings.gib))
 
 
 def small_tables(settings: Settings) -> Figures:

@@ -92,7 +92,9 @@ def _simulate(tables: list[int], plan: str, world: int, min_file_bytes: int = 0)
     plan_writes(layouts := whole.arrays, world, world // 2, min_file_bytes)
     planned = time.process_time()
     sent = pickle.dumps(whole)
-    planning_mib = _peak_mib(lambda: plan_writes(pickle.loads(sent).arrays, world, world // 2, min_file_bytes))
+    planning_mib = _peak_mib(
+        lambda: plan_writes(pickle.loads(sent).arrays, world, world // 2, min_file_bytes)
+    )
     merging_mib = _peak_mib(lambda: merge_plans([pickle.loads(pickle.dumps(each)) for each in local_plans]))
 
     written, held = np.zeros(world, np.int64), np.zeros(world, np.int64)

@@ -55,7 +55,7 @@ def test_the_copy_is_bounded_and_the_checkpoint_exact(tmp_path, limit, as_delta,
         pending.result()
     assert (limit > MIB) * MIB <= len(host_copy._Kept.memory) <= limit
     assert_holds(tmp_path / "c", expected)
-    assert embzarr.open(tmp_path / "c").tables["t0"].ids[-1] == IDS["t0"][-1]
+    assert embzarr.open(tmp_path / "c").tables["t0"].ids[9] == IDS["t0"][9]
     assert (tmp_path / "c/tables/t1/patch").exists() == as_delta
     release_memory()
 

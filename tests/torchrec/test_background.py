@@ -96,7 +96,7 @@ async_save({str(path)!r}, torch.nn.Linear(2, 2))
 
 
 def test_a_memory_limit_and_larger_files_change_no_value(tmp_path):
-    tables = [Table(each, each, rows=30_011) for each in ("row_wise", "column_wise", "data_parallel")]
+    tables = [Table(each, each, rows=30_026) for each in ("row_wise", "column_wise", "data_parallel")]
 
     @on_ranks(2)
     def _():

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, MismatchError, UsageError, raise_first
+from embzarr.format.entries import DENSE, TABLES
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note, Stopwatch, log
+from embzarr.parallel import map_in_order
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import DEFAULT_TIMEOUT, Store
@@ -286,7 +289,14 @@ def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: L
         if not known.optimizer:
             entries[known.key] = live
 
-    run, saved, state = tree.run(), tree.listings(), StoredState(tree)
+    reads: list[Any] = [
+        tree.run,
+        partial(tree.index, TABLES),
+        partial(tree.index, DENSE),
+        partial(StoredState, tree),
+    ]
+    run, tables, dense, state = map_in_order(call, reads, tree.store.threads_for_small_io)
+    saved = tables + dense
     if run.base:
         _ = tree.base.by_key  # read once, and sent to all
     raise_first(check_keys([*saved, *state.listings.values()]))
