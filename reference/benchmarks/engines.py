@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
@@ -104,9 +105,7 @@ class RunaiStreamer(Safetensors):
     needs = ("safetensors", "runai_model_streamer")
 
     def load(self, path: Path, model: Model, weights_only: bool = False) -> None:
-        from runai_model_streamer import SafetensorsStreamer
-
-        with SafetensorsStreamer() as streamer:
+        with import_module("runai_model_streamer").SafetensorsStreamer() as streamer:
             streamer.stream_file(str(path / str(dist.get_rank()) / "all"), owned=False)
             for name, tensor in streamer.get_tensors():
                 model.tensors[int(name)].copy_(tensor)

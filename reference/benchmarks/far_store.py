@@ -58,7 +58,7 @@ class _Plain:
 
     def load(self, name: str) -> None:
         def get(key: str, place: Any) -> None:
-            place[:] = np.frombuffer(obstore.get(self._client, key).bytes(), np.uint8)
+            place.data[:] = memoryview(obstore.get(self._client, key).bytes())
 
         self._each(name, get)
 

@@ -368,3 +368,14 @@ def test_a_file_url_opens_what_it_names(tmp_path):
     path = tmp_path / "run #2? 100%"
     assert open_store(path.as_uri()).location == str(path)
     assert open_store(path.as_uri().replace("://", "://localhost")).location == str(path)
+
+
+def test_a_small_file_takes_one_request_and_the_root_follows_every_other_object(s3):
+    embzarr.write(f"{s3.url}/c", {f"t{n}": VALUES[n : n + 300] for n in range(20)})
+    puts = [request.path for request, _ in s3.log if request.method == "PUT"]
+    assert puts[-1].endswith("/c/zarr.json") and len(puts) == len(s3.names())
+    table = embzarr.open(f"{s3.url}/c").tables["t7"].weight
+    assert table.shape == (300, 32)
+    s3.log.clear()
+    np.testing.assert_array_equal(table[[0, 299]], VALUES[[7, 306]])
+    assert len([request for request, _ in s3.log if request.path.endswith("c.0.0")]) == 1

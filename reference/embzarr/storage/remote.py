@@ -187,10 +187,10 @@ class _RemoteInputFile(InputFile):
         return data
 
     def read(self, offset: int, length: int) -> bytes:
-        if not length:
-            return b""
+        if not length or offset + length <= len(self._start):
+            return self._start[offset : offset + length]
         # A small file's chunks come along with its index, which is at its end and is read first.
-        first = offset if offset > _MERGE_GAP_BYTES else 0
+        first = offset if offset + length > _MERGE_GAP_BYTES else 0
         with self._expecting(offset + length):
             self._size, data = self._bucket.get(self._path, (first, offset + length))
         if first + len(data) != offset + length:
