@@ -5,6 +5,7 @@ import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -91,23 +92,31 @@ class FileWriter:
         """The jobs to do from live memory, and those to do from a copy. No rank waits for the latter."""
         now, later = [], []
         for job in jobs:
-            size = host_copy.bytes_for(part for file in job.files for part in self._parts(*file))
-            if job.receives or size > room:
-                now.append(job)
-            else:
-                later.append(job)
-                room -= size
+            live, copied = replace(job, files=[]), Job(job.is_batch)
+            for file in job.files:
+                size = host_copy.bytes_for(self._live_parts(*file))
+                if job.receives or size > room:
+                    live.files.append(file)
+                else:
+                    copied.files.append(file)
+                    room -= size
+            now.append(live)
+            later.append(copied)
         return now, later
 
-    def _parts(self, array: int, file: int) -> list[ShardPart]:
+    def _live_parts(self, array: int, file: int) -> list[ShardPart]:
         plan, shards = self._arrays[array]
         box = plan.grid.file_box(file)
-        return [(shard, part) for shard in shards if (part := shard.box.overlap(box)).volume]
+        return [
+            (each, part) for each in shards if not each.is_copy and (part := each.box.overlap(box)).volume
+        ]
 
     def _copy(self, files: list[tuple[int, int]]) -> None:
-        parts = {file: self._parts(*file) for file in files}
+        parts = {file: self._live_parts(*file) for file in files}
         copies = iter(host_copy.of_parts([part for each in parts.values() for part in each]))
-        self._copies = {file: [next(copies) for _ in each] for file, each in parts.items()}
+        for (array, file), each in parts.items():
+            kept = [shard for shard in self._arrays[array].shards if shard.is_copy]
+            self._copies[array, file] = kept + [next(copies) for _ in each]
 
     @contextmanager
     def _deferring_failure(self) -> Iterator[None]:
