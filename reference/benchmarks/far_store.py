@@ -30,7 +30,7 @@ def large_tables(settings: Settings) -> Figures:
 
 
 def small_tables(settings: Settings) -> Figures:
-    return _measure(settings, "1,000 small tables", 1000, 1000)
+    return _measure(settings, "1,000 small tables", 1000, 100)
 
 
 def _measure(settings: Settings, name: str, tables: int, rows: int) -> Figures:
