@@ -12,19 +12,19 @@ WORK = [
     "load, warm",
     "load, cold",
     "load into column-wise, warm",
-    "load 2 ranks into 3, warm",
     "1,000 small tables, save",
     "1,000 small tables, load",
     "training time lost to a background save",
+    "far store, large tables, save",
     "far store, large tables, load",
 ]
 
 
 def draw(figures: Figures, path: Path) -> None:
-    figure = Figure(figsize=(11, 5.6), layout="constrained")
+    figure = Figure(figsize=(13, 5.6), layout="constrained")
     for axes, work in zip(figure.subplots(3, 3).flat, WORK, strict=True):
         times = dict(sorted(figures.get(f"{work}, s", {}).items(), key=lambda item: -item[1]))
-        colours = ["#1f6feb" if name == "embzarr" else "#b4bcc6" for name in times]
+        colours = ["#1f6feb" if name.startswith("embzarr") else "#b4bcc6" for name in times]
         axes.bar_label(axes.barh(list(times), list(times.values()), color=colours), fmt="%.3g s", padding=3)
         axes.set_title(work[0].upper() + work[1:], loc="left", fontsize=10, fontweight="bold")
         axes.margins(x=0.3)

@@ -102,8 +102,8 @@ class CheckpointManager:
         incremental: bool = False,
         signals: Iterable[int] = (),
         compression: str | None = None,
-        min_file_bytes: int = 0,
         max_memory: int | None = None,
+        min_file_bytes: int = 0,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
