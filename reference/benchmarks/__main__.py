@@ -13,12 +13,15 @@ PARTS = {
     "plans": "training.other_plans",
     "tables": "training.many_tables",
     "growth": "training.growth",
-    "pause": "training.pause",
+    "pause": "background.cost_to_training",
+    "far": "far_store.large_tables",
+    "far-tables": "far_store.small_tables",
     "deltas": "deltas.deltas",
     "rows": "reading.random_rows",
     "s3": "object_store.requests",
     "commands": "commands.commands",
     "simulation": "simulation.planning",
+    "files": "simulation.file_sizes",
 }
 
 

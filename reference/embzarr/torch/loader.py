@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, MismatchError, UsageError, raise_first
+from embzarr.format.entries import DENSE, TABLES
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note, Stopwatch, log
+from embzarr.parallel import map_in_order
 from embzarr.stages import Stage, reached
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import DEFAULT_TIMEOUT, Store
@@ -31,6 +34,7 @@ from embzarr.torch.model import discover
 from embzarr.torch.report import LoadReport, add_findings, emit_warnings
 from embzarr.torch.resume import RestorePlan, plan_restores
 from embzarr.torch.schedulers import SchedulerPlan, SchedulerView
+from embzarr.torch.shared_reads import SharedRead, SharedReads, Want, group_wants
 from embzarr.torch.staging import RowMoves, run_requests
 from embzarr.torch.state_loader import ModelKeys, StatePlanner, check_model_keys, match_names
 from embzarr.torch.tensors import on_host
@@ -206,8 +210,12 @@ def _load(
         reached(Stage.LOAD_RESOLVED)
         return shares, decision  # still pickled, as no rank need unpack its own
 
-    for check in live.before_load:
-        check()
+    def check(everyone: list[tuple[_Findings, list[Want]]]) -> tuple[LoadReport, list[SharedRead]]:
+        groups = group_wants([want for _, wants in everyone for want in wants])
+        return _check_findings(options, [findings for findings, _ in everyone]), groups
+
+    for refuse in live.before_load:
+        refuse()
     views = [] if options.weights_only else schedulers.describe(job, live)
     tree, listings = collective.gather_broadcast(_describe(store, job, live, views, options), match)
 
@@ -220,12 +228,14 @@ def _load(
     stored = {key: by_key[listing.key] for key, listing in decision.pairing.listings.items()}
     moves = _moves_by_id(collective, live, stored, decision, matches[0] if matches else None)
     plan, findings, held = _plan(collective, job, live, views, stored, decision, options, moves, before)
-    found = collective.gather_broadcast(findings, partial(_check_findings, options))
+    shared = SharedReads(collective, store, plan.requests, stored.values())
+    found, groups = collective.gather_broadcast((findings, shared.wants), check)
+    plan.requests = shared.take_over(groups)
     watch.lap("check")
 
     last_loads.pop(job.model, None)
     try:
-        _apply(store, live, job.optimizer, stored, decision.restores, plan)
+        _apply(store, live, job.optimizer, stored, decision.restores, plan, shared)
     except CheckpointError as error:
         error.message += f"; {_OVERWRITTEN}"
         raise
@@ -279,7 +289,14 @@ def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: L
         if not known.optimizer:
             entries[known.key] = live
 
-    run, saved, state = tree.run(), tree.listings(), StoredState(tree)
+    reads: list[Any] = [
+        tree.run,
+        partial(tree.index, TABLES),
+        partial(tree.index, DENSE),
+        partial(StoredState, tree),
+    ]
+    run, tables, dense, state = map_in_order(call, reads, tree.store.threads_for_small_io)
+    saved = tables + dense
     if run.base:
         _ = tree.base.by_key  # read once, and sent to all
     raise_first(check_keys([*saved, *state.listings.values()]))
@@ -443,17 +460,16 @@ def _apply(
     stored: Mapping[str, StoredEntry],
     plans: Mapping[str, RestorePlan],
     plan: ReadPlan,
+    shared: SharedReads,
 ) -> None:
     restores = [
         (key, each.optimizer, plans[key])
         for key, each in live.entries.items()
         if each.optimizer and key in plans
     ]
-    for _, adapter, restore in restores:
-        if restore.reset:
-            adapter.reset()
     try:
-        run_requests(plan.requests, store.threads, store.threads_for_small_io)
+        shared.run(first=[adapter.reset for _, adapter, restore in restores if restore.reset])
+        run_requests(plan.requests, store)
     finally:
         for hook in plan.after_reading:
             hook()
