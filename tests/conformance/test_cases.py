@@ -17,6 +17,7 @@ from embzarr.conformance import cases
 from embzarr.conformance.cases.case import READER_RULES
 from embzarr.conformance.cases.chunk_files import crc
 from embzarr.conformance.cases.content import bits_of
+from embzarr.conformance.cases.encoder import BASE
 from tests.support.damage import manifest
 from tests.test_layers import imports
 
@@ -120,7 +121,8 @@ def test_info_and_archive_take(case, checkpoint_of, cli, path):
 def test_verify_reports_the_one_fault(case, checkpoint_of):
     report = embzarr.verify(checkpoint_of(case))
     assert {problem.rule for problem in report.problems} == {case.rule}
-    assert (case.file, case.json_path) in [(problem.file, problem.json_path) for problem in report.problems]
+    places = [(problem.file or "zarr.json", problem.json_path) for problem in report.problems]
+    assert (case.file.removeprefix(f"{BASE}/"), case.json_path) in places
     assert report.unsupported == (case.outcome == "unsupported")
 
 
@@ -155,6 +157,8 @@ def test_stock_zarr_reads_the_expected_values(case, checkpoint_of):
     if case.variant != "must-understand-false-in-groups":  # zarr-python 3.1 allows these only in arrays
         assert zarr.open_group(root, mode="r").attrs["embzarr"]["version"] == case.layout.version
     for path, expected in stored_arrays(root, case.content):
+        if case.layout.deltas and not path.exists():  # whatever has the array's name is whole
+            continue
         values, bits = zarr.open_array(path, mode="r")[...], np.atleast_1d(bits_of(expected))
         assert values.dtype.name == expected["dtype"].replace("bfloat16", "uint16")
         assert (values.shape, values.tobytes()) == (bits.shape, bits.tobytes())

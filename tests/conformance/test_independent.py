@@ -16,6 +16,7 @@ import pytest
 from fastcrc import crc32
 
 import embzarr
+from embzarr.conformance.cases import writer_cases
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import on_ranks
 
@@ -87,17 +88,20 @@ def assert_reads_back(reader, path, tables):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_writer_passes_the_kit(writer, layout):
     adapter = [*WRITER, "--layout", json.dumps(LAYOUTS[layout])]
-    assert_passes_every_case("writer", "--", *adapter)
+    # The large table would take millions of chunks in the other layouts.
+    chosen = [f"--case={case.name}" for case in writer_cases() if layout == "default" or not case.large_shape]
+    assert_passes_every_case("writer", *chosen, "--", *adapter, lacks={"state", "ids"})
 
 
 def test_the_reader_passes_the_kit_as_a_validator(reader):
-    assert_passes_every_case("reader", "--validator", "--", *reader)
+    assert_passes_every_case("reader", "--validator", "--", *reader, lacks={"state"})
 
 
-def assert_passes_every_case(role, *arguments):
+def assert_passes_every_case(role, *arguments, lacks):
     report = json.loads(run(sys.executable, "-m", "embzarr", "conformance", role, "--json", *arguments))
     assert report["passed"] > 0
-    assert report["failed"] == report["skipped"] == 0
+    skipped = [case["message"] for case in report["cases"] if case["verdict"] == "skipped"]
+    assert (report["failed"], set(skipped)) == (0, {f"needs {feature}" for feature in lacks})
 
 
 def test_the_writer_loads_nothing_of_the_package(writer, path):
@@ -117,7 +121,7 @@ def test_the_reader_imports_only_its_own_files_and_libraries():
     outside = {name.partition("/")[0] for name in imported if not name.startswith("./")}
     libraries = json.loads((READER / "package.json").read_text())["dependencies"].keys()
     assert libraries == {"ajv", "crc-32", "zarrita"}
-    assert outside == {*libraries, "node:crypto", "node:fs", "node:path", "node:readline"}
+    assert outside == {*libraries, "node:buffer", "node:crypto", "node:fs", "node:path", "node:readline"}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

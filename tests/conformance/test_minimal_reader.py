@@ -16,7 +16,7 @@ from tests.test_layers import imports
 
 EXAMPLE = Path(__file__).parents[2] / "reference/examples/minimal_reader.py"
 minimal = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
-LACKS = {"index_features", "zstd", "blosc", "rowwise_quantized", "slot_rows"}
+LACKS = {"index_features", "zstd", "blosc", "rowwise_quantized", "slot_rows", "from_base"}
 
 
 def each_case(wanted):
@@ -49,7 +49,7 @@ def test_it_knows_what_it_lacks(case, checkpoint_of):
         minimal.read_checkpoint(checkpoint_of(case))
 
 
-@each_case(lambda case: case.readers_must_reject and not case.features & {*LACKS, "state", "ids"})
+@each_case(lambda case: case.readers_must_reject and not case.features & {*LACKS, "state", "ids", "hardened"})
 def test_it_names_the_damage(case, checkpoint_of):
     rule = case.rule.replace("crc-table", "file-digest")  # it takes the digest from the chunks themselves
     with pytest.raises(minimal.InvalidError, match=f"^{rule}: "):

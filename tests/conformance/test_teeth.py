@@ -44,7 +44,7 @@ def run(role, fault, *patterns, **settings):
         ("ignores-required-features", "feature-known/on-a-table", "expected 'unsupported', got 'ok'"),
         ("assumes-its-own-separator", "zarr-profile/slash-separator", "expected ok, got invalid"),
         ("refuses-newer-minor-versions", "read-unknown-fields/newer-minor-version", "got unsupported"),
-        ("reads-through-doubles", "read-values/float32-extremes", "expected '010080ff', got '0100c0ff'"),
+        ("reads-through-doubles", "read-values/float32-extremes", "nan (hex 010080ff), got nan (hex 0100c0ff)"),
         ("sorts-row-ids", "read-values/basic", "rows [8, 0, 4, 0]"),
     ],
 )
@@ -57,7 +57,7 @@ def test_a_faulty_reader(fault, case, reason):
 @pytest.mark.parametrize(
     ("fault", "case", "rule", "reason"),
     [
-        ("transposes-row-wise-state", "optimizer-shape/square-state", None, "slots['sum'], element 1"),
+        ("transposes-row-wise-state", "optimizer-shape/square-state", None, "slots['sum'], element [0, 1]"),
         ("drops-all-zero-chunks", "chunk-present/band-of-zeros", None, "is absent"),
         ("drops-all-zero-chunks", "file-present/only-zeros", "chunk-present", "is absent"),
         ("uses-names-as-folders", "name-safe/unsafe-names", None, "'con'"),
@@ -71,7 +71,7 @@ def test_a_faulty_reader(fault, case, reason):
         ("drops-aliases", "key-unique/aliases", None, "aliases"),
         ("drops-ranks", "sharding-cover/table-wise", None, "sharding.ranks[0]: expected 5, got 0"),
         ("dequantizes", "quantized-table/4-bits", None, "encoding"),
-        ("writes-through-doubles", "read-values/int64-extremes", None, "values, element 2"),
+        ("writes-through-doubles", "read-values/int64-extremes", None, "element [0, 2]: expected 9223372036854775807"),
         ("overwrites", "commit-immutable/same-content", None, "has been changed"),
         ("overwrites-and-says-refused", "commit-immutable/other-tables", None, "has been changed"),
     ],
@@ -83,7 +83,7 @@ def test_a_faulty_writer(fault, case, rule, reason):
 
 
 def test_a_writer_that_only_says_ok_fails_every_case():
-    report = run("writer", "writes-nothing")
+    report = run("writer", "writes-nothing", "read-values", "commit-immutable", "save-id")
     assert report.failures == report.results
     assert set(report.by_rule()) == {"root-committed", "commit-immutable"}
 

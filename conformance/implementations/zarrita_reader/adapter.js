@@ -3,7 +3,10 @@
 import { createInterface } from "node:readline";
 import { InvalidError, openCheckpoint, UnsupportedError } from "./src/index.js";
 
-const FEATURES = ["dense", "float16", "bfloat16", "zstd", "blosc", "rowwise_quantized", "slot_rows"];
+const FEATURES = [
+  ...["dense", "float16", "bfloat16", "zstd", "blosc", "rowwise_quantized", "slot_rows"],
+  ...["index_features", "ids", "from_base", "hardened"],
+];
 
 function describeArray({ dtype, shape, data }) {
   return { dtype, shape, hex: Buffer.from(data.buffer, data.byteOffset, data.byteLength).toString("hex") };
@@ -19,12 +22,17 @@ async function describeOptimizer(entry) {
   return { ...optimizer, slots: Object.fromEntries(slots) };
 }
 
+function describeRecord(record, arrays) {
+  if (!arrays) return null;
+  const described = Object.entries(arrays).map(([name, array]) => [name, describeArray(array)]);
+  return { ...record, arrays: Object.fromEntries(described) };
+}
+
 async function describeTableFields(table) {
   const { name, sharding, features, pooling, row_space } = table.manifest;
-  const idMap = await table.readIdMap();
-  const arrays = Object.entries(idMap ?? {}).map(([part, array]) => [part, describeArray(array)]);
-  const id_map = idMap && { ...row_space, arrays: Object.fromEntries(arrays) };
-  return { name, sharding, features, pooling, id_map };
+  const id_map = describeRecord(row_space, await table.readIdMap());
+  const ids = describeRecord(table.manifest.ids, await table.readIds());
+  return { name, sharding, features, pooling, id_map, ids };
 }
 
 async function describeEntries(checkpoint, index) {
@@ -62,6 +70,13 @@ const OPERATIONS = {
   async rows({ path, key, rows }) {
     const table = await (await openCheckpoint(path)).open(key);
     return { values: describeArray(await table.read(rows)) };
+  },
+
+  async find({ path, key, ids }) {
+    const table = await (await openCheckpoint(path)).open(key);
+    const rows = [];
+    for (const id of ids) rows.push(await table.find(id));
+    return { rows };
   },
 };
 

@@ -254,7 +254,7 @@ class Tree:
 
     def index(self, section: str) -> list[Listing]:
         return self._manifest(
-            _Link(section, self.root.children[section]), partial(parse_index, section=section)
+            _Link(section, self.root.children[section]), partial(parse_index, section=section, version=self.root.version)
         )
 
     def listings(self) -> list[Listing]:
@@ -283,7 +283,7 @@ class Tree:
         return self._manifests(links, [partial(self._parse_entry, each) for each in listings], threads)
 
     def _parse_entry(self, listing: Listing, data: bytes) -> StoredEntry:
-        entry, children = parse_entry(data, listing.section, listing.aliases)
+        entry, children = parse_entry(data, listing.section, listing.aliases, self.root.version)
         listing.check_against(entry)
         return StoredEntry(self, entry, listing.path, children)
 

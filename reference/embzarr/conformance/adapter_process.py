@@ -58,14 +58,16 @@ class AdapterProcess:
             )
         return [str(feature) for feature in features]
 
-    def ask(self, request: Json) -> Json:
+    def ask(self, request: Json, patience: int = 1) -> Json:
+        """`patience` multiplies the timeout."""
+        timeout = self._timeout * patience
         lines: list[bytes] = []
         exchange = threading.Thread(target=lambda: lines.append(self._exchange(request)), daemon=True)
         exchange.start()
-        exchange.join(self._timeout)
+        exchange.join(timeout)
         if not lines:
             self.kill()
-            raise Timeout(f"no reply to {request['op']} within {self._timeout:g} s")
+            raise Timeout(f"no reply to {request['op']} within {timeout:g} s")
         if not lines[0]:
             raise NoReply(f"no reply to {request['op']}: {self._last_words()}")
         with contextlib.suppress(ValueError, RecursionError):

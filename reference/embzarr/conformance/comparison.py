@@ -3,8 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
+
 from embzarr.conformance.adapter_process import Failure
-from embzarr.conformance.cases.content import WIDTHS
+from embzarr.conformance.cases.content import bits_of
 from embzarr.errors import CheckpointError
 from embzarr.format import tagged
 from embzarr.format.documents import Json
@@ -43,9 +45,22 @@ def check_array(expected: Json, actual: Any, where: str) -> None:
     if not isinstance(found, str) or len(found) != len(wanted):
         raise _malformed(f"{where}.hex", f"{len(wanted)} hex digits", found)
     if wanted != (found := found.lower()):
-        digits = 2 * WIDTHS[expected["dtype"]]
-        at = next(i for i in range(0, len(wanted), digits) if wanted[i : i + digits] != found[i : i + digits])
-        raise _differs(f"{where}, element {at // digits}", wanted[at : at + digits], found[at : at + digits])
+        try:
+            ours, theirs = bits_of(expected), bits_of(expected | {"hex": found})
+        except ValueError:
+            raise _malformed(f"{where}.hex", "hex digits", found) from None
+        differs, dtype = ours != theirs, expected["dtype"]
+        at = tuple(map(int, np.unravel_index(differs.argmax(), ours.shape)))
+        raise Failure(
+            f"{where}, element {list(at)}: expected {_shown(ours[at], dtype)}, got {_shown(theirs[at], dtype)}; "
+            f"{differs.sum():,} of {differs.size:,} elements differ"
+        )
+
+
+def _shown(bits: Any, dtype: str) -> str:
+    """The number, and its bytes as the protocol gives them, which tell NaNs and zeros apart."""
+    value = (np.uint32(bits) << 16).view(np.float32) if dtype == "bfloat16" else bits.view(dtype)
+    return f"{value!s} (hex {bits.tobytes().hex()})"
 
 
 def _entry(expected: Json, actual: Json, where: str) -> None:

@@ -10,7 +10,8 @@ from embzarr.errors import StorageError, UsageError
 
 def export_cases(folder: Path) -> dict[str, int]:
     """Returns the number of cases for each role."""
-    roles: dict[str, Sequence[Case]] = {"reader": reader_cases(), "writer": writer_cases()}
+    small = [case for case in writer_cases() if not case.large_shape]
+    roles: dict[str, Sequence[Case]] = {"reader": reader_cases(), "writer": small}
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UsageError(f"{folder} exists and is not an empty folder")

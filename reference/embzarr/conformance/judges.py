@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from embzarr.checkpoint.tree import Tree
+from embzarr.storage import open_store
 from embzarr.checkpoint.verification import verify
 from embzarr.conformance.adapter_process import Failure
 from embzarr.conformance.cases.case import ReaderCase, WriterCase
@@ -14,28 +16,33 @@ from embzarr.errors import CheckpointError
 from embzarr.format.documents import Json
 
 Ask = Callable[[Json], Json]
+_ANY_ANSWER = "invalid", "unsupported", "ok"
 
 
 def judge_reader(case: ReaderCase, path: Path, ask: Ask, features: Collection[str], validator: bool) -> None:
-    """Raise a `Failure` unless the reader, which implements `features`, passes."""
-    case.write(path)
+    """Raise a `Failure` unless the reader, which implements `features`, passes. The case is at `path`."""
     whole = ask({"op": "read", "path": str(path)})
     rows = {
         key: ask({"op": "rows", "path": str(path), "key": key, "rows": ids})
         for key, ids in case.row_reads.items()
     }
-    if case.outcome == "invalid" and not (case.readers_must_reject or validator):
-        _check_nothing_misread(case, whole)
+    if case.outcome == "invalid":
+        if case.readers_must_reject or validator:
+            expect_status(whole, "read", "invalid")
+        else:
+            _check_nothing_misread(case, whole)
+        for key, reply in rows.items():
+            expect_status(reply, "rows", *(["invalid"] if case.readers_must_reject else _ANY_ANSWER))
+            _check_rows(case, key, reply)
+        _check_lookups(case, path, ask, *_ANY_ANSWER)
     elif case.outcome == "valid" or case.blocked:
         _check_values(case, whole, rows, features)
-        for key, lookup in case.id_lookups.items() if case.features <= set(features) else ():
-            reply = ask({"op": "find", "path": str(path), "key": key, "ids": lookup["ids"]})
-            expect_status(reply, "find", "ok")
-            check_rows(lookup["rows"], reply.get("rows"), f"the rows of the ids {lookup['ids']!r:.160}")
+        if case.features <= set(features):
+            _check_lookups(case, path, ask, "ok")
     else:
-        expect_status(whole, "read", case.outcome)
+        expect_status(whole, "read", "unsupported")
         for reply in rows.values():
-            expect_status(reply, "rows", case.outcome)
+            expect_status(reply, "rows", "unsupported")
 
 
 def expect_status(reply: Json, op: str, *statuses: str, rule: str | None = None) -> None:
@@ -45,8 +52,7 @@ def expect_status(reply: Json, op: str, *statuses: str, rule: str | None = None)
 
 
 def _check_values(case: ReaderCase, whole: Json, rows: dict[str, Json], features: Collection[str]) -> None:
-    tables = {table["key"]: table for table in case.content["tables"]}
-    lacking = {key for key, table in tables.items() if set(required_features(table)) - set(features)}
+    lacking = {key for key, used in case.entry_features.items() if used - set(features)}
     blocked = lacking.union(case.blocked)
     sections = ["tables", "dense"] if "dense" in features else ["tables"]
     try:
@@ -54,18 +60,30 @@ def _check_values(case: ReaderCase, whole: Json, rows: dict[str, Json], features
         check_checkpoint(case.content, whole.get("checkpoint"), sections, blocked)
         for key, reply in rows.items():
             expect_status(reply, "rows", "unsupported" if key in blocked else "ok")
-            if key not in blocked:
-                values, ids = tables[key]["values"], case.row_reads[key]
-                expected = from_bits(values["dtype"], bits_of(values)[ids])
-                check_array(expected, reply.get("values"), f"rows {ids} of {key!r}")
+            _check_rows(case, key, reply)
     except Failure as failure:
         failure.rule = "feature-known" if lacking else None
         raise
 
 
+def _check_rows(case: ReaderCase, key: str, reply: Json) -> None:
+    if reply["status"] == "ok":
+        values = next(table["values"] for table in case.content["tables"] if table["key"] == key)
+        expected = from_bits(values["dtype"], bits_of(values)[rows := case.row_reads[key]])
+        check_array(expected, reply.get("values"), f"rows {rows} of {key!r}")
+
+
+def _check_lookups(case: ReaderCase, path: Path, ask: Ask, *statuses: str) -> None:
+    for key, lookup in case.id_lookups.items():
+        reply = ask({"op": "find", "path": str(path), "key": key, "ids": lookup["ids"]})
+        expect_status(reply, "find", *statuses)
+        if reply["status"] == "ok":
+            check_rows(lookup["rows"], reply.get("rows"), f"the rows of the ids {lookup['ids']!r:.160}")
+
+
 def _check_nothing_misread(case: ReaderCase, reply: Json) -> None:
     """Keys and shapes may be what the fault made them, so each array is matched by its bytes alone."""
-    expect_status(reply, "read", "invalid", "unsupported", "ok")
+    expect_status(reply, "read", *_ANY_ANSWER)
     if reply["status"] != "ok":
         return
     if not isinstance(reply.get("checkpoint"), dict):
@@ -91,7 +109,8 @@ def _arrays_within(value: Any) -> Iterator[Json]:
 
 def judge_writer(case: WriterCase, path: Path, ask: Ask) -> None:
     """Raise a `Failure` unless the writer passes."""
-    request = {"op": "write", "path": str(path), "checkpoint": case.content}
+    content = case.whole_content()
+    request = {"op": "write", "path": str(path), "checkpoint": content}
     if case.occupant:
         case.occupant.write(path)
         before = _snapshot(path)
@@ -101,16 +120,30 @@ def judge_writer(case: WriterCase, path: Path, ask: Ask) -> None:
         expect_status(reply, "write", "refused")
         return
     expect_status(ask(request), "write", "ok")
+    _check_written(content, path)
+    if case.twice:
+        again = path.with_name("again")
+        expect_status(ask(request | {"path": str(again)}), "write", "ok")
+        _check_written(content, again)
+        if (save_id := _save_id(path)) == _save_id(again):
+            raise Failure(f"two saves have the save_id {save_id}")
+
+
+def _save_id(path: Path) -> str:
+    return Tree(open_store(path)).root.save_id
+
+
+def _check_written(content: Json, path: Path) -> None:
     if problems := verify(path).problems:
         raise Failure("\n".join(map(str, problems[:3])), problems[0].rule)
     try:
         written = read_checkpoint(str(path))
     except CheckpointError as error:
         raise Failure(f"cannot read it back: {error}", error.rule) from None
-    check_checkpoint(case.content, written, ["tables", "dense"])
+    check_checkpoint(content, written, ["tables", "dense"])
     # Readers need not return the codes, so the comparison above sees only the values that they stand for.
     encodings = {table["key"]: table["quantized"] for table in written["tables"]}
-    for table in case.content["tables"]:
+    for table in content["tables"]:
         wanted, found = table["quantized"], encodings[table["key"]]
         if (wanted and wanted["bits"]) != (found and found["bits"]):
             raise Failure(f"{table['key']!r} is not stored in the encoding that was asked for")

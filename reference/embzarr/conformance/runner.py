@@ -22,6 +22,7 @@ from embzarr.parallel import map_in_order
 
 # An adapter that hangs on everything would otherwise take hours to fail.
 _MAX_TIMEOUTS = 5
+_PATIENCE_IF_LARGE = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,13 +104,13 @@ class _Run:
         process.kill()
         process.close()
 
-    def _ask(self, request: Json) -> Json:
+    def _ask(self, request: Json, patience: int = 1) -> Json:
         try:
             process = self._idle.get_nowait()
         except queue.Empty:
             process, _ = self._start()
         try:
-            reply = process.ask(request)
+            reply = process.ask(request, patience)
         except NoReply:
             self._discard(process)
             raise
@@ -132,10 +133,12 @@ class _Run:
         folder.mkdir(parents=True)
         try:
             if isinstance(case, ReaderCase):
+                case.write(folder / "checkpoint")
                 judge_reader(case, folder / "checkpoint", self._ask, self._features, self._settings.validator)
             else:
                 assert isinstance(case, WriterCase)
-                judge_writer(case, folder / "checkpoint", self._ask)
+                patience = _PATIENCE_IF_LARGE if case.large_shape else 1
+                judge_writer(case, folder / "checkpoint", partial(self._ask, patience=patience))
         except Failure as failure:
             if isinstance(failure, Timeout):
                 self._timeouts.append(failure)

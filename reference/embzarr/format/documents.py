@@ -37,8 +37,31 @@ def manifest_in(document: Any) -> Any:
     return attributes.get("embzarr") if isinstance(attributes, dict) else None
 
 
-def parse_group(data: bytes, schema: str, known_features: Iterable[str] | None = None) -> Json:
+_NEW_IN_1_1 = {
+    "run": ("created", "writer", "source", "base", "spent", "managed_base_as", "resumed_from", "abandoned"),
+    "table": ("ids", "delta"),
+    "dense-entry": ("delta",),
+}
+
+
+def _drop_later_fields(manifest: Any, schema: str) -> None:
+    """In format 1.0 these names were free, so they may hold anything and mean nothing."""
+    if not isinstance(manifest, dict):
+        return
+    for name in _NEW_IN_1_1.get(schema, ()):
+        manifest.pop(name, None)
+    if schema.endswith("-index") and isinstance(items := manifest.get("entries"), list):
+        for item in items:
+            if isinstance(item, dict):
+                item.pop("required_features", None)
+
+
+def parse_group(
+    data: bytes, schema: str, known_features: Iterable[str] | None = None, version: str = VERSION
+) -> Json:
     document = loads(data)
+    if version == "1.0":
+        _drop_later_fields(manifest_in(document), schema)
     if known_features is not None:
         check_features(manifest_in(document), known_features)
     check_schema(document, schema, len(data))

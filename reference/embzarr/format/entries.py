@@ -11,7 +11,7 @@ import numpy as np
 from embzarr.errors import CheckpointError, raise_first
 from embzarr.format import dtypes, tagged
 from embzarr.format.delta import FROM_BASE, PATCH_ROWS, Delta
-from embzarr.format.documents import Json, group_bytes, integers, parse_group
+from embzarr.format.documents import VERSION, Json, group_bytes, integers, parse_group
 from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
 from embzarr.format.ids import IdsRecord
 from embzarr.format.names import check_folders
@@ -322,12 +322,11 @@ class TableEntry(Entry):
         }
 
 
-def parse_entry(data: bytes, section: str, aliases: tuple[str, ...] = ()) -> tuple[Entry, dict[str, str]]:
+def parse_entry(data: bytes, section: str, aliases: tuple[str, ...] = (), version: str = VERSION) -> tuple[Entry, dict[str, str]]:
     """The entry, and the digests of the nodes below it."""
     is_table = section == TABLES
-    manifest = parse_group(
-        data, *(("table", TABLE_FEATURES) if is_table else ("dense-entry", ENTRY_FEATURES))
-    )
+    schema, features = ("table", TABLE_FEATURES) if is_table else ("dense-entry", ENTRY_FEATURES)
+    manifest = parse_group(data, schema, features, version)
     common = {
         "key": manifest["key"],
         "shape": integers(manifest["shape"]),

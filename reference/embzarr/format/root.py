@@ -170,7 +170,7 @@ class Run:
 
     @classmethod
     def parse(cls, data: bytes, root: Root) -> Self:
-        manifest = parse_group(data, "run")
+        manifest = parse_group(data, "run", version=root.version)
         for name in ("version", "save_id"):
             if manifest[name] != getattr(root, name):
                 message = f"{name} is {manifest[name]}, but the root zarr.json says {getattr(root, name)}"
@@ -267,8 +267,8 @@ def _listing_json(listing: Listing) -> Json:
     )
 
 
-def parse_index(data: bytes, section: str) -> list[Listing]:
-    return _listings(parse_group(data, f"{section}-index"), section)
+def parse_index(data: bytes, section: str, version: str = VERSION) -> list[Listing]:
+    return _listings(parse_group(data, f"{section}-index", version=version), section)
 
 
 def parse_state(data: bytes) -> tuple[JobState, list[Listing]]:

@@ -1,10 +1,11 @@
 // The arrays that an entry's manifest calls for (sections 3 and 5).
 
 import { sameList } from "./grid.js";
+import { idArrays } from "./ids.js";
 
 /** A Map from each array's path to its logical `shape` and `dtype`, and any fixed names of its `axes`. */
 export function expectedArrays(manifest, isTable) {
-  const { shape, dtype, encoding, row_space, optimizer } = manifest;
+  const { shape, dtype, encoding, row_space, ids, optimizer } = manifest;
   const [rows, dim] = shape;
   const arrays = new Map();
 
@@ -23,6 +24,7 @@ export function expectedArrays(manifest, isTable) {
       arrays.set(`id_map/${name}`, { shape: [rows], dtype: type, axes: ["entry"] });
     }
   }
+  for (const [path, array] of isTable && ids ? idArrays(ids, rows) : []) arrays.set(path, array);
   for (const [name, slot] of Object.entries(optimizer?.slots ?? {})) {
     const axes = isTable ? slotAxes(name, slot, shape) : undefined;
     arrays.set(`optimizer/${slot.folder}`, { shape: slot.shape, dtype: slot.dtype, axes });
@@ -36,6 +38,6 @@ function slotAxes(name, slot, tableShape) {
 }
 
 export function plainGroups(arrays) {
-  const paths = [...arrays.keys()];
-  return ["optimizer", "id_map"].filter((group) => paths.some((path) => path.startsWith(`${group}/`)));
+  const nested = [...arrays.keys()].filter((path) => path.includes("/"));
+  return new Set(nested.map((path) => path.split("/")[0]));
 }

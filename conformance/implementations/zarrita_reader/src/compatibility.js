@@ -2,7 +2,7 @@
 
 import { UnsupportedError } from "./errors.js";
 
-export const TABLE_FEATURES = ["rowwise_quantized", "slot_rows"];
+export const FEATURES = { tables: ["rowwise_quantized", "slot_rows", "from_base"], dense: ["from_base"] };
 
 // A malformed version or list passes both checks, so that the schema reports it as invalid.
 
@@ -12,8 +12,8 @@ export function requireKnownVersion(document, where) {
   if (major && major !== "1") throw new UnsupportedError("version-major", where, `its version is ${version}`);
 }
 
-export function requireKnownFeatures(document, known, where) {
-  const features = document?.attributes?.embzarr?.required_features;
+export function requireKnownFeatures(manifestOrItem, known, where) {
+  const features = manifestOrItem?.required_features;
   for (const feature of Array.isArray(features) ? features : []) {
     if (typeof feature === "string" && !known.includes(feature)) {
       throw new UnsupportedError("feature-known", where, `it needs the feature "${feature}"`);

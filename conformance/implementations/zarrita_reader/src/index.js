@@ -1,4 +1,4 @@
-// An embzarr 1.0 reader on zarrita, written from the specification alone.
+// An embzarr 1.1 reader on zarrita, written from the specification alone.
 
 export { openCheckpoint } from "./checkpoint.js";
 export { toFloat32 } from "./dtypes.js";

@@ -5,9 +5,10 @@ import { check } from "./errors.js";
 import { parseJson } from "./json.js";
 
 export async function readRoot(folder) {
-  const root = parseJson(await readLimited(folder, "zarr.json", "root-committed"), "zarr.json");
-  check(root?.attributes?.embzarr !== undefined, "root-committed", "zarr.json", "it has no embzarr manifest");
-  return root;
+  const bytes = await readLimited(folder, "zarr.json", "root-committed");
+  const rootFile = parseJson(bytes, "zarr.json");
+  check(rootFile?.attributes?.embzarr !== undefined, "root-committed", "zarr.json", "it has no manifest");
+  return { rootFile, digest: sha256(bytes) };
 }
 
 export async function readNode(folder, node, digest) {

@@ -4,16 +4,19 @@ import { readdirSync, readFileSync } from "node:fs";
 import Ajv from "ajv/dist/2020.js";
 import { InvalidError } from "./errors.js";
 
-const SCHEMAS = new URL("../../../../schema/1.0/", import.meta.url);
+function schemasOf(version) {
+  const folder = new URL(`../../../../schema/${version}/`, import.meta.url);
+  return readdirSync(folder).map((name) => JSON.parse(readFileSync(new URL(name, folder), "utf8")));
+}
 
 const ajv = new Ajv({
   strict: false, // Ajv's strict mode asks more of a schema than JSON Schema does
-  schemas: readdirSync(SCHEMAS).map((name) => JSON.parse(readFileSync(new URL(name, SCHEMAS), "utf8"))),
+  schemas: ["1.0", "1.1"].flatMap(schemasOf),
 });
 
 /** Check a zarr.json against the schema of that name, and return its manifest. */
-export function checkSchema(document, name, where) {
-  const validate = ajv.getSchema(`urn:embzarr:schema:1.0:${name}`);
+export function checkSchema(document, name, where, version = "1.1") {
+  const validate = ajv.getSchema(`urn:embzarr:schema:${version}:${name}`);
   if (validate(document)) return document.attributes?.embzarr;
   const [fault] = validate.errors;
   throw new InvalidError(ruleOf(fault, name), where, `${fault.instancePath || "it"} ${fault.message}`);

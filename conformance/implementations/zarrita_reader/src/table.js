@@ -17,6 +17,7 @@ export function checkTable(table, where) {
   }
   if (table.row_space.type === "slot") {
     requireDeclared("slot_rows");
+    check(!table.ids, "ids-table", where, "it has both ids and an id map");
     checkRowSpace(table.row_space, table.shape[0], where);
   }
 }

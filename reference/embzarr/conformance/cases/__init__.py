@@ -1,6 +1,9 @@
 """The cases. Nothing here uses the package's reader or writer, so no bug can hide by being on both sides."""
 
 from embzarr.conformance.cases import (
+    damage,
+    deltas,
+    hardened,
     invalid_arrays,
     invalid_chunks,
     invalid_entries,
@@ -26,6 +29,8 @@ FEATURES = (
     "state",
     "index_features",
     "ids",
+    "from_base",
+    "hardened",
 )
 
 RULES_WITHOUT_CASES = {
@@ -34,16 +39,21 @@ RULES_WITHOUT_CASES = {
     "delete-order": "a deletion leaves nothing to look at",
     "clear-failed": "it binds whatever clears a failed save, not readers or writers",
     "rewrite-minor": "it binds tools that rewrite checkpoints, not readers or writers",
+    "version-minor": "it binds later versions of the format, and writers that add fields of their own",
+    "complete-values": "it binds later versions of the format",
+    "base-kept": "it binds writers of deltas and managers, which the protocol does not drive",
+    "load-blocks": "it binds loaders, and the test vectors cover it",
+    "load-routing": "it binds loaders, and the test vectors cover it",
+    "load-resume": "it binds loaders, which the protocol does not drive",
+    "write-advice": "it is advice, and the cases of other rules show that readers do not rely on it",
 }
 
 
 def reader_cases() -> list[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
-    return [
-        case
-        for module in (valid_contents, valid_layouts, unsupported, *invalid, job_state, table_ids)
-        for case in module.cases()
-    ]
+    modules = (valid_contents, valid_layouts, unsupported, *invalid, job_state, table_ids, deltas, damage)
+    cases = [case for module in modules for case in module.cases()]
+    return cases + list(hardened.cases(cases))
 
 
 def writer_cases() -> list[WriterCase]:
@@ -53,6 +63,9 @@ def writer_cases() -> list[WriterCase]:
             WriterCase(case.rule, case.variant, case.content)
             for case in (*valid_contents.cases(), *job_state.valid_contents(), *table_ids.valid_contents())
         ),
+        WriterCase("save-id", "same-content-twice", basic(), twice=True),
+        # Two files of the advised 64 MiB, and a part of a third that ends within a chunk.
+        WriterCase("array-file-list", "large-table", checkpoint(), large_shape=(2**19 + 1001, 64)),
         WriterCase(rule, "other-tables", other, valid(rule, "occupant")),
         WriterCase(rule, "same-content", basic(), valid(rule, "occupant")),
         WriterCase(rule, "later-version", other, valid(rule, "occupant", version="2.0")),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from embzarr.conformance.cases.content import Json, basic, ids_in, key_of, optional_features
+from embzarr.conformance.cases.content import Json, basic, entries_in, ids_in, key_of, optional_features, random, required_features, table
 from embzarr.conformance.cases.encoder import Edits, Layout, encode, full_path
 
 USER, WEIGHT = "tables/user", "tables/user/weight"
@@ -16,7 +16,9 @@ USER, WEIGHT = "tables/user", "tables/user/weight"
 READER_RULES = frozenset(
     {"root-committed", "manifest-present", "manifest-digest", "file-present", "file-size"}
     | {"index-crc", "chunk-present", "chunk-crc", "file-digest", "crc-table"}
+    | {"base-present", "base-same"}
 )
+PLAIN_GROUPS = ("optimizer", "id_map", "ids", "patch")
 
 
 @dataclass(frozen=True)
@@ -59,22 +61,38 @@ class ReaderCase(Case):
     """Optional features that its content does not show."""
     absent_ids: Mapping[str, list[Any]] = field(default_factory=dict)
     """Ids to look up that a table lacks, by its key."""
+    rows_at_fault: Mapping[str, list[int]] | None = None
+    """In an invalid case, rows that depend on the fault, by table. None is row 5, if that is on its way."""
+
+    @property
+    def entry_features(self) -> dict[str, set[str]]:
+        """The required features that each entry uses, by key."""
+        return {
+            entry["key"]: {*required_features(entry), *["from_base"] * (entry["key"] in self.layout.deltas)}
+            for entry in entries_in(self.content)
+        }
 
     @property
     def features(self) -> set[str]:
-        compressor = {self.layout.compressor["name"]} if self.layout.compressor else set()
+        layouts = [self.layout, self.layout.of_base()] if self.layout.base else [self.layout]
+        compressors = {each.compressor["name"] for each in layouts if each.compressor}
         in_dense = {"dense"} if (self.file or "").startswith("dense/") else set()
-        return super().features | compressor | in_dense | set(self.needs)
+        return super().features.union(compressors, in_dense, self.needs, *self.entry_features.values())
 
     @property
     def row_reads(self) -> dict[str, list[int]]:
         """The rows to ask for, by table."""
+        if self.rows_at_fault is not None:
+            return dict(self.rows_at_fault)
         if self.outcome == "invalid":
             # Every fault in a chunk of this table is put into the chunk that holds row 5.
             on_the_way = posixpath.dirname(self.file or "") in ("", "tables", USER, WEIGHT)
             return {key_of("user"): [5]} if on_the_way and self.readers_must_reject else {}
         heights = {table["key"]: table["values"]["shape"][0] for table in self.content["tables"]}
-        return {key: [rows - 1, 0, rows // 2, 0] for key, rows in heights.items() if rows}
+        reads = {key: [rows - 1, 0, rows // 2, 0] for key, rows in heights.items() if rows}
+        for key in reads.keys() & self.layout.deltas.keys():
+            reads[key] += range(heights[key])  # patched or not
+        return reads
 
     @property
     def id_lookups(self) -> dict[str, Json]:
@@ -89,8 +107,10 @@ class ReaderCase(Case):
 
     def write(self, path: Path) -> None:
         path.mkdir(parents=True)
-        for name, data in encode(self.content, self.layout).items():
-            (path / name).parent.mkdir(parents=True, exist_ok=True)
+        files = encode(self.content, self.layout)
+        for folder in sorted({posixpath.dirname(name) for name in files}):
+            (path / folder).mkdir(parents=True, exist_ok=True)
+        for name, data in files.items():
             (path / name).write_bytes(data)
 
     def export(self, folder: Path) -> None:
@@ -106,6 +126,14 @@ class ReaderCase(Case):
 class WriterCase(Case):
     occupant: ReaderCase | None = None
     """The checkpoint that is already at the path."""
+    twice: bool = False
+    """Whether to ask for a second save of the same content, which needs a `save_id` of its own."""
+    large_shape: tuple[int, int] | None = None
+    """That of a further table, which is too large to keep in memory or to export."""
+
+    def whole_content(self) -> Json:
+        large = [table("large", self.large_shape)] if self.large_shape else []
+        return self.content | {"tables": self.content["tables"] + large}
 
     def export(self, folder: Path) -> None:
         super().export(folder)
@@ -125,9 +153,9 @@ def valid(rule: str, variant: str, content: Json | None = None, **layout: Any) -
 
 
 def invalid(
-    rule: str, variant: str, file: str, at: str | None = None, content: Json | None = None, **layout: Any
+    rule: str, variant: str, file: str, /, at: str | None = None, content: Json | None = None, **layout: Any
 ) -> ReaderCase:
-    in_plain_group = file.endswith(("/optimizer/zarr.json", "/id_map/zarr.json", "/ids/zarr.json"))
+    in_plain_group = file.endswith(tuple(f"/{group}/zarr.json" for group in PLAIN_GROUPS))
     required = rule in READER_RULES and not in_plain_group
     return ReaderCase(
         rule, variant, content or basic(), Layout(**layout), "invalid", file, at and full_path(at), required

@@ -4,19 +4,22 @@ import hashlib
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from embzarr.conformance.cases.chunk_files import ChunkFile, ChunkLayout, chunk_files
-from embzarr.conformance.cases.content import Json, bits_of, required_features
+from embzarr.conformance.cases.content import Json, bits_of, from_bits, int64s, required_features
 
 Files = dict[str, bytes]
 Edits = Mapping[str, Any]
 """New values by JSON path. A path without `$` starts at the manifest."""
+_Arrays = dict[str, tuple[Json, list[str] | None]]
+"""Each array and its dimension names, by its path below the entry."""
 
 DROP = object()
 SAVE_ID = "5f0c1d2e3a4b49c8a7b6c5d4e3f20110"
+BASE_ID, BASE = "ba5e" * 8, "../base"
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C = {"name": "crc32c"}
 SHARDING = "$.codecs[0].configuration"
@@ -27,13 +30,35 @@ def compact(document: Json) -> bytes:
     return json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()
 
 
+class Delta(NamedTuple):
+    """How an entry takes its arrays from the base."""
+
+    inherited: Sequence[str] = ()
+    patched: Sequence[str] = ()
+    rows: Sequence[int] = ()
+
+
+class Base(NamedTuple):
+    content: Json
+    layout: Mapping[str, Any]
+    """The fields in which its layout differs from the delta's."""
+    path: str = BASE
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout(ChunkLayout):
-    """The hooks up to `tamper` run before digests are taken, so a change breaks no digest."""
+    """The hooks up to `tamper` run before digests are taken, so a change breaks no digest.
+
+    A node or file of the base is named by its path from the delta, such as `../base/run`.
+    """
 
     separator: str = "."
     whole_file_digests: bool = False
     version: str = "1.0"
+    save_id: str = SAVE_ID
+    base: Base | None = None
+    deltas: Mapping[str, Delta] = field(default_factory=dict)
+    """By the key of an entry."""
     folders: Mapping[str, str] = field(default_factory=dict)
     """By the name of a table or slot."""
     each: Callable[[Json], object] | None = None
@@ -48,11 +73,27 @@ class Layout(ChunkLayout):
     afterwards: Callable[[Files], object] | None = None
     """Changes the finished files in place."""
 
+    def of_base(self) -> "Layout":
+        assert self.base
+        path = self.base.path
+
+        def within(hooks: Mapping[str, Any]) -> Json:
+            return {node[len(path) + 1 :]: hook for node, hook in hooks.items() if node.startswith(path)}
+
+        own: Json = {"save_id": BASE_ID, "base": None, "deltas": {}, "afterwards": None}
+        own |= {name: within(getattr(self, name)) for name in ("edits", "retype", "tamper")}
+        return replace(self, **own | dict(self.base.layout))
+
 
 def encode(content: Json, layout: Layout) -> Files:
     encoder = _Encoder(layout)
-    identity = {"version": layout.version, "save_id": SAVE_ID}
+    identity = {"version": layout.version, "save_id": layout.save_id}
     run = identity | {name: content[name] for name in ("step", "metadata", "extra_state")}
+    if base := layout.base:
+        files = encode(base.content, base_layout := layout.of_base())
+        encoder.files |= {posixpath.normpath(f"{base.path}/{name}"): data for name, data in files.items()}
+        digest = _sha256(files["zarr.json"])
+        run["base"] = {"path": base.path, "save_id": base_layout.save_id, "sha256": digest}
     children = {"run": encoder.group("run", run)}
     children |= {section: encoder.index(section, content[section]) for section in ("tables", "dense")}
     if state := content.get("state"):
@@ -86,6 +127,19 @@ def _type_of(array: Json) -> Json:
     return {"shape": array["shape"], "dtype": array["dtype"]}
 
 
+def _take_from_base(delta: Delta, arrays: _Arrays) -> Json:
+    """Put a patch in place of the arrays that `delta` names, and return the manifest's field."""
+    for path in delta.inherited:
+        del arrays[path]
+    for number, path in enumerate(delta.patched):
+        whole = arrays.pop(path)[0]
+        bits = bits_of(whole)
+        rows = [bits[row] if 0 <= row < len(bits) else ~bits[0] for row in delta.rows]
+        arrays[f"patch/values-{number}"] = from_bits(whole["dtype"], rows), None
+        arrays["patch/rows"] = int64s(delta.rows), None
+    return {"inherited": list(delta.inherited), "patched": list(delta.patched), "rows": len(delta.rows)}
+
+
 class _Encoder:
     """Each method that writes a node returns its digest."""
 
@@ -117,7 +171,7 @@ class _Encoder:
     def _entry(self, node: str, entry: Json, identity: Json) -> str:
         is_table = "name" in entry
         manifest = identity | {"required_features": required_features(entry), "optimizer": None}
-        arrays: dict[str, tuple[Json, list[str] | None]] = {}
+        arrays: _Arrays = {}
         if is_table:
             manifest |= self._table(entry, arrays)
         else:
@@ -132,12 +186,15 @@ class _Encoder:
                 names = ["row", f"{name}_block"] if "column_bounds" in slot else names
                 arrays[f"optimizer/{folder}"] = slot, names if is_table else None
             manifest["optimizer"] = record | {"slots": slots}
+        if delta := self._layout.deltas.get(entry["key"]):
+            manifest["required_features"].append("from_base")
+            manifest["delta"] = _take_from_base(delta, arrays)
         children = {path: self._array(f"{node}/{path}", *parts) for path, parts in arrays.items()}
         for group in sorted({path.split("/")[0] for path in arrays if "/" in path}):
             children[group] = self.group(f"{node}/{group}")
         return self.group(node, manifest | {"children": children})
 
-    def _table(self, entry: Json, arrays: dict[str, tuple[Json, list[str] | None]]) -> Json:
+    def _table(self, entry: Json, arrays: _Arrays) -> Json:
         """The fields that only a table has. Its arrays are added to `arrays`."""
         fields = {name: entry[name] for name in ("features", "pooling", "sharding")}
         fields |= {"encoding": {"type": "plain"}, "row_space": {"type": "index"}}

@@ -7,7 +7,7 @@ from typing import Any
 
 from embzarr.conformance.cases.case import USER, ReaderCase, edited, invalid, valid
 from embzarr.conformance.cases.content import Json, basic, dense, from_bits, key_of
-from embzarr.conformance.cases.encoder import Layout, compact
+from embzarr.conformance.cases.encoder import DROP, Layout, compact
 
 _STATE, _RECORDS = "state/zarr.json", "state/n-2/value"
 _POSITION = {"$array": {"dtype": "int16", "shape": [2], "offset": 1}}
@@ -18,7 +18,7 @@ def _record(value: Any, data: bytes = b"") -> bytes:
     return len(text).to_bytes(8, "little") + text + data
 
 
-def _with_state(last_record: bytes | None = None, **values: Any) -> Json:
+def with_state(last_record: bytes | None = None, **values: Any) -> Json:
     records = [_record({"at": _POSITION}, b"\0\1\0\2\0"), last_record or _record({"at": None})]
     entries = [
         dense("state:ema/weight", (3, 2)),
@@ -42,27 +42,43 @@ def _with_state(last_record: bytes | None = None, **values: Any) -> Json:
 
 
 def valid_contents() -> Iterator[ReaderCase]:
-    yield valid("state-arrays", "every-tag", _with_state(), version="1.1")
-    yield valid("state-ranks", "shared-and-own-parts", _with_state(loader={"epoch": 3}), version="1.1")
+    yield valid("state-arrays", "every-tag", with_state(), version="1.1")
+    yield valid("state-ranks", "shared-and-own-parts", with_state(loader={"epoch": 3}), version="1.1")
 
 
 def cases() -> Iterator[ReaderCase]:
     yield from valid_contents()
     origin = {"created": "2026-01-31T23:59:59.5Z", "writer": "a writer 2.0", "source": {"save_id": "0" * 32}}
     yield valid("read-unknown-fields", "origin", version="1.1", edits={"run": origin})
+    managed = {"managed_base_as": "step-100", "spent": {"saves": 1, "bytes": 204}, "resumed_from": "step-50"}
+    managed_run = {"run": managed | {"abandoned": [["step-60", "step-90"]]}}
+    yield valid("read-unknown-fields", "a-managers-fields", version="1.1", edits=managed_run)
+    yield _free_names_in_1_0()
     yield from _invalid_state()
     yield from _index_features()
 
 
+def _free_names_in_1_0() -> ReaderCase:
+    """A writer of format 1.0 was free to use the names that 1.1 has since taken."""
+    in_run = ["created", "writer", "source", "base", "spent", "managed_base_as", "resumed_from", "abandoned"]
+    edits: Json = {
+        "": {"children.state": "0" * 64},
+        "run": dict.fromkeys(in_run, 7),
+        "tables": {"entries[0].required_features": 7},
+        USER: {"ids": 7, "delta": 7},
+    }
+    return valid("read-unknown-fields", "names-of-1.1-in-1.0", edits=edits)
+
+
 def _invalid_state() -> Iterator[ReaderCase]:
     def edit(rule: str, variant: str, path: str, value: Any, at: str) -> ReaderCase:
-        return edited(rule, variant, "state", {path: value}, at, _with_state(), version="1.1")
+        return edited(rule, variant, "state", {path: value}, at, with_state(), version="1.1")
 
     def value(rule: str, variant: str, tagged: Any) -> ReaderCase:
-        return invalid(rule, variant, _STATE, "values.odd", _with_state(odd=tagged), version="1.1")
+        return invalid(rule, variant, _STATE, "values.odd", with_state(odd=tagged), version="1.1")
 
     def record(rule: str, variant: str, data: bytes) -> ReaderCase:
-        return invalid(rule, variant, _RECORDS, None, _with_state(data), version="1.1")
+        return invalid(rule, variant, _RECORDS, None, with_state(data), version="1.1")
 
     yield value("state-arrays", "no-such-entry", {"$tensor": {"key": key_of("user")}})
     yield value("state-arrays", "bytes-of-floats", {"$bytes": {"key": "state:ema/weight"}})
@@ -78,7 +94,7 @@ def _invalid_state() -> Iterator[ReaderCase]:
     yield record("state-ranks", "record-cut-short", _record({"at": 1})[:-1])
     yield record("state-arrays", "array-past-its-record", _record(_POSITION, b"\0\1"))
 
-    content, file = _with_state(), "state/n-0/value/c.0.0"
+    content, file = with_state(), "state/n-0/value/c.0.0"
     yield invalid(
         "file-present", "of-state", file, None, content, version="1.1", afterwards=lambda f: f.pop(file)
     )
@@ -104,3 +120,12 @@ def _index_features() -> Iterator[ReaderCase]:
             *place,
         )
         yield replace(case, blocked=(key_of("user"),), needs=("index_features",))
+    for feature in ("from_base", "slot_rows"):
+        known = {"tables": {"entries[0].required_features": [feature], "entries[0].shape": DROP}}
+        variant, at = f"index-item-with-{feature.replace('_', '-')}-and-no-shape", "entries[0]"
+        case = invalid("manifest-schema", variant, "tables/zarr.json", at, version="1.1", edits=known)
+        yield replace(case, needs=("index_features", feature))
+    of_tables = {"dense": {"entries[0].required_features": ["slot_rows"], "entries[0].dtype": "string"}}
+    content, layout = basic() | {"dense": [dense("bias", (3,))]}, Layout(version="1.1", edits=of_tables)
+    case = ReaderCase("feature-known", "slot-rows-on-a-dense-item", content, layout, "unsupported")
+    yield replace(case, file="dense/zarr.json", blocked=("bias",), needs=("index_features",))

@@ -1,12 +1,24 @@
 """Checkpoints from the future. They may be fine, so a reader must not call them invalid, nor read them."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from embzarr.conformance.cases.case import USER, ReaderCase, manifest_file
 from embzarr.conformance.cases.content import basic, dense, key_of
 from embzarr.conformance.cases.encoder import DROP, Edits, Layout, full_path
 
 _LATER = {"required_features": ["from_a_later_version"]}
+_KNOWN = ["rowwise_quantized", "slot_rows", "from_base"]
+_NODES = {"the-root": ("",), "a-table": (USER, key_of("user")), "a-dense-entry": ("dense/bias", "bias")}
+# What a feature may do to the rest of a manifest.
+_OTHER_FIELDS: dict[str, Edits] = {
+    "no-children": {"children": DROP},
+    "children-as-a-list": {"children": ["weight"]},
+    "another-type": {"dtype": "float8_e4m3"},
+    "another-shape": {"shape": [None, 4, 2]},
+    "another-key": {"key": 7, "save_id": 7},
+    "another-optimizer": {"optimizer": "elsewhere"},
+}
 
 
 def cases() -> Iterator[ReaderCase]:
@@ -21,6 +33,16 @@ def cases() -> Iterator[ReaderCase]:
     reshaped = _LATER | {"encoding": {"type": "delta"}, "sharding": DROP, "children": {}}
     yield _feature("on-a-table-with-other-fields", USER, reshaped, key_of("user"))
     yield _feature("on-a-dense-entry", "dense/bias", _LATER, "bias")
+    for (place, (node, *blocked)), known in product(_NODES.items(), _KNOWN):
+        name = known.replace("_", "-")
+        after = {"required_features": [known, "from_a_later_version"]}
+        yield _feature(f"after-{name}-on-{place}", node, after, *blocked)
+        if not node or (node != USER and known != "from_base"):
+            yield _feature(f"{name}-on-{place}", node, {"required_features": [known]}, *blocked)
+    for (place, (node, *blocked)), (variant, edits) in product(_NODES.items(), _OTHER_FIELDS.items()):
+        yield _feature(f"on-{place}-with-{variant}", node, {**_LATER, **edits}, *blocked)
+    between = {"required_features": ["slot_rows", "from_a_later_version", "rowwise_quantized"]}
+    yield _feature("between-known-ones", USER, between, key_of("user"))
 
 
 def _version(variant: str, layout: Layout) -> ReaderCase:
@@ -32,5 +54,5 @@ def _version(variant: str, layout: Layout) -> ReaderCase:
 def _feature(variant: str, node: str, edits: Edits, *blocked: str) -> ReaderCase:
     content = basic() | {"dense": [dense("bias", (3,)), dense("gain", ())] if "dense" in node else []}
     place = manifest_file(node), full_path("required_features")
-    layout = Layout(edits={node: edits})
+    layout = Layout(edits={node: edits}, version="1.1" if "from-base" in variant else "1.0")
     return ReaderCase("feature-known", variant, content, layout, "unsupported", *place, blocked=blocked)

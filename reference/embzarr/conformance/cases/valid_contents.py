@@ -1,6 +1,7 @@
 """Everything that a checkpoint can hold. Readers read these, and writers write them."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from embzarr.conformance.cases.case import ReaderCase, valid
@@ -121,6 +122,12 @@ def _trained(kind: str, shape: tuple[int, int] = (9, 4), **fields: Any) -> Json:
 def _optimizers() -> Iterator[ReaderCase]:
     for kind in SLOTS:
         yield valid("optimizer-slots", kind.replace("_", "-"), _trained(kind))
+    for dtype, kind in product(("float16", "bfloat16"), SLOTS):
+        narrow = table("user", (9, 4), dtype, optimizer=optimizer(kind, (9, 4)))
+        yield valid("optimizer-slots", f"{dtype}-table-float32-{kind.replace('_', '-')}", checkpoint(narrow))
+    for dtype in ("float16", "bfloat16", "float64"):
+        state = {"sum": random(dtype, (9, 4), "sum")}
+        yield valid("optimizer-slots", f"float32-table-{dtype}-slot", _trained("adagrad", slots=state))
     yield valid("optimizer-slots", "no-state-yet", _trained("adam", slots={}, step=None, fused=None))
     extra = optimizer("rowwise_adagrad", (9, 4))["slots"] | {
         "prev_iter": random("int64", (9, 1), "prev_iter") | {"column_bounds": [0, 4]},
