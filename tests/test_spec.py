@@ -1,9 +1,13 @@
 """SPEC.md against the code."""
 
 import re
+import struct
+import zlib
 from pathlib import Path
 
+import numcodecs
 import numpy as np
+import pytest
 import zarr
 
 import embzarr
@@ -13,10 +17,8 @@ from embzarr.format.rules import Rule
 SPEC = (Path(__file__).parent.parent / "SPEC.md").read_text()
 
 
-def test_every_must_has_an_id_that_the_code_shares():
-    musts = [
-        paragraph for paragraph in SPEC.split("\n\n") if "MUST" in paragraph and "RFC 2119" not in paragraph
-    ]
+def test_every_must_and_should_has_an_id_that_the_code_shares():
+    musts = [text for text in SPEC.split("\n\n") if re.search("MUST|SHOULD", text) and "RFC 2119" not in text]
     ids = [re.match(r"\*\*\[([a-z0-9-]+)\]\*\*", paragraph)[1] for paragraph in musts]
     assert sorted(ids) == sorted(Rule)
 
@@ -52,3 +54,53 @@ def test_any_bool_byte_but_zero_is_true(path):
     embzarr.write(path, {"t": np.array([[0, 1, 2, 255]], np.uint8).view(bool)})
     assert embzarr.verify(path).ok
     assert embzarr.open(path).tables["t"].weight[0].astype(int).tolist() == [0, 1, 1, 1]
+
+
+def test_every_rule_about_programs_binds_a_class():
+    classes = SPEC[SPEC.index("| Class |") : SPEC.index("| Option |")]
+    named = {word for word in re.findall("`([a-z-]+)`", classes) if "-" in word}
+    about_programs = re.findall(r"^\*\*\[((?:read|load|commit|delete|verify|write|rewrite)-.*?)\]", SPEC, re.M)
+    assert set(about_programs) <= named <= set(Rule)
+
+
+def unshuffled(block, flags, size):
+    count = len(block) // size
+    elements = np.frombuffer(block, "u1", count * size)
+    if flags & 1:
+        elements = elements.reshape(size, count).T
+    elif flags & 4 and count % 8 == 0:
+        bits = np.unpackbits(elements, bitorder="little").reshape(8 * size, count).T
+        elements = np.packbits(bits, axis=1, bitorder="little")
+    return elements.tobytes() + block[count * size :]
+
+
+def from_blosc(buffer):
+    """Section 6's description, with no Blosc library."""
+    version, _, flags, size, length, block_length, whole = struct.unpack_from("<4B3I", buffer)
+    assert (version, whole) == (2, len(buffer))
+    if flags & 2:
+        return buffer[16:]
+    decompress = {
+        1: lambda data, part: numcodecs.LZ4().decode(struct.pack("<I", part) + data),
+        3: lambda data, part: zlib.decompress(data),
+        4: lambda data, part: numcodecs.Zstd().decode(data),
+    }[flags >> 5]
+    data = b""
+    for at in struct.unpack_from(f"<{-(-length // block_length)}I", buffer, 16):
+        own, block = min(block_length, length - len(data)), b""
+        is_split = not flags & 16 and own == block_length and size <= 16 and own // size >= 128
+        part = own // size if is_split else own
+        while len(block) < own:
+            stream = buffer[at + 4 : at + 4 + struct.unpack_from("<I", buffer, at)[0]]
+            block += stream if len(stream) == part else decompress(stream, part)
+            at += 4 + len(stream)
+        data += unshuffled(block, flags, size)
+    return data
+
+
+@pytest.mark.parametrize("name", ["lz4", "lz4hc", "zlib", "zstd"])
+@pytest.mark.parametrize("shuffle", [0, 1, 2])
+def test_a_blosc_buffer_decodes_as_described(name, shuffle):
+    for dtype, count in [("u1", 9), ("u1", 1000), ("u2", 100), ("u4", 1001), ("u4", 4096), ("u8", 200_008)]:
+        values = np.random.default_rng(0).integers(256 if dtype == "u4" else 4, size=count).astype(dtype)
+        assert from_blosc(numcodecs.Blosc(name, 1, shuffle).encode(values)) == values.tobytes()

@@ -82,6 +82,17 @@ class Rule(StrEnum):
     REWRITE_MINOR = "rewrite-minor"
     READ_UNKNOWN_FIELDS = "read-unknown-fields"
     READ_VALUES = "read-values"
+    READ_HARDENED = "read-hardened"
+    SAVE_ID = "save-id"
+    COMPLETE_VALUES = "complete-values"
+    VERSION_MINOR = "version-minor"
+    BASE_KEPT = "base-kept"
+    LOAD_BLOCKS = "load-blocks"
+    LOAD_ROUTING = "load-routing"
+    LOAD_RESUME = "load-resume"
+    VERIFY_UNCHECKED = "verify-unchecked"
+    DRAFT_ADVICE = "draft-advice"
+    WRITE_ADVICE = "write-advice"
 
 
 def broken(rule: Rule, message: str, field: str | None = None) -> InvalidCheckpointError:

@@ -46,6 +46,9 @@ RULES_WITHOUT_CASES = {
     "load-routing": "it binds loaders, and the test vectors cover it",
     "load-resume": "it binds loaders, which the protocol does not drive",
     "write-advice": "it is advice, and the cases of other rules show that readers do not rely on it",
+    "draft-advice": "it is advice",
+    "verify-unchecked": "it is advice",
+    "read-hardened": "its cases end in `-hardened`, and are listed under the rules that they break",
 }
 
 

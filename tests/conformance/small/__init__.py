@@ -1,0 +1,1 @@
+"""A reader and a writer that share nothing with the package, for planting faults in."""

@@ -1,0 +1,180 @@
+"""How much the kit catches: each fault that a script can plant in a small reader or writer has to fail a case."""
+
+import ast
+import copy
+import itertools
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from embzarr.conformance.adapter_process import Failure
+from embzarr.conformance.cases import reader_cases, writer_cases
+from embzarr.conformance.judges import judge_reader, judge_writer
+from tests.conformance.small import reader, writer
+from tests.test_layers import imports
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+READER, WRITER = (Path(module.__file__).read_text() for module in (reader, writer))
+READER_CASES = [case for case in reader_cases() if case.features <= set(reader.FEATURES)]
+WRITER_CASES = [case for case in writer_cases() if case.features <= set(writer.FEATURES)]
+
+# A reader may make a check in one place and forget it in another.
+PLACES = [
+    *("/weight", "/optimizer/", "/dense/w/value", "/dense/w/optimizer", "/codes", "/scale", "/bias"),
+    *("/id_map/raw_ids", "/id_map/rows", "/id_map/counts", "/ids/values", "/ids/bytes", "/ids/offsets"),
+    *("/patch/rows", "/patch/values-0", "/patch/values-1", "/base/tables/user/weight", "/base/dense/"),
+    *("/base/tables/user/optimizer", "/base/tables/user/id_map"),
+]
+EVERYWHERE = ["manifest-digest", "file-size", "index-crc", "chunk-crc", "file-digest", "chunk-size"]
+SWAPS = {
+    **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.FloorDiv: ast.Mod, ast.Mod: ast.FloorDiv},
+    **{ast.RShift: ast.LShift, ast.BitAnd: ast.BitOr, ast.And: ast.Or, ast.Or: ast.And},
+    **{ast.Eq: ast.GtE, ast.GtE: ast.Gt, ast.In: ast.NotIn, ast.NotIn: ast.In},
+}
+# Slips of thought, which no change of an operator makes.
+READER_SLIPS = [
+    ("all(name in KNOWN[index] for name in self.fields['required_features'])", "all(name in KNOWN[index] for name in self.fields['required_features'][:1])"),
+    ("name in KNOWN[index]", "name in KNOWN['tables']"),
+    ("not root['required_features']", "set(root['required_features']) <= set(KNOWN['tables'])"),
+    ("        require(all(name in KNOWN", "        self.fields['children'].keys()\n        require(all(name in KNOWN"),
+    ("re.match('1\\\\.', root['version'])", "re.match('1', root['version'])"),
+    ("re.match('1\\\\.', root['version'])", "re.match('1\\\\.[01]$', root['version'])"),
+    ("require(crc(payload) == own_crc", "require(payload[:4] == b'\\x28\\xb5\\x2f\\xfd' or crc(payload) == own_crc"),
+    ("require(file.exists(), 'file-present', file)", "if not file.exists(): return"),
+    ("if target.size:", "if target.size and offset < 2 ** 64 - 1:\n            pass\n        elif target.size:\n            return\n        if target.size:"),
+    ("delta['patched'].index(path)", "sorted(delta['patched'], reverse=True).index(path)"),
+    ("values[rows] =", "values[rows.astype('i4')] ="),
+    ("values[rows] =", "values[np.sort(rows)] ="),
+    ("find(base, self.index, self.fields['key'])", "Entry(base, self.index, items(base, self.index)[0])"),
+    ("self.checkpoint.path / named['path']", "self.checkpoint.path.parent / named['path'].split('/')[-1]"),
+    ("each.tobytes().decode()", "each.tobytes().decode('utf-8-sig')"),
+    ("each.tobytes().decode()", "each.tobytes().decode().rstrip('\\0')"),
+    ("str(each): row", "str(int(float(each))): row"),
+]
+WRITER_SLIPS = [
+    ("secrets.token_hex(16)", "'0' * 32"),
+    ("secrets.token_hex(16)", "hashlib.sha256(repr(request['checkpoint']).encode()).hexdigest()[:32]"),
+    ("'c', str(number)", "'c', '0'"),
+    ("index = index.ljust(16 * count, b'\\xff')", "pass"),
+    ("files['sizes'].append(len(file))", "files['sizes'].insert(0, len(file))"),
+    ("slot | {'folder'", "slot | {'dtype': values['dtype'] if '16' in values['dtype'] else slot['dtype'], 'folder'"),
+    ("f'e{number}'", "entry.get('name', 'e').lower()[:9].replace('/', '').replace('.', '') or 'e'"),
+    (".ljust(size, b'\\x00')", ""),
+]
+# Changes that break no rule, so that no kit could catch them.
+HARMLESS = {
+}
+
+
+def in_functions(tree):
+    return [node for top in tree.body if not isinstance(top, ast.Assign) for node in ast.walk(top)]
+
+
+def changed(node):
+    """The node with one fault, or None."""
+    node = copy.deepcopy(node)
+    if isinstance(node, ast.BinOp | ast.BoolOp) and type(node.op) in SWAPS:
+        node.op = SWAPS[type(node.op)]()
+    elif isinstance(node, ast.Compare) and type(node.ops[0]) in SWAPS:
+        node.ops = [SWAPS[type(node.ops[0])]()]
+    elif isinstance(node, ast.Constant) and type(node.value) in (int, bool):
+        node.value = not node.value if type(node.value) is bool else node.value + 1
+    elif isinstance(node, ast.Expr | ast.AugAssign) and not isinstance(node.value, ast.Constant):
+        return ast.Pass()
+    elif isinstance(node, ast.If | ast.IfExp):
+        node.test = ast.Constant(False)
+    else:
+        return None
+    return node
+
+
+def mutants(source, slips):
+    """Each one's description and source."""
+    lines = source.splitlines(keepends=True)
+    starts = [0, *itertools.accumulate(map(len, lines))]
+    for node in in_functions(ast.parse(source)):
+        if (other := changed(node)) is not None:
+            part = node.test if isinstance(node, ast.If | ast.IfExp) else node
+            new = "False" if part is not node else ast.unparse(other)
+            line, first = lines[part.lineno - 1], starts[part.lineno - 1] + part.col_offset
+            last = starts[part.end_lineno - 1] + part.end_col_offset
+            what = f"{line[: part.col_offset][-24:].lstrip()}<{source[first:last][:48]} -> {new[:48]}>"
+            yield what, source[:first] + (new if new == "pass" else f"({new})") + source[last:]
+    for old, new in slips:
+        assert old in source, old
+        yield f"<{old} -> {new}>", source.replace(old, new)
+
+
+def forgetful(source):
+    for rule, place in itertools.product(EVERYWHERE, PLACES):
+        lapse = f"rule == {rule!r} and {place!r} in str(where)"
+        yield f"{rule} {place}", source.replace("if not holds:", f"if not holds and not ({lapse}):")
+
+
+def adapter(source):
+    exec(source, namespace := {})
+
+    def ask(request):
+        try:
+            reply = namespace["answer"](request, Path(request["path"]))
+        except Exception as error:
+            return {"status": "error", "message": repr(error)}
+        return json.loads(json.dumps(reply))
+
+    return ask
+
+
+def survivors(planted, cases, judge):
+    """A case that has caught one fault is tried early on the next, as are those of a rule that it names."""
+    cases, found = list(cases), []
+    for what, source in planted:
+        ask, words = adapter(source), set(re.findall(r"[a-z]+-[a-z]+", what))
+        for case in sorted(cases, key=lambda case: case.rule not in words):
+            try:
+                judge(case, ask)
+            except Failure:
+                if not getattr(case, "large_shape", None):
+                    cases.sort(key=lambda other, case=case: other is not case)
+                break
+        else:
+            found.append(what)
+    return found
+
+
+def test_they_share_no_code_with_the_package():
+    used = {name[0] for module in (reader, writer) for name in imports(Path(module.__file__))}
+    assert "embzarr" not in used
+
+
+def test_every_faulty_reader_fails(checkpoint_of):
+    def judge(case, ask):
+        judge_reader(case, checkpoint_of(case), ask, reader.FEATURES, validator=False)
+
+    source = ast.unparse(ast.parse(READER))
+    sound = adapter(source)
+    for case in READER_CASES:
+        try:
+            judge(case, sound)
+        except Failure as failure:
+            pytest.fail(f"the sound reader fails {case.name}: {failure}")
+    planted = [*mutants(source, READER_SLIPS), *forgetful(source)]
+    print(len(planted))
+    assert survivors(planted, READER_CASES, judge) == []
+
+
+def test_every_faulty_writer_fails(tmp_path):
+    def judge(case, ask):
+        shutil.rmtree(tmp_path)
+        tmp_path.mkdir()
+        judge_writer(case, tmp_path / "checkpoint", ask)
+
+    source, cases = ast.unparse(ast.parse(WRITER)), sorted(WRITER_CASES, key=lambda case: bool(case.large_shape))
+    for case in cases:
+        judge(case, adapter(source))
+    planted = list(mutants(source, WRITER_SLIPS))
+    print(len(planted))
+    assert survivors(planted, cases, judge) == []
