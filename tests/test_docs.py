@@ -1,9 +1,9 @@
 """Run the examples in the manual, follow its links, and hold it to the public names and flags."""
 
-import runpy
 import inspect
 import json
 import re
+import runpy
 import shlex
 from pathlib import Path
 

@@ -59,7 +59,9 @@ def test_any_bool_byte_but_zero_is_true(path):
 def test_every_rule_about_programs_binds_a_class():
     classes = SPEC[SPEC.index("| Class |") : SPEC.index("| Option |")]
     named = {word for word in re.findall("`([a-z-]+)`", classes) if "-" in word}
-    about_programs = re.findall(r"^\*\*\[((?:read|load|commit|delete|verify|write|rewrite)-.*?)\]", SPEC, re.M)
+    about_programs = re.findall(
+        r"^\*\*\[((?:read|load|commit|delete|verify|write|rewrite)-.*?)\]", SPEC, re.M
+    )
     assert set(about_programs) <= named <= set(Rule)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 Json = dict[str, Any]
 
-SHAPE = 3, 4
+SHAPE = 3, 8
 BATCHES = [0, 2, 0], [1], [2, 1]
 ADAM = {"eps": 0.125, "beta1": 0.75, "beta2": 0.875}
 L2 = {"weight_decay": 0.25, "weight_decay_mode": "l2"}
@@ -85,7 +85,7 @@ def sample(seed: int, rows: int, columns: int) -> Any:
 
 
 def optimizer_vector(name: str, fused: bool, options: Json) -> Json:
-    kind, bounds = name.split()[0], [0, 2, 4] if "blocks" in name else [0, 4]
+    kind, bounds = name.split()[0], [0, 4, 8] if "blocks" in name else [0, 8]
     own, full, per_block = KINDS[kind]
     h = {"lr": 0.5, "weight_decay": 0, "weight_decay_mode": "none"} | own | options
     full = [] if h.get("momentum") == 0 else full + ["max_exp_avg_sq"] * bool(h.get("amsgrad"))
@@ -116,7 +116,12 @@ def block_vector(saved: list[int], wanted: list[int]) -> Json:
     slot = abs(sample(0, 2, len(saved) - 1))
     by_column = slot.repeat(np.diff(saved), axis=1)
     converted = np.stack([by_column[:, left:right].mean(axis=1) for left, right in pairwise(wanted)], axis=1)
-    return {"column_bounds": saved, "slot": slot.tolist(), "new_bounds": wanted, "new_slot": converted.tolist()}
+    return {
+        "column_bounds": saved,
+        "slot": slot.tolist(),
+        "new_bounds": wanted,
+        "new_slot": converted.tolist(),
+    }
 
 
 def routing_vector(size: int, shards: int) -> Json:
@@ -134,7 +139,9 @@ def files() -> dict[str, list[Json]]:
     return {
         "updates.json": optimizers,
         "blocks.json": [block_vector(saved, wanted) for saved in cuts for wanted in cuts if saved != wanted],
-        "routing.json": [routing_vector(size, shards) for size in (10, 4000, 2**63 - 1) for shards in (2, 3, 7)],
+        "routing.json": [
+            routing_vector(size, shards) for size in (10, 4000, 2**63 - 1) for shards in (2, 3, 7)
+        ],
     }
 
 

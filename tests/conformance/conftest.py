@@ -1,12 +1,24 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
-from embzarr.conformance.export import export_cases
+EXPORT = """
+import sys
+sys.modules["torch"] = sys.modules["zarr"] = None
+from embzarr.cli import main
+sys.exit(main(["conformance", "cases", sys.argv[1]]))
+"""
 
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
+    """By another process, which has neither torch nor zarr."""
     folder = tmp_path_factory.mktemp("cases")
-    export_cases(folder)
+    subprocess.run(
+        [sys.executable, "-c", EXPORT, folder], check=True, env=os.environ | {"PYTHONHASHSEED": "1"}
+    )
     return folder
 
 

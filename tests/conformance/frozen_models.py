@@ -1,8 +1,11 @@
 """Models of the shapes that the frozen TorchRec checkpoints were saved from."""
 
+import random
+from collections import OrderedDict
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import torch
 import torchrec
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
@@ -61,3 +64,64 @@ def hashed_map():
     counting = partial(collision.HashZchManagedCollisionModule, track_id_freq=True)
     with mock.patch.object(collision, "HashZchManagedCollisionModule", counting):
         return collision.build(rows=48, buckets=12)
+
+
+ROW_IDS = [f"user-{row * 7 % 101}" for row in range(101)]
+
+
+def job_1_1(seed, sharding=None):
+    tables = [
+        Table("rows", sharding or "row_wise", 101, 16),
+        Table("columns", sharding or "column_wise", 101, 16),
+    ]
+    return Job(tables, "rowwise_adagrad", head=True, dense_kind="adam", seed=seed)
+
+
+class Counting(nn.Linear):
+    def __init__(self, seen=(4, 2)):
+        super().__init__(8, 64, bias=False)
+        self.seen = torch.tensor(seen)
+
+    def get_extra_state(self):
+        return {"seen": self.seen}
+
+    def set_extra_state(self, state):
+        self.seen = state["seen"]
+
+
+class Holder:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def shared_state():
+    """Every tag, and arrays both small enough for the manifest and large enough for an entry."""
+    return OrderedDict(
+        large=torch.arange(3000.0).bfloat16(),
+        small=torch.tensor([1, -2]),
+        array=np.arange(6, dtype="int16").reshape(2, 3),
+        blob=b"\0\xff",
+        number=np.float32(0.1),
+        other={(1, 2): float("inf"), "seed": 2**64},
+    )
+
+
+def own_state(rank):
+    return {"position": 10 + rank, "order": np.arange(5) + rank}
+
+
+def job_objects(job, shared, own):
+    scheduler = torch.optim.lr_scheduler.StepLR(job.optimizer, 2, 0.5)
+    return {"scheduler": scheduler, "state": {"ema": Holder(shared)}, "rank_state": {"loader": Holder(own)}}
+
+
+def seed_generators(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -48,12 +48,16 @@ def bits(array):
     return values.dtype, values.shape, values.tobytes()
 
 
-def test_no_file_was_changed_added_or_removed():
-    sums = FROZEN / "SHA256SUMS"
-    assert sha256(sums) == SUMS_SHA256
+def assert_unchanged(folder, sums_sha256):
+    sums = folder / "SHA256SUMS"
+    assert sha256(sums) == sums_sha256
     listed = {line[66:]: line[:64] for line in sums.read_text().splitlines()}
-    files = (file for file in FROZEN.rglob("*") if file.is_file() and file != sums)
-    assert {file.relative_to(FROZEN).as_posix(): sha256(file) for file in files} == listed
+    files = (file for file in folder.rglob("*") if file.is_file() and file != sums)
+    assert {file.relative_to(folder).as_posix(): sha256(file) for file in files} == listed
+
+
+def test_no_file_was_changed_added_or_removed():
+    assert_unchanged(FROZEN, SUMS_SHA256)
 
 
 def check_optimizer(stored, expected):

@@ -4,7 +4,6 @@ import ast
 import copy
 import itertools
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -33,19 +32,29 @@ EVERYWHERE = ["manifest-digest", "file-size", "index-crc", "chunk-crc", "file-di
 SWAPS = {
     **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.FloorDiv: ast.Mod, ast.Mod: ast.FloorDiv},
     **{ast.RShift: ast.LShift, ast.BitAnd: ast.BitOr, ast.And: ast.Or, ast.Or: ast.And},
-    **{ast.Eq: ast.GtE, ast.GtE: ast.Gt, ast.In: ast.NotIn, ast.NotIn: ast.In},
+    **{ast.Eq: ast.NotEq, ast.GtE: ast.Gt, ast.In: ast.NotIn, ast.NotIn: ast.In},
 }
 # Slips of thought, which no change of an operator makes.
 READER_SLIPS = [
-    ("all(name in KNOWN[index] for name in self.fields['required_features'])", "all(name in KNOWN[index] for name in self.fields['required_features'][:1])"),
+    ("in self.fields['required_features']", "in self.fields['required_features'][:1]"),
+    ("in self.fields['required_features']", "in self.fields['required_features'][-1:]"),
     ("name in KNOWN[index]", "name in KNOWN['tables']"),
     ("not root['required_features']", "set(root['required_features']) <= set(KNOWN['tables'])"),
-    ("        require(all(name in KNOWN", "        self.fields['children'].keys()\n        require(all(name in KNOWN"),
+    ("require(all(", "self.fields['children'].keys(); require(all("),
     ("re.match('1\\\\.', root['version'])", "re.match('1', root['version'])"),
     ("re.match('1\\\\.', root['version'])", "re.match('1\\\\.[01]$', root['version'])"),
-    ("require(crc(payload) == own_crc", "require(payload[:4] == b'\\x28\\xb5\\x2f\\xfd' or crc(payload) == own_crc"),
-    ("require(file.exists(), 'file-present', file)", "if not file.exists(): return"),
-    ("if target.size:", "if target.size and offset < 2 ** 64 - 1:\n            pass\n        elif target.size:\n            return\n        if target.size:"),
+    (
+        "require(crc(payload) == own_crc",
+        "require(payload[:4] == b'\\x28\\xb5\\x2f\\xfd' or crc(payload) == own_crc",
+    ),
+    ("data = contents(file)", "if not file.exists(): return\n    data = contents(file)"),
+    ("len(data) == size", "len(data) >= size"),
+    ("len(data) == math.prod", "len(data) >= math.prod"),
+    ("len(data) == math.prod", "len(data) <= math.prod"),
+    (
+        "if target.size:",
+        "if target.size and offset < 2 ** 64 - 1:\n            pass\n        elif target.size:\n            return\n        if target.size:",
+    ),
     ("delta['patched'].index(path)", "sorted(delta['patched'], reverse=True).index(path)"),
     ("values[rows] =", "values[rows.astype('i4')] ="),
     ("values[rows] =", "values[np.sort(rows)] ="),
@@ -61,12 +70,23 @@ WRITER_SLIPS = [
     ("'c', str(number)", "'c', '0'"),
     ("index = index.ljust(16 * count, b'\\xff')", "pass"),
     ("files['sizes'].append(len(file))", "files['sizes'].insert(0, len(file))"),
-    ("slot | {'folder'", "slot | {'dtype': values['dtype'] if '16' in values['dtype'] else slot['dtype'], 'folder'"),
+    (
+        "slot | {'folder'",
+        "slot | {'dtype': values['dtype'] if '16' in values['dtype'] else slot['dtype'], 'folder'",
+    ),
     ("f'e{number}'", "entry.get('name', 'e').lower()[:9].replace('/', '').replace('.', '') or 'e'"),
     (".ljust(size, b'\\x00')", ""),
 ]
 # Changes that break no rule, so that no kit could catch them.
 HARMLESS = {
+    "height = max(<1 -> 2>": "another grid",
+    "<CHUNK_BYTES // row_bytes ->": "another grid",
+    "count = max(<1 -> 2>": "another grid",
+    "<FILE_BYTES // size ->": "another grid",
+    "'fill_value': <False -> True>": "the fill value is never used",
+    "'bool' else <0 -> 1>": "the fill value is never used",
+    "'crc_table': <True -> False>": "the table becomes unused bytes",
+    "strict=<True -> False>": "the lengths are always equal",
 }
 
 
@@ -102,7 +122,7 @@ def mutants(source, slips):
             new = "False" if part is not node else ast.unparse(other)
             line, first = lines[part.lineno - 1], starts[part.lineno - 1] + part.col_offset
             last = starts[part.end_lineno - 1] + part.end_col_offset
-            what = f"{line[: part.col_offset][-24:].lstrip()}<{source[first:last][:48]} -> {new[:48]}>"
+            what = f"{line[: part.col_offset][-16:].lstrip()}<{source[first:last]} -> {new}>"
             yield what, source[:first] + (new if new == "pass" else f"({new})") + source[last:]
     for old, new in slips:
         assert old in source, old
@@ -130,10 +150,19 @@ def adapter(source):
 
 def survivors(planted, cases, judge):
     """A case that has caught one fault is tried early on the next, as are those of a rule that it names."""
-    cases, found = list(cases), []
+    by_rule = [list(group) for _, group in itertools.groupby(cases, lambda case: case.rule)]
+    cases, found = [case for turn in itertools.zip_longest(*by_rule) for case in turn if case], []
+    cases.sort(key=lambda case: bool(getattr(case, "large_shape", None)))
     for what, source in planted:
-        ask, words = adapter(source), set(re.findall(r"[a-z]+-[a-z]+", what))
-        for case in sorted(cases, key=lambda case: case.rule not in words):
+        if any(change in what for change in HARMLESS):
+            continue
+        ask, place = adapter(source), what.rpartition(" ")[2]
+        named = [case for case in cases if case.rule in what]
+        there = [case for case in named if place in f"/{getattr(case, 'file', '')}"]
+        import time
+
+        t = time.time()
+        for case in [*there, *named, *cases]:
             try:
                 judge(case, ask)
             except Failure:
@@ -142,6 +171,9 @@ def survivors(planted, cases, judge):
                 break
         else:
             found.append(what)
+            print("SURVIVED", repr(what), flush=True)
+        if time.time() - t > 0.5:
+            print("SLOW", what, round(time.time() - t, 1), case.name)
     return found
 
 
@@ -172,7 +204,7 @@ def test_every_faulty_writer_fails(tmp_path):
         tmp_path.mkdir()
         judge_writer(case, tmp_path / "checkpoint", ask)
 
-    source, cases = ast.unparse(ast.parse(WRITER)), sorted(WRITER_CASES, key=lambda case: bool(case.large_shape))
+    source, cases = ast.unparse(ast.parse(WRITER)), WRITER_CASES
     for case in cases:
         judge(case, adapter(source))
     planted = list(mutants(source, WRITER_SLIPS))

@@ -31,7 +31,9 @@ class Step:
 
     def in_optax(self, optimizer, **state):
         state = optax.tree_utils.tree_set(optimizer.init(self.values), **state)
-        return np.concatenate(optax.apply_updates(self.values, optimizer.update(self.gradient, state, self.values)[0]))
+        return np.concatenate(
+            optax.apply_updates(self.values, optimizer.update(self.gradient, state, self.values)[0])
+        )
 
     def in_keras(self, optimizer, **state):
         variables = [keras.Variable(values) for values in self.values]
@@ -47,14 +49,20 @@ class Step:
         h = self.options
         decay = {"weight_decay": h["weight_decay"]} if h["weight_decay"] else {}
         optimizer = getattr(optax, name.lower())(h["lr"], h["beta1"], h["beta2"], h["eps"], **decay)
-        return self.in_optax(optimizer, mu=self.slots["exp_avg"], nu=self.slots["exp_avg_sq"], count=np.int32(self.count))
+        return self.in_optax(
+            optimizer, mu=self.slots["exp_avg"], nu=self.slots["exp_avg_sq"], count=np.int32(self.count)
+        )
 
     def adam_in_keras(self, name):
         h = self.options
         eps = h["eps"] * (1 if name == "Lamb" else (1 - h["beta2"] ** (self.count + 1)) ** 0.5)
         decay = {"weight_decay": h["weight_decay"]} if h["weight_decay"] else {}
-        optimizer = getattr(keras.optimizers, name)(h["lr"], beta_1=h["beta1"], beta_2=h["beta2"], epsilon=eps, **decay)
-        return self.in_keras(optimizer, _momentums=self.slots["exp_avg"], _velocities=self.slots["exp_avg_sq"])
+        optimizer = getattr(keras.optimizers, name)(
+            h["lr"], beta_1=h["beta1"], beta_2=h["beta2"], epsilon=eps, **decay
+        )
+        return self.in_keras(
+            optimizer, _momentums=self.slots["exp_avg"], _velocities=self.slots["exp_avg_sq"]
+        )
 
 
 @pytest.mark.parametrize("name", ["sgd momentum", "sgd nesterov"])

@@ -44,7 +44,11 @@ def run(role, fault, *patterns, **settings):
         ("ignores-required-features", "feature-known/on-a-table", "expected 'unsupported', got 'ok'"),
         ("assumes-its-own-separator", "zarr-profile/slash-separator", "expected ok, got invalid"),
         ("refuses-newer-minor-versions", "read-unknown-fields/newer-minor-version", "got unsupported"),
-        ("reads-through-doubles", "read-values/float32-extremes", "nan (hex 010080ff), got nan (hex 0100c0ff)"),
+        (
+            "reads-through-doubles",
+            "read-values/float32-extremes",
+            "nan (hex 010080ff), got nan (hex 0100c0ff)",
+        ),
         ("sorts-row-ids", "read-values/basic", "rows [8, 0, 4, 0]"),
     ],
 )
@@ -71,7 +75,12 @@ def test_a_faulty_reader(fault, case, reason):
         ("drops-aliases", "key-unique/aliases", None, "aliases"),
         ("drops-ranks", "sharding-cover/table-wise", None, "sharding.ranks[0]: expected 5, got 0"),
         ("dequantizes", "quantized-table/4-bits", None, "encoding"),
-        ("writes-through-doubles", "read-values/int64-extremes", None, "element [0, 2]: expected 9223372036854775807"),
+        (
+            "writes-through-doubles",
+            "read-values/int64-extremes",
+            None,
+            "element [0, 2]: expected 9223372036854775807",
+        ),
         ("overwrites", "commit-immutable/same-content", None, "has been changed"),
         ("overwrites-and-says-refused", "commit-immutable/other-tables", None, "has been changed"),
     ],

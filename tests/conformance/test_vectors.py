@@ -56,27 +56,38 @@ def test_torch_makes_the_same_updates(vector):
 @each_vector(True, ON_CPU)
 def test_fbgemm_makes_the_same_updates(vector):
     """Each column block is a table of the kernel, as under column-wise sharding."""
-    options, start, blocks = vector["hyperparameters"], vector["start"], list(pairwise(vector["column_bounds"]))
+    options, start, blocks = (
+        vector["hyperparameters"],
+        vector["start"],
+        list(pairwise(vector["column_bounds"])),
+    )
+    # On the CPU, the kernel for float32 tables ignores the decay. That for float16 ones applies it.
+    precision, tolerance = ("FP16", 2e-3) if options["weight_decay"] else ("FP32", 2e-6)
     where = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
     kernel = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
         [(len(start["values"]), right - left, *where) for left, right in blocks],
         optimizer=fbgemm.OptimType[ON_CPU[vector["kind"]]],
+        weights_precision=fbgemm.SparseType[precision],
         learning_rate=options["lr"],
         eps=options.get("eps", 0.0),
         weight_decay=options["weight_decay"],
         weight_decay_mode=fbgemm.WeightDecayMode[MODES[options["weight_decay_mode"]]],
     )
     weights = kernel.split_embedding_weights()
-    sums = [state[0].view(len(weights[0]), -1) for state in kernel.split_optimizer_states()] if start["slots"] else []
+    sums = (
+        [state[0].view(len(weights[0]), -1) for state in kernel.split_optimizer_states()]
+        if start["slots"]
+        else []
+    )
     for parts, whole in ((weights, start["values"]), (sums, start["slots"].get("sum"))):
         for part, given in zip(parts, torch.tensor(whole).chunk(len(parts), 1) if parts else (), strict=True):
             part.copy_(given)
     for update in vector["updates"]:
         rows = torch.tensor(update["rows"] * len(blocks))
         kernel(rows, torch.arange(len(rows) + 1)).backward(torch.tensor(update["gradients"]))
-        assert_close(torch.cat(weights, 1), update["values"])
+        assert_close(torch.cat(weights, 1), update["values"], tolerance)
         if sums:
-            assert_close(torch.cat(sums, 1), update["slots"]["sum"])
+            assert_close(torch.cat(sums, 1), update["slots"]["sum"], tolerance)
 
 
 def test_a_load_converts_blocks_so():

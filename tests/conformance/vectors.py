@@ -21,5 +21,5 @@ def whole_gradient(update):
     return gradient
 
 
-def assert_close(actual, expected):
-    np.testing.assert_allclose(np.asarray(actual), expected, rtol=0, atol=2e-6)
+def assert_close(actual, expected, tolerance=2e-6):
+    np.testing.assert_allclose(np.asarray(actual), expected, rtol=0, atol=tolerance)

@@ -254,7 +254,8 @@ class Tree:
 
     def index(self, section: str) -> list[Listing]:
         return self._manifest(
-            _Link(section, self.root.children[section]), partial(parse_index, section=section, version=self.root.version)
+            _Link(section, self.root.children[section]),
+            partial(parse_index, section=section, version=self.root.version),
         )
 
     def listings(self) -> list[Listing]:

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from embzarr.checkpoint.tree import Tree
-from embzarr.storage import open_store
 from embzarr.checkpoint.verification import verify
 from embzarr.conformance.adapter_process import Failure
 from embzarr.conformance.cases.case import ReaderCase, WriterCase
-from embzarr.conformance.cases.content import arrays_in, bits_of, entries_in, from_bits, required_features
+from embzarr.conformance.cases.content import arrays_in, bits_of, entries_in, from_bits
 from embzarr.conformance.comparison import check_array, check_checkpoint, check_rows
 from embzarr.conformance.reference import read_checkpoint
 from embzarr.errors import CheckpointError
 from embzarr.format.documents import Json
+from embzarr.storage import open_store
 
 Ask = Callable[[Json], Json]
 _ANY_ANSWER = "invalid", "unsupported", "ok"

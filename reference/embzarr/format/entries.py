@@ -322,7 +322,9 @@ class TableEntry(Entry):
         }
 
 
-def parse_entry(data: bytes, section: str, aliases: tuple[str, ...] = (), version: str = VERSION) -> tuple[Entry, dict[str, str]]:
+def parse_entry(
+    data: bytes, section: str, aliases: tuple[str, ...] = (), version: str = VERSION
+) -> tuple[Entry, dict[str, str]]:
     """The entry, and the digests of the nodes below it."""
     is_table = section == TABLES
     schema, features = ("table", TABLE_FEATURES) if is_table else ("dense-entry", ENTRY_FEATURES)

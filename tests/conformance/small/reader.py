@@ -42,6 +42,7 @@ def sha256(data):
 
 
 def contents(file):
+    """What stands for a missing file fails whichever check comes next."""
     return file.read_bytes() if file.exists() else b"{}"
 
 
@@ -57,7 +58,6 @@ def manifest(document):
 
 def open_checkpoint(path):
     root = manifest(json.loads(contents(path / "zarr.json")))
-    require(root is not None, "root-committed", path)
     require(re.match(r"1\.", root["version"]), "version-major", path)
     require(not root["required_features"], "feature-known", path)
     return Checkpoint(path, root, manifest(node(path / "run", root["children"]["run"])))
@@ -69,13 +69,14 @@ def items(checkpoint, index):
 
 def read_file(file, chunks, count, size, digest, decode):
     """`chunks` has the part of the result that each of the file's chunks fills."""
-    require(file.exists(), "file-present", file)
     data = contents(file)
     require(len(data) == size, "file-size", file)
     index = data[-16 * count - 4 : -4]
     require(crc(index) == data[-4:], "index-crc", file)
     crcs = b""
-    for target, (offset, length) in zip(chunks, np.frombuffer(index, "<u8").reshape(count, 2).tolist(), strict=True):
+    for target, (offset, length) in zip(
+        chunks, np.frombuffer(index, "<u8").reshape(count, 2).tolist(), strict=True
+    ):
         if target.size:
             payload, own_crc = data[offset:][: length - 4], data[offset:][length - 4 : length]
             require(crc(payload) == own_crc, "chunk-crc", file)
@@ -89,7 +90,6 @@ def read_array(folder, digest, shape, dtype):
     inner, files = document["codecs"][0]["configuration"], manifest(document)["files"]
     first, *compressor, _ = inner["codecs"]
     require(first.get("configuration", {}).get("endian", "little") == "little", "zarr-profile", folder)
-    require(first["name"] == "bytes", "zarr-profile", folder)
     stored = np.dtype(dtype.replace("bfloat16", "uint16"))
     require(document["data_type"] == stored.name, "array-agrees", folder)
     require(document["shape"] == (shape or [1]), "array-agrees", folder)
@@ -100,14 +100,22 @@ def read_array(folder, digest, shape, dtype):
     def decode(payload, file):
         data = Zstd().decode(payload) if compressor else payload
         require(len(data) == math.prod(chunk_shape) * stored.itemsize, "chunk-size", file)
-        return np.resize(np.frombuffer(data, "u1"), math.prod(chunk_shape) * stored.itemsize).view(stored).reshape(chunk_shape)
+        return (
+            np.resize(np.frombuffer(data, "u1"), math.prod(chunk_shape) * stored.itemsize)
+            .view(stored)
+            .reshape(chunk_shape)
+        )
 
     out = np.zeros(np.array(document["shape"], int), stored)
     for number, position in enumerate(np.ndindex(*-(out.shape // -file_shape))):
-        corners = [position * file_shape + cell * chunk_shape for cell in np.ndindex(*file_shape // chunk_shape)]
+        corners = [
+            position * file_shape + cell * chunk_shape for cell in np.ndindex(*file_shape // chunk_shape)
+        ]
         chunks = [out[tuple(map(slice, corner, corner + chunk_shape))] for corner in corners]
         file = folder / separator.join(["c", *map(str, position)])
-        read_file(file, chunks, len(chunks), files["sizes"][number], files["chunk_crc32c_sha256"][number], decode)
+        read_file(
+            file, chunks, len(chunks), files["sizes"][number], files["chunk_crc32c_sha256"][number], decode
+        )
     return out if shape else out.reshape(())
 
 
@@ -115,7 +123,11 @@ class Entry:
     def __init__(self, checkpoint, index, item):
         self.checkpoint, self.index, self.folder = checkpoint, index, checkpoint.path / index / item["folder"]
         self.fields = manifest(node(self.folder, item["sha256"]))
-        require(all(name in KNOWN[index] for name in self.fields["required_features"]), "feature-known", self.folder)
+        require(
+            all(name in KNOWN[index] for name in self.fields["required_features"]),
+            "feature-known",
+            self.folder,
+        )
         if checkpoint.root["version"] == "1.0":
             self.fields |= {"delta": None, "ids": None}
 
@@ -146,7 +158,9 @@ class Entry:
             return self.array("weight", shape, dtype)
         rows, columns = shape
         packed = self.array("codes", [rows, math.ceil(columns * bits / 8)], "uint8")
-        scale, bias = (self.array(name, [rows], "float16").astype("f4")[:, None] for name in ("scale", "bias"))
+        scale, bias = (
+            self.array(name, [rows], "float16").astype("f4")[:, None] for name in ("scale", "bias")
+        )
         starts = np.arange(columns) * bits
         return (packed[:, starts // 8] >> starts % 8 & 2**bits - 1).astype("f4") * scale + bias
 
@@ -175,7 +189,10 @@ def describe(checkpoint, index, item):
     for slot in fields["optimizer"]["slots"].values() if fields["optimizer"] else ():
         slot["hex"] = entry.array(f"optimizer/{slot['folder']}", slot["shape"], slot["dtype"]).tobytes().hex()
     if (space := fields.get("row_space", {})).get("type") == "slot":
-        arrays = {name: entry.array(f"id_map/{name}", fields["shape"][:1], dtype) for name, dtype in space["arrays"].items()}
+        arrays = {
+            name: entry.array(f"id_map/{name}", fields["shape"][:1], dtype)
+            for name, dtype in space["arrays"].items()
+        }
         fields["id_map"] = space | {"arrays": {name: described(array) for name, array in arrays.items()}}
     if fields.get("ids"):
         fields["ids"]["arrays"] = {name: described(array) for name, array in entry.ids().items()}
@@ -185,7 +202,9 @@ def describe(checkpoint, index, item):
 def respond(request, path):
     checkpoint = open_checkpoint(path)
     if request["op"] == "read":
-        entries = {index: [describe(checkpoint, index, item) for item in items(checkpoint, index)] for index in KNOWN}
+        entries = {
+            index: [describe(checkpoint, index, item) for item in items(checkpoint, index)] for index in KNOWN
+        }
         return {"checkpoint": checkpoint.run | entries}
     table = find(checkpoint, "tables", request["key"])
     if request["op"] == "rows":

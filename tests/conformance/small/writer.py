@@ -57,7 +57,9 @@ def write_array(folder, array, names):
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
     }
-    return node(folder, {"files": files, "crc_table": True}, **members, **{"dimension_names": names} if names else {})
+    return node(
+        folder, {"files": files, "crc_table": True}, **members, **{"dimension_names": names} if names else {}
+    )
 
 
 def write_entry(index, folder, entry):
@@ -82,7 +84,10 @@ def write_entry(index, folder, entry):
         manifest["optimizer"] = record | {"slots": {}}
         for number, (name, slot) in enumerate(record["slots"].items()):
             names = ["row", "col"] if is_table and slot["shape"] == values["shape"] else None
-            arrays[f"optimizer/s{number}"] = slot, ["row", f"{name}_block"] if "column_bounds" in slot else names
+            arrays[f"optimizer/s{number}"] = (
+                slot,
+                ["row", f"{name}_block"] if "column_bounds" in slot else names,
+            )
             manifest["optimizer"]["slots"][name] = slot | {"folder": f"s{number}", "hex": None}
     children = {path: write_array(index / folder / path, *array) for path, array in arrays.items()}
     for group in {path.rpartition("/")[0] for path in arrays} - {""}:
@@ -98,7 +103,9 @@ def answer(request, path):
     run = {name: content[name] for name in ("step", "metadata", "extra_state")}
     children = {"run": node(path / "run", identity | run)}
     for index in ("tables", "dense"):
-        entries = [write_entry(path / index, f"e{number}", entry) for number, entry in enumerate(content[index])]
+        entries = [
+            write_entry(path / index, f"e{number}", entry) for number, entry in enumerate(content[index])
+        ]
         children[index] = node(path / index, {"entries": entries})
     node(path, identity | {"required_features": [], "children": children})
     return {"status": "ok"}

@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from embzarr.conformance.cases.content import Json, basic, entries_in, ids_in, key_of, optional_features, random, required_features, table
+from embzarr.conformance.cases.content import (
+    Json,
+    basic,
+    entries_in,
+    ids_in,
+    key_of,
+    optional_features,
+    required_features,
+    table,
+)
 from embzarr.conformance.cases.encoder import Edits, Layout, encode, full_path
 
 USER, WEIGHT = "tables/user", "tables/user/weight"

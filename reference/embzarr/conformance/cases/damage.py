@@ -52,7 +52,9 @@ def cases() -> Iterator[ReaderCase]:
                 yield _case(rule, name, file, place, layout | {"compressor": compressor})
     for place in [*arrays, *_groups()]:
         file = manifest_file(place.node)
-        yield _case("manifest-present", f"lost-from-{place.name}", file, place, {"afterwards": removing(file)})
+        yield _case(
+            "manifest-present", f"lost-from-{place.name}", file, place, {"afterwards": removing(file)}
+        )
         longer = changing(file, lambda text: text + b" ")
         yield _case("manifest-digest", f"changed-in-{place.name}", file, place, {"afterwards": longer})
 
@@ -75,9 +77,10 @@ def _damage(node: str, file: str, compressor: Json | None) -> Iterator[tuple[str
         return {"tamper": {file: change}}
 
     def flip(parts: ChunkFile) -> None:
-        # So short a payload ends in the elements themselves even if compressed, and still decodes.
+        # The change has to look innocent: so short a compressed payload ends in the elements themselves,
+        # and the lowest bit of a row number leaves it in range.
         body = bytearray(parts.body)
-        body[parts.index[0][1] - 5] ^= 1
+        body[parts.index[0][1] - 5 if compressor else 0] ^= 1
         parts.body = bytes(body)
 
     def rewrite(parts: ChunkFile) -> None:
@@ -127,7 +130,10 @@ def _arrays() -> Iterator[_Place]:
 
     named = checkpoint(table("user", (9, 1), ids=ids(list("abcdefghi"))))
     for part in ("values", "bytes", "offsets", "keys", "rows", "fences"):
-        content, is_read = named if part in ("bytes", "offsets") else _NUMBERED, part in ("values", "bytes", "offsets")
+        content, is_read = (
+            named if part in ("bytes", "offsets") else _NUMBERED,
+            part in ("values", "bytes", "offsets"),
+        )
         yield _Place(f"ids-{part}", f"{USER}/ids/{part}", content, _V1_1, axes=1, is_read=is_read)
     state = {"world_size": 1, "values": {"ema": {"$tensor": {"key": "state:ema"}}}, "rank_values": {}}
     one_array = checkpoint(state=state | {"entries": [dense("state:ema", (9,))]})

@@ -68,13 +68,19 @@ def cases() -> Iterator[ReaderCase]:
 
 
 def _contents() -> Iterator[ReaderCase]:
-    def case(variant: str, content: Json, deltas: Mapping[str, Delta], older: Json | None = None) -> ReaderCase:
+    def case(
+        variant: str, content: Json, deltas: Mapping[str, Delta], older: Json | None = None
+    ) -> ReaderCase:
         return valid("delta-arrays", variant, content, **on_base(content, deltas, older))
 
     ways = ("patched", "inherited", "copied")
     trained = {
         "table": (KEY, "weight", basic()),
-        "dense": ("w", "value", checkpoint(dense=[dense("w", (9, 2), optimizer=optimizer("adagrad", (9, 2)))])),
+        "dense": (
+            "w",
+            "value",
+            checkpoint(dense=[dense("w", (9, 2), optimizer=optimizer("adagrad", (9, 2)))]),
+        ),
     }
     for (kind, (key, values, content)), of_values, of_slot in product(trained.items(), ways, ways):
         taken = {values: of_values, SUM: of_slot}
@@ -102,7 +108,9 @@ def _contents() -> Iterator[ReaderCase]:
     yield case("id-map-inherited", mapped, {KEY: _PATCHED[KEY]._replace(inherited=ID_MAP)})
     other_map = before(basic(id_map=sorted_id_map(first_ids=(1, 2, 3))), _PATCHED)
     yield case("id-map-copied", mapped, _PATCHED, other_map)
-    yield case("id-map-partly-inherited", mapped, {KEY: _PATCHED[KEY]._replace(inherited=ID_MAP[1:])}, other_map)
+    yield case(
+        "id-map-partly-inherited", mapped, {KEY: _PATCHED[KEY]._replace(inherited=ID_MAP[1:])}, other_map
+    )
     for with_ids in (
         case("ids-inherited", named, {KEY: _PATCHED[KEY]._replace(inherited=_IDS)}),
         case("ids-copied", named, _PATCHED, before(basic(ids=ids(list("zbcdefgha"))), _PATCHED)),
@@ -114,7 +122,9 @@ def _contents() -> Iterator[ReaderCase]:
     # The delta alone says which entries there are, and the base's are found by key.
     older = before(basic(), _PATCHED)
     decoy = table("user", key="gone", optimizer=optimizer("rowwise_adagrad", (9, 4)))
-    yield case("other-entries-in-the-base", basic(), _PATCHED, older | {"tables": [decoy, older["tables"][0]]})
+    yield case(
+        "other-entries-in-the-base", basic(), _PATCHED, older | {"tables": [decoy, older["tables"][0]]}
+    )
     bare = checkpoint(table("user"))
     yield case("slots-only-in-the-base", bare, {KEY: Delta(["weight"])}, basic())
     yield case("slots-only-in-the-delta", basic(), {KEY: Delta(["weight"])}, bare)

@@ -23,11 +23,15 @@ def _ways_out() -> Iterator[ReaderCase]:
     rule, first, table = "name-safe", "entries[0].folder", manifest_file(USER)
     out, far_out = "../../outside", "../../../../outside"
     yield invalid(rule, "table-outside", "tables/zarr.json", first, folders={"user": out})
-    yield invalid(rule, "table-outside-by-a-detour", "tables/zarr.json", first, folders={"user": f"item/../{out}"})
+    yield invalid(
+        rule, "table-outside-by-a-detour", "tables/zarr.json", first, folders={"user": f"item/../{out}"}
+    )
     with_dense = checkpoint(dense=[dense("bias", (3,))])
     yield invalid(rule, "dense-outside", "dense/zarr.json", first, with_dense, folders={"bias": out})
     folders = {"state:ema/weight": out}
-    yield invalid(rule, "state-outside", "state/zarr.json", first, with_state(), folders=folders, version="1.1")
+    yield invalid(
+        rule, "state-outside", "state/zarr.json", first, with_state(), folders=folders, version="1.1"
+    )
     yield invalid(rule, "slot-outside", table, "optimizer.slots.sum.folder", folders={"sum": far_out})
     id_map = sorted_id_map()
     id_map["arrays"][far_out] = id_map["arrays"].pop("counts")
