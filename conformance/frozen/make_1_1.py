@@ -1,5 +1,6 @@
-"""How the checkpoints in 1.1/ were made, from the repository's root: python -m conformance.frozen.make_1_1 FOLDER
+"""How the checkpoints in 1.1/ were made: python -m conformance.frozen.make_1_1 FOLDER
 
+Run it from the repository's root.
 Expected values come from the live models and the source arrays, and never from a checkpoint.
 """
 

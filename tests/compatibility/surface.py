@@ -1,4 +1,7 @@
-"""The public names, parameters and flags, one to a line. To record them: python -m tests.compatibility.surface"""
+"""The public names, parameters and flags, one to a line.
+
+To record them: python -m tests.compatibility.surface
+"""
 
 import argparse
 import importlib

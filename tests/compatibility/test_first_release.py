@@ -19,13 +19,13 @@ from embzarr.torch import CheckpointManager, save
 pytestmark = pytest.mark.slow
 COMMIT = "197dc24"
 READ = """
-import json, sys, embzarr
+import json, sys, numpy, embzarr
 assert embzarr.__version__ == "0.1.0"
 
 def values(entry):
     try:
         slots = entry.optimizer.state.values() if entry.optimizer else ()
-        return [array[...].tolist() for array in (entry, *slots)]
+        return [numpy.asarray(array).tolist() for array in (entry, *slots)]
     except embzarr.UnsupportedError:
         return "unsupported"
 

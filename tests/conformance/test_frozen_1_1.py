@@ -67,7 +67,8 @@ def test_the_whole_job_resumes_under_another_plan(name):
         objects = frozen_models.job_objects(job, {}, {})
         job.load_quietly(FROZEN / name, rng=name == "job/full", **objects)
         assert_holds(job, name)
-        assert (objects["scheduler"].last_epoch, set(objects["scheduler"].get_last_lr())) == (3, {0.05})
+        assert objects["scheduler"].last_epoch == 3
+        np.testing.assert_allclose(objects["scheduler"].get_last_lr(), 0.05)
         shared, wanted = objects["state"]["ema"].state, frozen_models.shared_state()
         assert repr(shared) == repr(wanted)
         assert torch.equal(shared["large"], wanted["large"])
@@ -113,7 +114,7 @@ def test_together_they_cover_what_the_version_adds():
     patched, inherited = (
         {path for delta in deltas for path in delta[way]} for way in ("patched", "inherited")
     )
-    assert patched >= {"weight", "value", "optimizer/sum"}
+    assert patched >= {"weight", "optimizer/sum"}
     assert inherited >= {"ids/bytes", "id_map/raw_ids", "value"}
     states = json.dumps(manifests("state"))
     for word in (

@@ -1,9 +1,10 @@
-"""How much the kit catches: each fault that a script can plant in a small reader or writer has to fail a case."""
+"""Each fault that a script can plant in a small reader or writer has to fail one of the kit's cases."""
 
 import ast
 import copy
 import itertools
 import json
+import operator
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarni
 READER, WRITER = (Path(module.__file__).read_text() for module in (reader, writer))
 READER_CASES = [case for case in reader_cases() if case.features <= set(reader.FEATURES)]
 WRITER_CASES = [case for case in writer_cases() if case.features <= set(writer.FEATURES)]
+RULE_OF = operator.attrgetter("rule")
 
 # A reader may make a check in one place and forget it in another.
 PLACES = [
@@ -53,7 +55,7 @@ READER_SLIPS = [
     ("len(data) == math.prod", "len(data) <= math.prod"),
     (
         "if target.size:",
-        "if target.size and offset < 2 ** 64 - 1:\n            pass\n        elif target.size:\n            return\n        if target.size:",
+        "if target.size and offset == 2 ** 64 - 1: return\n        if target.size:",
     ),
     ("delta['patched'].index(path)", "sorted(delta['patched'], reverse=True).index(path)"),
     ("values[rows] =", "values[rows.astype('i4')] ="),
@@ -150,7 +152,7 @@ def adapter(source):
 
 def survivors(planted, cases, judge):
     """A case that has caught one fault is tried early on the next, as are those of a rule that it names."""
-    by_rule = [list(group) for _, group in itertools.groupby(cases, lambda case: case.rule)]
+    by_rule = [list(group) for _, group in itertools.groupby(sorted(cases, key=RULE_OF), RULE_OF)]
     cases, found = [case for turn in itertools.zip_longest(*by_rule) for case in turn if case], []
     cases.sort(key=lambda case: bool(getattr(case, "large_shape", None)))
     for what, source in planted:
@@ -159,9 +161,6 @@ def survivors(planted, cases, judge):
         ask, place = adapter(source), what.rpartition(" ")[2]
         named = [case for case in cases if case.rule in what]
         there = [case for case in named if place in f"/{getattr(case, 'file', '')}"]
-        import time
-
-        t = time.time()
         for case in [*there, *named, *cases]:
             try:
                 judge(case, ask)
@@ -171,9 +170,6 @@ def survivors(planted, cases, judge):
                 break
         else:
             found.append(what)
-            print("SURVIVED", repr(what), flush=True)
-        if time.time() - t > 0.5:
-            print("SLOW", what, round(time.time() - t, 1), case.name)
     return found
 
 
@@ -194,7 +190,6 @@ def test_every_faulty_reader_fails(checkpoint_of):
         except Failure as failure:
             pytest.fail(f"the sound reader fails {case.name}: {failure}")
     planted = [*mutants(source, READER_SLIPS), *forgetful(source)]
-    print(len(planted))
     assert survivors(planted, READER_CASES, judge) == []
 
 
@@ -204,9 +199,7 @@ def test_every_faulty_writer_fails(tmp_path):
         tmp_path.mkdir()
         judge_writer(case, tmp_path / "checkpoint", ask)
 
-    source, cases = ast.unparse(ast.parse(WRITER)), WRITER_CASES
-    for case in cases:
+    source = ast.unparse(ast.parse(WRITER))
+    for case in WRITER_CASES:
         judge(case, adapter(source))
-    planted = list(mutants(source, WRITER_SLIPS))
-    print(len(planted))
-    assert survivors(planted, cases, judge) == []
+    assert survivors(mutants(source, WRITER_SLIPS), WRITER_CASES, judge) == []

@@ -52,8 +52,8 @@ def check_array(expected: Json, actual: Any, where: str) -> None:
         differs, dtype = ours != theirs, expected["dtype"]
         at = tuple(map(int, np.unravel_index(differs.argmax(), ours.shape)))
         raise Failure(
-            f"{where}, element {list(at)}: expected {_shown(ours[at], dtype)}, got {_shown(theirs[at], dtype)}; "
-            f"{differs.sum():,} of {differs.size:,} elements differ"
+            f"{where}, element {list(at)}: expected {_shown(ours[at], dtype)}, "
+            f"got {_shown(theirs[at], dtype)}; {differs.sum():,} of {differs.size:,} elements differ"
         )
 
 

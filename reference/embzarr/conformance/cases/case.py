@@ -107,11 +107,11 @@ class ReaderCase(Case):
     def id_lookups(self) -> dict[str, Json]:
         """The ids to ask for, as text, and their rows, by table."""
         lookups = {}
-        for table in self.content["tables"]:
-            if (absent := self.absent_ids.get(table["key"])) is not None:
-                ids = ids_in(table["ids"])
+        for entry in self.content["tables"]:
+            if (absent := self.absent_ids.get(entry["key"])) is not None:
+                ids = ids_in(entry["ids"])
                 rows = [*range(len(ids))][::-1] + [-1] * len(absent)
-                lookups[table["key"]] = {"ids": list(map(str, ids[::-1] + absent)), "rows": rows}
+                lookups[entry["key"]] = {"ids": list(map(str, ids[::-1] + absent)), "rows": rows}
         return lookups
 
     def write(self, path: Path) -> None:

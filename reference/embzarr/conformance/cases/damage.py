@@ -110,7 +110,7 @@ _TRAINED = checkpoint(table("user", optimizer=optimizer("rowwise_adagrad", (9, 4
 _DENSE = checkpoint(dense=[dense("w", (9,), optimizer=optimizer("adagrad", (9,)))])
 _MAPPED = checkpoint(table("user", (9, 1), id_map=sorted_id_map()))
 _NUMBERED = checkpoint(table("user", (9, 1), ids=ids(range(10, 19), stride=1)))
-_STATE = with_state() | {"tables": []}
+_STATE: Json = with_state() | {"tables": []}
 # Row 5 is at place 4 of the patch, and row 4 is the base's.
 _PATCHED = on_base(_TRAINED, {KEY: Delta((), ["weight", SUM], (0, 1, 2, 3, 5, 8))})
 

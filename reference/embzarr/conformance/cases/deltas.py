@@ -37,7 +37,7 @@ _RUN, _ROOT = manifest_file("run"), manifest_file(BASE)
 
 
 def before(content: Json, deltas: Mapping[str, Delta]) -> Json:
-    """The content of a base: it differs in each patched row, and in all floats that the delta stores whole."""
+    """A base: it differs in each patched row, and in all floats that the delta stores whole."""
     older = copy.deepcopy(content) | {"step": 50, "metadata": {"of": "the base"}}
     for entry in entries_in(older):
         delta = deltas.get(entry["key"], Delta())
@@ -245,14 +245,15 @@ def _wrong_manifests() -> Iterator[ReaderCase]:
     def taking(variant: str, content: Json, delta: Delta) -> ReaderCase:
         return _fault("delta-arrays", variant, file, "delta", content, **on_base(content, {KEY: delta}))
 
-    for variant, edits in {
+    wrong_fields: dict[str, Edits] = {
         "unknown-array": {"delta.inherited": ["optimizer/other"]},
         "in-both-lists": {"delta.inherited": ["weight"]},
         "twice-in-a-list": {"delta.patched": ["weight", SUM, SUM]},
         "patch-of-no-rows": {"delta.rows": 0},
         "more-rows-than-the-table": {"delta.rows": 10},
-    }.items():
-        yield edit("delta-arrays", variant, dict(edits), "delta")
+    }
+    for variant, edits in wrong_fields.items():
+        yield edit("delta-arrays", variant, edits, "delta")
     yield taking("rows-with-no-patch", basic(), Delta(["weight"], (), [1]))
     yield taking("patched-id-map", basic(id_map=sorted_id_map()), Delta((), ["id_map/counts"], _ROWS))
     yield taking("patched-ids", basic(ids=ids(range(9))), Delta((), ["ids/values"], _ROWS))

@@ -170,7 +170,7 @@ class _Encoder:
 
     def _entry(self, node: str, entry: Json, identity: Json) -> str:
         is_table = "name" in entry
-        manifest = identity | {"required_features": required_features(entry), "optimizer": None}
+        manifest: Json = identity | {"required_features": required_features(entry), "optimizer": None}
         arrays: _Arrays = {}
         if is_table:
             manifest |= self._table(entry, arrays)

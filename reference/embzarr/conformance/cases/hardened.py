@@ -1,4 +1,4 @@
-"""What a reader that declares `hardened` has to refuse: ways out of the checkpoint, and input past a limit."""
+"""What a `hardened` reader has to refuse: ways out of the checkpoint, and input past a limit."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
