@@ -46,7 +46,7 @@ def plain_torch(folder):
     model, made = frozen_models.Counting(), {}
     for step, (name, base) in enumerate({"full": None, "delta": folder / "plain/full"}.items()):
         model.weight.data[step] += 1
-        embzarr.torch.save(folder / "plain" / name, model, step=step, base=base)
+        embzarr.torch.save(folder / "plain" / name, model, step=step, base=base, compression="zstd")
         made[f"plain/{name}"] = {
             "step": step,
             "arrays": {"weight/values": model.weight.detach().numpy().copy()},

@@ -79,7 +79,8 @@ def job_1_1(seed, sharding=None):
 
 class Counting(nn.Linear):
     def __init__(self, seen=(4, 2)):
-        super().__init__(8, 64, bias=False)
+        super().__init__(256, 1024, bias=False)  # large enough for a delta to patch
+        nn.init.zeros_(self.weight)
         self.seen = torch.tensor(seen)
 
     def get_extra_state(self):

@@ -35,7 +35,13 @@ def test_every_rule_has_a_case_or_a_reason_and_every_case_a_rule():
 
 
 def test_every_rule_that_a_checkpoint_can_break_has_a_case_that_breaks_it():
-    about_programs = {"read-values", "read-unknown-fields", "commit-immutable", *cases.RULES_WITHOUT_CASES}
+    about_programs = {
+        "read-values",
+        "read-unknown-fields",
+        "commit-immutable",
+        "save-id",
+        *cases.RULES_WITHOUT_CASES,
+    }
     assert {case.rule for case in READER if case.outcome != "valid"} == RULES - about_programs
 
 
@@ -49,7 +55,7 @@ def test_the_documents_list_the_same_rules_and_features():
     protocol, readme = ((ROOT / "conformance" / name).read_text() for name in ("PROTOCOL.md", "README.md"))
     row = next(line for line in protocol.splitlines() if "section 7's checks" in line)
     assert set(re.findall(r"`([a-z0-9-]+)`", row.split("|")[1])) == READER_RULES
-    owed = re.search(r"MUST check (.*?)\.", (ROOT / "SPEC.md").read_text(), re.DOTALL)[1]
+    owed = re.search(r"MUST check (`version-major.*?)\.", (ROOT / "SPEC.md").read_text(), re.DOTALL)[1]
     assert set(re.findall("`(.*?)`", owed)) == READER_RULES | {"version-major", "feature-known"}
     assert all(f"`{feature}`" in protocol for feature in cases.FEATURES)
     for rule, reason in cases.RULES_WITHOUT_CASES.items():

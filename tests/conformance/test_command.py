@@ -25,20 +25,22 @@ def report_of(result):
     return json.loads(result.out)
 
 
-@pytest.mark.parametrize(
-    ("options", "adapter", "cases"),
-    [
-        (["reader"], REFERENCE, reader_cases),
-        (["reader", "--validator"], [*REFERENCE, "--verify"], reader_cases),
-        (["writer"], REFERENCE, writer_cases),
-    ],
-    ids=["reader", "validator", "writer"],
-)
-def test_the_reference_passes_everything(cli, options, adapter, cases):
-    result = cli("conformance", *options, "--json", "--", *adapter)
+def assert_passes(cli, cases, *arguments):
+    result = cli("conformance", arguments[0], "--json", *arguments[1:])
     report = report_of(result)
     assert [case for case in report["cases"] if case["verdict"] != "passed"] == []
-    assert (result.status, report["ok"], report["passed"]) == (0, True, len(cases()))
+    assert (result.status, report["ok"], report["passed"]) == (0, True, len(cases))
+
+
+@ROLES
+def test_the_reference_passes_everything(cli, role):
+    assert_passes(cli, reader_cases() if role == "reader" else writer_cases(), role, "--", *REFERENCE)
+
+
+def test_the_reference_rejects_the_rest_as_a_validator(cli):
+    rest = [case for case in reader_cases() if case.outcome != "valid" and not case.readers_must_reject]
+    chosen = [f"--case={case.name}" for case in rest]
+    assert_passes(cli, rest, "reader", "--validator", *chosen, "--", *REFERENCE, "--verify")
 
 
 def test_a_lazy_reader_is_no_validator(cli):

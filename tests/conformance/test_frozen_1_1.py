@@ -19,7 +19,7 @@ from tests.support.ranks import on_ranks
 
 FROZEN = Path(__file__).parents[2] / "conformance/frozen/1.1"
 FACTS = json.loads((FROZEN / "expected.json").read_bytes())
-SUMS_SHA256 = "7a1387a303d2ee8d19817756cf4fde8a02af545b0d3efacaa9a51354e887b4e2"
+SUMS_SHA256 = "150f7e74cbe1f33bf48a0b5ae84da87665a03c1664b9fe01f695c9a26fb32f4a"
 
 
 def expected(name):
@@ -114,7 +114,7 @@ def test_together_they_cover_what_the_version_adds():
     patched, inherited = (
         {path for delta in deltas for path in delta[way]} for way in ("patched", "inherited")
     )
-    assert patched >= {"weight", "optimizer/sum"}
+    assert patched >= {"weight", "value", "optimizer/sum"}
     assert inherited >= {"ids/bytes", "id_map/raw_ids", "value"}
     states = json.dumps(manifests("state"))
     for word in (

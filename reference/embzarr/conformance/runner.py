@@ -51,13 +51,15 @@ def _select(candidates: Sequence[Case], settings: Settings) -> list[Case]:
     def matches(case: Case, pattern: str) -> bool:
         return case.rule == pattern or fnmatch.fnmatchcase(case.name, pattern)
 
-    for pattern in settings.patterns:
+    names = {case.name for case in candidates}.intersection(settings.patterns)
+    patterns = [pattern for pattern in settings.patterns or ["*"] if pattern not in names]
+    for pattern in patterns:
         if not any(matches(case, pattern) for case in candidates):
             raise UsageError(f"no case matches {pattern!r}; give a rule, or a glob such as 'chunk-crc/*'")
     selected = [
         case
         for case in candidates
-        if any(matches(case, pattern) for pattern in settings.patterns or ["*"])
+        if (case.name in names or any(matches(case, pattern) for pattern in patterns))
         and (not settings.only or case.features.intersection(settings.only))
     ]
     if not selected:

@@ -1,5 +1,8 @@
 """The cases. Nothing here uses the package's reader or writer, so no bug can hide by being on both sides."""
 
+from collections.abc import Sequence
+from functools import cache
+
 from embzarr.conformance.cases import (
     damage,
     deltas,
@@ -52,14 +55,16 @@ RULES_WITHOUT_CASES = {
 }
 
 
-def reader_cases() -> list[ReaderCase]:
+@cache
+def reader_cases() -> Sequence[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
     modules = (valid_contents, valid_layouts, unsupported, *invalid, job_state, table_ids, deltas, damage)
     cases = [case for module in modules for case in module.cases()]
     return cases + list(hardened.cases(cases))
 
 
-def writer_cases() -> list[WriterCase]:
+@cache
+def writer_cases() -> Sequence[WriterCase]:
     rule, other = "commit-immutable", checkpoint(table("other"), step=200)
     return [
         *(
