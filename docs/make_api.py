@@ -38,8 +38,8 @@ def prose(value: Any) -> str:
         if line.startswith(" "):
             items[-1] += f" {line.strip()}"
         elif line:
-            names, _, meaning = line.partition(": ")
-            items.append(f"- `{names.replace(', ', '`, `')}`: {meaning}")
+            names, _, meaning = f"{line} ".partition(": ")
+            items.append(f"- `{names.replace(', ', '`, `')}`: {meaning}".rstrip())
     return "\n\n".join(filter(None, [text.strip(), "\n".join(items)]))
 
 

@@ -31,7 +31,9 @@ class Array:
     def __init__(self, source: ArraySource, readers: list[ArrayReader], label: str, shape: Shape) -> None:
         """`readers` are the stored arrays that the values come from, the largest first."""
         self.shape = shape
+        """The length of each axis."""
         self.dtype = dtypes.readable(source.dtype)
+        """The NumPy type that reads return."""
         self._source, self._readers, self._key, self._label = source, readers, readers[0].key, label
 
     def __embzarr_source__(self) -> ArraySource:
@@ -39,14 +41,17 @@ class Array:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The memory that all the values would take once they are read."""
         return self.size * self.dtype.itemsize
 
     def __len__(self) -> int:

@@ -65,9 +65,7 @@ def check_since(
 
 
 def _place(request: Request) -> Hashable:
-    return tuple(
-        (each.box, each.tensor.data_ptr(), each.tensor.stride(), each.tensor.dtype) for each in request.shards
-    )
+    return tuple([(shard.box, shard.tensor.data_ptr()) for shard in request.shards])
 
 
 def _rows(request: Request) -> tuple[int, int]:
