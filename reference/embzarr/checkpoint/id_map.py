@@ -33,7 +33,7 @@ class StoredIdMap(RowIds):
     why_absent = "never admitted to the id map, or evicted"
 
     def __init__(self, id_map: IdMap, open_array: Callable[[str], ArrayReader]) -> None:
-        self._map, self._free_id, self._bounds = id_map, id_map.free_id, id_map.shard_bounds
+        self._free_id, self._bounds = id_map.free_id, id_map.shard_bounds
         self._sorted = id_map.scheme == SORTED
         self._ids = open_array(f"id_map/{RAW_IDS}")
         self._rows = open_array(f"id_map/{ROWS}") if ROWS in id_map.arrays else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from embzarr.checkpoint.tree import Tree
+from embzarr.checkpoint.tree import FOREIGN_INDEXES, Tree, as_foreign
 from embzarr.errors import CheckpointError, StorageError
 from embzarr.format.delta import Spent
 from embzarr.format.documents import MANIFEST_NAME
@@ -16,10 +16,9 @@ from embzarr.format.root import Run
 from embzarr.format.rules import Rule
 from embzarr.messages import listed
 from embzarr.storage import Location
-from embzarr.storage.base import READ_FAILURES, FileInfo, Remains, Store
+from embzarr.storage.base import FileInfo, Remains, Store
 
 _NAME = re.compile(r"step-(0|[1-9][0-9]*)(?:\.([1-9][0-9]*))?")
-_FOREIGN_FOLDERS = {".metadata": "a DCP", ".snapshot_metadata": "a torchsnapshot"}
 _FOREIGN_FILES = (".pt", ".pth", ".ckpt", ".distcp", ".safetensors")
 _LOOKS = 5
 CHANGED = "it changed while it was read, so another job may be saving there"
@@ -71,7 +70,9 @@ class Member(NamedTuple):
             return None
         if self.is_link and not os.path.exists(self.store.location):
             return f"is a link to {self.store.location}, which does not exist"
-        return _foreign(self.store) or f"is cut short, or is not a checkpoint: it has no root {MANIFEST_NAME}"
+        return (
+            as_foreign(self.store) or f"is cut short, or is not a checkpoint: it has no root {MANIFEST_NAME}"
+        )
 
 
 class Choice(NamedTuple):
@@ -193,7 +194,7 @@ class Series:
             return f"{dangling[0]} is a link to a folder that does not exist"
         if MANIFEST_NAME in names and is_checkpoint(self.store):
             return "it is itself a checkpoint; give the manager the folder above it, or use load()"
-        if foreign := _FOREIGN_FOLDERS.keys() & names and _foreign(self.store):
+        if foreign := FOREIGN_INDEXES.keys() & names and as_foreign(self.store):
             return f"it {foreign}"
         return None
 
@@ -218,12 +219,12 @@ class Series:
             run = self.look(name).run
             step = run.step if run and run.step is not None else step
             return "is a checkpoint, but the manager takes only names such as step-100; rename it", step
-        if foreign := _foreign(store):
+        if foreign := as_foreign(store):
             return foreign, step
         if look_inside and name.endswith(_FOREIGN_FILES):
             return "may be a checkpoint, which `embzarr import` converts", step
         for inner in sorted(store.children(), reverse=True)[:20] if look_inside else ():
-            if is_checkpoint(store.child(inner)) or _foreign(store.child(inner)):
+            if is_checkpoint(store.child(inner)) or as_foreign(store.child(inner)):
                 return "is a folder that holds checkpoints", None
         return None, None
 
@@ -249,11 +250,3 @@ def is_checkpoint(store: Store) -> bool:
     except CheckpointError as error:
         return error.rule != Rule.ROOT_COMMITTED
     return True
-
-
-def _foreign(store: Store) -> str | None:
-    for file, maker in _FOREIGN_FOLDERS.items():
-        with suppress(*READ_FAILURES):
-            store.size(file)
-            return f"is {maker} checkpoint, which `embzarr import` converts"
-    return None

@@ -361,7 +361,7 @@ class Tree:
             fail_reading(error, file, if_missing)
 
 
-_FOREIGN = {".metadata": "a DCP", ".snapshot_metadata": "a torchsnapshot"}
+FOREIGN_INDEXES = {".metadata": "a DCP", ".snapshot_metadata": "a torchsnapshot"}
 
 
 def _hint_for(error: CheckpointError, store: Store) -> str:
@@ -374,11 +374,18 @@ def _hint_for(error: CheckpointError, store: Store) -> str:
     return f"; {store.location} is not a committed embzarr checkpoint{_instead(store)}"
 
 
-def _instead(store: Store) -> str:
-    for file, maker in _FOREIGN.items():
+def as_foreign(store: Store) -> str | None:
+    """What to say of a location that holds another tool's checkpoint."""
+    for file, maker in FOREIGN_INDEXES.items():
         with suppress(*READ_FAILURES):
             store.size(file)
-            return f"; it is {maker} checkpoint, which `embzarr import` converts"
+            return f"is {maker} checkpoint, which `embzarr import` converts"
+    return None
+
+
+def _instead(store: Store) -> str:
+    if foreign := as_foreign(store):
+        return f"; it {foreign}"
     with suppress(CheckpointError):
         if steps := [name for name in store.children() if re.fullmatch(r"step-[0-9.]+", name)]:
             return (

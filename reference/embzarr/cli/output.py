@@ -9,7 +9,6 @@ from enum import IntEnum
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import Note
-from embzarr.messages import byte_size as byte_size
 from embzarr.parallel import Progress
 
 

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
 from embzarr.cli.output import (
     Exit,
-    byte_size,
     print_json,
     print_notes,
     print_table,
     printable,
     progress_bar,
 )
+from embzarr.messages import byte_size
 from embzarr.tools.rewrite import archive, quantize
 
 

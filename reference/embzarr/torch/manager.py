@@ -45,6 +45,7 @@ from embzarr.torch.saver import (
 T = TypeVar("T")
 
 _NEW_BASE = "the base is damaged, so {} is a new one: {}"
+_NONE_OLDER = "none is older, unless `embzarr ls` shows an abandoned one, which restore(step=) can take"
 _RESTORE_TRIES = 3
 """In a folder that keeps changing."""
 
@@ -109,10 +110,8 @@ class CheckpointManager:
     ) -> None:
         self._every, policy = at_least_1(every, "every"), Policy.checked(keep_last, keep_every, keep_best)
         check_compression(compression)
-        self._min_file_bytes, self._max_memory = (
-            checked_file_bytes(min_file_bytes),
-            checked_memory(max_memory),
-        )
+        self._min_file_bytes = checked_file_bytes(min_file_bytes)
+        self._max_memory = checked_memory(max_memory)
         self._series = Series(open_store(folder), given=folder)
         self._pruner, self._unscored = Pruner(self._series, policy, timeout), policy.keep_best
         self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
@@ -373,7 +372,7 @@ class CheckpointManager:
         ]
 
     def _check_score(self, metadata: Mapping[Any, Any], is_signalled: bool) -> list[str]:
-        """Warns once, and only until some save has had the number, as not every step need be evaluated."""
+        """Only the first save warns, in case the name is mistyped. Not every step need be evaluated."""
         if not self._unscored or is_signalled:
             return []
         best, self._unscored = self._unscored, None
@@ -413,9 +412,6 @@ class CheckpointManager:
             return look()
 
         return collective.gather_broadcast({"folder": self._series.store.location, **arguments}, combine)
-
-
-_NONE_OLDER = "none is older, unless `embzarr ls` shows an abandoned one, which restore(step=) can take"
 
 
 def _needed_step(step: Any) -> int:

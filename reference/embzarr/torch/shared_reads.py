@@ -5,7 +5,6 @@ their columns. From a local disk they do not, as a second read from the page cac
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
-from embzarr.parallel import Task, run_tasks
+from embzarr.parallel import Failures, Task, run_tasks
 from embzarr.storage.base import Store
 from embzarr.torch.collective import Collective
 from embzarr.torch.staging import SLAB_BYTES, ReadRequest, Request, Staging
@@ -68,7 +67,7 @@ class SharedReads:
         """What to tell the other ranks."""
         self._reads: list[SharedRead] = []
         self._staging = Staging()
-        self._failures: list[BaseException] = []
+        self._failures = Failures()
 
     def _find_wants(self, stored: Iterable[StoredEntry]) -> Iterator[Want]:
         opened = (each for entry in stored for each in (entry, entry.base) if each)
@@ -92,7 +91,7 @@ class SharedReads:
 
     def run(self, first: Iterable[Callable[[], object]]) -> None:
         """`first` must precede the reads, and its failure must not keep other ranks waiting."""
-        with self._deferring_failure():
+        with self._failures.deferring():
             for work in first:
                 work()
         try:
@@ -103,13 +102,6 @@ class SharedReads:
             raise
         if self._failures:
             raise self._failures[0]
-
-    @contextmanager
-    def _deferring_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as failure:
-            self._failures.append(failure)
 
     def _turns(self) -> Iterator[Task]:
         """In a turn each rank of a read takes one slab. All go in one order, which rules out deadlock."""
@@ -147,7 +139,7 @@ class SharedReads:
 
     def _read(self, source: ArraySource, slab: Box) -> NDArray:
         """After a failure these are zeros, and the load ends in an error on every rank."""
-        with self._deferring_failure():
+        with self._failures.deferring():
             if not self._failures:
                 return source.read(slab)
         return np.zeros(slab.sizes, dtypes.stored(source.dtype))
@@ -162,7 +154,7 @@ class SharedReads:
         return self._collective.send(data, peer, tag)
 
     def _fill(self, wants: list[Want], slab: Box, parts: list[NDArray]) -> None:
-        with self._deferring_failure():
+        with self._failures.deferring():
             for want, part in zip(wants, parts, strict=True) if not self._failures else ():
                 source, shard, _ = self._narrow[want.request]
                 with self._staging.writing(shard, source.dtype, want.box.overlap(slab)) as out:

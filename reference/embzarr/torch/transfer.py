@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from embzarr.format import dtypes
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import ceil_div
-from embzarr.parallel import Task, run_tasks
+from embzarr.parallel import Failures, Task, run_tasks
 from embzarr.storage.base import Draft, Store
 from embzarr.torch import host_copy
 from embzarr.torch.collective import Collective
@@ -56,7 +55,7 @@ class FileWriter:
         self._staging, self._store, self._loan = Staging(), store, loan
         self._copies: dict[tuple[int, int], list[LocalShard]] = {}
         self._small_writes = threading.Semaphore(store.threads_for_small_io)
-        self._failures: list[BaseException] = []
+        self._failures = Failures()
         self._records: Records = {}
 
     def run(self, jobs: list[Job]) -> Records:
@@ -118,15 +117,8 @@ class FileWriter:
             kept = [shard for shard in self._arrays[array].shards if shard.is_copy]
             self._copies[array, file] = kept + [next(copies) for _ in each]
 
-    @contextmanager
-    def _deferring_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as failure:
-            self._failures.append(failure)
-
     def _do(self, job: Job, tags: dict[int, int]) -> None:
-        with self._deferring_failure():
+        with self._failures.deferring():
             received = self._receive(job, tags)
             writes = (partial(self._write, *file, received[file]) for file in job.files if not self._failures)
             if not job.is_batch:
@@ -178,7 +170,7 @@ class FileWriter:
         window: deque[tuple[Any, int]] = deque()
         in_flight = 0
         tags: Counter[int] = Counter()
-        with self._deferring_failure():
+        with self._failures.deferring():
             for peer, transfers in (message for job in jobs for message in job.sends.items()):
                 while in_flight >= _SEND_WINDOW_BYTES:
                     pending, size = window.popleft()
@@ -193,7 +185,7 @@ class FileWriter:
 
     def _pack(self, transfers: list[Transfer]) -> memoryview:
         data, parts = self._message(transfers)
-        with self._deferring_failure():  # what we then send is never committed
+        with self._failures.deferring():  # what we then send is never committed
             for (array, _, box), part in zip(transfers, parts, strict=True):
                 source = self._source(array, self._arrays[array].shards)
                 for batch in self._arrays[array].plan.batches(box):
