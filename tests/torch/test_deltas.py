@@ -113,7 +113,6 @@ def test_a_delta_reads_as_a_full_checkpoint_does(tmp_path, monkeypatch, seed):
         start, stop = sorted(chance.integers(ROWS + 1, size=2))
         for index in (np.s_[start:stop, 3:9], chance.integers(ROWS, size=50), start % ROWS):
             np.testing.assert_array_equal(weight[index], expected[index])
-    pytest.importorskip("dask")
     np.testing.assert_array_equal(weight.to_dask().compute(), expected)
 
 
