@@ -52,15 +52,20 @@ def job(path: str, wrapper: str) -> None:
         optimizer.step()
     dist.all_reduce(total := loss.detach())
     if rank == 0:
-        print(total.item() / world)
+        print(f"loss={total.item() / world} ")
     dist.destroy_process_group()
+
+
+def last_loss(ranks: int, path: str, wrapper: str) -> float:
+    printed = torchrun(ranks, "plain_torch.py", path, wrapper)  # some versions of gloo print too
+    return float(printed.partition("loss=")[2].split()[0])
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/step-{SAVE_AT}"
-        unbroken = float(torchrun(2, "plain_torch.py", path, "fsdp2"))
-        resumed = float(torchrun(3, "plain_torch.py", path, "ddp"))
+        unbroken = last_loss(2, path, "fsdp2")
+        resumed = last_loss(3, path, "ddp")
         print(embzarr.open(path).tables["user"])
     print(f"Loss at step {STEPS}: {unbroken:.6f} on 2 ranks, and {resumed:.6f} resumed on 3.")
     if not abs(unbroken - resumed) <= 1e-4 * unbroken:

@@ -91,7 +91,10 @@ def test_deltas_catch_what_changed_while_their_base_was_written(tmp_path, limit)
     assert (tmp_path / "step-3/tables/t1/patch").exists()
 
 
-def test_an_interrupted_call_commits_nothing(path):
+def test_an_interrupted_call_commits_nothing(path, request):
+    # A shell's background jobs start with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     left = threading.Event()
 
     def interrupt():

@@ -71,7 +71,7 @@ def test_on_the_same_ranks_it_equals_the_unbroken_run(folder, tmp_path):
     assert (report.differences, report.notes) == ([], [])
     # `diff` would have seen a difference in each part of the job.
     earlier = diff(folder / f"step-{steps - 10}", unbroken)
-    keys = " ".join(each.note.key for each in earlier.differences)
+    keys = " ".join(each.key for each in earlier.differences)
     for part in ("embedding_bags.user", "over_arch", ":schedulers", "ema", "accuracy", "loader", ":rng"):
         assert part in keys
 
