@@ -64,6 +64,9 @@ def two_hosts(folder, rank="0"):
         except CheckpointError as error:
             outcomes[case] = str(error)
     Path(folder, f"rank-{rank}.json").write_text(json.dumps(outcomes))
+    # The link, and with it rank 0's own address, goes when rank 1's namespace does.
+    while not Path(folder, "rank-0.json").exists():
+        time.sleep(0.05)
     os._exit(other.wait() if rank == 0 else 0)
 
 
