@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 
 JS_READER := conformance/implementations/zarrita_reader
 
-.PHONY: setup demo quick test lint bench gpu stacks
+.PHONY: setup demo quick quick-core quick-torch test lint bench gpu stacks
 
 # `make demo USE=python` runs in an environment that you already have, and builds none.
 USE ?= $(GPU_PYTHON)
@@ -39,8 +39,13 @@ test: $(READY) $(JS_READER)/node_modules
 	$(BIN)/python -m pytest $(ARGS)
 
 quick: $(ENVIRONMENT)
+	$(MAKE) --no-print-directory --jobs=2 quick-core quick-torch
+
+quick-core:
 	$(RUN) -m pytest -q --without-torch -m 'not slow' tests/format tests/array tests/checkpoint tests/importers \
 		tests/tools tests/cli tests/storage/test_local.py tests/test_layers.py tests/test_spec.py $(ARGS)
+
+quick-torch:
 	$(RUN) -m pytest -q -m 'not slow' tests/torch $(ARGS)
 
 stacks:

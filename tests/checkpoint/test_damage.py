@@ -101,6 +101,7 @@ def test_a_flipped_bit_in_any_file(saved):
 
 
 @pytest.mark.parametrize("name", ["zarr.json", "tables/t/weight/c.1.0"])
+@pytest.mark.slow
 def test_verify_finds_a_flip_at_every_position(path, tiny_files, name):
     file = save(path, 0) / name
     for position in range(file.stat().st_size):

@@ -87,6 +87,7 @@ def test_tokens_follow_the_values(path):
     assert not set(names()) & set(first)
 
 
+@pytest.mark.slow
 def test_a_cluster_of_processes_computes_and_reports_damage(table, path):
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard": False}}
     with (

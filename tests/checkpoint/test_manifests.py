@@ -87,6 +87,7 @@ def test_limits_and_strict_json(saved, rule, text):
     assert (caught.value.rule, caught.value.file) == (rule, "zarr.json")
 
 
+@pytest.mark.slow
 def test_too_many_entries(saved):
     entry = {"key": "k", "folder": "k", "shape": [], "dtype": "bool", "sha256": "0" * 64}
     edit_manifest(saved, "dense", lambda d: manifest(d).update(entries=[entry] * 200_001))

@@ -39,6 +39,7 @@ def run(cli, tmp_path, path):
         ("words.bin.gz", {"binary": True}, "word2vec binary"),
     ],
 )
+@pytest.mark.slow
 def test_what_gensim_wrote(name, options, tool, tmp_path, path):
     words = WORDS + [f"w{i}" for i in range(900)]  # more than one block of the file
     vectors = pytest.importorskip("gensim.models").KeyedVectors(300)

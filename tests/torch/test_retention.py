@@ -141,6 +141,7 @@ class Night:
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NIGHTS", 6))))
+@pytest.mark.slow
 def test_a_random_night(tmp_path, seed):
     night = Night(tmp_path, seed)
     actions = [night.save] * 4 + [night.kill, night.kill, night.restart, night.roll_back, night.damage]
