@@ -71,6 +71,12 @@ class Failures(list[BaseException]):
             self.append(failure)
 
 
+def wait_for(event: threading.Event) -> None:
+    """In short waits, since a signal that another thread took wakes no one."""
+    while not event.wait(_SIGNAL_SECONDS):
+        pass
+
+
 def interruptibly(block: Callable[[], R], cancel: Callable[[], object]) -> R:
     """Run code that waits in native calls on another thread, so that signal handlers can run on this one.
 
@@ -91,8 +97,7 @@ def interruptibly(block: Callable[[], R], cancel: Callable[[], object]) -> R:
 
     try:
         threading.Thread(target=run, name="embzarr-wait", daemon=True).start()
-        while not ended.wait(_SIGNAL_SECONDS):  # a signal that another thread took wakes no one
-            pass
+        wait_for(ended)
     except BaseException:
         cancel()
         ended.wait(5 * _SIGNAL_SECONDS)

@@ -276,16 +276,18 @@ class RemoteStore(Store):
         return RemoteStore(self.location.rpartition("/")[0])
 
     def children(self) -> list[str]:
-        self._refuse_web("list")
-        try:
+        with self._listing():
             return self._bucket.names()
-        except OSError as error:
-            raise StorageError(f"cannot list {self.location}: {error}") from error
 
     def files(self) -> dict[str, FileInfo]:
+        with self._listing():
+            return self._bucket.objects()
+
+    @contextmanager
+    def _listing(self) -> Iterator[None]:
         self._refuse_web("list")
         try:
-            return self._bucket.objects()
+            yield
         except OSError as error:
             raise StorageError(f"cannot list {self.location}: {error}") from error
 

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.storage.base import Store
+from embzarr.torch.shards import row_span
 from embzarr.torch.staging import Request, RowMoves
 
 
@@ -42,19 +42,23 @@ last_loads: "weakref.WeakKeyDictionary[nn.Module, LastLoad]" = weakref.WeakKeyDi
 """A load that failed after it had begun to change the model leaves none."""
 
 
+def _was_of(last: LastLoad, checkpoint: Store) -> bool:
+    try:
+        return Tree(checkpoint, explain=False).root.save_id == last.save_id
+    except CheckpointError:  # it may have been pruned by now, and then its path must do
+        return last.location == checkpoint.location
+
+
 def check_since(
     model: nn.Module, since: Store, options: Mapping[str, Any], look: bool
 ) -> Mapping[Hashable, Held]:
-    """With `look`, go by the checkpoint itself. It may have been pruned by now, and then its path must do."""
+    """Only one rank needs to `look` at the checkpoint itself."""
     last, remedy = last_loads.get(model), "load it whole, without since="
     if not last or last.held is None:
         raise UsageError(
             f"since= needs a model that has been loaded, and whose last load succeeded; {remedy}"
         )
-    is_same = not look or last.location == since.location
-    with suppress(CheckpointError):
-        is_same = not look or Tree(since, explain=False).root.save_id == last.save_id
-    if not is_same:
+    if look and not _was_of(last, since):
         was = "another save at that path" if last.location == since.location else last.location
         raise UsageError(f"since= is {since.location}, but the model's last load was of {was}; {remedy}")
     for name, value in options.items():
@@ -68,17 +72,12 @@ def _place(request: Request) -> Hashable:
     return tuple([(shard.box, shard.tensor.data_ptr()) for shard in request.shards])
 
 
-def _rows(request: Request) -> tuple[int, int]:
-    spans = [shard.box.rows for shard in request.shards]
-    return min(spans)[0], max(stop for _, stop in spans)
-
-
 def held_after(requests: Iterable[Request]) -> dict[Hashable, Held]:
     held = {}
     for request in requests:
         if request.shards and not request.moves and (lineage := request.source.lineage()):
             memory = [weakref.ref(shard.tensor.untyped_storage()) for shard in request.shards]
-            held[_place(request)] = Held(lineage.whole, lineage.patched(*_rows(request)), memory)
+            held[_place(request)] = Held(lineage.whole, lineage.patched(*row_span(request.shards)), memory)
     return held
 
 

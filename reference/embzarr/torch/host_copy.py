@@ -11,13 +11,12 @@ import torch
 from embzarr.errors import CheckpointError
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box, ceil_div
-from embzarr.parallel import Task, run_tasks
+from embzarr.parallel import Task, run_tasks, wait_for
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.shards import LocalShard
 from embzarr.torch.staging import SLAB_BYTES, ShardSource, Staging
 
 _ALIGNMENT = 64
-_SIGNAL_SECONDS = 0.1
 
 ShardPart = tuple[LocalShard, Box]
 
@@ -35,8 +34,7 @@ class Loan:
         """The block starts the save."""
         try:
             yield
-            while not self._ended.wait(_SIGNAL_SECONDS):
-                pass
+            wait_for(self._ended)
         except BaseException:
             self._recalled = True  # the caller leaves early, and may change the model
             raise

@@ -34,6 +34,7 @@ from embzarr.torch.model import discover
 from embzarr.torch.report import LoadReport, add_findings, emit_warnings
 from embzarr.torch.resume import RestorePlan, plan_restores
 from embzarr.torch.schedulers import SchedulerPlan, SchedulerView
+from embzarr.torch.shards import row_span
 from embzarr.torch.shared_reads import SharedRead, SharedReads, Want, group_wants
 from embzarr.torch.staging import RowMoves, run_requests
 from embzarr.torch.state_loader import ModelKeys, StatePlanner, check_model_keys, match_names
@@ -379,8 +380,7 @@ def _moves_by_id(
     counts = {}
     for key in decision.with_ids:
         arrays = live.entries[key].arrays.values() if key in live.entries else ()
-        spans = [shard.box.rows for shards in arrays for shard in shards]
-        span = (min(spans)[0], max(stop for _, stop in spans)) if spans else (0, 0)
+        span = row_span(shard for shards in arrays for shard in shards)
         look_up = partial(ids.look_up, match.ids[key] if match else None, stored[key], key)
         found, counts[key] = collective.gather_scatter(span, look_up)
         moves |= {key: found} if found else {}

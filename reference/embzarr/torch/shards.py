@@ -1,5 +1,6 @@
 """The parts that one rank holds of a plain tensor, a ShardedTensor or a DTensor."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -43,6 +44,12 @@ class PickedRows(LocalShard):
     @cached_property
     def host(self) -> None:
         return None
+
+
+def row_span(shards: Iterable[LocalShard]) -> tuple[int, int]:
+    """From the first row that any of them holds to the row after the last."""
+    spans = [shard.box.rows for shard in shards]
+    return (min(spans)[0], max(stop for _, stop in spans)) if spans else (0, 0)
 
 
 def numpy_view(tensor: torch.Tensor) -> NDArray:
