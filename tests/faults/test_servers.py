@@ -15,6 +15,7 @@ from embzarr.torchrec import CheckpointManager
 from tests.faults.jobs import assert_holds, job_at, opens, reach, weights_at
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import run
+from tests.support.servers import Refusal
 
 SMALL = {"t": np.ones((2, 2), np.float32)}
 
@@ -75,7 +76,7 @@ def test_an_outage_fails_every_rank_and_is_not_taken_for_damage(s3, fault):
     assert run(2, restore, *place) == [2, 2]
 
 
-@pytest.mark.parametrize("name", [".embzarr-claims/zarr.json", "c/zarr.json"])
+@pytest.mark.parametrize("name", ["/.embzarr-claims/zarr.json", "/c/zarr.json"])
 def test_a_conflict_that_leaves_no_object_is_retried(s3, name):
     conflicts = [409, 409]
 
@@ -87,6 +88,32 @@ def test_a_conflict_that_leaves_no_object_is_retried(s3, name):
     s3.fault = conflict
     embzarr.write(f"{s3.url}/c", SMALL)
     assert not conflicts and embzarr.verify(f"{s3.url}/c").ok
+
+
+@pytest.mark.parametrize("code", ["OperationAborted", "ConditionalRequestConflict"])
+def test_a_passing_conflict_on_any_put_or_delete_is_retried(s3, code):
+    seen = set()
+
+    def first_attempt_conflicts(request):
+        is_change = request.method in ("PUT", "DELETE") or "?delete" in request.path
+        if is_change and (request.method, request.path) not in seen:
+            seen.add((request.method, request.path))
+            return Refusal(409, code)
+
+    s3.fault = first_attempt_conflicts
+    embzarr.write(f"{s3.url}/c", SMALL)
+    assert embzarr.verify(f"{s3.url}/c").ok
+    store = open_store(f"{s3.url}/c")
+    store.delete(list(store.files()))
+    assert s3.names() == [] and len(seen) > 8
+
+
+@pytest.mark.parametrize("name", ["/c.0.0", "/run/zarr.json"])
+def test_a_lasting_conflict_is_given_in_the_words_of_the_store(s3, name):
+    s3.fault = lambda request: Refusal(409, "InvalidBucketState") if request.path.endswith(name) else None
+    with pytest.raises(StorageError, match="409.*InvalidBucketState") as caught:
+        embzarr.write(f"{s3.url}/c", SMALL)
+    assert "exists" not in str(caught.value)
 
 
 def test_endless_conflicts_are_not_blamed_on_another_save(s3):

@@ -379,3 +379,12 @@ def test_a_small_file_takes_one_request_and_the_root_follows_every_other_object(
     s3.log.clear()
     np.testing.assert_array_equal(table[[0, 299]], VALUES[[7, 306]])
     assert len([request for request, _ in s3.log if request.path.endswith("c.0.0")]) == 1
+
+
+@pytest.mark.parametrize("sizes", [[1], [3, 2], [6], [2, 3, 1], [5, 5, 5], [7, 1]])
+def test_a_file_is_whole_on_either_side_of_the_size_of_a_part(s3, sizes):
+    pieces = [np.random.default_rng(seed).bytes(size * 2**20) for seed, size in enumerate(sizes)]
+    with open_store(s3.url).draft("0" * 32).create("file") as file:
+        for piece in pieces:
+            file.write([piece])
+    assert s3.get("file") == b"".join(pieces)

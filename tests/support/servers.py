@@ -38,6 +38,13 @@ class Request(NamedTuple):
     headers: dict
 
 
+class Refusal(NamedTuple):
+    """A status, with the code that S3 gives in the body."""
+
+    status: int
+    code: str
+
+
 def sign_again(request, body):
     """A real server refuses a request whose signed headers were changed on the way."""
     headers = {name: value for name, value in request.headers.items() if name.lower() not in _SIGNATURE}
@@ -63,6 +70,9 @@ class _Proxy(http.server.BaseHTTPRequestHandler):
             sign_again(request, body)
         if isinstance(fault, int):
             return self.reply(fault, [("Content-Length", "0")], b"")
+        if isinstance(fault, Refusal):
+            data = f"<Error><Code>{fault.code}</Code></Error>".encode() * (self.command != "HEAD")
+            return self.reply(fault.status, [("Content-Length", len(data))], data)
         if fault == "drop":
             self.close_connection = True
             return None
@@ -101,7 +111,7 @@ class _QuietServer(http.server.ThreadingHTTPServer):
 
 
 class Bucket:
-    """`fault` sees each request, may change its headers, and returns None, a status or a misbehaviour."""
+    """`fault` sees each request, may change its headers, and returns None or how to misbehave."""
 
     def __init__(self, port):
         self.port, self.log = port, []

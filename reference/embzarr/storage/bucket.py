@@ -51,6 +51,8 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self._url = url
         self._uploads: dict[str, Any] = {}
+        self._beginnings: dict[str, bytearray] = {}
+        """Of files that may yet fit one request. We retry that ourselves, since obstore gives up on a 409."""
         self._options = profile_options() if url.startswith("s3:") else {}
         settings = (os.environ.get(name, "") for name in _ENDPOINT_SETTINGS)
         self._endpoints = [url, self._options.get("endpoint", ""), *settings]
@@ -101,19 +103,27 @@ class Bucket:
     @_translated()
     def append(self, path: str, data: bytes) -> None:
         if path not in self._uploads:
+            beginning = self._beginnings.setdefault(path, bytearray())
+            if len(beginning) + len(data) < _PART_BYTES:
+                beginning += data
+                return
             self._uploads[path] = obstore.open_writer(
                 self._upload_client, path, buffer_size=_PART_BYTES, max_concurrency=2
             )
+            self._uploads[path].write(self._beginnings.pop(path))
         self._uploads[path].write(data)
 
-    @_translated()
     def finish_upload(self, path: str) -> None:
-        if upload := self._uploads.get(path):
-            upload.close()
+        if path in self._beginnings:
+            self.put(path, bytes(self._beginnings.pop(path)))
+        elif upload := self._uploads.get(path):
+            with _translated():
+                upload.close()
             del self._uploads[path]
 
     def abort_upload(self, path: str) -> None:
         """The parts of an upload that is left open stay, and are billed."""
+        self._beginnings.pop(path, None)
         if upload := self._uploads.pop(path, None):
             with suppress(Exception):
                 upload.__exit__(OSError, OSError(), None)

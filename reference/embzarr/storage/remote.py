@@ -147,7 +147,7 @@ class RemoteDraft(Draft):
                 self._bucket.put(path, data, only_if_absent=True)
                 return True
             except FileExistsError:
-                # With no object there, this was S3's 409: another request was in flight, so try again.
+                # With no object there, this was a 409: another request was in flight, so try again.
                 if (found := self._bucket.get_or_none(path)) is not None:
                     return found == data
             except OSError:

@@ -24,6 +24,10 @@ _HOPELESS_FOR = 30.0
 # obstore gives a failure's cause only as text.
 _STATUS = re.compile(r"non-2xx status code: (\d+)")
 _TRANSPORT = re.compile(r"HTTP error|HttpError")
+_PASSING_CODE = re.compile(r"(RequestTimeout|OperationAborted|ConditionalRequestConflict)<")
+"""S3 asks for another try with these, although their status is 400 or 409."""
+_ALREADY_EXISTS = re.compile(r"^Object at location .*? already exists: ")
+"""obstore says this of every 409, whatever the store has said."""
 _WRONG_SETTING = re.compile(r"dns error|kind: InvalidData|/latest/api/token|computeMetadata|/identity/oauth2")
 """No such host, a failed TLS handshake, or no keys and no machine role to take them from."""
 _CAUSE = re.compile(r'message: "([^"]+)"|error: "([^"]+)"|(TimedOut|InvalidCertificate|InvalidContentType)')
@@ -45,11 +49,13 @@ def upload_retries() -> Any:
 def translated(error: Exception) -> OSError:
     if isinstance(error, obstore.exceptions.NotFoundError | FileNotFoundError):
         return FileNotFoundError("no such bucket or object")
-    if isinstance(error, obstore.exceptions.AlreadyExistsError | obstore.exceptions.PreconditionError):
-        return FileExistsError("the object exists")
-    message, _, details = str(error).partition("\n\nDebug source")
+    message, _, details = _ALREADY_EXISTS.sub("", str(error)).partition("\n\nDebug source")
     cause = _CAUSE.search(details)
-    return OSError(message[:600] + (f" ({cause[cause.lastindex or 0]})" if cause else ""))
+    may_exist = isinstance(
+        error, obstore.exceptions.AlreadyExistsError | obstore.exceptions.PreconditionError
+    )
+    kind = FileExistsError if may_exist else OSError
+    return kind(message[:600] + (f" ({cause[cause.lastindex or 0]})" if cause else ""))
 
 
 class Retries:
@@ -70,7 +76,7 @@ class Retries:
                 return result
             except (obstore.exceptions.BaseError, OSError, ValueError) as error:
                 failure, now = translated(error), time.monotonic()
-                if isinstance(failure, FileNotFoundError | FileExistsError) or not self._may_pass(str(error)):
+                if isinstance(failure, FileNotFoundError) or not self._may_pass(str(error)):
                     raise failure from None
             if now - start > PATIENCE or now - self._gave_up_at < _HOPELESS_FOR:
                 self._gave_up_at = now
@@ -84,7 +90,9 @@ class Retries:
     def _may_pass(self, failure: str) -> bool:
         if self._service not in _answered and _WRONG_SETTING.search(failure):
             return False
+        if _PASSING_CODE.search(failure):
+            return True
         if match := _STATUS.search(failure):
             status = int(match[1])
-            return status in (408, 429) or (status >= 500 and status != 501) or "RequestTimeout<" in failure
+            return status in (408, 429) or (status >= 500 and status != 501)
         return bool(_TRANSPORT.search(failure))
