@@ -76,6 +76,36 @@ def test_ids_with_no_row_are_named(path, ids, message):
         table_at(write_slots(path)).rows_of(ids)
 
 
+@settings(max_examples=60)
+@given(
+    st.sampled_from([0, 1, 30, 32, 2**63, 2**64, None, "many"]),
+    st.sampled_from([1, 5, 8, -8, None]),
+    st.data(),
+)
+def test_buckets_never_change_an_answer(tmp_path_factory, monkeypatch, hash_size, buckets, data):
+    """Whatever the parameters say, and wherever a writer has put the ids."""
+    monkeypatch.setattr(id_map, "SLAB_ITEMS", 2)
+    held = [bucket * 4 + i if hash_size else bucket + 8 * i for bucket in range(8) for i in range(3)]
+    for a, b in data.draw(st.lists(st.tuples(st.integers(0, 23), st.integers(0, 23)), max_size=3)):
+        held[a], held[b] = held[b], data.draw(st.sampled_from([held[a], FREE]))
+    path, parameters = (
+        tmp_path_factory.mktemp("map") / "c",
+        {"buckets": buckets, "input_hash_size": hash_size},
+    )
+    table = table_at(write_slots(path, held, None, (0, 24), np.zeros((24, 1)), parameters=parameters))
+    for wanted in [*([id_] for id_ in range(-2, 34)), data.draw(st.lists(st.integers(-2, 33), max_size=5))]:
+        expected = [held.index(id_) if id_ in held else -1 for id_ in wanted]
+        assert table.rows_of(wanted, missing=-1).tolist() == expected
+
+
+def test_a_map_that_does_not_follow_its_routing_is_scanned(path, monkeypatch):
+    monkeypatch.setattr(id_map, "SLAB_ITEMS", 2)
+    parameters = {"buckets": 4, "input_hash_size": 0}
+    table = table_at(write_slots(path, [0, 1] * 4, None, parameters=parameters))
+    with pytest.raises(embzarr.UsageError, match="more than one row for the raw id 1"):
+        table.rows_of([1])
+
+
 def test_an_id_in_two_shards_is_not_guessed(path):
     table = table_at(write_slots(path, [5, 6, -1, -1, 5, -1, -1, -1], None, free_id=-1))
     assert table.rows_of([6]).tolist() == [1]

@@ -29,7 +29,7 @@ def add(builder, key, weight, optimizer=None, more=None, **changes):
 
 def write_slots(path, raw_ids=RAW_IDS, rows=MAP_ROWS, bounds=(0, 4, 8), weight=SLOT_VALUES, **options):
     arrays = {"raw_ids": raw_ids} | ({} if rows is None else {"rows": rows})
-    parameters = {"hashes_input": options.pop("hashes_input", False)}
+    parameters = {"hashes_input": options.pop("hashes_input", False), **options.pop("parameters", {})}
     scheme = "hashed" if rows is None else "sorted"
     id_map = IdMap(scheme, bounds, options.pop("free_id", FREE), dict.fromkeys(arrays, "int64"), parameters)
     more = {f"id_map/{name}": np.asarray(values, np.int64) for name, values in arrays.items()}

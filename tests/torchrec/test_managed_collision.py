@@ -23,6 +23,7 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import embzarr
 from embzarr import MismatchError, UnsupportedError
+from embzarr.array.reader import ArrayReader
 from embzarr.cli import main
 from embzarr.torchrec import load, save
 from tests.support.models import Job, Table, assemble, assert_same, local_shards, place
@@ -241,6 +242,51 @@ def test_hash_zch_buffers_round_trip_at_the_same_bucket_count(path):
         assert_same(buffers(model), expected)
         with pytest.raises(MismatchError, match="buckets is 6 in the model and 12 in the checkpoint"):
             load(path, build(buckets=6))
+
+
+def hash_zch_holding(ids, rows, buckets, **options):
+    """It cannot train without a GPU, so each id is put in the bucket that the module itself names."""
+    config = torchrec.EmbeddingConfig(rows, 1, "t", feature_names=["f"])
+    id_map = HashZchManagedCollisionModule(rows, torch.device("cpu"), buckets, **options)
+    kept, _, starts = id_map.input_mapper(ids)
+    places = starts + torch.arange(len(ids))
+    id_map._hash_zch_identities[places, 0] = kept
+    collection = mc_modules.ManagedCollisionCollection({"t": id_map}, [config])
+    tables = torchrec.EmbeddingCollection([config], device=torch.device("cpu"))
+    return mc_embedding_modules.ManagedCollisionEmbeddingCollection(tables, collection), places
+
+
+@pytest.mark.parametrize(("hash_size", "least"), [(0, -(10**12)), (10**12 + 1, 0)])
+def test_a_hash_zch_lookup_reads_one_bucket(path, monkeypatch, hash_size, least):
+    rows, ids = 2**20, torch.from_numpy(np.random.default_rng(0).integers(least, 10**12, 40))
+    model, places = hash_zch_holding(ids, rows, 16, input_hash_size=hash_size)
+    save(path, model)
+    (table,) = embzarr.open(path).tables.values()
+    sizes, read = [], ArrayReader.read
+    monkeypatch.setattr(ArrayReader, "read", lambda *call: sizes.append(len(out := read(*call))) or out)
+    assert [int(table.rows_of(id_)) for id_ in ids.tolist()] == places.tolist()
+    assert sizes == [rows // 16] * len(ids)
+    assert table.rows_of([*ids.tolist(), 5], missing=-1).tolist() == [*places.tolist(), -1]
+
+
+def test_the_parts_of_ids_that_hash_zch_can_keep_are_not_taken_for_ids(path):
+    ids = torch.tensor([13, 3])
+    model, places = hash_zch_holding(ids, 16, 4, inference_dispatch_div_train_world_size=True)
+    save(path, model)
+    (table,) = embzarr.open(path).tables.values()
+    with pytest.raises(embzarr.UsageError, match="hashes_input"):
+        table.rows_of([3])  # which is what the map holds for 13
+    assert table.rows_of(ids // 4, hashed=True).tolist() == places.tolist()
+    load(path, model)
+    with pytest.raises(MismatchError, match="hashes_input"):
+        load(path, hash_zch_holding(ids, 16, 4)[0])
+
+
+def test_a_hash_zch_map_that_does_not_say_if_it_keeps_parts_still_loads(path):
+    save(path, saved := hash_zch_holding(torch.tensor([13]), 16, 4)[0])
+    model, _ = hash_zch_holding(torch.tensor([2]), 16, 4, inference_dispatch_div_train_world_size=True)
+    load(path, model)
+    assert_same(buffers(model), buffers(saved))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, named, places_of, read_span
 from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import RAW_IDS, ROWS, SORTED, IdMap
-from embzarr.format.geometry import Box
+from embzarr.format.entries import HASHED, RAW_IDS, ROWS, SORTED, IdMap
+from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.rules import Rule
 
 SLAB_ITEMS = 2**17
@@ -29,12 +29,41 @@ class IdMapItems(NamedTuple):
     rows: NDArray
 
 
+class _Buckets(NamedTuple):
+    """Where a model looks for an id in a hashed map."""
+
+    size: int
+    number: int
+    input_hash_size: int
+
+    @classmethod
+    def of(cls, id_map: IdMap) -> "_Buckets | None":
+        """None if the map does not say."""
+        number, hash_size = map(id_map.parameters.get, ("buckets", "input_hash_size"))
+        rows = id_map.shard_bounds[-1]
+        if (
+            id_map.scheme != HASHED
+            or id_map.hashes_input
+            or type(number) is not int
+            or type(hash_size) is not int
+        ):
+            return None
+        is_usable = number > 1 and not rows % number and 0 <= hash_size <= 2**63
+        return cls(rows // number, number, hash_size) if is_usable else None
+
+    def route(self, ids: NDArray) -> NDArray:
+        """An id that is past `input_hash_size` has no bucket, and gets a number that is none."""
+        return (
+            ids // ceil_div(self.input_hash_size, self.number) if self.input_hash_size else ids % self.number
+        )
+
+
 class StoredIdMap(RowIds):
     why_absent = "never admitted to the id map, or evicted"
 
     def __init__(self, id_map: IdMap, open_array: Callable[[str], ArrayReader]) -> None:
         self._free_id, self._bounds = id_map.free_id, id_map.shard_bounds
-        self._sorted = id_map.scheme == SORTED
+        self._sorted, self._buckets = id_map.scheme == SORTED, _Buckets.of(id_map)
         self._ids = open_array(f"id_map/{RAW_IDS}")
         self._rows = open_array(f"id_map/{ROWS}") if ROWS in id_map.arrays else None
         self.key, self.rows = self._ids.key, self._bounds[-1]
@@ -82,8 +111,9 @@ class StoredIdMap(RowIds):
         wanted, inverse = np.unique(ids, return_inverse=True)
         rows, usable = np.full(len(wanted), NO_ROW), np.flatnonzero(wanted != self._free_id)
         if len(usable):
-            items, which = (self._search if self._sorted else self._scan)(wanted[usable])
-            if len(repeated := wanted[usable[np.bincount(which, minlength=len(usable)) > 1]]):
+            sought = wanted[usable]
+            items, which = self._search(sought) if self._sorted else self._probe(sought) or self._scan(sought)
+            if len(repeated := sought[np.bincount(which, minlength=len(sought)) > 1]):
                 message = f"more than one row for {named(repeated)}; read those by row number"
                 raise UsageError(message, table=self.key)
             rows[usable[which]] = self._rows_of_items(items)
@@ -97,6 +127,28 @@ class StoredIdMap(RowIds):
             found.append(np.stack([slab.offsets[0] + hits, which]))
         items, which = np.hstack(found)
         return items, which
+
+    def _probe(self, wanted: NDArray) -> tuple[NDArray, NDArray] | None:
+        """As `_scan`, from the ids' own buckets. None if that saves little, or leaves any doubt.
+
+        No rule makes a writer route its ids, so only a scan can tell that one is absent.
+        """
+        if not (buckets := self._buckets):
+            return None
+        needed = np.unique(buckets.route(wanted)).tolist()
+        is_cheap = 2 * len(needed) * max(buckets.size, SLAB_ITEMS) <= self.rows
+        if not is_cheap or needed[0] < 0 or needed[-1] >= buckets.number:
+            return None
+        found = []
+        for bucket in needed:
+            for slab in _slabs(bucket * buckets.size, (bucket + 1) * buckets.size):
+                held = self._ids.read(slab)
+                if (buckets.route(held[held != self._free_id]) != bucket).any():
+                    return None
+                hits, which = _matches(held, wanted)
+                found.append(np.stack([slab.offsets[0] + hits, which]))
+        items, which = np.hstack(found)
+        return (items, which) if len(np.unique(which)) == len(wanted) else None
 
     def _search(self, wanted: NDArray) -> tuple[NDArray, NDArray]:
         """As `_scan`, by bisecting every shard, which needs no knowledge of the routing."""

@@ -12,7 +12,7 @@ from embzarr.checkpoint.state import StoredState, as_numpy
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import UnsupportedError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import OPTIMIZER_PREFIX, SORTED, IdMap
+from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, IdMap
 from embzarr.format.geometry import Box, Shape
 from embzarr.format.state import MODEL, TENSOR, Path
 from embzarr.format.tagged import Tagged
@@ -117,7 +117,7 @@ def _id_map_buffers(
     key: str, stored: StoredEntry, id_map: IdMap, report: ConvertReport
 ) -> dict[str, LazyTensor]:
     prefix, rows = keys.module_prefix(key), stored.entry.shape[0]
-    if prefix is None or id_map.scheme not in (SORTED, keys.HASHED):
+    if prefix is None or id_map.scheme not in (SORTED, HASHED):
         text = "its id map has no keys in a state dict and was left out, so nothing says whose rows these are"
         report.warnings.append(Note(key, text))
         return {}

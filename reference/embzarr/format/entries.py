@@ -79,7 +79,7 @@ def sharding_of_type(sharding_type: str) -> Sharding:
 
 
 RAW_IDS, ROWS = "raw_ids", "rows"
-SORTED = "sorted"
+SORTED, HASHED = "sorted", "hashed"
 INT64 = range(-(2**63), 2**63)
 
 

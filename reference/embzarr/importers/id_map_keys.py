@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from embzarr.format.entries import RAW_IDS, ROWS
 from embzarr.importers.contents import KeyPath
 
-HASHED = "hashed"
 SORTED_PREFIX = "_mch_"
 """Starts the buffers of a sorted map. The rest is the array's name, but for those in `SORTED_BUFFERS`."""
 SORTED_BUFFERS = {RAW_IDS: "_mch_sorted_raw_ids", ROWS: "_mch_remapped_ids_mapping"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import InvalidCheckpointError
-from embzarr.format.entries import INT64, RAW_IDS, SORTED, TABLES, IdMap
+from embzarr.format.entries import HASHED, INT64, RAW_IDS, SORTED, TABLES, IdMap
 from embzarr.format.geometry import Box
 from embzarr.importers import id_map_keys as keys
 from embzarr.importers.contents import Contents, ForeignArray, KeyPath, dotted
@@ -28,7 +28,7 @@ def read_id_map(
     bounds = tuple(sorted({box.offsets[0] for box, _ in shards_of(weight, (), contents)} | {0, rows}))
     parameters: dict[str, Any] = {"input_hash_size": None}
     if keys.HASHED_BUFFERS[RAW_IDS] in buffers:
-        scheme, free_id, arrays = keys.HASHED, -1, _hashed_arrays(buffers)
+        scheme, free_id, arrays = HASHED, -1, _hashed_arrays(buffers)
         parameters["buckets"] = buckets = _number(key, buffers.pop(keys.BUCKETS, None))
         if buckets and buckets > 0 and rows and not rows % buckets:
             bounds = tuple(range(0, rows + 1, rows // buckets))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from embzarr.checkpoint.catalog import Catalog
 from embzarr.errors import MismatchError, UsageError
 from embzarr.format import dtypes
-from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry, IdMap
+from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, TABLES, Entry, IdMap
 from embzarr.format.root import Listing
 from embzarr.messages import Note, listed
 from embzarr.storage import open_store
@@ -268,17 +268,19 @@ def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
             f"{theirs.scheme} with {sorted(theirs.arrays)}"
         )
     else:
-        hashed = ours.scheme == "hashed" or ours.parameters["hashes_input"]
+        hashed = ours.scheme == HASHED or ours.hashes_input
         is_imported = theirs.parameters.get("input_hash_size") is None  # a state dict records none of these
         for name in ["hashes_input", "buckets", *(["input_hash_size"] if hashed else [])]:
             if (now := ours.parameters.get(name)) == (then := theirs.parameters.get(name)):
                 continue
+            if name == "hashes_input" and then is None and not is_imported:
+                continue  # the first release recorded it for sorted maps alone
             if is_imported and not then:
                 text = f"the imported source did not record {name}, so it is taken to have been {now} too"
                 report.converted.append(Note(live.key, text))
             else:
                 problem = f"{name} is {now} in the model and {then} in the checkpoint"
-        if ours.scheme == "hashed" and live.shape != saved.shape:
+        if ours.scheme == HASHED and live.shape != saved.shape:
             problem = "a hashed id map cannot change its number of rows"
     if problem:
         message = f"{problem}, so ids would not find their rows; leave it out with tables=[...]"
@@ -290,4 +292,4 @@ def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
 
 def needs_rerouting(ours: IdMap, theirs: IdMap) -> bool:
     routing = [(m.shard_bounds, m.parameters.get("input_hash_size")) for m in (ours, theirs)]
-    return ours.scheme == "sorted" and routing[0] != routing[1]
+    return ours.scheme == SORTED and routing[0] != routing[1]

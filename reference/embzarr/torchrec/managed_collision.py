@@ -13,7 +13,7 @@ from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import RAW_IDS, ROWS, IdMap
+from embzarr.format.entries import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.torch.live import LiveEntry, ReadPlan
 from embzarr.torch.matching import needs_rerouting
@@ -33,7 +33,7 @@ class ManagedCollisionTable(LiveEntry):
         self._id_map, self._map_shards = _describe(module, collection, table.entry.key)
         paths = {f"id_map/{name}": [shard] for name, shard in self._map_shards.items()}
         self.entry, self.arrays = replace(table.entry, id_map=self._id_map), table.arrays | paths
-        if self._id_map.scheme == "sorted":  # `DMPCollection.sync` merges only hashed maps
+        if self._id_map.scheme == SORTED:  # `DMPCollection.sync` merges only hashed maps
             self.unsynced += tuple(paths)
 
     def untrained_parameters(self) -> list[torch.Tensor]:
@@ -100,7 +100,7 @@ class ManagedCollisionTable(LiveEntry):
     def _resume(self, saved: IdMap) -> None:
         """Also forget the ids and evictions that the module has queued since before the load."""
         module = self._module
-        if self._id_map.scheme == "hashed":
+        if self._id_map.scheme == HASHED:
             module._evicted_indices = []
             return
         module._current_iter_tensor.fill_(saved.parameters.get("current_iter", 0))
@@ -128,15 +128,19 @@ def _describe(module: Any, collection: Any, key: str) -> tuple[IdMap, dict[str, 
     parameters: dict[str, Any] = {"input_hash_size": module.input_size()}
     class_name = type(module).__name__
     if class_name == "MCHManagedCollisionModule":
-        scheme, free_id, start = "sorted", torch.iinfo(torch.int64).max, module._output_global_offset
+        scheme, free_id, start = SORTED, torch.iinfo(torch.int64).max, module._output_global_offset
         bounds = [bound for bound in module._output_segments_tensor.tolist() if bound >= 0]
         arrays = {RAW_IDS: module._mch_sorted_raw_ids, ROWS: module._mch_remapped_ids_mapping}
         arrays |= {name: getattr(module, f"_mch_{name}") for name in module._mch_metadata}
         hashes = module._input_hash_func is not None and collection.need_preprocess
         parameters |= {"current_iter": int(module._current_iter_tensor), "hashes_input": hashes}
     elif class_name == "HashZchManagedCollisionModule":
-        scheme, free_id, bounds = "hashed", -1, module._output_segments
+        scheme, free_id, bounds = HASHED, -1, module._output_segments
         start, parameters["buckets"] = bounds[module._start_bucket], module.buckets()
+        if (
+            module.input_mapper._inference_dispatch_div_train_world_size
+        ):  # it holds each id's place in its bucket
+            parameters["hashes_input"] = True
         arrays = {RAW_IDS: module._hash_zch_identities[:, 0]}
         if (metadata := module._hash_zch_metadata) is not None and metadata.numel():
             arrays["metadata"] = metadata[:, 0]
