@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
-from embzarr.checkpoint.series import Member, NextSave, Series, StepName, is_checkpoint, within
+from embzarr.checkpoint.series import Member, NextSave, Series, StepName, is_checkpoint, other_names, within
 from embzarr.checkpoint.tree import Tree
 from embzarr.checkpoint.verification import verify_tree
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UsageError
@@ -190,29 +190,39 @@ class Pruner:
         candidates = [place for place in places if not keep_every or place.step % keep_every]
         if len(places) <= keep_last or not candidates:
             return []
-
-        def ours(some: Iterable[StepName]) -> Iterator[StepName]:
-            for place in some:
-                if (place in self._facts or self._look(place, places)) and self._facts[place].is_ours:
-                    yield place
-
         abandoned = self._series.abandoned(places) if abandoned is None else abandoned
         in_order = sorted(places, key=abandoned.__contains__)  # each part stays newest first
-        whole, damaged = self._first_whole(ours(in_order), keep_last)
+        whole, damaged = self._first_whole(self._ours(in_order, places), keep_last)
         kept = {*whole, *damaged[: keep_last - len(whole)]}
-        surplus = list(ours(place for place in candidates if place not in kept))
+        surplus = list(self._ours((place for place in candidates if place not in kept), places))
         if keep_best and surplus:
-            scores = {place: self._facts[place].score for place in ours(places) if place not in abandoned}
-            ranking = sorted((s, place) for place, s in scores.items() if s is not None and s < math.inf)
-            kept.update(self._first_whole((place for _, place in ranking), keep_best.number)[0])
+            ours = self._ours(places, places)
+            kept.update(self._best([place for place in ours if place not in abandoned], keep_best.number))
         if whole and self._policy.keep_last != 1 and any(self._facts[place].is_base for place in surplus):
-            # So that one damaged file of the latest base cannot take every checkpoint.
-            latest = self._facts[whole[0]].base or whole[0]
-            earlier = ours(place for place in places if place < latest and place not in abandoned)
-            if latest in self._facts and self._facts[latest].is_base:
-                kept.update(self._first_whole((each for each in earlier if self._facts[each].is_base), 1)[0])
+            kept.update(self._spare_base(whole[0], places, abandoned))
         doomed = (place for place in surplus if place not in kept)
         return sorted(doomed, key=lambda place: (place not in abandoned and place not in damaged, place))
+
+    def _ours(self, some: Iterable[StepName], places: Sequence[StepName]) -> Iterator[StepName]:
+        """Those that a manager saved. Each is looked at only when its turn comes."""
+        for place in some:
+            if (place in self._facts or self._look(place, places)) and self._facts[place].is_ours:
+                yield place
+
+    def _best(self, rivals: Sequence[StepName], count: int) -> list[StepName]:
+        scores = {place: self._facts[place].score for place in rivals}
+        ranking = sorted((s, place) for place, s in scores.items() if s is not None and s < math.inf)
+        return self._first_whole((place for _, place in ranking), count)[0]
+
+    def _spare_base(
+        self, newest: StepName, places: Sequence[StepName], abandoned: Set[StepName]
+    ) -> list[StepName]:
+        """The whole base before that of `newest`, so that one damaged file cannot take every checkpoint."""
+        base = self._facts[newest].base or newest
+        if base not in self._facts or not self._facts[base].is_base:
+            return []
+        earlier = self._ours((place for place in places if place < base and place not in abandoned), places)
+        return self._first_whole((place for place in earlier if self._facts[place].is_base), 1)[0]
 
     def _first_whole(self, places: Iterator[StepName], count: int) -> tuple[list[StepName], list[StepName]]:
         """The first that are whole, and those that were passed over as damaged."""
@@ -265,9 +275,7 @@ class Pruner:
         unknown = [
             each.name for each in places if each > base and (each not in self._facts or each in self._waiting)
         ]
-        others = [
-            name for name in self._series.store.children() if not StepName.parse(name) and name[0] != "."
-        ]
+        others = other_names(self._series.store.children())
         names = unknown + [name for name in others if is_checkpoint(self._series.store.child(name))]
         return any(_facts_of(self._series.look(name), None).base == base for name in names)
 

@@ -202,7 +202,7 @@ class Series:
         """Checkpoints that are not named as ours are. Copies of earlier steps, such as `best`, are fine."""
         saved_at = self.saved_at(chosen.name) if chosen else 0.0
         found: dict[str, list[str]] = {}
-        for name in sorted(name for name in names if not StepName.parse(name) and not name.startswith(".")):
+        for name in other_names(names):
             with suppress(CheckpointError):  # a folder of the user's that we may not read
                 kind, step = self._other(name, look_inside=not chosen)
                 if kind and (
@@ -239,6 +239,11 @@ def within(ranges: Sequence[tuple[str, str]], places: Sequence[StepName]) -> set
 
 def _places(names: Collection[str]) -> list[StepName]:
     return sorted(filter(None, map(StepName.parse, names)), reverse=True)
+
+
+def other_names(names: Iterable[str]) -> list[str]:
+    """Those that are neither a step's nor hidden, in order."""
+    return sorted(name for name in names if not StepName.parse(name) and not name.startswith("."))
 
 
 def is_checkpoint(store: Store) -> bool:

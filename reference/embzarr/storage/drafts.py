@@ -29,11 +29,13 @@ class DraftFolder(NamedTuple):
     def is_dead(self, quiet_seconds: float) -> bool:
         """A live save holds a lock on its draft. Other hosts' locks may not show, so there we go by age."""
         is_locked = syscalls.is_locked(self.path)
-        if is_locked is not None and not file_systems.is_networked(self.path):
+        if is_locked or not quiet_seconds:
             return not is_locked
+        if is_locked is not None and not file_systems.is_networked(self.path):
+            return True
         with suppress(OSError):
             times = [os.stat(self.path).st_mtime, *(file.modified for _, file in files_below(self.path))]
-            return not is_locked and (not quiet_seconds or time.time() - max(times) > quiet_seconds)
+            return time.time() - max(times) > quiet_seconds
         return False
 
     def remove(self, quietly: bool = True) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from embzarr.checkpoint.retention import is_leftover, own_files, remove_leftover
-from embzarr.checkpoint.series import Member, Series, StepName, is_checkpoint
+from embzarr.checkpoint.series import Member, Series, StepName, is_checkpoint, other_names
 from embzarr.checkpoint.verification import verify_store
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UsageError
 from embzarr.format.documents import MANIFEST_NAME
@@ -64,7 +64,7 @@ def _members(series: Series) -> Iterator[Member]:
         is_pruned = member.files and member.remains == Remains.CUT_SHORT and not own_files(member.files)
         if member.remains != Remains.NOTHING and not is_pruned:  # a prune leaves the user's own files
             yield member
-    for name in sorted(name for name in names if not StepName.parse(name) and not name.startswith(".")):
+    for name in other_names(names):
         with suppress(CheckpointError):
             if is_checkpoint(series.store.child(name)):
                 yield series.look(name)

@@ -137,10 +137,8 @@ def _describe(module: Any, collection: Any, key: str) -> tuple[IdMap, dict[str, 
     elif class_name == "HashZchManagedCollisionModule":
         scheme, free_id, bounds = HASHED, -1, module._output_segments
         start, parameters["buckets"] = bounds[module._start_bucket], module.buckets()
-        if (
-            module.input_mapper._inference_dispatch_div_train_world_size
-        ):  # it holds each id's place in its bucket
-            parameters["hashes_input"] = True
+        if module.input_mapper._inference_dispatch_div_train_world_size:
+            parameters["hashes_input"] = True  # the map holds only what routing leaves of each id
         arrays = {RAW_IDS: module._hash_zch_identities[:, 0]}
         if (metadata := module._hash_zch_metadata) is not None and metadata.numel():
             arrays["metadata"] = metadata[:, 0]
