@@ -27,20 +27,12 @@ from embzarr.torch.delta import find_changes, remember
 from embzarr.torch.history import LastLoad, last_loads
 from embzarr.torch.ids import indexed
 from embzarr.torch.job import TrainingJob
-from embzarr.torch.loader import load_checkpoint
+from embzarr.torch.load_rounds import load_checkpoint
 from embzarr.torch.matching import LoadOptions
 from embzarr.torch.preemption import Preemption, checked_signals
 from embzarr.torch.report import LoadReport, emit_warnings
-from embzarr.torch.saver import (
-    Destination,
-    Saver,
-    Snapshot,
-    Written,
-    checked_file_bytes,
-    checked_memory,
-    copy_to_host,
-    write_checkpoint,
-)
+from embzarr.torch.save_rounds import Destination, Snapshot, Written, write_checkpoint
+from embzarr.torch.saver import Saver, checked_file_bytes, checked_memory, copy_to_host
 
 T = TypeVar("T")
 
