@@ -3,8 +3,8 @@
 import hashlib
 import math
 import operator
-from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,17 @@ from embzarr.array.source import ArraySource, InMemory
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import INT64
-from embzarr.format.ids import BYTES, FENCES, KEY_ROWS, KEYS, OFFSETS, UTF8, VALUES, IdsRecord, string_keys
+from embzarr.format.ids import (
+    BYTES,
+    FENCES,
+    KEY_ROWS,
+    KEYS,
+    PRESENT,
+    UTF8,
+    IdsRecord,
+    by_row_path,
+    string_keys,
+)
 from embzarr.format.rules import MAX_ID_BYTES, Rule
 
 _BATCH_IDS = 2**18
@@ -25,7 +35,9 @@ def as_ids(ids: Any, key: str) -> NDArray:
     if hasattr(ids, "detach"):  # a tensor, on any device
         ids = ids.detach().cpu()
     if np.ma.is_masked(ids):
-        raise UsageError("some of the ids are masked, as empty slots are; leave those out", table=key)
+        raise UsageError(
+            "some of the ids are masked, as spare rows and empty slots are; leave those out", table=key
+        )
     try:
         # Left to itself, NumPy would turn ["a", 1] into strings, and drop the NULs that end one.
         array = np.asarray(ids, None if hasattr(ids, "__array__") else object)
@@ -80,47 +92,69 @@ class IndexedIds:
     """By path below the table's folder."""
 
     def __len__(self) -> int:
-        return len(self.arrays[KEYS])
+        """Up to the last row that has an id."""
+        return self.record.length
 
     def take(self, rows: NDArray) -> NDArray:
-        if VALUES in self.arrays:
-            return self.arrays[VALUES].take(rows)
-        data, offsets = self.arrays[BYTES].data, self.arrays[OFFSETS]
-        bounds = zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
+        """The ids of rows that have one."""
+        by_row = self.arrays[self.record.by_row]
+        if not self.record.are_strings:
+            return by_row.take(rows)
+        data = self.arrays[BYTES].data
+        bounds = zip(by_row[rows].tolist(), by_row[rows + 1].tolist(), strict=True)
         return np.fromiter((str(data[start:stop], "utf-8") for start, stop in bounds), object, len(rows))
+
+    def present(self, rows: int) -> NDArray:
+        """For each of the first `rows` rows, whether it has an id."""
+        mask, length = np.zeros(rows, bool), min(rows, len(self))
+        mask[:length] = self.arrays[PRESENT][:length] if self.record.has_gaps else True
+        return mask
+
+    def tolist(self) -> list[Any]:
+        """With None for a spare row."""
+        ids, rows = np.full(len(self), None), np.flatnonzero(self.present(len(self)))
+        ids[rows] = self.take(rows)
+        return list(ids.tolist())
 
     def sources(self) -> dict[str, ArraySource]:
         return {name: InMemory(values, values.dtype.name) for name, values in self.arrays.items()}
 
 
 def index_ids(ids: Any, rows: int | None, key: str) -> IndexedIds:
-    """Check and copy the id of each of a table's rows.
+    """Check and copy the ids of a table's rows. None or a mask marks a spare row, as do too few ids.
 
     `rows` is None if it is not yet known. `ids` may be the result of an earlier call, which costs nothing.
     """
-    rows = _checked_count(ids, rows, key)
+    _check_count(ids, rows, key)
     if isinstance(ids, IndexedIds):
         return ids
-    batches = (_flat(ids[start : start + _BATCH_IDS], key) for start in range(0, rows or 1, _BATCH_IDS))
-    arrays, keys = _stored_form(batches, rows, key)
-    order = np.argsort(keys, kind="stable")
-    keys = keys[order]
-    _check_unique(arrays, keys, order, key)
+    present, keys, strings = _read_given(ids, key)
+    length = len(present) - int(present[::-1].argmax()) if present.any() else 0
+    present, keys, count = present[:length], keys[:length], int(np.count_nonzero(present))
+    by_row = by_row_path(bool(strings), count < length)
+    arrays = {by_row: strings[0][: length + 1], BYTES: strings[1]} if strings else {by_row: keys}
+    if count < length:
+        arrays[PRESENT], held = present, np.flatnonzero(present)
+        order = held[np.argsort(keys[held], kind="stable")]
+    else:
+        order = np.argsort(keys, kind="stable")
     digest = hashlib.sha256()
     for values in arrays.values():
         digest.update(values.data)
     # A lookup reads all the fences and the keys between two of them, so make those about equal.
-    stride = max(_LEAST_STRIDE, 1 << (rows.bit_length() // 2))
-    record = IdsRecord(
-        UTF8 if BYTES in arrays else "int64", digest.hexdigest(), stride, len(arrays.get(BYTES, ()))
-    )
+    stride = max(_LEAST_STRIDE, 1 << (count.bit_length() // 2))
+    record = IdsRecord("int64", digest.hexdigest(), stride, length, count)
+    if strings:
+        record = replace(record, type=UTF8, bytes=len(arrays[BYTES]))
+    keys = keys[order]
     arrays |= {KEYS: keys, KEY_ROWS: order.astype("<i8", copy=False), FENCES: keys[::stride].copy()}
     for values in arrays.values():
         values.flags.writeable = False
-    return IndexedIds(record, arrays)
+    _check_unique(indexed := IndexedIds(record, arrays), key)
+    return indexed
 
 
-def _checked_count(ids: Any, rows: int | None, key: str) -> int:
+def _check_count(ids: Any, rows: int | None, key: str) -> None:
     try:
         if isinstance(ids, str | bytes | Mapping | Set):
             raise TypeError
@@ -130,52 +164,57 @@ def _checked_count(ids: Any, rows: int | None, key: str) -> int:
     except TypeError:
         message = f"ids must be a list or array with the id of each row in order, not a {type(ids).__name__}"
         raise UsageError(message, table=key) from None
-    if rows not in (None, count):
-        raise UsageError(f"there are {count:,} ids for {rows:,} rows; give one for each row", table=key)
-    return count
+    if rows is not None and count > rows:
+        raise UsageError(f"there are {count:,} ids for {rows:,} rows; give at most one for each", table=key)
 
 
-def _flat(ids: Any, key: str) -> NDArray:
-    array = as_ids(ids, key)
-    if array.ndim != 1:
-        raise UsageError(f"ids must have one axis, not {array.ndim}", table=key)
-    return array
+def _without_spare_rows(batch: Any, key: str) -> tuple[NDArray, NDArray]:
+    """A mask of the rows that have an id, and their ids."""
+    if np.ma.isMaskedArray(batch) and batch.ndim == 1:
+        present = ~np.ma.getmaskarray(batch)
+        return present, as_ids(batch.data[present], key)
+    present = np.ones(len(batch), bool)
+    if isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.dtype == object):
+        present = np.fromiter((each is not None for each in batch), bool, len(batch))
+    ids = as_ids(batch if present.all() else [each for each in batch if each is not None], key)
+    if ids.ndim != 1:
+        raise UsageError(f"ids must have one axis, not {ids.ndim}", table=key)
+    return present, ids
 
 
-def _stored_form(batches: Iterator[NDArray], rows: int, key: str) -> tuple[dict[str, NDArray], NDArray]:
-    """The arrays that hold the ids, in the order of their digest, and the key of each row."""
-    keys, offsets, data = np.empty(rows, "<i8"), np.zeros(rows + 1, "<i8"), bytearray()
-    kinds, done = set(), 0
-    for batch in batches:
-        start, done = done, done + len(batch)
+def _read_given(ids: Any, key: str) -> tuple[NDArray, NDArray, tuple[NDArray, NDArray] | None]:
+    """Which rows have an id, the key of each row, and for strings their offsets and bytes."""
+    present, keys = np.zeros(len(ids), bool), np.zeros(len(ids), "<i8")
+    offsets, data, kinds = np.zeros(len(ids) + 1, "<i8"), bytearray(), set()
+    for start in range(0, len(ids), _BATCH_IDS):
+        present[start : start + _BATCH_IDS], batch = _without_spare_rows(ids[start : start + _BATCH_IDS], key)
+        rows = start + np.flatnonzero(present[start : start + _BATCH_IDS])
+        if not len(rows):
+            continue
         kinds.add(batch.dtype.kind)
         if len(kinds) > 1:
             raise _mixed(key)
         if batch.dtype.kind == "i":
-            keys[start:done] = batch
+            keys[rows] = batch
             continue
         encoded = encode(batch, key)
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         if lengths.max() > MAX_ID_BYTES:
-            message = f"the id of row {start + lengths.argmax()} is longer than {MAX_ID_BYTES:,} bytes"
+            message = f"the id of row {rows[lengths.argmax()]} is longer than {MAX_ID_BYTES:,} bytes"
             raise UsageError(message, rule=Rule.IDS_OFFSETS, table=key)
-        keys[start:done], offsets[start + 1 : done + 1] = string_keys(encoded), len(data) + lengths.cumsum()
+        keys[rows], offsets[rows + 1] = string_keys(encoded), lengths
         data += b"".join(encoded)
-    return {VALUES: keys} if kinds == {"i"} else {
-        OFFSETS: offsets,
-        BYTES: np.frombuffer(data, np.uint8),
-    }, keys
+    if kinds <= {"i"}:
+        return present, keys, None
+    return present, keys, (offsets.cumsum(out=offsets), np.frombuffer(data, np.uint8))
 
 
-def _check_unique(arrays: Mapping[str, NDArray], keys: NDArray, order: NDArray, key: str) -> None:
-    def id_of(row: int) -> int | str:
-        if VALUES in arrays:
-            return int(arrays[VALUES][row])
-        return arrays[BYTES][slice(*arrays[OFFSETS][row : row + 2])].tobytes().decode()
-
+def _check_unique(ids: IndexedIds, key: str) -> None:
+    keys, order = ids.arrays[KEYS], ids.arrays[KEY_ROWS]
     first_rows: dict[int | str, int] = {}
     for place in np.flatnonzero(keys[1:] == keys[:-1]):
-        for row in order[place : place + 2].tolist():
-            if (first := first_rows.setdefault(id_of(row), row)) != row:
-                message = f"the id {id_of(row)!r:.80} is repeated, in rows {first} and {row}"
+        rows = order[place : place + 2]
+        for row, each in zip(rows.tolist(), ids.take(rows).tolist(), strict=True):
+            if (first := first_rows.setdefault(each, row)) != row:
+                message = f"the id {each!r:.80} is repeated, in rows {first} and {row}"
                 raise UsageError(message, rule=Rule.IDS_UNIQUE, table=key)

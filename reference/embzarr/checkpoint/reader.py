@@ -43,7 +43,7 @@ class Checkpoint:
         self.path = tree.store.location
         """Its location, with any links followed."""
         self.version = tree.root.version
-        """The version of its format, such as "1.1"."""
+        """The version of its format, such as "1.2"."""
         self.save_id = tree.root.save_id
         """Different for every save."""
 

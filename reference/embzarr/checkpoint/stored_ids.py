@@ -10,12 +10,12 @@ from itertools import chain, pairwise
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource, Rows
-from embzarr.checkpoint.given_ids import encode
+from embzarr.array.source import ArraySource, Rows, read_in_parallel
+from embzarr.checkpoint.given_ids import IndexedIds, encode
 from embzarr.errors import InvalidCheckpointError, OutOfRangeError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, run_starts
-from embzarr.format.ids import BYTES, FENCES, KEY_ROWS, KEYS, OFFSETS, VALUES, IdsRecord, string_keys
+from embzarr.format.ids import BYTES, FENCES, KEY_ROWS, KEYS, PRESENT, IdsRecord, string_keys
 from embzarr.format.rules import MAX_ID_BYTES, Rule
 from embzarr.parallel import map_ahead
 
@@ -32,7 +32,7 @@ Span = tuple[int, int]
 class RowIds(ABC):
     """What a table's ids and a managed-collision table's id map both answer.
 
-    Ids are int64, or `str` objects. Those of an id map are masked where a row is empty.
+    Ids are int64, or `str` objects. They are masked where a row is spare, or an empty slot.
     """
 
     key: str
@@ -144,7 +144,14 @@ def places_of(
 
 
 class StoredIds(RowIds):
-    RULES = (Rule.IDS_OFFSETS, Rule.IDS_UTF8, Rule.IDS_UNIQUE, Rule.IDS_INDEX, Rule.IDS_DIGEST)
+    RULES = (
+        Rule.IDS_OFFSETS,
+        Rule.IDS_UTF8,
+        Rule.IDS_UNIQUE,
+        Rule.IDS_INDEX,
+        Rule.IDS_DIGEST,
+        Rule.IDS_SPARE,
+    )
 
     def __init__(
         self, record: IdsRecord, rows: int, key: str, open_array: Callable[[str], ArrayReader]
@@ -152,14 +159,64 @@ class StoredIds(RowIds):
         self.record, self.rows, self.key, self._array = record, rows, key, open_array
         self.are_strings = record.are_strings
 
+    def count(self) -> int:
+        return self.record.count
+
+    def empty_rows(self, start: int, stop: int) -> NDArray | None:
+        if self.record.count == self.rows:
+            return None
+        spare, end = np.ones(stop - start, bool), self._end_of_ids(start, stop)
+        spare[: end - start] = False
+        if self.record.has_gaps and start < end:
+            spare[: end - start] = ~read_span(self._array(PRESENT), start, end)
+        return spare
+
     def read(self, start: int, stop: int) -> NDArray:
-        if not self.are_strings:
-            return read_span(self._array(VALUES), start, stop)
-        return self._decoded(chain.from_iterable(self._encoded_run(*span) for span in slabs(start, stop)))
+        if (spare := self.empty_rows(start, stop)) is None:
+            return self._read(start, stop)
+        ids, end = self._fillers(stop - start), self._end_of_ids(start, stop)
+        if start < end:
+            ids[: end - start] = self._read(start, end)
+        return np.ma.MaskedArray(ids, spare)
 
     def take(self, rows: NDArray) -> NDArray:
+        if self.record.count == self.rows:
+            return self._take(rows)
+        ids, present = self._fillers(len(rows)), self._have_ids(rows)
+        ids[present] = self._take(rows[present])
+        return np.ma.MaskedArray(ids, ~present)
+
+    def in_memory(self) -> IndexedIds:
+        readers = {path: self._array(path) for path in self.record.arrays}
+        arrays = {
+            path: read_in_parallel(each, each.whole, each.store.threads) for path, each in readers.items()
+        }
+        return IndexedIds(self.record, arrays)
+
+    def _end_of_ids(self, start: int, stop: int) -> int:
+        return max(start, min(stop, self.record.length))
+
+    def _fillers(self, count: int) -> NDArray:
+        return np.full(count, "", object) if self.are_strings else np.zeros(count, np.int64)
+
+    def _have_ids(self, rows: NDArray) -> NDArray:
+        present: NDArray = rows < self.record.length
+        if self.record.has_gaps:
+            present[present] = self._array(PRESENT).take(rows[present])
+        return present
+
+    @property
+    def _by_row(self) -> ArrayReader:
+        return self._array(self.record.by_row)
+
+    def _read(self, start: int, stop: int) -> NDArray:
         if not self.are_strings:
-            return self._array(VALUES).take(rows)
+            return read_span(self._by_row, start, stop)
+        return self._decoded(chain.from_iterable(self._encoded_run(*span) for span in slabs(start, stop)))
+
+    def _take(self, rows: NDArray) -> NDArray:
+        if not self.are_strings:
+            return self._by_row.take(rows)
         distinct, inverse = np.unique(rows, return_inverse=True)
         return self._decoded(self._encoded_rows(distinct))[inverse]
 
@@ -167,7 +224,9 @@ class StoredIds(RowIds):
         wanted, inverse = np.unique(self._keys(ids), return_inverse=True)
         places, which = places_of(wanted, self._array(KEYS), self._spans(wanted), self._check_ascending)
         rows = self._index_rows(self._array(KEY_ROWS).take(places))
-        held = self.take(rows)
+        if not self._have_ids(rows).all():
+            raise self._wrong_index()
+        held = self._take(rows)
         # The index only proposes rows. Their own ids decide, so a wrong index cannot give a wrong row.
         proposal = np.full(len(wanted), NO_ROW)
         proposal[which] = np.arange(len(which))
@@ -197,7 +256,7 @@ class StoredIds(RowIds):
         cuts = [0, *(np.flatnonzero(starts[1:] > stops[:-1]) + 1).tolist(), len(wanted)]
         for first, after in pairwise(cuts):
             start, stop = (int(fence) * self.record.stride for fence in (starts[first], stops[after - 1]))
-            yield start, min(stop, self.rows)
+            yield start, min(stop, self.record.count)
 
     def _check_ascending(self, keys: NDArray, span: Span) -> None:
         if (keys[1:] < keys[:-1]).any():
@@ -206,16 +265,16 @@ class StoredIds(RowIds):
             )
 
     def _index_rows(self, rows: NDArray) -> NDArray:
-        if len(rows) and (rows.min() < 0 or rows.max() >= self.rows):
+        if len(rows) and (rows.min() < 0 or rows.max() >= self.record.length):
             raise self._wrong_index()
         return rows
 
     def _encoded_run(self, start: int, stop: int) -> Iterator[bytes]:
-        offsets = read_span(self._array(OFFSETS), start, stop + 1)
+        offsets = read_span(self._by_row, start, stop + 1)
         return self._encoded(offsets[:-1], offsets[1:])
 
     def _encoded_rows(self, rising: NDArray) -> Iterator[bytes]:
-        offsets = self._array(OFFSETS).take(np.stack([rising, rising + 1], axis=1).reshape(-1))
+        offsets = self._by_row.take(np.stack([rising, rising + 1], axis=1).reshape(-1))
         return self._encoded(offsets[::2], offsets[1::2])
 
     def _encoded(self, starts: NDArray, ends: NDArray) -> Iterator[bytes]:
@@ -245,24 +304,42 @@ class StoredIds(RowIds):
 
     def check(self) -> None:
         """Check every rule of the ids in one pass over each array, with memory for a slab."""
-        ends = np.array([0, self.rows])
-        if self.are_strings and self._array(OFFSETS).take(ends).tolist() != [0, self.record.bytes]:
+        ends = np.array([0, self.record.length])
+        if self.are_strings and self._by_row.take(ends).tolist() != [0, self.record.bytes]:
             raise self._wrong_offsets()
         # The ids and the index list the same pairs in two orders. Sums of a keyed hash of the pairs compare
         # them without sorting, and miss a difference about once in 2^64 runs.
-        seed, balance = secrets.randbits(64), 0
-        for span in slabs(0, self.rows):
-            balance += _hash_sum(self._keys_of_run(*span), np.arange(*span), seed)
+        seed, balance, count = secrets.randbits(64), 0, 0
+        for span in slabs(0, self.record.length):
+            keys, rows = self._keys_of_run(*span), np.arange(*span)
+            if self.record.has_gaps:
+                present = self._checked_present(*span)
+                keys, rows = keys[present], rows[present]
+            balance += _hash_sum(keys, rows, seed)
+            count += len(rows)
+        if count != self.record.count:
+            raise self._fault(
+                Rule.IDS_SPARE, PRESENT, f"{count:,} rows have an id, not {self.record.count:,}"
+            )
         for keys, rows in self._checked_index():
             balance -= _hash_sum(keys, rows, seed)
         if balance % 2**64:
             raise self._wrong_index()
         self._check_digest()
 
+    def _checked_present(self, start: int, stop: int) -> NDArray:
+        present: NDArray = read_span(self._array(PRESENT), start, stop).view(np.uint8) != 0
+        if stop == self.record.length and not present[-1]:
+            raise self._fault(Rule.IDS_SPARE, PRESENT, "the last row within length must have an id")
+        held = read_span(self._by_row, start, stop + self.are_strings)
+        if (np.diff(held) if self.are_strings else held)[~present].any():
+            raise self._fault(Rule.IDS_SPARE, self.record.by_row, "a spare row must hold 0, or no bytes")
+        return present
+
     def _keys_of_run(self, start: int, stop: int) -> NDArray:
         if not self.are_strings:
-            return self.read(start, stop)
-        offsets, parts = read_span(self._array(OFFSETS), start, stop + 1), []
+            return self._read(start, stop)
+        offsets, parts = read_span(self._by_row, start, stop + 1), []
         for first, after in pairwise([*run_starts(offsets[:-1] // _SLAB_BYTES).tolist(), stop - start]):
             encoded = list(self._encoded(offsets[first:after], offsets[first + 1 : after + 1]))
             if not all(map(bytes.isascii, encoded)):
@@ -273,7 +350,7 @@ class StoredIds(RowIds):
     def _checked_index(self) -> Iterator[tuple[NDArray, NDArray]]:
         stride = self.record.stride
         sharing: dict[object, int] = {}
-        for start, stop in slabs(0, self.rows):
+        for start, stop in slabs(0, self.record.count):
             before = min(start, 1)  # a slab overlaps the last by one item
             keys = read_span(self._array(KEYS), start - before, stop)
             rows = self._index_rows(read_span(self._array(KEY_ROWS), start - before, stop))
@@ -286,15 +363,17 @@ class StoredIds(RowIds):
                 raise self._fault(Rule.IDS_INDEX, FENCES, f"the fences are not every {stride}th key")
             shared = rows[np.union1d(same, same + 1)]
             sharing = sharing if len(same) and same[0] == 0 else {}
-            for each, row in zip(self.take(shared).tolist(), shared.tolist(), strict=True):
+            for each, row in zip(self._take(shared).tolist(), shared.tolist(), strict=True):
                 if (first := sharing.setdefault(each, row)) != row:
                     message = f"the id {each!r:.80} is repeated, in rows {first} and {row}"
-                    raise self._fault(Rule.IDS_UNIQUE, BYTES if self.are_strings else VALUES, message)
+                    raise self._fault(
+                        Rule.IDS_UNIQUE, BYTES if self.are_strings else self.record.by_row, message
+                    )
             yield keys[before:], rows[before:]
 
     def _check_digest(self) -> None:
         digest = hashlib.sha256()
-        for name in (OFFSETS, BYTES) if self.are_strings else (VALUES,):
+        for name in self.record.digested:
             source = self._array(name)
             for slab in source.slabs(source.whole, _SLAB_BYTES):
                 digest.update(source.read(slab).data)
@@ -308,7 +387,7 @@ class StoredIds(RowIds):
         message = (
             f"offsets must ascend from 0 to {self.record.bytes:,}, by at most {MAX_ID_BYTES:,} at a time"
         )
-        return self._fault(Rule.IDS_OFFSETS, OFFSETS, message)
+        return self._fault(Rule.IDS_OFFSETS, self.record.by_row, message)
 
     def _fault(self, rule: Rule, array: str, message: str) -> InvalidCheckpointError:
         return InvalidCheckpointError(message, rule=rule, file=self._array(array).path, table=self.key)

@@ -92,7 +92,7 @@ def _table(table: reader.Table) -> Json:
         fields["id_map"] = entry.id_map.to_json() | {"arrays": arrays}
     if entry.ids:
         arrays = {name.removeprefix("ids/"): _part(stored, name) for name in stored.id_arrays()}
-        fields["ids"] = entry.ids.to_json() | {"arrays": arrays}
+        fields["ids"] = entry.ids.to_json(entry.shape[0]) | {"arrays": arrays}
     return fields
 
 
@@ -126,7 +126,7 @@ def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
         pooling=given["pooling"],
         bits=given["quantized"] and given["quantized"]["bits"],
         id_map=id_map,
-        ids=IdsRecord.from_json(given["ids"]) if given.get("ids") else None,
+        ids=IdsRecord.from_json(given["ids"], int(given["shape"][0])) if given.get("ids") else None,
     )
 
 

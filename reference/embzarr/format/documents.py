@@ -16,7 +16,7 @@ from embzarr.errors import InvalidCheckpointError, UnsupportedError, raise_first
 from embzarr.format.rules import MAX_JSON_DEPTH, MAX_JSON_ITEMS, MAX_MANIFEST_BYTES, Rule, broken
 
 MANIFEST_NAME = "zarr.json"
-MAJOR, MINOR = 1, 1
+MAJOR, MINOR = 1, 2
 VERSION = f"{MAJOR}.{MINOR}"
 
 Json = dict[str, Any]
@@ -44,9 +44,15 @@ _NEW_IN_1_1 = {
 }
 
 
-def _drop_later_fields(manifest: Any, schema: str) -> None:
-    """In format 1.0 these names were free, so they may hold anything and mean nothing."""
-    if not isinstance(manifest, dict):
+def _drop_later_fields(manifest: Any, schema: str, version: str) -> None:
+    """In an earlier format these names were free, so they may hold anything and mean nothing."""
+    if not isinstance(manifest, dict) or version not in ("1.0", "1.1"):
+        return
+    if schema in ("table", "dense-entry"):
+        manifest.pop("follows", None)
+    if schema == "table" and isinstance(ids := manifest.get("ids"), dict):
+        manifest["ids"] = {name: ids[name] for name in ids if name not in ("length", "count")}
+    if version == "1.1":
         return
     for name in _NEW_IN_1_1.get(schema, ()):
         manifest.pop(name, None)
@@ -60,8 +66,7 @@ def parse_group(
     data: bytes, schema: str, known_features: Iterable[str] | None = None, version: str = VERSION
 ) -> Json:
     document = loads(data)
-    if version == "1.0":
-        _drop_later_fields(manifest_in(document), schema)
+    _drop_later_fields(manifest_in(document), schema, version)
     if known_features is not None:
         check_features(manifest_in(document), known_features)
     check_schema(document, schema, len(data))

@@ -13,7 +13,7 @@ from embzarr.format import dtypes, tagged
 from embzarr.format.delta import FROM_BASE, PATCH_ROWS, Delta
 from embzarr.format.documents import VERSION, Json, group_bytes, integers, parse_group
 from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
-from embzarr.format.ids import IdsRecord
+from embzarr.format.ids import SPARE_ROWS, IdsRecord
 from embzarr.format.names import check_folders
 from embzarr.format.optimizer import OptimizerRecord, are_bounds
 from embzarr.format.rules import Rule, broken
@@ -136,8 +136,9 @@ TABLES, DENSE, STATE = "tables", "dense", "state"
 OPTIMIZER_PREFIX = "optimizer:"
 """Starts the key of state that belongs to an optimizer itself, such as a warm-up counter."""
 QUANTIZED, SLOT_ROWS = "rowwise_quantized", "slot_rows"
-ENTRY_FEATURES = (FROM_BASE,)
-TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, *ENTRY_FEATURES)
+EXTENDED_STATE = "extended_state"
+ENTRY_FEATURES = (FROM_BASE, EXTENDED_STATE)
+TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, SPARE_ROWS, *ENTRY_FEATURES)
 ID_ARRAYS = ("ids/", "id_map/")
 """What the paths of a table's ids and id map start with."""
 
@@ -172,9 +173,13 @@ class Entry:
     id_map: IdMap | None = None
     """Set for a table in the slot row space."""
     ids: IdsRecord | None = None
-    """Set for a table that has an id for each row."""
+    """Set for a table that has ids."""
+    follows: str | None = None
+    """The key of the table whose ids the first axis follows."""
     delta: Delta | None = None
     """Set for an entry that takes arrays from a base."""
+    has_extended_state: bool = False
+    """Training on it also needs state that format 1.1 had no place for."""
 
     @property
     def short_name(self) -> str:
@@ -182,7 +187,8 @@ class Entry:
 
     @property
     def required_features(self) -> list[str]:
-        return [FROM_BASE] if self.delta else []
+        used = {FROM_BASE: self.delta, EXTENDED_STATE: self.has_extended_state}
+        return [feature for feature in used if used[feature]]
 
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
@@ -253,6 +259,7 @@ class Entry:
             "dtype": self.dtype,
             "required_features": self.required_features,
             "optimizer": self.optimizer and self.optimizer.to_json(),
+            **({"follows": self.follows} if self.follows else {}),
             **({"delta": self.delta.to_json()} if self.delta else {}),
         }
 
@@ -280,8 +287,9 @@ class TableEntry(Entry):
 
     @property
     def required_features(self) -> list[str]:
-        own = [feature for feature, used in ((QUANTIZED, self.bits), (SLOT_ROWS, self.id_map)) if used]
-        return own + super().required_features
+        has_spare_rows = self.ids and self.ids.count < self.shape[0]
+        used = {QUANTIZED: self.bits, SLOT_ROWS: self.id_map, SPARE_ROWS: has_spare_rows}
+        return [feature for feature in used if used[feature]] + super().required_features
 
     def check(self) -> Iterator[CheckpointError]:
         yield from super().check()
@@ -293,6 +301,8 @@ class TableEntry(Entry):
             yield from self.id_map.check(self.shape[0])
         if self.id_map and self.ids:
             yield broken(Rule.IDS_TABLE, "a table whose rows are slots has its ids in its id map", "ids")
+        if self.ids and not self.ids.count <= self.ids.length <= self.shape[0]:
+            yield broken(Rule.IDS_SPARE, "count may not exceed length, nor length the table's rows", "ids")
 
     def _dimensions(self, second: str) -> tuple[str, ...]:
         return ("row", second)
@@ -306,7 +316,7 @@ class TableEntry(Entry):
             arrays = {"codes": codes, "scale": per_row, "bias": per_row}
         for name, dtype in self.id_map.arrays.items() if self.id_map else ():
             arrays[f"id_map/{name}"] = ArraySpec((rows,), dtype, ("entry",))
-        for path, (length, dtype, dimension) in self.ids.arrays(rows).items() if self.ids else ():
+        for path, (length, dtype, dimension) in self.ids.arrays.items() if self.ids else ():
             arrays[path] = ArraySpec((length,), dtype, (dimension,))
         return arrays
 
@@ -318,7 +328,7 @@ class TableEntry(Entry):
             "encoding": {"type": QUANTIZED, "bits": self.bits} if self.bits else {"type": "plain"},
             "row_space": self.id_map.to_json() if self.id_map else {"type": "index"},
             "sharding": self.sharding.to_json(),
-            **({"ids": self.ids.to_json()} if self.ids else {}),
+            **({"ids": self.ids.to_json(self.shape[0])} if self.ids else {}),
         }
 
 
@@ -335,7 +345,9 @@ def parse_entry(
         "dtype": manifest["dtype"],
         "aliases": aliases,
         "optimizer": manifest["optimizer"] and OptimizerRecord.from_json(manifest["optimizer"]),
+        "follows": manifest.get("follows"),
         "delta": Delta.from_json(manifest["delta"]) if "delta" in manifest else None,
+        "has_extended_state": EXTENDED_STATE in manifest["required_features"],
     }
     entry = _table(manifest, common) if is_table else (StateEntry if section == STATE else Entry)(**common)
     raise_first(
@@ -363,5 +375,5 @@ def _table(manifest: Json, common: Json) -> TableEntry:
         pooling=manifest.get("pooling"),
         bits=int(encoding["bits"]) if encoding["type"] == QUANTIZED else None,
         id_map=IdMap.from_json(row_space) if row_space["type"] == "slot" else None,
-        ids=IdsRecord.from_json(manifest["ids"]) if "ids" in manifest else None,
+        ids=IdsRecord.from_json(manifest["ids"], common["shape"][0]) if "ids" in manifest else None,
     )

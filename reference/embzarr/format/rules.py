@@ -50,6 +50,7 @@ class Rule(StrEnum):
     IDS_UNIQUE = "ids-unique"
     IDS_INDEX = "ids-index"
     IDS_DIGEST = "ids-digest"
+    IDS_SPARE = "ids-spare"
     BASE_PATH = "base-path"
     BASE_PRESENT = "base-present"
     BASE_SAME = "base-same"
