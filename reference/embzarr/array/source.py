@@ -277,6 +277,20 @@ class Regrouped(ArraySource):
         return out
 
 
+class RunOfRows(ArraySource):
+    """`height` rows of another source, from the row `start`."""
+
+    def __init__(self, whole: ArraySource, start: int, height: int) -> None:
+        self.shape, self.dtype = (height, *whole.shape[1:]), whole.dtype
+        self._whole, self._start = whole, start
+
+    def read(self, box: Box) -> NDArray:
+        return self._whole.read(box.with_rows(*(self._start + row for row in box.rows)))
+
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        return self._whole.take(self._start + rows, span)
+
+
 class Moved(ArraySource):
     """Chosen rows of another source, placed one after another from the row `start`. It has none above."""
 

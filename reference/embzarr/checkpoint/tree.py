@@ -60,11 +60,18 @@ class StoredEntry:
         self.base: StoredEntry | None = None
         """The base's entry, once something has needed it."""
         self._patch_rows: PatchRows | None = None
+        self._stand_ins: Mapping[str, ArraySource] = {}
 
     def with_entry(self, entry: Entry) -> "StoredEntry":
         """`entry` may lack some of the arrays, but must not have others."""
         result = copy.copy(self)
         result.entry = entry
+        return result
+
+    def with_arrays(self, sources: Mapping[str, ArraySource]) -> "StoredEntry":
+        """With these in place of the arrays at their paths, for `array` and all that calls it."""
+        result = copy.copy(self)
+        result._stand_ins = {**self._stand_ins, **sources}
         return result
 
     def without_optimizer(self) -> "StoredEntry":
@@ -107,6 +114,8 @@ class StoredEntry:
 
     def array(self, name: str) -> ArraySource:
         """One of `entry.arrays`."""
+        if name in self._stand_ins:
+            return self._stand_ins[name]
         whole, *patch = self.readers_of(name)
         return Patched(whole, self.patch_rows(), patch[1]) if patch else whole
 

@@ -31,6 +31,11 @@ def logical_name(dtype: Any, owner: str) -> str:
     return name
 
 
+def is_known(dtype: Any) -> bool:
+    """For one of torch's types."""
+    return str(dtype).removeprefix("torch.") in _STORED
+
+
 def stored(dtype: str) -> np.dtype[Any]:
     return _STORED[dtype]
 

@@ -29,6 +29,11 @@ def is_extra_state(key: str) -> bool:
     return key.rpartition(".")[2] == "_extra_state"
 
 
+def is_copy_of_key(name: str, key: str) -> bool:
+    """Whether the dotted name of a tensor in a job's state ends in a key of the model, as an EMA copy's does."""
+    return name.endswith(f".{key}")
+
+
 def matches(key: str, pattern: str) -> bool:
     """A pattern names a dotted path and all below it, and may have the shell's wildcards."""
     if key == pattern or key.startswith(f"{pattern}."):

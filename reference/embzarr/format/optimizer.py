@@ -45,6 +45,19 @@ KINDS = {
 }
 OTHER_KIND = Kind()
 
+# Names in a record's `values`, which say how torch held the slots.
+SPARSE_SLOTS, SLOT_TYPES, SLOT_AXES = "sparse_slots", "slot_types", "slot_axes"
+
+
+def is_by_row(shape: Shape, values: Shape) -> bool:
+    """Whether state of this shape has one row for each of the values', and nothing else of their number."""
+    return shape == values or (bool(shape) and shape[:1] == values[:1] and values[0] not in shape[1:])
+
+
+def is_free_of_rows(shape: Shape, values: Shape) -> bool:
+    """Whether state of this shape can be only about the columns of the values, or about all of them."""
+    return {*shape} <= {1, *values[1:]} - {*values[:1]} | {1}
+
 
 class Slot(NamedTuple):
     shape: Shape

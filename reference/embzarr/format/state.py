@@ -24,6 +24,10 @@ _LENGTH_BYTES = 8
 OWN_PREFIX = ":"
 """Starts the names that a writer gives, as opposed to its user."""
 MODEL, RNG, SCHEDULERS = ":model", ":rng", ":schedulers"
+OPTIMIZERS, REPLICAS, SHARDS, METRICS = ":optimizers", ":replicas", ":shards", ":metrics"
+STATE_DICT = ":state_dict"
+PER_RANK = "per_rank"
+"""In `:optimizers`, the keys of each part that the ranks saved apart."""
 
 Path = tuple[Any, ...]
 """The keys and positions that lead to a part of a value."""

@@ -35,10 +35,8 @@ class GlobalPlan(NamedTuple):
     names: list[tuple[int, str]]
     """Each array's entry, and its path in that entry."""
     arrays: list[ShardedArray]
-    unsynced: set[int]
-    """The arrays that have replicas which nothing keeps equal. `arrays` lists only the first replica."""
     thinned: set[int]
-    """The entries of which some replica is not listed: those, and buffers."""
+    """The entries with replicas that nothing keeps equal, of which `arrays` lists only the first."""
 
     def numbers(self, index: int) -> range:
         """Those of an entry's arrays, the values first."""
@@ -75,21 +73,18 @@ def local_plan(entries: Sequence[LiveEntry]) -> LocalPlan:
     for place, shards in enumerate(arrays):
         for shard in shards:
             rows.setdefault(len(shard.box.sizes), []).append((place, *shard.box.offsets, *shard.box.sizes))
-    described = pickle.dumps([(live.entry, live.is_buffer, live.unsynced) for live in entries])
+    described = pickle.dumps([(live.entry, live.unsynced) for live in entries])
     return LocalPlan(described, {axes: np.array(boxes, np.int64) for axes, boxes in rows.items()})
 
 
 def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
     views = {data: pickle.loads(data) for data in dict.fromkeys(plan.entries for plan in everyone)}
     merged: dict[str, Entry] = {}
-    buffers: set[str] = set()
     unsynced: set[tuple[str, str]] = set()
     for view in views.values():
-        for entry, is_buffer, unsynced_paths in view:
+        for entry, unsynced_paths in view:
             merged[entry.key] = _merge_entries(merged[entry.key], entry) if entry.key in merged else entry
             unsynced.update((entry.key, path) for path in unsynced_paths)
-            if is_buffer:
-                buffers.add(entry.key)
     entries = list(merged.values())
     names = [(index, path) for index, entry in enumerate(entries) for path in entry.arrays]
     numbers = {(entries[index].key, path): number for number, (index, path) in enumerate(names)}
@@ -100,16 +95,15 @@ def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
     }
     shards = _shards_by_array(everyone, renumber)
 
-    plan = GlobalPlan(entries, names, [], set(), set())
+    plan = GlobalPlan(entries, names, [], set())
     for (key, path), number in numbers.items():
         spec = merged[key].arrays[path]
         axes = len(spec.stored_shape)
         rows = shards.get(number, np.empty((0, 1 + 2 * axes), np.int64))
-        if key in buffers or (key, path) in unsynced:
+        if (key, path) in unsynced:
             lowest_ranks = np.sort(np.unique(rows[:, 1:], axis=0, return_index=True)[1])
             if len(lowest_ranks) < len(rows):
                 plan.thinned.add(names[number][0])
-                plan.unsynced.update([] if key in buffers else [number])
             rows = rows[lowest_ranks]
         plan.arrays.append(ShardedArray(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, packed(rows)))
     return plan
@@ -133,6 +127,8 @@ def _shards_by_array(everyone: Sequence[LocalPlan], renumber: dict[bytes, NDArra
 def _merge_entries(a: Entry, b: Entry) -> Entry:
     if (a.section, a.shape, a.dtype) != (b.section, b.shape, b.dtype):
         raise _disagreement(a, "shape or type", f"{a.shape} {a.dtype}", f"{b.shape} {b.dtype}")
+    if a.has_extended_state != b.has_extended_state:
+        a, b = replace(a, has_extended_state=True), replace(b, has_extended_state=True)
     if a.optimizer is None or b.optimizer is None:
         return a if a.optimizer or not b.optimizer else replace(b, ids=a.ids)  # only rank 0 has ids
     if a.optimizer == b.optimizer:

@@ -1,7 +1,8 @@
 """What each live model was last loaded from, and what a load with `since=` can therefore leave unread."""
 
+import math
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,9 +12,15 @@ from torch import nn
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import Box
+from embzarr.parallel import SMALL_BYTES, THREADS, map_in_order
 from embzarr.storage.base import Store
-from embzarr.torch.shards import row_span
-from embzarr.torch.staging import Request, RowMoves
+from embzarr.torch.shards import LocalShard, row_span
+from embzarr.torch.staging import Request, RowMoves, Staging
+
+_BLOCK_BYTES = 2**18
+"""Of live memory, for each checksum."""
+_LARGE_BYTES = 2**26
 
 
 class Held(NamedTuple):
@@ -21,8 +28,8 @@ class Held(NamedTuple):
 
     whole: Hashable
     patched: NDArray
-    memory: list["weakref.ref[Any]"]
-    """So that new memory at the same address is not taken for it."""
+    checksums: NDArray
+    """Of each block of that memory, by which the next load sees what has changed it since."""
 
 
 @dataclass(eq=False)
@@ -69,27 +76,68 @@ def check_since(
 
 
 def _place(request: Request) -> Hashable:
-    return tuple([(shard.box, shard.tensor.data_ptr()) for shard in request.shards])
+    return tuple([(shard.box, shard.tensor.dtype, shard.tensor.data_ptr()) for shard in request.shards])
 
 
-def held_after(requests: Iterable[Request]) -> dict[Hashable, Held]:
-    held = {}
-    for request in requests:
-        if request.shards and not request.moves and (lineage := request.source.lineage()):
-            memory = [weakref.ref(shard.tensor.untyped_storage()) for shard in request.shards]
-            held[_place(request)] = Held(lineage.whole, lineage.patched(*row_span(request.shards)), memory)
-    return held
+def track(requests: Iterable[Request]) -> dict[Hashable, Request]:
+    """Those that fill their memory from stored arrays, row for row."""
+    return {
+        _place(each): each for each in requests if each.shards and not each.moves and each.source.lineage()
+    }
 
 
-def narrowed(request: Request, before: Mapping[Hashable, Held], after: Mapping[Hashable, Held]) -> Request:
-    """To the rows that either load patches, if both take all other rows from the same stored array."""
-    place = _place(request)
-    old, new = before.get(place), after.get(place)
-    if not (old and new) or old.whole != new.whole:
-        return request
-    if any(
-        ours() is not theirs() or ours() is None for ours, theirs in zip(old.memory, new.memory, strict=True)
+def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[Hashable, Held]:
+    """Once they have run. With `may_skip`, a large model is spared the time, and `since=` will read it whole."""
+    if (
+        may_skip
+        and sum(shard.tensor.nbytes for each in tracked.values() for shard in each.shards) >= _LARGE_BYTES
     ):
+        return {}
+    staging = Staging()
+    return {place: Held(*_lineage(each), _checksums(each, staging)) for place, each in tracked.items()}
+
+
+def narrowed(
+    requests: Sequence[Request], before: Mapping[Hashable, Held], tracked: Mapping[Hashable, Request]
+) -> list[Request]:
+    staging = Staging()
+    places = [_place(each) if before else None for each in requests]
+    return [
+        _narrowed(each, before[place], staging) if place in before and tracked.get(place) is each else each
+        for each, place in zip(requests, places, strict=True)
+    ]
+
+
+def _narrowed(request: Request, old: Held, staging: Staging) -> Request:
+    """To the rows that either load patches or that have changed, if all others come from the same array."""
+    whole, patched = _lineage(request)
+    if whole != old.whole:
         return request
-    rows = np.union1d(old.patched, new.patched)
+    blocks = _blocks(request)
+    changed = [
+        blocks[index][1].rows for index in np.flatnonzero(_checksums(request, staging) != old.checksums)
+    ]
+    if 2 * len(changed) > len(blocks):
+        return request
+    rows = np.unique(np.concatenate([old.patched, patched, *(np.arange(*span) for span in changed)]))
+    rows = rows[rows < request.source.shape[0]]
     return request.only(RowMoves(rows, rows))
+
+
+def _lineage(request: Request) -> tuple[Hashable, NDArray]:
+    lineage = request.source.lineage()
+    assert lineage
+    return lineage.whole, lineage.patched(*row_span(request.shards))
+
+
+def _blocks(request: Request) -> list[tuple[LocalShard, Box]]:
+    def height(shard: LocalShard) -> int:
+        return max(1, _BLOCK_BYTES // (shard.tensor.itemsize * math.prod(shard.box.sizes[1:])))
+
+    return [(each, box) for each in request.shards if each.box.volume for box in each.box.slabs(height(each))]
+
+
+def _checksums(request: Request, staging: Staging) -> NDArray:
+    blocks = _blocks(request)
+    threads = THREADS if len(blocks) * _BLOCK_BYTES > SMALL_BYTES else 1
+    return np.array(map_in_order(lambda block: staging.checksum(*block), blocks, threads), np.uint64)

@@ -2,25 +2,20 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from embzarr import stack
 from embzarr.errors import CheckpointError, MismatchError
 from embzarr.messages import listed
+from embzarr.torch import metrics
+from embzarr.torch.metrics import MetricState
 from embzarr.torch.shards import is_distributed
+from embzarr.torch.tensors import memory_of
 
 # Their hooks only read older layouts, or do what the engine does itself.
 _TORCHS_OWN = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm", "torch.distributed.")
-_MERGES: dict[str, Callable[[list[Any]], Any]] = {
-    "dim_zero_sum": lambda values: torch.stack(values).sum(0, dtype=values[0].dtype),
-    "dim_zero_max": lambda values: torch.stack(values).amax(0),
-    "dim_zero_min": lambda values: torch.stack(values).amin(0),
-}
-# TorchRec's names for the same reductions.
-_MERGES |= {"_state_reduction_sum": _MERGES["dim_zero_sum"], "_max_reduction": _MERGES["dim_zero_max"]}
 
 
 def customises_saving(module: nn.Module) -> bool:
@@ -44,26 +39,6 @@ def _customises(module: nn.Module, methods: Sequence[str], hooks: Sequence[str])
     return any(not (getattr(each, "__module__", None) or "").startswith(_TORCHS_OWN) for each in functions)
 
 
-class MetricState(NamedTuple):
-    """State of a torchmetrics metric, of which each rank holds a share that its `compute` reduces."""
-
-    metric: Any
-    name: str
-    reduce: Callable[[list[Any]], Any] | None
-    """None if the shares cannot be merged exactly."""
-
-    def own(self, value: Any) -> Any:
-        """Between `sync` and `unsync`, `value` is the total."""
-        return self.metric._cache[self.name] if self.metric._is_synced else value
-
-    def merged(self, shares: list[Any]) -> Any:
-        assert self.reduce
-        if shares:
-            return self.reduce(shares)
-        default = self.metric._defaults[self.name]
-        return [] if isinstance(default, list) else default.to(self.metric.device, copy=True)
-
-
 @dataclass
 class HookedModule:
     """Keys here start with `prefix`."""
@@ -79,7 +54,9 @@ class HookedModule:
 
     def made_up(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """The values that are no parameter or buffer."""
-        memory = {_memory(tensor) for _, each in self._submodules() for tensor in _own_tensors(each)} - {None}
+        memory = {memory_of(tensor) for _, each in self._submodules() for tensor in _own_tensors(each)} - {
+            None
+        }
         known = {
             path + name for path, each in self._submodules() for name in each._parameters | each._buffers
         }
@@ -87,20 +64,50 @@ class HookedModule:
         return {
             self.prefix + name: value
             for name, value in state_dict.items()
-            if not (name.startswith(special) or is_distributed(value) or _memory(value) in memory)
-            and not (name in known and isinstance(value, torch.Tensor) and _memory(value) is None)
+            if not (name.startswith(special) or is_distributed(value) or memory_of(value) in memory)
+            and not (name in known and isinstance(value, torch.Tensor) and memory_of(value) is None)
         }
 
     def metric_states(self) -> dict[str, MetricState]:
-        states = {}
-        metric: Any
-        for path, metric in self._submodules():
-            if "Metric" in stack.class_names(metric, "torchmetrics"):
-                merges = {name: _merge(metric, name) for name in metric._defaults if metric._persistent[name]}
-                is_exact = all(merges.values())  # a count means nothing without the mean that it goes with
-                for name, merge in merges.items():
-                    states[self.prefix + path + name] = MetricState(metric, name, merge if is_exact else None)
-        return states
+        return {
+            self.prefix + path + name: state
+            for path, module in self._submodules()
+            if metrics.is_metric(module)
+            for name, state in metrics.states_of(module, persistent=True).items()
+        }
+
+    def own_keys(self, state_dict: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """Where its state dict differs from its tensors: by key, the view of one that it has there, or None.
+
+        `tensors` are the model's, by key.
+        """
+        special = tuple(self.prefix + path for path, each in self._submodules() if self.is_special(each))
+        ours = {k: t for k, t in tensors.items() if k.startswith(self.prefix) and not k.startswith(special)}
+        by_path = {
+            path + name: t
+            for path, each in self._submodules()
+            for name, t in (each._parameters | each._buffers).items()
+        }
+        by_memory: dict[int | None, list[str]] = {}
+        for key, tensor in ours.items():
+            by_memory.setdefault(_local_memory(tensor), []).append(key)
+        own: dict[str, Any] = {
+            key: None for key, tensor in ours.items() if _local_memory(tensor) and not is_distributed(tensor)
+        }
+        for name, value in state_dict.items():
+            key = self.prefix + name
+            holders = by_memory.get(_local_memory(value), []) if _local_memory(value) else []
+            views = {each: view for each in holders if (view := _view_of(ours[each], value)) is not None}
+            plain = [
+                each for each in views if not views[each] and (each == key or by_path.get(name) is ours[each])
+            ]
+            for each in plain:
+                own.pop(each, None)
+            if views and not plain:
+                own[key] = next({"of": each} | view for each, view in views.items())
+            elif holders and not views:
+                own[key] = {"value": value}
+        return own
 
     def load(self, values: Mapping[str, Any], left_out: Collection[str] = ()) -> tuple[list[str], list[str]]:
         """Load the module's present state, but for these keys. Returns the missing and unexpected keys."""
@@ -157,18 +164,20 @@ def _own_tensors(module: nn.Module) -> list[Any]:
     return [*module._parameters.values(), *buffers]
 
 
-def _memory(value: Any) -> int | None:
-    is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
-    return value.untyped_storage().data_ptr() if is_plain and value.numel() else None
+def _local_memory(value: Any) -> int | None:
+    return memory_of(getattr(value, "_local_tensor", value))
 
 
-def _merge(metric: Any, name: str) -> Callable[[list[Any]], Any] | None:
-    if isinstance(metric._defaults[name], list):
-        return _joined
-    if name == "has_valid_update" and stack.is_torchrec(metric, "RecMetricComputation"):
-        return _MERGES["dim_zero_max"]  # flags, which a lambda reduces with `any`
-    return _MERGES.get(getattr(metric._reductions[name], "__name__", ""))
-
-
-def _joined(shares: list[Any]) -> list[Any]:
-    return [item for share in shares for item in share]
+def _view_of(whole: torch.Tensor, part: torch.Tensor) -> dict[str, Any] | None:
+    """In elements of `whole`, in C order. Empty if the two are the same, and None if it cannot be said."""
+    if is_distributed(whole) or is_distributed(part):
+        return {} if part.shape == whole.shape else None
+    offset = int(part.storage_offset() - whole.storage_offset())
+    if (part.dtype, part.shape, part.stride(), offset) == (whole.dtype, whole.shape, whole.stride(), 0):
+        return {}
+    last = offset + sum(
+        (length - 1) * stride for length, stride in zip(part.shape, part.stride(), strict=True)
+    )
+    if part.dtype != whole.dtype or not whole.is_contiguous() or offset < 0 or last >= whole.numel():
+        return None
+    return {"shape": list(part.shape), "strides": list(part.stride()), "offset": offset}

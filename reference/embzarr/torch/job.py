@@ -6,14 +6,13 @@ from typing import Any, Self
 
 from torch import nn
 
-from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.errors import UsageError
 from embzarr.format.names import matches
 from embzarr.format.state import OWN_PREFIX, RNG
 from embzarr.format.tagged import check_text
 from embzarr.messages import listed
 from embzarr.torch.generators import Generators
-from embzarr.torch.ids import indexed
+from embzarr.torch.ids import Ids, indexed
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,11 @@ class TrainingJob:
     state: Mapping[str, Any] = field(default_factory=dict)
     rank_state: Mapping[str, Any] = field(default_factory=dict)
     skip: tuple[str, ...] = ()
-    ids: Mapping[str, IndexedIds] = field(default_factory=dict)
+    ids: Ids = field(default_factory=dict)
+    manager_ids: Ids = field(default_factory=dict)
+    """Those that a manager was made with. They give way to what the model has learnt since."""
+    manager_made_at: int = 0
+    """0 if no manager makes the call."""
 
     @classmethod
     def checked(

@@ -2,7 +2,7 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import call
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, MismatchError, UsageError, raise_first
 from embzarr.format.entries import DENSE, TABLES
+from embzarr.format.geometry import Box
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note, Stopwatch, log
@@ -21,19 +22,26 @@ from embzarr.parallel import map_in_order
 from embzarr.stages import Stage, reached
 from embzarr.storage import open_store
 from embzarr.storage.base import Store
-from embzarr.torch import ids, matching, schedulers
+from embzarr.torch import by_position, history, ids, labels, matching, schedulers
+from embzarr.torch.by_position import Layout, Position
 from embzarr.torch.collective import Collective, check_same_arguments
-from embzarr.torch.history import Held, LastLoad, check_since, held_after, last_loads, narrowed
+from embzarr.torch.history import LastLoad, check_since, last_loads
+from embzarr.torch.ids import Followers
 from embzarr.torch.job import TrainingJob
+from embzarr.torch.labels import Label
 from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan
 from embzarr.torch.matching import LoadOptions, Pairing
 from embzarr.torch.model import discover
+from embzarr.torch.optimizer_state import OptimizerPlanner, layouts_of, saved_parts
+from embzarr.torch.optimizers import optimizers_left_out
+from embzarr.torch.replicas import own_replicas
 from embzarr.torch.report import LoadReport, add_findings
-from embzarr.torch.resume import RestorePlan, plan_restores
+from embzarr.torch.resume import Misfit, RestorePlan, plan_restores, settle
+from embzarr.torch.row_changes import RowPlan, RowPlanner
 from embzarr.torch.schedulers import SchedulerPlan, SchedulerView
 from embzarr.torch.shards import row_span
 from embzarr.torch.shared_reads import SharedRead, SharedReads, Want, group_wants
-from embzarr.torch.staging import RowMoves, run_requests
+from embzarr.torch.staging import run_requests
 from embzarr.torch.state_loader import ModelKeys, StatePlanner, check_model_keys, match_names
 from embzarr.torch.tensors import on_host
 
@@ -50,11 +58,12 @@ class _ModelView(NamedTuple):
     """The prefixes of the modules that may take keys and shapes other than their own."""
     other_keys: list[str]
     schedulers: list[SchedulerView]
+    layouts: list[Layout]
 
 
 class _Description(NamedTuple):
     arguments: dict[str, Any]
-    ids: dict[str, str]
+    ids: dict[str, str | None]
     view: bytes
     """Pickled, since most ranks send the same bytes and those need merging only once."""
 
@@ -67,6 +76,7 @@ class _Match(NamedTuple):
     groups: list[list[str]]
     to_fetch: list[Listing]
     ids: dict[str, IndexedIds]
+    followers: Followers
     decision: "_Decision"
 
 
@@ -75,9 +85,10 @@ class _Decision(NamedTuple):
     state: StoredState
     extra_state: Mapping[str, Any]
     schedulers: list[SchedulerPlan]
-    restores: dict[str, RestorePlan]
-    with_ids: tuple[str, ...]
+    positions: dict[str, Position]
     report: LoadReport
+    restores: Mapping[str, RestorePlan] = {}
+    rows: RowPlan = RowPlan(Followers(), grow=False)
 
 
 class _Findings(NamedTuple):
@@ -108,7 +119,7 @@ def _load(
     choices = {name: value for name, value in vars(options).items() if name != "since"}
     choices |= {
         "skip": job.skip,
-        "ids": ids.digests(job.ids),
+        "ids": ids.digests(job.ids or job.manager_ids),
         "having an optimizer": job.optimizer is not None,
     }
     before = (
@@ -117,19 +128,25 @@ def _load(
         else {}
     )
     live = discover(job, collective.size, embeddings_are_tables=embeddings_are_tables, loading=True)
+    held_labels = labels.labels_of(job, live) if not collective.rank else {}
     matches: list[_Match] = []
+    planners: list[RowPlanner] = []
 
     def match(everyone: list[_Description]) -> tuple[Tree, list[Listing]]:
         check_same_arguments([description.arguments for description in everyone])
         ids.check_same_ids([description.ids for description in everyone])
         views = [pickle.loads(view) for view in dict.fromkeys(description.view for description in everyone)]
-        matches.append(_match(tree := Tree(store), views, job, options))
+        matches.append(_match(tree := Tree(store), views, job, held_labels, options))
         reached(Stage.LOAD_MATCHED)
         return tree, matches[0].to_fetch
 
     def resolve(shares: list[bytes]) -> tuple[list[bytes], _Decision]:
         _unpack(shares, fetched)
-        decision = _resolve(matches[0], _by_key(fetched), options, job.optimizer is not None)
+        entries, decision = matches[0].entries, matches[0].decision
+        stored = _paired(decision, _by_key(fetched))
+        is_resume = bool(job.manager_made_at)
+        planners.append(RowPlanner(entries, stored, held_labels, options, is_resume, decision.report))
+        decision = _resolve(matches[0], planners[0], options)
         reached(Stage.LOAD_RESOLVED)
         return shares, decision  # still pickled, as no rank need unpack its own
 
@@ -148,26 +165,37 @@ def _load(
 
     _unpack(shares, fetched)
     decision.state.opened |= (by_key := _by_key(fetched))
-    stored = {key: by_key[listing.key] for key, listing in decision.pairing.listings.items()}
-    moves = _moves_by_id(collective, live, stored, decision, matches[0] if matches else None)
-    plan, findings, held = _plan(collective, job, live, views, stored, decision, options, moves, before)
+    stored = _paired(decision, by_key)
+    _take_own_replicas(collective, live, stored, decision, options)
+    optimizers, dropped = _place_optimizers(collective, job, live, stored, decision, options)
+    plan, findings = _plan(collective, job, live, views, stored, decision, options)
+    optimizers.plan(plan, dropped)
+    _move_by_id(collective, plan, decision.rows, planners[0] if planners else None)
+    tracked = history.track(each for index, each in enumerate(plan.requests) if index not in plan.cleared)
+    plan.requests = history.narrowed(plan.requests, before, tracked)
     shared = SharedReads(collective, store, plan.requests, stored.values())
     found, groups = collective.gather_broadcast((findings, shared.wants), check)
     plan.requests = shared.take_over(groups)
     watch.lap("check")
 
     last_loads.pop(job.model, None)
+    learnt = planners[0].labels if planners else labels.with_held_ids(decision.rows.labels, job, live)
+    labels.keep(live, labels.while_changing(held_labels, learnt))
+    is_resuming = any(each.has_trained for each in decision.restores.values())
     try:
-        _apply(store, live, job.optimizer, stored, decision.restores, plan, shared)
+        _read(store, live, decision.restores, plan, shared)
+        held = history.with_checksums(tracked, may_skip=is_resuming and not options.since)
+        _install(live, job.optimizer, stored, decision.restores, optimizers, plan)
     except CheckpointError as error:
         error.message += f"; {_OVERWRITTEN}"
         raise
     except BaseException as error:
         error.add_note(_OVERWRITTEN)
         raise
+    labels.keep(live, learnt)
     report = decision.report
     add_findings(report, [found])
-    report.warnings += [note for notes in plan.warnings for note in notes()]
+    report.saved_ids = labels.saved_id_lists(stored, learnt)
     report.rank_state = {
         name: RankValues(decision.state, name, on_host) for name in decision.state.manifest.rank_values
     }
@@ -197,13 +225,15 @@ def _describe(
         for group in each.optimizer.groups if each.optimizer else ():
             groups.setdefault(group, []).append(key)
     flexible = [hooked.prefix for hooked in live.hooked if hooked.reads_saved_values]
-    view = _ModelView(entries, list(groups.values()), flexible, [*live.extra_state, *live.skipped], views)
+    view = _ModelView(entries, list(groups.values()), flexible, live.other_keys, views, layouts_of(live))
     arguments = {"path": store.location} | vars(options) | job.arguments
     arguments |= {"tables": options.tables and set(options.tables), "rename": dict(options.rename)}
-    return _Description(arguments, ids.digests(job.ids), pickle.dumps(view))
+    return _Description(arguments, ids.digests(job.ids or job.manager_ids), pickle.dumps(view))
 
 
-def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: LoadOptions) -> _Match:
+def _match(
+    tree: Tree, views: Sequence[_ModelView], job: TrainingJob, held: Mapping[str, Label], options: LoadOptions
+) -> _Match:
     entries: dict[str, LiveEntry] = {}
     for live in (live for view in views for live in view.entries):
         known = entries.setdefault(live.entry.key, live).entry
@@ -227,18 +257,26 @@ def _match(tree: Tree, views: Sequence[_ModelView], job: TrainingJob, options: L
     job.check_skip([*entries, *(key for view in views for key in view.other_keys), *saved_keys])
     options.check_prefixes(saved_keys)
     report = LoadReport(path=tree.store.location, step=run.step, metadata=run.metadata)
-    new_ids = ids.by_key(job.ids, (each.entry for each in entries.values()))
-    pairing = matching.match(entries, saved, job, tuple(views[0].flexible), new_ids, options, report)
-    new_ids = {key: each for key, each in new_ids.items() if key in pairing.listings}
+    others = [*job.state, *job.rank_state, *(key for view in views for key in view.other_keys)]
+    new_ids, followers = ids.by_key(
+        job.ids or job.manager_ids, [each.entry for each in entries.values()], others
+    )
+    if not job.ids:
+        new_ids = labels.freshest(new_ids, held, job.manager_made_at)
+    pairing = matching.match(entries, saved, job, tuple(views[0].flexible), options, report)
+    layouts = [] if options.weights_only else views[0].layouts
+    positions = by_position.match_positions(run.metadata, saved, layouts, entries, options.reset_optimizer)
+    positions = {key: each for key, each in positions.items() if key in pairing.listings}
     names = match_names(state, job, options, report)
     plans = _plan_schedulers(state, views, pairing, options, report) if SCHEDULERS in names else []
 
     hooked_keys = set(pairing.left_to_hooks.values())
     to_fetch = [*pairing.listings.values(), *(listing for listing in saved if listing.key in hooked_keys)]
     to_fetch += [state.listings[key] for name in names for key in state.manifest.keys_of(name)]
-    decision = _Decision(pairing, state, run.extra_state, plans, {}, tuple(new_ids), report)
+    to_fetch += [each.listing for each in positions.values() if each.listing]
+    decision = _Decision(pairing, state, run.extra_state, plans, positions, report)
     groups = [keys for view in views for keys in view.groups]
-    return _Match(entries, groups, list(dict.fromkeys(to_fetch)), new_ids, decision)
+    return _Match(entries, groups, list(dict.fromkeys(to_fetch)), new_ids, followers, decision)
 
 
 def _plan_schedulers(
@@ -277,41 +315,105 @@ def _by_key(fetched: Mapping[int, list[StoredEntry]]) -> dict[str, StoredEntry]:
     return {stored.entry.key: stored for share in fetched.values() for stored in share}
 
 
-def _resolve(
-    match: _Match, stored: Mapping[str, StoredEntry], options: LoadOptions, training: bool
-) -> _Decision:
-    report = match.decision.report
-    saved = {key: stored[listing.key].entry for key, listing in match.decision.pairing.listings.items()}
+def _paired(decision: _Decision, fetched: Mapping[str, StoredEntry]) -> dict[str, StoredEntry]:
+    """What to load into each live key."""
+    stored = {key: fetched[listing.key] for key, listing in decision.pairing.listings.items()}
+    for key, position in decision.positions.items():
+        if not stored[key].entry.optimizer:
+            state = fetched[position.listing.key] if position.listing else None
+            stored[key] = by_position.with_state_at(stored[key], state, position)
+    return stored
+
+
+def _resolve(match: _Match, planner: RowPlanner, options: LoadOptions) -> _Decision:
+    report, saved = match.decision.report, {key: each.entry for key, each in planner.stored.items()}
     for key, entry in saved.items():
         matching.check_encoding(match.entries[key].entry, entry, options, report)
         matching.check_id_map(match.entries[key].entry, entry, report)
-    return match.decision._replace(
-        restores=plan_restores(match.entries, saved, match.groups, options, training, report)
-    )
+    rows = planner.plan(match.ids, match.followers)
+    restores = plan_restores(match.entries, saved, match.groups, rows.changes, options, report)
+    by_position.report_matches(match.decision.positions, restores, report)
+    return match.decision._replace(restores=restores, rows=rows)
 
 
-def _moves_by_id(
+def _take_own_replicas(
     collective: Collective,
+    live: LiveModel,
+    stored: dict[str, StoredEntry],
+    decision: _Decision,
+    options: LoadOptions,
+) -> None:
+    """Collective. Where the replicas that saved an entry differed, each rank reads its own one's arrays."""
+    opened = decision.state.opened
+    of_state = {key: opened[key] for key in decision.state.listings if key in opened}
+    places = {key: [Box.whole(each.entry.arrays["value"].stored_shape)] for key, each in of_state.items()}
+    for key, each in live.entries.items():
+        maps = each.entry.id_map, stored[key].entry.id_map if key in stored else None
+        if not (maps[0] and maps[1] and matching.needs_rerouting(maps[0], maps[1])):
+            places[key] = [shard.box for shard in each.shards]
+    views, lacking = own_replicas(collective, decision.state, places, stored | of_state)
+    for key, view in views.items():
+        (stored if key in stored else opened)[key] = view
+    for key, count in lacking.items():
+        note = Note(
+            key, f"its {count} replicas differed, and their number has changed, so all have the first one's"
+        )
+        decision.report.converted.append(note)
+        is_buffer = key not in live.entries or live.entries[key].is_buffer
+        if not options.weights_only and not (is_buffer and live.broadcasts_buffers):
+            decision.report.warnings.append(note)
+
+
+def _place_optimizers(
+    collective: Collective,
+    job: TrainingJob,
     live: LiveModel,
     stored: Mapping[str, StoredEntry],
     decision: _Decision,
-    match: _Match | None,
-) -> dict[str, RowMoves]:
-    """Rank 0 looks the ids up, a table at a time, and tells each rank of its own rows."""
-    moves: dict[str, RowMoves] = {}
-    counts = {}
-    for key in decision.with_ids:
-        arrays = live.entries[key].arrays.values() if key in live.entries else ()
-        span = row_span(shard for shards in arrays for shard in shards)
-        look_up = partial(ids.look_up, match.ids[key] if match else None, stored[key], key)
-        found, counts[key] = collective.gather_scatter(span, look_up)
-        moves |= {key: found} if found else {}
-        if counts[key].new and not counts[key].kept:
-            decision.report.warnings.append(
-                Note(key, "none of its ids is in the checkpoint, so no row was loaded")
+    options: LoadOptions,
+) -> tuple[OptimizerPlanner, list[str]]:
+    """Collective. Only a rank can tell what its own optimizers have no place for. Returns the parts to drop."""
+    live_keys = {} if options.weights_only else {each.entry.key: key for key, each in stored.items()}
+    parts = saved_parts(None if options.weights_only else decision.state, collective)
+    planner = OptimizerPlanner(
+        live, parts, live_keys, decision.restores, decision.rows.changes, options.keep_hyperparameters
+    )
+    if options.weights_only:
+        return planner, []
+    found = [*planner.misfits(), *_untrained(job, live, stored, decision)]
+    for key, each in live.entries.items():
+        is_restored = each.optimizer and key in decision.restores and decision.restores[key].restore
+        if each.optimizer and is_restored and (text := each.optimizer.misfit(stored[key].entry)):
+            found.append(Misfit(key, text, (key,)))
+    misfits = collective.gather_broadcast(
+        found, lambda everyone: list(dict.fromkeys(m for each in everyone for m in each))
+    )
+    settle(misfits, decision.restores, options, decision.report)
+    return planner, [each.part for each in misfits if each.part]
+
+
+def _untrained(
+    job: TrainingJob, live: LiveModel, stored: Mapping[str, StoredEntry], decision: _Decision
+) -> list[Misfit]:
+    """The entries whose saved state would be lost only because their optimizer was not passed."""
+    records = {key: each.entry.optimizer for key, each in stored.items() if key in live.entries}
+    records = {
+        key: each
+        for key, each in records.items()
+        if each and each.slots and live.entries[key].wants_optimizer
+    }
+    left_out = optimizers_left_out(job, live, [live.entries[key] for key in records])
+    found = []
+    for key, record in records.items():
+        is_table = live.entries[key].stacked
+        if key in left_out or (record and record.fused and is_table and live.has_fused_optimizer):
+            found.append(
+                Misfit(key, "its saved state has no optimizer to go to. Pass the one that trains it too")
             )
-    decision.report.ids = counts
-    return moves
+        elif is_table and job.optimizer is None and record:
+            text = f"its saved {record.kind} state was not loaded; pass the optimizer that trains it, or weights_only=True"
+            decision.report.warnings.append(Note(key, text))
+    return found
 
 
 def _plan(
@@ -322,34 +424,35 @@ def _plan(
     stored: Mapping[str, StoredEntry],
     decision: _Decision,
     options: LoadOptions,
-    moves: Mapping[str, RowMoves],
-    before: Mapping[Hashable, Held],
-) -> tuple[ReadPlan, _Findings, dict[Hashable, Held]]:
-    plan, restores = ReadPlan(after_reading=list(live.after_load)), decision.restores
-    held: dict[Hashable, Held] = {}
-    hooked = tuple(each.prefix for each in live.hooked)  # a hook may change values after they are read
+) -> tuple[ReadPlan, _Findings]:
+    plan = ReadPlan(after_reading=list(live.after_load))
     for key, each in ((key, each) for key, each in live.entries.items() if key in stored):
-        first, restore = len(plan.requests), restores.get(key, RestorePlan())
-        each.plan_reads(stored[key], restore.restore, plan)
-        requests = plan.requests[first:]
-        if key in moves:
-            restore.reset |= restore.restore  # for the new ids
-            height = stored[key].entry.shape[0]
-            requests = [r.only(moves[key]) if r.source.shape[0] == height else r for r in requests]
-        if not key.startswith(hooked) and not (
-            restore.restore and restore.reset and len(requests) > len(each.shards)
-        ):
-            held |= (after := held_after(requests))
-            requests = [narrowed(request, before, after) for request in requests] if before else requests
-        plan.requests[first:] = requests
-    planner = StatePlanner(collective, decision.state, job, options, plan)
+        first, restore = len(plan.requests), decision.restores.get(key, RestorePlan())
+        each.plan_reads(stored[key], restore.restore, decision.rows.changes.get(key), plan)
+        if restore.restore and restore.reset:
+            plan.cleared.update(range(first + len(each.shards), len(plan.requests)))
+    planner = StatePlanner(collective, decision.state, job, options, decision.rows, plan)
+    planner.plan_shards(live, stored, decision.restores)
     model_keys = planner.plan_model(live, decision.extra_state, decision.pairing)
     for scheduler, scheduler_plan, view in zip(job.schedulers, decision.schedulers, views, strict=False):
         plan.objects.append(
             partial(schedulers.restore, scheduler, schedulers.state_for(scheduler_plan, view))
         )
     planner.plan_objects()
-    return plan, _Findings(plan.evictions, model_keys, planner.report), held
+    return plan, _Findings(plan.evictions, model_keys, planner.report)
+
+
+def _move_by_id(collective: Collective, plan: ReadPlan, rows: RowPlan, planner: RowPlanner | None) -> None:
+    """Collective. Rank 0 has looked the ids up, and tells each rank of its own rows."""
+    if not any(change.table for change in rows.changes.values()):
+        return
+    shards: dict[str, list[Any]] = {}
+    for index, table in plan.by_id.items():
+        shards.setdefault(table, []).extend(plan.requests[index].shards)
+    spans = {table: row_span(each) for table, each in shards.items()}
+    moves = collective.gather_scatter(spans, lambda everyone: planner.moves_for(everyone) if planner else [])
+    for index, table in plan.by_id.items():
+        plan.requests[index] = plan.requests[index].only(moves[table])
 
 
 def _check_findings(options: LoadOptions, everyone: list[_Findings]) -> LoadReport:
@@ -375,26 +478,36 @@ def _check_evictions(options: LoadOptions, everyone: list[dict[tuple[str, int], 
 
 
 @torch.no_grad()
-def _apply(
-    store: Store,
+def _read(
+    store: Store, live: LiveModel, plans: Mapping[str, RestorePlan], plan: ReadPlan, shared: SharedReads
+) -> None:
+    resets = [
+        each.optimizer.reset
+        for key, each in live.entries.items()
+        if each.optimizer and key in plans and plans[key].reset
+    ]
+    try:
+        shared.run(first=[*resets, *plan.before_reading])
+        run_requests(plan.requests, store)
+    finally:
+        for hook in plan.after_reading:
+            hook()
+
+
+@torch.no_grad()
+def _install(
     live: LiveModel,
     optimizer: Any,
     stored: Mapping[str, StoredEntry],
     plans: Mapping[str, RestorePlan],
+    optimizers: OptimizerPlanner,
     plan: ReadPlan,
-    shared: SharedReads,
 ) -> None:
     restores = [
         (key, each.optimizer, plans[key])
         for key, each in live.entries.items()
         if each.optimizer and key in plans
     ]
-    try:
-        shared.run(first=[adapter.reset for _, adapter, restore in restores if restore.reset])
-        run_requests(plan.requests, store)
-    finally:
-        for hook in plan.after_reading:
-            hook()
     for key, adapter, restore in restores:
         adapter.install_state(stored[key].entry.optimizer if restore.restore else None, restore.step)
     for each in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
@@ -402,6 +515,7 @@ def _apply(
             each.post_load_state_dict()
     for _, adapter, restore in restores:
         adapter.set_hyperparameters(restore.hyperparameters)
+    optimizers.apply()
     for load_object in plan.objects:
         load_object()
 

@@ -55,19 +55,21 @@ class Loader:
         Args:
             scheduler, state, rank_state, rng: As for `save`. Saved state that is not asked for is reported.
             skip: Patterns of keys to leave out, whether the model has them, the checkpoint, or both.
-            ids: By table, the id of each of the model's rows. Each saved row moves to where its id is now.
+            ids: By table, the id of each of the model's rows. Each saved row moves to where its id is now. By
+                any other key or pattern, the table whose rows it follows, or None if it stays by row number.
             tables: Load only these of the model's tables, by key or short name.
             dense: Load the parameters and buffers that are not tables.
             rename: Maps a saved key or short name to the model's. A name that ends in "." is a prefix.
             strict: Refuse if either side has an entry that the other lacks.
             weights_only: Leave every optimizer as it is.
             reset_optimizer: Start an entry's optimizer afresh where the saved one does not fit it.
-            keep_hyperparameters: Restore state and step, but keep the live lr, eps, betas and so on.
+            keep_hyperparameters: Restore state, step and counters, but keep the live lr, eps, betas and so on.
             cast: Convert values to the model's types.
-            grow: Fill the first rows of a table that has more rows than were saved.
-            evict: Drop the least used ids of a managed-collision table where a shard has no room for them.
-            since: The checkpoint that the model was last loaded from, with no training since. Only what may
-                differ from it is read.
+            grow: Fill the first rows of a table that has more rows than were saved, and of all that follows it.
+            evict: Drop the least used ids of a managed-collision table where a shard has no room for them. In a
+                manager's `restore`, also drop the saved ids that the manager's ids lack.
+            since: The checkpoint that the model was last loaded from. Only what may differ from it is
+                read, and whatever has changed in the model since.
             timeout: The longest wait for another rank, in seconds.
         """
         with collective_call("load", model, process_group, timeout) as collective:

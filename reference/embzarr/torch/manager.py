@@ -19,7 +19,7 @@ from embzarr.format.rules import Rule
 from embzarr.messages import listed, log, warn
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import DEFAULT_TIMEOUT
-from embzarr.torch import background
+from embzarr.torch import background, labels
 from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call, exclusive
 from embzarr.torch.collective import Collective, check_same_arguments
@@ -29,9 +29,10 @@ from embzarr.torch.ids import indexed
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.load_rounds import load_checkpoint
 from embzarr.torch.matching import LoadOptions
+from embzarr.torch.model import discover, unwrapped
 from embzarr.torch.preemption import Preemption, checked_signals
 from embzarr.torch.report import LoadReport, emit_warnings
-from embzarr.torch.save_rounds import Destination, Snapshot, Written, write_checkpoint
+from embzarr.torch.save_rounds import Destination, Snapshot, write_checkpoint
 from embzarr.torch.saver import Saver, checked_file_bytes, checked_memory, copy_to_host
 
 T = TypeVar("T")
@@ -61,8 +62,10 @@ class CheckpointManager:
     """Keeps one job's checkpoints in a folder, as `step-100`, `step-200` and so on. Every call is collective.
 
     Args:
-        scheduler, state, rank_state, rng, skip, ids, compression, min_file_bytes, process_group, timeout:
+        scheduler, state, rank_state, rng, skip, compression, min_file_bytes, process_group, timeout:
             As for `save`.
+        ids: The vocabulary that the job starts with. `restore` moves the saved rows to it. Without it the
+            manager takes the saved ids, and carries them on.
         every: `save` acts at the multiples of this step.
         keep_last: How many whole checkpoints to keep, of the most recently saved; None keeps all.
         keep_every: Also keep those whose step is a multiple of this.
@@ -106,14 +109,15 @@ class CheckpointManager:
         self._max_memory = checked_memory(max_memory)
         self._series = Series(open_store(folder), given=folder)
         self._pruner, self._unscored = Pruner(self._series, policy, timeout), policy.keep_best
-        self._job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
-        self._objects = {
+        job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, None)
+        self._job = replace(job, manager_ids=indexed(ids), manager_made_at=labels.now())
+        self._objects: dict[str, Any] = {
             "scheduler": scheduler,
             "state": dict(state or {}),
             "rank_state": dict(rank_state or {}),
             "rng": rng,
             "skip": self._job.skip,
-            "ids": self._job.ids,
+            "ids": None,
         }
         self._background, self._incremental, self._compression = background, incremental, compression
         self._process_group, self._timeout = process_group, timeout
@@ -132,6 +136,18 @@ class CheckpointManager:
         """True on every rank once the save that a signal asked for has committed."""
         return self._preempted
 
+    @property
+    def ids(self) -> Mapping[str, list[Any]]:
+        """By a table's key or name, the id that each row has now, with None for a spare row.
+
+        A list ends at the last row that has an id. Not collective.
+        """
+        background.wait()  # a rank that was not given them reads them from the last save
+        job = replace(self._job, optimizer=None)
+        live = discover(job, 1, embeddings_are_tables=self._embeddings_are_tables, loading=True)
+        entries = {key: each.entry for key, each in live.entries.items()}
+        return labels.id_lists(labels.current(job, live)[0], entries, "table with ids")
+
     @exclusive
     def restore(
         self, *, step: int | None = None, required: bool = False, fallback: bool = False, **options: Any
@@ -142,7 +158,7 @@ class CheckpointManager:
             step: Load the latest save of this step instead. The next save then abandons the later ones.
             required: Raise if there is no checkpoint, or a sign that the job has got further than this one.
             fallback: If the checkpoint is damaged, warn and try the one before it.
-            options: Those of `load`.
+            options: Those of `load`. `evict=True` is needed before a saved id may be dropped.
         """
         known = [*(option.name for option in fields(LoadOptions)), *self._objects]
         if unknown := sorted(options.keys() - known):  # or a slip would show only at the first restart
@@ -197,6 +213,8 @@ class CheckpointManager:
         objects = {name: options.get(name, value) for name, value in self._objects.items()}
         with self._call("restore") as collective:
             job = TrainingJob.checked(self._job.model, self._job.optimizer, **objects)
+            own_ids = {} if "ids" in options else self._job.manager_ids
+            job = replace(job, manager_ids=own_ids, manager_made_at=self._job.manager_made_at)
             chosen = LoadOptions.checked(**{name: options[name] for name in options.keys() - objects})
             store = self._series.store.child(place.name)
             report = load_checkpoint(collective, store, job, chosen, self._embeddings_are_tables)
@@ -246,12 +264,11 @@ class CheckpointManager:
     ) -> bool:
         """Save if `step` is due and was not just restored, or with `force`. Returns whether it did.
 
-        `ids` replace the manager's from now on, whether or not the step is due.
+        `ids` relabel the rows of the tables that they name from now on, whether or not the step is due.
         """
         number = _needed_step(step)
         if ids is not None:
-            self._job = replace(self._job, ids=indexed(ids))
-            self._objects["ids"] = self._job.ids
+            labels.relabel(unwrapped(self._job.model), indexed(ids))
         is_signalled = self._preemption is not None and self._preemption.is_due(number, is_saving=True)
         is_due = force or is_signalled or self._is_scheduled(number)
         self._has_moved |= self._restored is not None and number != self._restored.step
@@ -310,30 +327,31 @@ class CheckpointManager:
 
     def _write_now(self, collective: Collective, save: _Save, whole: Snapshot) -> tuple[_Save, list[str]]:
         try:
-            return save, self._write(collective, save).warnings
+            return save, self._write(collective, save)[1]
         except InvalidCheckpointError as error:  # the base failed its last check
             if not save.snapshot.changes:
                 raise
             save, failure = self._prepare(collective, whole, save.plan.place.step, as_delta=False), error
             return save, [
                 _NEW_BASE.format(save.plan.place.name, failure),
-                *self._write(collective, save).warnings,
+                *self._write(collective, save)[1],
             ]
 
     def _write_in_background(self, collective: Collective, save: _Save) -> list[str]:
-        written = self._write(collective, save)
+        root, warnings = self._write(collective, save)
         # So that the first delta need not read it. With a loan the entries are the model, which moves on.
         if save.snapshot.run.managed_base_as and not save.snapshot.loan:
-            remember(self._job.model, written.root_sha256, save.snapshot.entries)
-        return written.warnings + self._prune(collective, save)
+            remember(self._job.model, root, save.snapshot.entries)
+        return warnings + self._prune(collective, save)
 
-    def _write(self, collective: Collective, save: _Save) -> Written:
+    def _write(self, collective: Collective, save: _Save) -> tuple[str, list[str]]:
+        """Returns the digest of the root, and warnings."""
         is_resumed = bool(save.snapshot.run.resumed_from)
         warnings = [] if collective.rank else self._pruner.before_save(save.plan, is_resumed)
-        written = write_checkpoint(collective, save.destination, save.snapshot)
+        root = write_checkpoint(collective, save.destination, save.snapshot)
         if save.last_load:
             save.last_load.continued_in.add(self._series.store.location)
-        return written._replace(warnings=warnings + written.warnings)
+        return root, warnings
 
     def _prune(self, collective: Collective, save: _Save) -> list[str]:
         return [] if collective.rank else self._pruner.after_save(save.plan.place)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +10,7 @@ from embzarr.checkpoint.catalog import Catalog
 from embzarr.errors import MismatchError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, TABLES, Entry, IdMap
+from embzarr.format.geometry import Shape
 from embzarr.format.root import Listing
 from embzarr.messages import Note, listed
 from embzarr.storage import open_store
@@ -85,13 +86,12 @@ def match(
     saved: Sequence[Listing],
     job: TrainingJob,
     flexible: tuple[str, ...],
-    with_ids: Container[str],
     options: LoadOptions,
     report: LoadReport,
 ) -> Pairing:
     """`flexible` has the prefixes of the modules that may take keys and shapes other than their own.
 
-    `with_ids` has the tables whose rows move by their ids, and so may differ in number.
+    The number of rows is not checked yet, as it depends on what each entry follows.
     """
     live = {key: each.entry for key, each in entries.items()}
     wanted = [key for key in _wanted(live, options) if not job.skips(key)]
@@ -114,16 +114,22 @@ def match(
         options.renamed(key): key for key in unpaired if options.renamed(key).startswith(flexible)
     }
     unfilled = [key for key in absent if key.startswith(flexible)]
+    # A buffer that is resized as a table is may follow that table, which a hook would not know.
+    heights = {(each.shape[:1], live[key].shape[:1]) for key, each in pairs.items() if each.section == TABLES}
+    heights = heights if options.grow or job.ids or job.manager_ids else set()
     for key, listing in list(pairs.items()):
         listing.check_supported()
-        if entries[key].is_buffer and key.startswith(flexible) and live[key].shape != listing.shape:
+        is_resized = (
+            live[key].shape != listing.shape and (listing.shape[:1], live[key].shape[:1]) not in heights
+        )
+        if entries[key].is_buffer and key.startswith(flexible) and is_resized:
             left_to_hooks[key] = pairs.pop(key).key
             unfilled.append(key)
     used = {listing.key for listing in pairs.values()} | set(left_to_hooks.values())
     check_complete(_without(absent, unfilled), _without(unpaired, used), options)
 
     for key, listing in pairs.items():
-        _check_fit(entries[key], listing, key in with_ids, options, report)
+        _check_fit(entries[key], listing, options, report)
     asked_for = set(wanted)
     for key in _without(live, [*pairs, *unfilled]):
         report.initialised.append(Note(key, "not in the checkpoint" if key in asked_for else "not asked for"))
@@ -205,14 +211,12 @@ def _pair(live: Mapping[str, Entry], saved: Sequence[Listing], options: LoadOpti
     return {key: pairs[key] for key in live if key in pairs}
 
 
-def _check_fit(
-    live: LiveEntry, saved: Listing, by_id: bool, options: LoadOptions, report: LoadReport
-) -> None:
+def _check_fit(live: LiveEntry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:
     entry, key = live.entry, live.entry.key
     if not {key, *entry.aliases} & set(saved.keys):
         report.converted.append(Note(key, f"loaded from {saved.key!r}"))
-    if entry.shape[by_id:] != saved.shape[by_id:]:
-        _check_rows(entry, saved, options, report)
+    if (len(entry.shape), entry.shape[1:]) != (len(saved.shape), saved.shape[1:]):
+        raise wrong_shape(entry, saved.shape)
     if entry.dtype != saved.dtype:
         message = f"the model has the type {entry.dtype} and the checkpoint {saved.dtype}"
         if saved.dtype in dtypes.FLOATS and entry.dtype not in dtypes.FLOATS:
@@ -223,25 +227,12 @@ def _check_fit(
             report.converted.append(Note(key, f"cast from {saved.dtype} to {entry.dtype}"))
 
 
-def _check_rows(entry: Entry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:
-    only_rows_differ = entry.section == TABLES and entry.shape[1:] == saved.shape[1:]
-    remedy = (
-        "leave it out with tables=[...]"
-        if entry.section == TABLES
-        else "leave it out with skip=[...], or pass dense=False"
+def wrong_shape(entry: Entry, saved: Shape, remedy: str | None = None) -> MismatchError:
+    way = "tables=[...]" if entry.section == TABLES else "skip=[...], or pass dense=False"
+    remedy = remedy or f"leave it out with {way}"
+    return MismatchError(
+        f"the model has the shape {entry.shape} and the checkpoint {saved}; {remedy}", table=entry.key
     )
-    if only_rows_differ and entry.shape[0] > saved.shape[0]:
-        if options.grow:
-            new = f"rows {saved.shape[0]} to {entry.shape[0] - 1} are new"
-            report.initialised.append(Note(entry.key, "rows that hold no id" if entry.id_map else new))
-            return
-        remedy = "pass grow=True to add the new rows"
-    elif only_rows_differ and entry.id_map:
-        if options.evict:
-            return
-        remedy = "pass evict=True to keep the ids that fit"
-    message = f"the model has the shape {entry.shape} and the checkpoint {saved.shape}; {remedy}"
-    raise MismatchError(message, table=entry.key)
 
 
 def check_encoding(live: Entry, saved: Entry, options: LoadOptions, report: LoadReport) -> None:

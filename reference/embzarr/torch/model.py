@@ -16,6 +16,7 @@ from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.entries import Entry, TableEntry, sharding_of_type
 from embzarr.format.geometry import Shape
+from embzarr.torch import metrics
 from embzarr.torch.hooks import HookedModule, is_hooked
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry, LiveModel
@@ -39,9 +40,13 @@ def discover(job: TrainingJob, world_size: int, *, embeddings_are_tables: bool, 
     walk_type = _walk_type()
     optimizers = walk_type.optimizer_walk(job.optimizer)
     walk = walk_type(job, optimizers, world_size, embeddings_are_tables, loading)
-    walk.visit("", walk.unwrap(job.model))
+    walk.visit("", walk.model.module)
     optimizers.attach_to(walk.model, walk.skipped_parameters)
     return walk.model
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return _walk_type().unwrap(model)
 
 
 def as_state_object(module: nn.Module) -> HookedModule:
@@ -91,7 +96,11 @@ class ModuleWalk:
         embeddings_are_tables: bool,
         loading: bool,
     ) -> None:
-        self.model, self.optimizers = LiveModel(), optimizers
+        self.model, self.optimizers = LiveModel(self.unwrap(job.model)), optimizers
+        self.model.broadcasts_buffers = any(
+            isinstance(each, DistributedDataParallel) and each.broadcast_buffers
+            for each in (job.model, *job.model.children())
+        )
         self.skipped_parameters: set[int] = set()
         self._job, self._embeddings_are_tables, self._loading = job, embeddings_are_tables, loading
         self._plain_sharding = "data_parallel" if world_size > 1 else "unsharded"
@@ -104,12 +113,13 @@ class ModuleWalk:
         """The process group of a module that shards itself, and all that is below it."""
         return None
 
-    def unwrap(self, module: nn.Module) -> nn.Module:
+    @classmethod
+    def unwrap(cls, module: nn.Module) -> nn.Module:
         if isinstance(module, DistributedDataParallel | nn.DataParallel):
-            return self.unwrap(module.module)
+            return cls.unwrap(module.module)
         for name in _WRAPPED_CHILDREN:
             if (inner := module._modules.get(name)) is not None:
-                return self.unwrap(inner)
+                return cls.unwrap(inner)
         return module
 
     def visit(self, prefix: str, module: nn.Module) -> None:
@@ -117,12 +127,15 @@ class ModuleWalk:
         if isinstance(module, FSDPModule):
             module.reshard()  # after a forward pass the parameters may be temporary, gathered copies
         self._note_tables(prefix, module)
+        metrics.share_groups(module)
+        if metrics.is_metric(module):
+            self.model.metrics[prefix.rstrip(".")] = module
         for name, parameter in module._parameters.items():
             if parameter is not None:
-                self.add_tensor(prefix + name, parameter, trainable=True)
+                self.add_tensor(prefix + name, parameter, (module, name), trainable=True)
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
-                self.add_tensor(prefix + name, buffer, trainable=False)
+                self.add_tensor(prefix + name, buffer, (module, name), trainable=False)
         has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
         if has_extra_state and not self._skips(f"{prefix}_extra_state"):
             self.model.extra_state[f"{prefix}_extra_state"] = module
@@ -160,7 +173,9 @@ class ModuleWalk:
             pooling = module.mode if isinstance(module, nn.EmbeddingBag) else None
             self._tables.setdefault(f"{prefix}weight", {"name": prefix[:-1] or "weight", "pooling": pooling})
 
-    def add_tensor(self, key: str, value: torch.Tensor, trainable: bool) -> None:
+    def add_tensor(
+        self, key: str, value: torch.Tensor, owner: tuple[nn.Module, str], trainable: bool
+    ) -> None:
         if self._skips(key):
             self.skipped_parameters.add(id(value))
             return
@@ -177,8 +192,10 @@ class ModuleWalk:
             entry,
             {entry.value_path: local_shards(value, key)},
             parameter=value if trainable else None,
+            owner=owner,
             column_bounds=(0, shape[1]) if len(shape) == 2 else (),
             is_buffer=not trainable,
+            unsynced=() if trainable else (entry.value_path,),
         )
         self.add(id(value), live)
 

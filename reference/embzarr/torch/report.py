@@ -38,6 +38,11 @@ class LoadReport:
     """Why training may not go on exactly as it would have. Each was also given as a warning."""
     ids: Mapping[str, IdCounts] = field(default_factory=dict)
     """By key, for each table in `ids=`: how many ids were `kept`, are `new`, and were `dropped`."""
+    saved_ids: Mapping[str, list[Any]] = field(default_factory=dict)
+    """By a loaded table's key or name, the checkpoint's id for each row, with None for a spare row.
+
+    A list ends at the last row that has an id, and is read when it is asked for.
+    """
     rank_state: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """By name, the `state_dict` that each rank saved. It is read when it is asked for."""
 

@@ -6,9 +6,16 @@ from typing import Any, NamedTuple
 
 from embzarr.errors import MismatchError
 from embzarr.format.entries import TABLES, Entry
-from embzarr.format.optimizer import KINDS, OptimizerRecord, same_value
-from embzarr.messages import Note, listed
-from embzarr.torch.live import LiveEntry
+from embzarr.format.optimizer import (
+    KINDS,
+    SLOT_TYPES,
+    OptimizerRecord,
+    is_by_row,
+    is_free_of_rows,
+    same_value,
+)
+from embzarr.messages import Note
+from embzarr.torch.live import LiveEntry, OptimizerTraits, RowChange
 from embzarr.torch.matching import LoadOptions, needs_rerouting
 from embzarr.torch.report import LoadReport
 
@@ -24,7 +31,24 @@ class _GroupMember(NamedTuple):
     live: OptimizerRecord
     saved: OptimizerRecord | None
     is_table: bool
-    decay_modes: tuple[str, ...]
+    traits: OptimizerTraits
+
+    @property
+    def decay_modes(self) -> tuple[str, ...]:
+        return self.traits.decay_modes
+
+    def is_setting(self, name: str) -> bool:
+        return self.traits.settings is None or name in self.traits.settings
+
+
+class Misfit(NamedTuple):
+    """Saved optimizer state that a rank has no place for."""
+
+    key: str
+    text: str
+    reset: tuple[str, ...] = ()
+    """The entries whose optimizers start afresh without it."""
+    part: str | None = None
 
 
 @dataclass
@@ -33,6 +57,8 @@ class RestorePlan:
     """Load the saved slots."""
     reset: bool = False
     """First put the live state back as it was before any training."""
+    has_trained: bool = False
+    """What is restored is of an optimizer that had made a step."""
     step: int | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
 
@@ -41,14 +67,11 @@ def plan_restores(
     targets: Mapping[str, LiveEntry],
     saved: Mapping[str, Entry],
     groups: Iterable[Sequence[str]],
+    changes: Mapping[str, RowChange],
     options: LoadOptions,
-    training: bool,
     report: LoadReport,
 ) -> dict[str, RestorePlan]:
-    """`saved` is by live key. `groups` lists the keys in each kernel and parameter group of every rank.
-
-    `training` says that the caller gave an optimizer, so that dropping saved state deserves a warning.
-    """
+    """`saved` is by live key. `groups` lists the keys in each kernel and parameter group of every rank."""
     if options.weights_only:
         trained = [key for key in saved if targets[key].entry.optimizer]
         report.initialised += [Note(key, "optimizer untouched, as weights_only=True") for key in trained]
@@ -56,17 +79,17 @@ def plan_restores(
     plans = {key: RestorePlan() for key, target in targets.items() if target.entry.optimizer}
     usable: dict[str, OptimizerRecord] = {}
     for key, entry in saved.items():
-        if record := _usable(targets[key], entry, plans.get(key), options, training, report):
+        if record := _usable(targets[key], entry, plans.get(key), key in changes, options, report):
             usable[key] = record
     for keys in _components(groups):
         members = [
             _GroupMember(
-                key, live, usable.get(key), targets[key].entry.section == TABLES, targets[key].decay_modes
+                key, live, usable.get(key), targets[key].entry.section == TABLES, targets[key].traits
             )
             for key in keys
             if (live := targets[key].entry.optimizer)
         ]
-        values = {} if options.keep_hyperparameters else _resolve_hyperparameters(members, report)
+        values = _resolve_hyperparameters(members, options.keep_hyperparameters, report)
         for member in members:
             plans[member.key].hyperparameters = values
         if members[0].live.fused:
@@ -74,21 +97,36 @@ def plan_restores(
     return plans
 
 
+def settle(
+    misfits: Sequence[Misfit], plans: Mapping[str, RestorePlan], options: LoadOptions, report: LoadReport
+) -> None:
+    """Refuse the load, or if it was asked for, start afresh where the saved state has no place."""
+    for key, text, reset, _ in misfits:
+        if not options.reset_optimizer:
+            raise _refusal(key, text)
+        report.initialised.append(Note(key, f"optimizer state, as {text}"))
+        for each in reset:
+            plans[each].restore, plans[each].reset, plans[each].has_trained = False, True, False
+
+
+def _refusal(key: str, mismatch: str) -> MismatchError:
+    return MismatchError(
+        f"{mismatch}; pass reset_optimizer=True to start it afresh, or weights_only=True", table=key
+    )
+
+
 def _usable(
     target: LiveEntry,
     entry: Entry,
     plan: RestorePlan | None,
+    rows_change: bool,
     options: LoadOptions,
-    training: bool,
     report: LoadReport,
 ) -> OptimizerRecord | None:
     key, live, saved = target.entry.key, target.entry.optimizer, entry.optimizer
     if live is None or plan is None:
         if saved:
             report.skipped.append(Note(key, f"its {saved.kind} optimizer, since nothing given trains it"))
-            if saved.slots and (training or target.stacked):
-                advice = "pass the optimizer that trains it, or weights_only=True"
-                report.warnings.append(Note(key, f"its saved {saved.kind} state was not loaded; {advice}"))
         return None
     if saved is None:
         plan.reset = True
@@ -99,10 +137,9 @@ def _usable(
                 Note(key, f"no optimizer was saved, so {live.kind} starts afresh; {advice}")
             )
         return None
-    if mismatch := _mismatch(target, live, saved):
+    if mismatch := _mismatch(target, live, saved) or (rows_change and _rows_mismatch(entry, saved)):
         if not options.reset_optimizer:
-            advice = "pass reset_optimizer=True to start it afresh, or weights_only=True"
-            raise MismatchError(f"{mismatch}; {advice}", table=key)
+            raise _refusal(key, mismatch)
         plan.reset = True
         report.initialised.append(Note(key, f"optimizer state, as {mismatch}"))
         return None
@@ -110,7 +147,12 @@ def _usable(
     plan.restore, plan.step = True, saved.step
     ours, theirs = target.entry.id_map, entry.id_map
     has_free_rows = bool(ours and theirs and needs_rerouting(ours, theirs))  # which no saved row fills
-    plan.reset = not saved.slots or entry.shape != target.entry.shape or has_free_rows
+    plan.reset = not saved.slots or rows_change or has_free_rows
+    plan.has_trained = bool(saved.slots or saved.step or saved.values)
+    if rows_change and saved.slots and saved.kind not in KINDS:
+        report.initialised.append(
+            Note(key, f"{saved.kind}'s state of any new rows, which is zero unless it had made its own")
+        )
     if saved.step is None and saved.slots and saved.uses_step and saved.kind in KINDS:
         report.warnings.append(
             Note(key, f"no step was saved, so {saved.kind} goes on from step {live.step or 0}")
@@ -121,14 +163,30 @@ def _usable(
             report.converted.append(Note(key, f"row-wise {name!r} averaged {change}; row means are kept"))
         narrow = not live.fused and target.entry.dtype in ("float16", "bfloat16")
         if narrow and slot.dtype != target.entry.dtype and saved.fused is not False:
-            note = Note(key, f"{name!r} cast from {slot.dtype} to {target.entry.dtype}, as torch keeps it")
-            report.converted.append(note)
-            report.warnings.append(note)
+            text = f"{name!r} cast from {slot.dtype} to {target.entry.dtype}, as torch keeps it"
+            if not options.cast:
+                raise MismatchError(
+                    f"its optimizer's state would be rounded: {text}; pass cast=True to allow that", table=key
+                )
+            report.converted.append(Note(key, text))
+        elif slot.dtype == entry.dtype != target.entry.dtype and name not in saved.values.get(SLOT_TYPES, ()):
+            report.converted.append(Note(key, f"{name!r} cast with its parameter"))
     return saved
 
 
+def _rows_mismatch(entry: Entry, saved: OptimizerRecord) -> str | None:
+    for name, slot in saved.slots.items():
+        if not (
+            slot.column_bounds
+            or is_by_row(slot.shape, entry.shape)
+            or is_free_of_rows(slot.shape, entry.shape)
+        ):
+            return f"its rows change, and nothing says which row each value of the saved {name!r} {slot.shape} is for"
+    return None
+
+
 def _mismatch(target: LiveEntry, live: OptimizerRecord, saved: OptimizerRecord) -> str | None:
-    if live.kind != saved.kind:
+    if saved.kind not in (live.kind, *target.traits.kinds):
         return f"the model trains it with {live.kind} and the checkpoint with {saved.kind}"
     if live.fused and saved.slots and set(live.slots) != set(saved.slots):
         return (
@@ -203,29 +261,23 @@ class _Decay(NamedTuple):
         return f"{self.amount} ({self.mode})" if self.amount else "0"
 
 
-def _resolve_hyperparameters(members: Sequence[_GroupMember], report: LoadReport) -> dict[str, Any]:
+def _resolve_hyperparameters(
+    members: Sequence[_GroupMember], keeps_settings: bool, report: LoadReport
+) -> dict[str, Any]:
     """The values to set. A name that is left out keeps its live value."""
     saved = {m.key: _values(m.saved, m.decay_modes) for m in members if m.saved}
     live = _values(members[0].live, members[0].decay_modes)
     resolved: dict[str, Any] = {}
-    conflicts = set()
     for name in dict.fromkeys(name for values in saved.values() for name in values):
+        if keeps_settings and members[0].is_setting(name):
+            continue
         votes = [(m, saved[m.key][name]) for m in members if name in saved.get(m.key, ())]
         votes = [(member, value) for member, value in votes if _can_set(member, name, value, report)]
-        if not votes:
-            continue
-        if _all_same([value for _, value in votes]):
+        if others := [vote for vote in votes if not _all_same([votes[0][1], vote[1]])]:
+            raise _conflict(name, votes[0], others[0], live.get(name))
+        if votes:
             resolved[name] = votes[0][1]
             _note_change(name, live.get(name), resolved[name], members, report)
-            continue
-        conflicts.add(name)
-        dense = [value for member, value in votes if not member.is_table]
-        if dense and _all_same(dense):
-            resolved[name] = dense[0]
-        if name != "kernel_lr":
-            _note_conflict(name, votes, resolved.get(name, live.get(name)), live.get(name), report)
-    if "lr" in conflicts:
-        resolved.pop("kernel_lr", None)
     if isinstance(decay := resolved.get("weight_decay"), _Decay):
         resolved["weight_decay"], resolved["weight_decay_mode"] = decay
     return resolved
@@ -247,9 +299,8 @@ def _can_set(member: _GroupMember, name: str, value: Any, report: LoadReport) ->
     if isinstance(value, _Decay):
         if value.amount and (value.mode not in member.decay_modes or value.mode == "none"):
             kept = _values(live, member.decay_modes).get(name)
-            text = f"weight_decay was {value}, which this optimizer cannot do; it trains with {kept}"
-            report.warnings.append(Note(member.key, text))
-            return False
+            message = f"weight_decay was {value}, which this optimizer cannot do"
+            raise MismatchError(f"{message}; {_KEEP} {kept}", table=member.key)
         if value.amount and _changed_sides(member):
             text = f"weight_decay {value} acts on every row when dense, but only on a batch's rows when fused"
             report.warnings.append(Note(member.key, text))
@@ -257,8 +308,8 @@ def _can_set(member: _GroupMember, name: str, value: Any, report: LoadReport) ->
         return False  # only tables record it
     if name in _FIXED_WHEN_BUILT or (live.fused and name in _NOT_IN_FUSED_KERNELS):
         if not same_value(value, kept := live.hyperparameters.get(name)) and (value or kept):
-            text = f"{name} was {value}, which a load cannot set here; it trains with {kept}"
-            report.warnings.append(Note(member.key, text))
+            message = f"{name} was {value}, which a load cannot set here. Build the job with that value"
+            raise MismatchError(f"{message}; or {_KEEP} {kept}", table=member.key)
         return False
     return name != "kernel_lr" or bool(live.fused)
 
@@ -283,19 +334,14 @@ def _note_change(
             report.warnings.append(Note(member.key, f"{text}; {_KEEP} {live}"))
 
 
-def _note_conflict(
-    name: str, votes: Sequence[tuple[_GroupMember, Any]], chosen: Any, live: Any, report: LoadReport
-) -> None:
-    for member, value in votes:
-        if not _all_same([value, chosen]):
-            others = listed([m.key for m, v in votes if not _all_same([v, value])][:3])
-            text = (
-                f"was saved with {name} {value} but now trains with {chosen}, as it shares a kernel or "
-                f"parameter group with {others}, saved with another; {_KEEP} {live}"
-            )
-            report.warnings.append(Note(member.key, text))
-        elif live is not None and not _all_same([live, chosen]):
-            report.changed.append(Note(member.key, f"{name} from {live} to {chosen}"))
+def _conflict(
+    name: str, one: tuple[_GroupMember, Any], other: tuple[_GroupMember, Any], live: Any
+) -> MismatchError:
+    remedy = f"{_KEEP} {live}" if one[0].is_setting(name) else "weights_only=True leaves the optimizer alone"
+    return MismatchError(
+        f"{one[0].key!r} and {other[0].key!r} now share a kernel or a parameter group, but were saved with "
+        f"{name} {one[1]} and {other[1]}. Give them separate groups or kernels; or {remedy}"
+    )
 
 
 def _all_same(values: Sequence[Any]) -> bool:

@@ -19,7 +19,7 @@ from embzarr.format.grid import Grid
 from embzarr.format.root import Listing, Run
 from embzarr.format.state import JobState
 from embzarr.format.tagged import fingerprint
-from embzarr.messages import Note, Stopwatch, grouped, log
+from embzarr.messages import Stopwatch, log
 from embzarr.parallel import map_in_order
 from embzarr.stages import Stage, reached
 from embzarr.storage.base import Draft, Store
@@ -27,7 +27,7 @@ from embzarr.torch.collective import Collective, check_same_arguments
 from embzarr.torch.delta import Changes, cut_down
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
 from embzarr.torch.host_copy import Loan
-from embzarr.torch.ids import check_same_ids
+from embzarr.torch.labels import Label
 from embzarr.torch.live import LiveEntry
 from embzarr.torch.planner import plan_writes
 from embzarr.torch.staging import ShardSource, Staging
@@ -44,8 +44,8 @@ class Snapshot(NamedTuple):
     run: Run
     state: JobState
     watch: Stopwatch
-    ids: Mapping[str, str]
-    """The digest of each name's ids, as this rank passed them."""
+    labels: Mapping[str, Label]
+    """The model's, by the keys that are saved."""
     changes: Changes | None = None
     """Set once it has been cut down to a delta."""
     loan: Loan | None = None
@@ -60,11 +60,6 @@ class Snapshot(NamedTuple):
         return self._replace(entries=entries, run=replace(self.run, base=changes.base), changes=changes)
 
 
-class Written(NamedTuple):
-    root_sha256: str
-    warnings: list[str]
-
-
 class Destination(NamedTuple):
     store: Store
     compression: str | None = None
@@ -72,8 +67,8 @@ class Destination(NamedTuple):
     min_file_bytes: int = 0
 
 
-def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> Written:
-    """Runs on every rank."""
+def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> str:
+    """Runs on every rank, and returns the digest of the root."""
     store, watch = destination.store, snapshot.watch
     begun: list[_Begun] = []
     sizes: list[int] = []
@@ -107,8 +102,8 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
                 collective, draft, plan, whole, write_plan.grids, destination.compression
             )
             arrays = _local_arrays(writers, snapshot.entries)
-            checksums = _checksums(arrays, [*write_plan.replicated, *plan.unsynced])
-            notes = collective.gather_broadcast(checksums, partial(_compare_replicas, plan))
+            checksums = _checksums(arrays, write_plan.replicated)
+            collective.gather_broadcast(checksums, partial(_compare_replicas, plan))
             watch.lap("plan")
 
             reached(Stage.WRITING_FILES)
@@ -130,14 +125,15 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
     watch.lap("commit")
     if not collective.rank:
         log.info("saved %s: %s bytes in %s", store.location, f"{sum(sizes):,}", watch)
-    return Written(root, grouped(notes, most=4))
+    for key, label in snapshot.labels.items():
+        label.saved_in = store, key
+    return root
 
 
 class _Proposal(NamedTuple):
     arguments: dict[str, Any]
     run: Run
     plan: LocalPlan
-    ids: Mapping[str, str]
 
 
 class _Begun(NamedTuple):
@@ -160,12 +156,11 @@ def _propose(collective: Collective, destination: Destination, snapshot: Snapsho
         "discard_incomplete": destination.discard_incomplete,
     }
     run = replace(snapshot.run, metadata={}) if collective.rank else snapshot.run
-    return _Proposal(arguments, run, local_plan(snapshot.entries), snapshot.ids)
+    return _Proposal(arguments, run, local_plan(snapshot.entries))
 
 
 def _agree(proposals: list[_Proposal]) -> tuple[GlobalPlan, Run]:
     check_same_arguments([proposal.arguments for proposal in proposals])
-    check_same_ids([proposal.ids for proposal in proposals])
     plan = merge_plans([proposal.plan for proposal in proposals])
     extra_state = {key: value for p in reversed(proposals) for key, value in p.run.extra_state.items()}
     run = replace(proposals[0].run, extra_state=extra_state)
@@ -229,10 +224,9 @@ def _checksums(arrays: Sequence[LocalArray], replicated: Sequence[int]) -> _Chec
     return {(number, shard.box): crc for (number, shard), crc in zip(places, crcs, strict=True)}
 
 
-def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> list[Note]:
+def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> None:
     """Only one of the copies of a box is saved, so they had better be the same."""
     first_seen: dict[tuple[int, Box], tuple[int, int]] = {}
-    notes = []
     for rank, checksums in enumerate(everyone):
         for (number, box), crc in checksums.items():
             other, expected = first_seen.setdefault((number, box), (rank, crc))
@@ -247,16 +241,12 @@ def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> list[
                     f"ranks {other} and {rank} hold different values; pass its object in rank_state= instead"
                 )
                 raise UsageError(message, table=key)
-            if number not in plan.unsynced:
-                raise UsageError(
-                    f"ranks {other} and {rank} hold different copies of its {path}, and only one is saved. "
-                    "Under 2D parallelism call model.sync() first; otherwise keep it in step with DDP",
-                    table=key,
-                    rows=rows,
-                )
-            text = f"the replicas differ in its {path}, which model.sync() does not make equal"
-            notes.append(Note(key, f"{text}; the first replica's is saved, and a load gives it to all"))
-    return notes
+            raise UsageError(
+                f"ranks {other} and {rank} hold different copies of its {path}, and only one is saved. "
+                "Under 2D parallelism call model.sync() first; otherwise keep it in step with DDP",
+                table=key,
+                rows=rows,
+            )
 
 
 def _records_by_rank(plan: GlobalPlan, everyone: list[Records]) -> list[Records]:

@@ -1,7 +1,7 @@
 """`save` and `async_save`, which take a snapshot of the job and have it written."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import nn
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format.grid import MOST_MIN_FILE_BYTES
 from embzarr.format.root import Run
-from embzarr.messages import Stopwatch, listed, log, warn
+from embzarr.format.state import REPLICAS
+from embzarr.messages import Stopwatch, listed, log
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch import background, host_copy
@@ -19,12 +20,15 @@ from embzarr.torch.call import collective_call, exclusive
 from embzarr.torch.collective import Collective
 from embzarr.torch.delta import find_changes
 from embzarr.torch.host_copy import Loan
-from embzarr.torch.ids import by_key, digests, with_ids
 from embzarr.torch.job import TrainingJob
-from embzarr.torch.live import LiveEntry
+from embzarr.torch.labels import agree_on_labels, with_labels, with_leaders
+from embzarr.torch.live import LiveEntry, LiveModel
 from embzarr.torch.model import discover
+from embzarr.torch.optimizers import optimizers_left_out
+from embzarr.torch.replicas import keep_replicas
 from embzarr.torch.save_rounds import Destination, Snapshot, write_checkpoint
 from embzarr.torch.state_saver import capture_state
+from embzarr.torch.tensors import memory_in
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,9 @@ class Saver:
             rank_state: Likewise, for objects of which each rank has its own, such as a data loader.
             rng: Save each rank's torch, CUDA, NumPy and Python random generators.
             skip: Patterns of the model's keys to leave out, such as "head" or "towers.*.cache".
-            ids: By table, the real id of each row: strings or integers. Only rank 0 has to pass them.
+            ids: By table, the real id of each row: strings or integers, and None for a spare row. By any other
+                key, the name of the table whose rows it follows. Only rank 0 has to pass them. A table that
+                is not named keeps the ids of its last load or save.
             base: A full checkpoint. Only what differs from it is written, so it must be kept.
             compression: None, "zstd" or "blosc".
             min_file_bytes: Join an array's files up to this size. Ranks then send each other more.
@@ -79,9 +85,7 @@ class Saver:
                 open_store(path), compression, discard_incomplete, checked_file_bytes(min_file_bytes)
             )
             snapshot = _against(base, collective, model, snapshot, destination)
-            written = write_checkpoint(collective, destination, snapshot)
-        for message in written.warnings:
-            warn(message)
+            write_checkpoint(collective, destination, snapshot)
 
     @exclusive
     def async_save(
@@ -121,9 +125,12 @@ class Saver:
             )
             snapshot = _against(base, collective, model, snapshot, destination)
             snapshot = copy_to_host(collective, snapshot, checked_memory(max_memory))
-        return background.start(
-            collective, lambda: write_checkpoint(collective, destination, snapshot).warnings, snapshot.loan
-        )
+
+        def write() -> list[str]:
+            write_checkpoint(collective, destination, snapshot)
+            return []
+
+        return background.start(collective, write, snapshot.loan)
 
     def capture(self, collective: Collective, job: TrainingJob, step: int | None, metadata: Any) -> Snapshot:
         """Collective."""
@@ -134,16 +141,32 @@ class Saver:
             if each.is_serving:
                 message = "a quantized model cannot be saved; save the float model and run `embzarr quantize`"
                 raise UnsupportedError(message, table=each.entry.key)
-        if job.optimizer is None and not collective.rank:
-            _log_untrained(entries)
+        _check_optimizers(job, live, entries, is_rank_0=not collective.rank)
         state = capture_state(collective, job, live)
         job.check_skip([*live.entries, *live.skipped])
         run = Run.checked(step, metadata, state.extra_state)
-        ids = {} if collective.rank else by_key(job.ids, (each.entry for each in live.entries.values()))
-        entries = [each.captured() for each in entries] + state.entries
-        entries = [with_ids(each, ids[each.entry.key]) if each.entry.key in ids else each for each in entries]
+        labels, followers = agree_on_labels(collective, job, live)
+        entries = [
+            _extended(each.captured()) if each.entry.key in state.extended else each.captured()
+            for each in entries
+        ]
+        entries = with_labels(entries, labels, is_rank_0=not collective.rank)
+        entries, replicas = keep_replicas(
+            collective, entries + with_leaders(state.entries, entries, labels, followers)
+        )
+        manifest = (
+            replace(state.manifest, values={**state.manifest.values, REPLICAS: replicas})
+            if replicas
+            else state.manifest
+        )
         watch.lap("capture")
-        return Snapshot(entries, run, state.manifest, watch, digests(job.ids))
+        return Snapshot(
+            entries, run, manifest, watch, {key: labels[key] for key in labels if not job.skips(key)}
+        )
+
+
+def _extended(live: LiveEntry) -> LiveEntry:
+    return replace(live, entry=replace(live.entry, has_extended_state=True))
 
 
 def _against(
@@ -160,13 +183,25 @@ def _against(
     return snapshot.as_delta(find_changes(collective, model, snapshot.entries, destination.store, store))
 
 
-def _log_untrained(entries: Sequence[LiveEntry]) -> None:
-    keys = [
-        each.entry.key
-        for each in entries
-        if each.parameter is not None and each.parameter.requires_grad and each.shards and not each.optimizer
-    ]
-    if keys:
+def _check_optimizers(
+    job: TrainingJob, live: LiveModel, entries: Sequence[LiveEntry], is_rank_0: bool
+) -> None:
+    """A parameter that nothing trains is fine. One whose optimizer was left out would resume wrongly."""
+    left_out = optimizers_left_out(job, live, entries)
+    states = {key: each.state.get(live.entries[key].parameter) for key, each in left_out.items()}
+    if states := {key: state for key, state in states.items() if state}:
+        saved = memory_in([each.state_dict() for each in (*job.state.values(), *job.rank_state.values())])
+        if lost := [key for key, state in states.items() if saved.isdisjoint(memory_in(state))]:
+            raise UsageError(
+                f"a {type(left_out[lost[0]]).__name__} that was not passed has state for {listed(lost, 4)}, which a "
+                "resume would lack. Pass every optimizer, as a list or a CombinedOptimizer; or, if that one is done "
+                "with, delete it or set requires_grad=False"
+            )
+    if (
+        job.optimizer is None
+        and is_rank_0
+        and (keys := [each.entry.key for each in entries if each.wants_optimizer])
+    ):
         log.warning(
             "no optimizer was given, so none is saved for the trainable parameters %s", listed(keys, 4)
         )

@@ -67,6 +67,16 @@ def is_distributed(value: Any) -> bool:
     return isinstance(value, ShardedTensor | DTensor)
 
 
+def has_boxes(value: torch.Tensor) -> bool:
+    """Whether it is plain values, in one piece or in shards. A sparse tensor counts, as its dense form is."""
+    if isinstance(value, DTensor):
+        are_boxes = all(type(each) in (Shard, Replicate) for each in value.placements)
+        return are_boxes and has_boxes(value._local_tensor)
+    if isinstance(value, ShardedTensor) or value.is_sparse:
+        return True
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or _is_wrapper(value))
+
+
 def shape_of(value: Any) -> Shape:
     if torch.nn.parameter.is_lazy(value):
         raise UsageError("a lazy module has no parameters yet; run one forward pass first")
@@ -97,7 +107,7 @@ def shard_at(offsets: Any, tensor: torch.Tensor, key: str) -> LocalShard:
         message = "it is on the meta device and so has no memory; materialise the model first"
         raise UsageError(message, table=key)
     tensor = tensor.detach()
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or _is_wrapper(tensor):
+    if tensor.is_sparse or not has_boxes(tensor):
         raise UnsupportedError(f"a {tensor.layout} {type(tensor).__name__} has no plain values", table=key)
     tensor = tensor.as_subclass(torch.Tensor) if type(tensor) is not torch.Tensor else tensor
     if not tensor.dim():

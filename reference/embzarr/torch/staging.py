@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import torch
+from fastcrc import crc64
 
+from embzarr.array.codecs import byte_view
 from embzarr.array.source import ArraySource
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
@@ -54,6 +56,14 @@ class Staging:
             buffer = _buffer(shard.device, box, dtype)
             buffer.copy_(shard.tensor[index])
         return numpy_view(buffer)
+
+    def checksum(self, shard: LocalShard, box: Box) -> int:
+        """Of the bytes that a box of the shard holds."""
+        dtype, crc = dtypes.logical_name(shard.tensor.dtype, ""), 0
+        height = max(1, SLAB_BYTES // max(1, shard.tensor.itemsize * math.prod(box.sizes[1:])))
+        for slab in box.slabs(height, box.offsets[0]) if box.volume else ():
+            crc = crc64.xz(byte_view(np.ascontiguousarray(self.read(shard, dtype, slab))), crc)
+        return crc
 
     @contextmanager
     def writing(self, shard: LocalShard, dtype: str, box: Box) -> Iterator[NDArray]:

@@ -15,14 +15,33 @@ from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format import dtypes, state, tagged
 from embzarr.format.entries import StateEntry
 from embzarr.format.geometry import Box
-from embzarr.format.state import MODEL, SCHEDULERS, JobState, Path, RankRecords
+from embzarr.format.state import (
+    METRICS,
+    MODEL,
+    OPTIMIZERS,
+    PER_RANK,
+    SCHEDULERS,
+    SHARDS,
+    STATE_DICT,
+    JobState,
+    Path,
+    RankRecords,
+)
 from embzarr.format.tagged import Tagged
-from embzarr.torch import schedulers, tensors
+from embzarr.torch import metrics, schedulers, tensors
 from embzarr.torch.collective import Collective, check_same_arguments
+from embzarr.torch.hooks import HookedModule
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry, LiveModel
 from embzarr.torch.model import as_state_object
+from embzarr.torch.optimizer_state import capture_parts
 from embzarr.torch.shards import LocalShard, is_distributed, local_shards, shape_of
+from embzarr.torch.staging import Staging
+
+_MOST_INLINE = 16
+"""The elements of an optimizer's tensor that is not worth the files of an entry."""
+
+_StateDicts = Sequence[tuple[HookedModule, Mapping[str, Any]]]
 
 
 class CapturedState(NamedTuple):
@@ -30,6 +49,8 @@ class CapturedState(NamedTuple):
     entries: list[LiveEntry]
     extra_state: dict[str, Any]
     """This rank's, as far as the run's manifest can hold it."""
+    extended: set[str]
+    """The keys of the model's entries that some of it belongs to."""
 
 
 @dataclass
@@ -50,13 +71,31 @@ class _Offer(NamedTuple):
     undecided: set[tuple[str, str, bytes]]
     """The name, key and digest of each."""
     schedulers: bytes
+    parts: dict[str, tuple[bytes | None, list[str]]]
+    """The digest and the keys of each part of the optimizers' state."""
+    own_names: list[str]
+    """Those of the format's names for which this rank has values."""
+
+
+class _Agreement(NamedTuple):
+    common: set[tuple[str, str]]
+    """The names and keys of the undecided values that are shared."""
+    differing: set[str]
+    """The names that have others."""
+    schedulers: list[schedulers.Saved]
+    per_rank: dict[str, list[str]]
+    """The keys of each part that some rank lacks, or has otherwise."""
+    own_names: list[str]
 
 
 def capture_state(collective: Collective, job: TrainingJob, live: LiveModel) -> CapturedState:
     """Collective."""
+    own = {METRICS: _metric_values(job, live), SHARDS: _shard_values(job, live)}
+    parts = capture_parts(live, job.skips)
     extra_state = {key: module.get_extra_state() for key, module in live.extra_state.items()}
     plain_extra_state = {key: value for key, value in extra_state.items() if _is_plain(value)}
-    modules = {MODEL: _model_values(job, live, extra_state)}
+    state_dicts = [(hooked, hooked.module.state_dict()) for hooked in live.hooked]
+    modules = {MODEL: _model_values(job, live, state_dicts, extra_state)}
     entries: dict[str, LiveEntry] = {}
     values, outlines = {}, {}
     for name, each in job.state.items():
@@ -73,8 +112,10 @@ def capture_state(collective: Collective, job: TrainingJob, live: LiveModel) -> 
         for name, module in modules.items()
         for key, value in module.undecided.items()
     }
-    offer = _Offer(job.arguments, outlines, undecided, pickle.dumps(schedulers.describe(job, live)))
-    common, differing, saved_schedulers = collective.gather_broadcast(offer, _agree)
+    views = pickle.dumps(schedulers.describe(job, live))
+    digests = {name: (_digest(part.shared, collective), part.keys) for name, part in parts.items()}
+    offer = _Offer(job.arguments, outlines, undecided, views, digests, [name for name in own if own[name]])
+    common, differing, saved_schedulers, per_rank, own_names = collective.gather_broadcast(offer, _agree)
 
     for name, module in modules.items():
         for key, value in module.undecided.items():
@@ -88,9 +129,56 @@ def capture_state(collective: Collective, job: TrainingJob, live: LiveModel) -> 
             records[name] = _record(name, module.own)
     if saved_schedulers:
         values[SCHEDULERS] = saved_schedulers
+    if parts or per_rank:
+        shared = {name: part.shared for name, part in parts.items() if name not in per_rank}
+        values[OPTIMIZERS] = _shared(OPTIMIZERS, shared | {PER_RANK: per_rank}, entries)
+    if per_rank:
+        records[OPTIMIZERS] = _record(
+            OPTIMIZERS, {n: part.own() for n, part in parts.items() if n in per_rank}
+        )
+    if own_keys := _own_keys(job, live, state_dicts):
+        values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries)
+    records |= {name: _record(name, own[name]) for name in own_names}
     rank_values = _place_records(collective, records, entries)
+    extended = {*own[SHARDS], *(key for part in parts.values() for key in part.keys)}
     manifest = JobState(collective.size, values, rank_values)
-    return CapturedState(manifest, list(entries.values()), plain_extra_state)
+    return CapturedState(manifest, list(entries.values()), plain_extra_state, extended)
+
+
+def _metric_values(job: TrainingJob, live: LiveModel) -> dict[str, Any]:
+    """By the name of the object, and then by the path in it."""
+    found = {name: dict(metrics.metrics_in(each)) for name, each in {**job.state, **job.rank_state}.items()}
+    found[MODEL] = live.metrics
+    return {
+        name: {path: metrics.capture(each[path]) for path in each} for name, each in found.items() if each
+    }
+
+
+def _shard_values(job: TrainingJob, live: LiveModel) -> dict[str, Any]:
+    states = {key: each.shard_state() for key, each in live.entries.items() if not job.skips(key)}
+    return {key: values | {"shards": live.entries[key].boxes} for key, values in states.items() if values}
+
+
+def _own_keys(job: TrainingJob, live: LiveModel, state_dicts: _StateDicts) -> dict[str, Any]:
+    found = {
+        key: view for hooked, each in state_dicts for key, view in hooked.own_keys(each, live.tensors).items()
+    }
+    return {key: view for key, view in found.items() if not job.skips(key)}
+
+
+def _digest(part: Any, collective: Collective) -> bytes | None:
+    """Equal for parts that hold the same, a sharded tensor's values apart."""
+    if part is None or collective.size == 1:
+        return part and b""
+    staging = Staging()
+
+    def summary(array: Any, path: Path) -> Tagged | None:
+        if not isinstance(array, torch.Tensor):
+            return Tagged("", _record(OPTIMIZERS, array)) if isinstance(array, tensors.ARRAY_TYPES) else None
+        shards = [] if is_distributed(array) else local_shards(array, OPTIMIZERS)
+        return Tagged("", [str(array.dtype), *(staging.checksum(each, each.box) for each in shards)])
+
+    return tagged.fingerprint(state.to_tagged(part, _label(OPTIMIZERS), summary))
 
 
 def _is_plain(value: Any) -> bool:
@@ -101,11 +189,13 @@ def _is_plain(value: Any) -> bool:
     return True
 
 
-def _model_values(job: TrainingJob, live: LiveModel, extra_state: Mapping[str, Any]) -> _ModuleValues:
+def _model_values(
+    job: TrainingJob, live: LiveModel, state_dicts: _StateDicts, extra_state: Mapping[str, Any]
+) -> _ModuleValues:
     values = _ModuleValues(undecided=dict(extra_state))
-    for hooked in live.hooked:
+    for hooked, state_dict in state_dicts:
         metrics = hooked.metric_states()
-        for key, value in hooked.made_up(hooked.module.state_dict()).items():
+        for key, value in hooked.made_up(state_dict).items():
             if job.skips(key):
                 live.skipped.append(key)
             elif key in metrics:
@@ -132,8 +222,7 @@ def _module_values(module: nn.Module) -> _ModuleValues:
     )
 
 
-def _agree(offers: list[_Offer]) -> tuple[set[tuple[str, str]], set[str], list[schedulers.Saved]]:
-    """The keys that are shared, the names that have others, and the schedulers."""
+def _agree(offers: list[_Offer]) -> _Agreement:
     check_same_arguments([offer.arguments for offer in offers])
     for rank, offer in enumerate(offers):
         for name, outline in offer.outlines.items():
@@ -145,7 +234,13 @@ def _agree(offers: list[_Offer]) -> tuple[set[tuple[str, str]], set[str], list[s
     differing = {name for offer in offers for name, _, _ in offer.undecided - common}
     views = map(pickle.loads, dict.fromkeys(offer.schedulers for offer in offers))
     merged = [schedulers.merge(each) for each in zip(*views, strict=True)]
-    return {(name, key) for name, key, _ in common}, differing, merged
+    per_rank = {}
+    for name in dict.fromkeys(name for offer in offers for name in offer.parts):
+        held = [offer.parts.get(name, (None, [])) for offer in offers]
+        if held[0][0] is None or any(digest != held[0][0] for digest, _ in held):
+            per_rank[name] = list(dict.fromkeys(key for _, keys in held for key in keys))
+    own_names = sorted({name for offer in offers for name in offer.own_names})
+    return _Agreement({(name, key) for name, key, _ in common}, differing, merged, per_rank, own_names)
 
 
 def _label(name: str) -> str:
@@ -162,10 +257,13 @@ def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Colle
         if not isinstance(array, torch.Tensor):
             tag, values, dtype = state.numpy_values(array, where)
             array = tensors.as_tensor(np.array(values), dtype)
+        if name == OPTIMIZERS and not is_distributed(array) and array.numel() <= _MOST_INLINE:
+            held = state.inline(tag, *tensors.elements(array, where)[1:])
+            return Tagged(tag, held.body | tensors.device_field(array))
         key = _free_key("/".join(map(str, (name, *path))), entries)
         entry = StateEntry(key=key, shape=shape_of(array), dtype=dtypes.logical_name(array.dtype, where))
-        is_buffer = len(path) == 1 and path[0] in buffers
-        entries[key] = LiveEntry(entry, {"value": local_shards(array, where)}, is_buffer=is_buffer)
+        unsynced = ("value",) if len(path) == 1 and path[0] in buffers else ()
+        entries[key] = LiveEntry(entry, {"value": local_shards(array, where)}, unsynced=unsynced)
         details = {"sharded": True} if is_distributed(array) else tensors.device_field(array)
         return Tagged(tag, {"key": key, **details})
 

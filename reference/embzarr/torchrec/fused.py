@@ -23,7 +23,7 @@ from embzarr.format.optimizer import (
 )
 from embzarr.stack import is_torchrec
 from embzarr.torch.global_plan import SHARD_VALUES
-from embzarr.torch.live import LiveEntry, OptimizerAdapter, Shards
+from embzarr.torch.live import LiveEntry, OptimizerAdapter, OptimizerTraits, Shards
 from embzarr.torch.optimizers import in_backward_optimizers
 from embzarr.torch.shards import LocalShard
 from embzarr.torch.staging import synchronize
@@ -66,6 +66,8 @@ class Kernel:
         """Its hyperparameters, by the parameter group that gave the lr."""
         self.max_counters: list[float] = []
         """Those that its tables have been loaded with so far."""
+        self.own_max_counters: list[float] = []
+        """Likewise, of this very replica."""
         self._values_set: object = None
         self._step_set: int | None = None
 
@@ -229,12 +231,17 @@ def flushing_caches(kernels: Sequence[Kernel]) -> Iterator[None]:
 
 class FusedAdapter(OptimizerAdapter):
     def __init__(
-        self, live: LiveEntry, places: list[tuple[Kernel, int]], stepped_groups: Collection[int]
+        self,
+        live: LiveEntry,
+        places: list[tuple[Kernel, int]],
+        stepped_groups: Collection[int],
+        is_replicated: bool,
     ) -> None:
         """`places` has each shard's kernel and number there; `stepped_groups`, ids of the user's groups."""
         self._live, self._places, self._stepped_groups = live, places, stepped_groups
+        self._is_replicated = is_replicated
         self._kernels = list(dict.fromkeys(kernel for kernel, _ in places))
-        self.groups, self.decay_modes = list(self._kernels), self._kernels[0].decay_modes
+        self.groups, self.traits = list(self._kernels), OptimizerTraits(self._kernels[0].decay_modes)
         own = in_backward_optimizers(live.parameter)
         self.param_groups = [k.param_group for k in self._kernels] + [g for o in own for g in o.param_groups]
 
@@ -275,6 +282,17 @@ class FusedAdapter(OptimizerAdapter):
 
     def unsynced_slots(self, record: OptimizerRecord) -> list[str]:
         return [name for name in record.slots if name != "sum"]  # `DMPCollection.sync` averages that alone
+
+    def shard_state(self) -> dict[str, Any]:
+        """The record has the largest counter of each shard, but the replicas of a shard have one each."""
+        counters = [float(k.max_counter) for k, _ in self._places if k.max_counter is not None]
+        return {"max_counter": counters} if counters and self._is_replicated else {}
+
+    def set_shard_state(self, values: Mapping[str, Any]) -> None:
+        for (kernel, _), value in zip(self._places, values["max_counter"], strict=True):
+            if kernel.max_counter is not None:
+                kernel.own_max_counters.append(value)
+                kernel.max_counter.fill_(max(kernel.own_max_counters))
 
     def allocate_state(self, saved: Entry) -> Shards:
         return self.capture()[1]

@@ -1,5 +1,6 @@
 """Tables with an id map. A load takes the map as it is, or moves each id to the shard that now owns it."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,14 +9,14 @@ import numpy as np
 import torch
 
 from embzarr import stack
-from embzarr.array.source import InMemory, Moved
+from embzarr.array.source import ArraySource, Dequantized, InMemory, Moved
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.geometry import Box, ceil_div
-from embzarr.torch.live import LiveEntry, ReadPlan
+from embzarr.torch.live import LiveEntry, ReadPlan, RowChange
 from embzarr.torch.matching import needs_rerouting
 from embzarr.torch.shards import LocalShard, shard_at
 from embzarr.torch.staging import ReadRequest
@@ -29,7 +30,7 @@ class ManagedCollisionTable(LiveEntry):
 
     def __init__(self, table: LiveEntry, module: Any, collection: Any) -> None:
         super().__init__(**vars(table))
-        self._module = module
+        self._table, self._module = table, module
         self._id_map, self._map_shards = _describe(module, collection, table.entry.key)
         paths = {f"id_map/{name}": [shard] for name, shard in self._map_shards.items()}
         self.entry, self.arrays = replace(table.entry, id_map=self._id_map), table.arrays | paths
@@ -39,7 +40,12 @@ class ManagedCollisionTable(LiveEntry):
     def untrained_parameters(self) -> list[torch.Tensor]:
         return list(self._module.parameters())
 
-    def plan_reads(self, stored: StoredEntry, with_state: bool, plan: ReadPlan) -> None:
+    def read_values(self, source: ArraySource, change: RowChange | None, plan: ReadPlan) -> None:
+        self._table.read_values(source, change, plan)  # which may quantize them
+
+    def plan_reads(
+        self, stored: StoredEntry, with_state: bool, change: RowChange | None, plan: ReadPlan
+    ) -> None:
         saved, stored_map = stored.entry.id_map, stored.id_map()
         assert saved and stored_map
         plan.after_reading.append(partial(self._resume, saved))
@@ -49,7 +55,7 @@ class ManagedCollisionTable(LiveEntry):
         if ROWS in saved.arrays:  # a faulty writer's map has intact checksums, but would lose ids in silence
             stored_map.check_order(self._map_shards[RAW_IDS].box.rows)
             stored_map.check_rows(self._map_shards[RAW_IDS].box.rows)
-        super().plan_reads(stored, with_state, plan)
+        super().plan_reads(stored, with_state, change, plan)
         plan.requests += [ReadRequest(stored.array(f"id_map/{n}"), s) for n, s in self._map_shards.items()]
 
     def _plan_rerouting(self, stored: StoredEntry, with_state: bool, plan: ReadPlan) -> None:
@@ -61,11 +67,15 @@ class ManagedCollisionTable(LiveEntry):
 
         saved_ends = stored.entry.id_map.shard_bounds[1:]
         shared_row = saved_ends[shard * len(saved_ends) // (len(bounds) - 1)] - 1  # it serves unknown ids
-        for source, shards, per_row in self.sources(stored, with_state):
-            moved = [Moved(source, rows, start), Moved(source, np.array([shared_row]), stop - 1)]
-            plan.requests += [
-                ReadRequest(each, s) for each in (moved if per_row else [source]) for s in shards
-            ]
+
+        def moved(source: ArraySource) -> list[ArraySource]:
+            return [_moved(source, rows, start), _moved(source, np.array([shared_row]), stop - 1)]
+
+        for each in moved(stored.values()):
+            self.read_values(each, None, plan)
+        for source, shards, by_row in self.slots(stored, with_state):
+            for each in moved(source) if by_row else [source]:
+                plan.read(each, shards)
 
         order, size = np.argsort(ids), stop - start
         for name, target in self._map_shards.items():
@@ -105,6 +115,90 @@ class ManagedCollisionTable(LiveEntry):
             return
         module._current_iter_tensor.fill_(saved.parameters.get("current_iter", 0))
         module._current_iter, module._current_history_buffer_offset, module._evicted = -1, 0, False
+        module._input_history_buffer_size = -1
+
+    def shard_state(self) -> dict[str, Any]:
+        """The ids seen since the last eviction round, which TorchRec keeps outside its state dict."""
+        module = self._module
+        if self._id_map.scheme != SORTED or module._input_history_buffer_size < 0:
+            return super().shard_state()
+        count = module._current_history_buffer_offset
+        history = {
+            "ids": module._history_accumulator[:count],
+            "metadata": {name: values[:count] for name, values in module._history_metadata.items()},
+            "capacity": module._input_history_buffer_size,
+            "steps": 0 if module._current_iter < 0 else module._current_iter - module._last_eviction_iter,
+            "evicted_rows": module._evicted_emb_indices if module._evicted else None,
+        }
+        return super().shard_state() | {"history": history}
+
+    def plan_shard_state(
+        self,
+        stored: StoredEntry,
+        own: Mapping[str, Any] | None,
+        everyone: Iterable[Mapping[str, Any]],
+        plan: ReadPlan,
+    ) -> None:
+        super().plan_shard_state(stored, own, everyone, plan)
+        assert stored.entry.id_map
+        if self.is_serving or self._id_map.scheme != SORTED:
+            return
+        is_in_place = own and not needs_rerouting(self._id_map, stored.entry.id_map)
+        if history := own.get("history") if own and is_in_place else self._rerouted_history(everyone):
+            plan.objects.append(partial(self._set_history, history))
+
+    def _rerouted_history(self, everyone: Iterable[Mapping[str, Any]]) -> dict[str, Any] | None:
+        """Each id goes to the shard that now owns it, from the first replica of the one that saw it."""
+        by_shard: dict[str, Any] = {}
+        for each in (each for each in everyone if "history" in each):
+            by_shard.setdefault(str(each["shards"]), each["history"])
+        if not (saved := list(by_shard.values())):
+            return None
+        bounds, ids = self._id_map.shard_bounds, torch.cat([each["ids"] for each in saved])
+        shard = bounds.index(self._map_shards[RAW_IDS].box.rows[0])
+        mine = torch.from_numpy(owners(ids.numpy(), self._module.input_size(), len(bounds) - 1) == shard)
+        share = ceil_div(sum(each["capacity"] for each in saved), len(bounds) - 1)
+        return {
+            "ids": ids[mine],
+            "metadata": {
+                name: torch.cat([e["metadata"][name] for e in saved])[mine] for name in saved[0]["metadata"]
+            },
+            # The module drops what does not fit, and ids need not spread evenly over the new shards.
+            "capacity": int(mine.sum()) + max(share, *(each["capacity"] for each in saved)),
+            "steps": max(each["steps"] for each in saved),
+            "evicted_rows": None,
+        }
+
+    def _set_history(self, history: Mapping[str, Any]) -> None:
+        module, count = self._module, len(history["ids"])
+
+        def with_room(values: torch.Tensor) -> torch.Tensor:
+            buffer = torch.zeros(
+                history["capacity"], dtype=torch.int64, device=module._mch_sorted_raw_ids.device
+            )
+            buffer[:count] = values
+            return buffer
+
+        module._history_accumulator = with_room(history["ids"])
+        for name, values in history["metadata"].items():
+            module.register_buffer(f"_history_{name}", with_room(values), persistent=False)
+            module._history_metadata[name] = getattr(module, f"_history_{name}")
+        module._input_history_buffer_size, module._current_history_buffer_offset = history["capacity"], count
+        module._current_iter = int(module._current_iter_tensor)
+        # A round falls only on the very step at which the interval ends, and that may be shorter now.
+        module._last_eviction_iter = module._current_iter - min(
+            history["steps"], module._eviction_interval - 1
+        )
+        if history["evicted_rows"] is not None:
+            module._evicted, module._evicted_emb_indices = True, history["evicted_rows"].to(module.device)
+
+
+def _moved(source: ArraySource, rows: NDArray, start: int) -> ArraySource:
+    """Quantized rows move as their codes, which a second rounding might change."""
+    if not isinstance(source, Dequantized):
+        return Moved(source, rows, start)
+    parts = [Moved(part, rows, start) for part in source.parts]
+    return Dequantized(parts, (start + len(rows), *source.shape[1:]), source.bits)
 
 
 def owners(raw_ids: NDArray, input_hash_size: int, shards: int) -> NDArray:

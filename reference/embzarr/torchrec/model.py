@@ -44,10 +44,6 @@ class TorchRecOptimizerWalk(OptimizerWalk):
         is_combined = is_torchrec(optimizer, "CombinedOptimizer")
         return [inner for _, inner in optimizer.optimizers] if is_combined else super().parts(optimizer)
 
-    def wrapped(self, optimizer: Any) -> Any:
-        is_wrapper = is_torchrec(optimizer, "KeyedOptimizerWrapper", "OptimizerWrapper")
-        return (is_wrapper and optimizer._optimizer) or super().wrapped(optimizer)
-
     def is_fused(self, optimizer: Any) -> bool:
         return is_torchrec(optimizer, "FusedOptimizer")
 
@@ -77,16 +73,19 @@ class TorchRecWalk(ModuleWalk):
         env = getattr(module, "_env", None) if is_torchrec(module, *_SHARDED) else None
         return getattr(env, "global_pg", None) or getattr(env, "process_group", None)
 
-    def unwrap(self, module: Any) -> nn.Module:
+    @classmethod
+    def unwrap(cls, module: Any) -> nn.Module:
         if is_torchrec(module, "DistributedModelParallel"):
-            return self.unwrap(module._dmp_wrapped_module)
+            return cls.unwrap(module._dmp_wrapped_module)
         return super().unwrap(module)
 
     def visit(self, prefix: str, module: nn.Module) -> None:
         refuse_by_class(prefix, module, _REFUSED_CLASSES)
         if is_torchrec(module, *_SHARDED):
             self._add_sharded(prefix, module)
-        elif is_torchrec(module, *_MANAGED_COLLISION):
+        elif is_torchrec(module, *_MANAGED_COLLISION) or (
+            type(module).__name__ in serving.MANAGED_COLLISION and serving.collection_classes(module)
+        ):
             self._add_managed_collision(prefix, module)
         elif type(module) in serving.collection_classes(module):
             self._add_quantized(prefix, module)
@@ -125,7 +124,7 @@ class TorchRecWalk(ModuleWalk):
         kernels = fused.kernels_of(collection, prefix.rstrip("."))
         with fused.flushing_caches(kernels):
             state = collection.state_dict(prefix=prefix, keep_vars=True)
-        held = defaultdict(list)
+        held, is_2d = defaultdict(list), is_torchrec(collection._env, "ShardingEnv2D")
         for kernel in kernels:
             for place, (name, offsets, weight) in enumerate(kernel.weights()):
                 held[name].append((kernel, place, shard_at(offsets, weight, keys[name])))
@@ -145,6 +144,7 @@ class TorchRecWalk(ModuleWalk):
                 table_entry(key, shape, dtype, plan[name].sharding_type, **fields[name]),
                 {"weight": shards},
                 parameter=getattr(collection, holder)[name].weight,
+                owner=(collection, key.removeprefix(prefix)),
                 column_bounds=(*sorted(cuts), shape[1]),
                 stacked=True,
                 # Each replica's cached rows overwrite the averages that `sync` put in the weights.
@@ -152,7 +152,7 @@ class TorchRecWalk(ModuleWalk):
             )
             if shards and held[name][0][0].is_fused:
                 places = [(kernel, place) for kernel, place, _ in held[name]]
-                live.optimizer = fused.FusedAdapter(live, places, self.optimizers.group_ids)
+                live.optimizer = fused.FusedAdapter(live, places, self.optimizers.group_ids, is_2d)
             self.add((id(collection), name), live)
 
         for kernel in kernels:
@@ -162,12 +162,18 @@ class TorchRecWalk(ModuleWalk):
         table_keys = set(keys.values())
         for key, value in state.items():
             if key not in table_keys:
-                self.add_tensor(key, value, isinstance(value, nn.Parameter))
+                self.add_tensor(
+                    key, value, (collection, key.removeprefix(prefix)), isinstance(value, nn.Parameter)
+                )
 
     def _add_managed_collision(self, prefix: str, module: Any) -> None:
         collection, entries = module._managed_collision_collection, self.model.entries
         before = set(entries)
-        self.visit(f"{prefix}_embedding_module.", module._embedding_module)
+        # A quantized collection that holds its own maps has its tables under the keys that they train with.
+        if serving.collection_classes(module):
+            self._add_quantized(f"{prefix}_embedding_module.", module)
+        else:
+            self.visit(f"{prefix}_embedding_module.", module._embedding_module)
         for key in [key for key in entries if key not in before]:
             if isinstance(table := entries[key].entry, TableEntry):
                 id_map = collection._managed_collision_modules[table.name]
@@ -179,7 +185,9 @@ class TorchRecWalk(ModuleWalk):
             key = f"{prefix}{holder}.{config.name}.weight"
             shape = (config.num_embeddings, config.embedding_dim)
             entry = table_entry(key, shape, "float32", "unknown", **_table_fields(key, config))
-            self.add((id(collection), config.name), serving.live_table(entry, config.data_type.name, parts))
+            live = serving.live_table(entry, config.data_type.name, parts)
+            live.owner = collection, key.removeprefix(prefix)
+            self.add((id(collection), config.name), live)
         self.model.after_load.append(partial(serving.purge_caches, collection))
 
 

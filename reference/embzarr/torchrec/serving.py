@@ -1,29 +1,31 @@
 """Quantized inference models, which a load fills by quantizing blocks of rows as they are read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from embzarr.array.source import ArraySource, Dequantized, Rows, read_chosen
-from embzarr.checkpoint.tree import StoredEntry
-from embzarr.errors import UnsupportedError
+from embzarr.array.source import ArraySource, Dequantized, Lineage, Rows, read_chosen
+from embzarr.errors import CheckpointError, UnsupportedError
 from embzarr.format import dtypes, quantized
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import TableEntry
+from embzarr.format.entries import Entry, TableEntry
 from embzarr.format.geometry import Box
-from embzarr.messages import Note
 from embzarr.parallel import Task
 from embzarr.stack import is_torchrec
-from embzarr.torch.live import LiveEntry, ReadPlan, Shards
+from embzarr.torch.live import LiveEntry, ReadPlan, RowChange, Shards
 from embzarr.torch.shards import LocalShard, shard_at
 from embzarr.torch.staging import RowMoves, Staging
 
 _SHARDED = ("ShardedQuantEmbeddingBagCollection", "ShardedQuantEmbeddingCollection")
 _UNSHARDED = ("EmbeddingBagCollection", "EmbeddingCollection")
+MANAGED_COLLISION = (
+    "QuantManagedCollisionEmbeddingBagCollection",
+    "QuantManagedCollisionEmbeddingCollection",
+)
 _BITS = {"INT8": 8, "INT4": 4, "INT2": 2}
 _FLOATS = {"FP16": torch.float16, "FP32": torch.float32}
 _SLAB_ELEMENTS = 2**19
@@ -63,7 +65,7 @@ def live_table(entry: TableEntry, data_type: str, shards: list[tuple[Any, ...]])
     key = entry.key
     if dtype := _FLOATS.get(data_type):
         weights = [shard_at(offsets, values.view(dtype), key) for offsets, values, *_ in shards]
-        return LiveEntry(
+        return _FloatTable(
             replace(entry, dtype=dtypes.logical_name(dtype, key)), {"weight": weights}, is_serving=True
         )
     if data_type not in _BITS:
@@ -78,18 +80,55 @@ def live_table(entry: TableEntry, data_type: str, shards: list[tuple[Any, ...]])
     return _QuantizedTable(replace(entry, bits=bits), arrays, is_serving=True)
 
 
+class _FloatTable(LiveEntry):
+    def read_values(self, source: ArraySource, change: RowChange | None, plan: ReadPlan) -> None:
+        super().read_values(_Servable(source, self.entry), change, plan)
+
+
+class _Servable(ArraySource):
+    """Refuses the rows that hold a NaN, or that the model's type would make infinite."""
+
+    def __init__(self, source: ArraySource, entry: Entry) -> None:
+        self.shape, self.dtype, self._source, self._entry = source.shape, source.dtype, source, entry
+
+    def lineage(self) -> Lineage | None:
+        return self._source.lineage()
+
+    def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
+        return self._source.slabs(box, max_bytes)
+
+    def read(self, box: Box) -> NDArray:
+        return self._checked(self._source.read(box), range(*box.rows))
+
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        return self._checked(self._source.take(rows, span), rows)
+
+    def _checked(self, block: NDArray, rows: Rows) -> NDArray:
+        values = dtypes.to_readable(block, self.dtype)
+        with np.errstate(over="ignore"):
+            is_lost = ~np.isfinite(values.astype(self._entry.dtype, copy=False)) & ~np.isinf(values)
+        _refuse_lost(
+            is_lost.any(1), rows, self._entry, f"holds a NaN, or a value too large for {self._entry.dtype}"
+        )
+        return block
+
+
+def _refuse_lost(is_lost: NDArray, rows: Rows, entry: Entry, fault: str) -> None:
+    if is_lost.any():
+        row = int(rows[int(is_lost.argmax())])
+        message = f"the saved row {row:,} {fault}, and would be served as NaN; load an earlier checkpoint"
+        raise CheckpointError(message, table=entry.key, rows=(row, row + 1))
+
+
 class _QuantizedTable(LiveEntry):
-    def plan_reads(self, stored: StoredEntry, with_state: bool, plan: ReadPlan) -> None:
-        request = _QuantizingRequest(stored.values(), self)
-        plan.requests.append(request)
-        plan.warnings.append(request.warnings)
+    def read_values(self, source: ArraySource, change: RowChange | None, plan: ReadPlan) -> None:
+        plan.add(_QuantizingRequest(source, self), change)
 
 
 @dataclass
 class _QuantizingRequest:
     source: ArraySource
     table: LiveEntry
-    lost_rows: list[int] = field(default_factory=list)
     moves: RowMoves | None = None
 
     @property
@@ -97,7 +136,7 @@ class _QuantizingRequest:
         return [shard for shards in self.table.arrays.values() for shard in shards]
 
     def only(self, moves: RowMoves) -> "_QuantizingRequest":
-        return replace(self, moves=moves)  # both count their lost rows in one list
+        return replace(self, moves=moves)
 
     def tasks(self, staging: Staging) -> Iterator[Task]:
         if self.moves:
@@ -117,7 +156,12 @@ class _QuantizingRequest:
             blocks = list(
                 quantized.quantize(dtypes.to_readable(read_chosen(source, rows), source.dtype), bits)
             )
-        self.lost_rows.append(int(quantized.lost_rows(*blocks[1:]).sum()))
+        _refuse_lost(
+            quantized.lost_rows(*blocks[1:]),
+            rows,
+            self.table.entry,
+            "is not finite or overflows the float16 scale",
+        )
         for block, shards in zip(blocks, self.table.arrays.values(), strict=True):
             yield from ((block, shard) for shard in shards)
 
@@ -133,9 +177,3 @@ class _QuantizingRequest:
             places, rows = RowMoves(np.arange(len(block)), moves.live).into(shard.box)
             columns = shard.box.within(Box.whole(block.shape))[1:]
             staging.put(shard, block.dtype.name, rows, block[places][(slice(None), *columns)])
-
-    def warnings(self) -> list[Note]:
-        text = (
-            f"{sum(self.lost_rows):,} rows are not finite or overflow the float16 scale, and will serve NaN"
-        )
-        return [Note(self.table.entry.key, text)] if any(self.lost_rows) else []
