@@ -238,8 +238,6 @@ class LiveModel:
     """The parameters and buffers themselves, by key."""
     skipped: list[str] = field(default_factory=list)
     """The keys and modules that `skip=` left out."""
-    broadcasts_buffers: bool = False
-    """DDP gives every rank the first one's buffers before each forward pass."""
     optimizers: list[Any] = field(default_factory=list)
     """Every optimizer within the argument."""
     torch_optimizers: list[LiveOptimizer] = field(default_factory=list)

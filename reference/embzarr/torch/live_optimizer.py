@@ -30,8 +30,12 @@ def is_optimizer(value: Any) -> bool:
     """Some wrappers only act like one."""
     if isinstance(value, torch.optim.Optimizer):
         return True
-    has_methods = all(callable(getattr(type(value), name, None)) for name in ("step", *_METHODS[:2]))
-    return has_methods and hasattr(value, "param_groups")
+    return all(callable(getattr(type(value), name, None)) for name in ("step", "zero_grad", *_METHODS[:2]))
+
+
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    """A wrapper may leave them to the optimizer within."""
+    return getattr(optimizer, "param_groups", [])
 
 
 def is_builtin(value: Any) -> bool:
@@ -67,7 +71,7 @@ class LiveOptimizer:
     @classmethod
     def of(cls, optimizer: Any) -> "LiveOptimizer":
         states = getattr(optimizer, "state", None)
-        return cls(optimizer, states if isinstance(states, MutableMapping) else {}, optimizer.param_groups)
+        return cls(optimizer, states if isinstance(states, MutableMapping) else {}, groups_of(optimizer))
 
     @property
     def name(self) -> str:

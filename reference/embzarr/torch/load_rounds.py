@@ -360,7 +360,7 @@ def _take_own_replicas(
         )
         decision.report.converted.append(note)
         is_buffer = key not in live.entries or live.entries[key].is_buffer
-        if not options.weights_only and not (is_buffer and live.broadcasts_buffers):
+        if not options.weights_only and not is_buffer:
             decision.report.warnings.append(note)
 
 

@@ -97,10 +97,6 @@ class ModuleWalk:
         loading: bool,
     ) -> None:
         self.model, self.optimizers = LiveModel(self.unwrap(job.model)), optimizers
-        self.model.broadcasts_buffers = any(
-            isinstance(each, DistributedDataParallel) and each.broadcast_buffers
-            for each in (job.model, *job.model.children())
-        )
         self.skipped_parameters: set[int] = set()
         self._job, self._embeddings_are_tables, self._loading = job, embeddings_are_tables, loading
         self._plain_sharding = "data_parallel" if world_size > 1 else "unsharded"

@@ -22,7 +22,7 @@ from embzarr.format.state import OPTIMIZERS, PER_RANK, TENSOR, Path
 from embzarr.format.tagged import Tagged
 from embzarr.torch.collective import Collective
 from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan, RowChange
-from embzarr.torch.live_optimizer import LiveOptimizer, is_builtin
+from embzarr.torch.live_optimizer import LiveOptimizer, groups_of, is_builtin
 from embzarr.torch.plain_data import TYPE, Decoder, Encoder, SavedTensor, tensors_in
 from embzarr.torch.resume import Misfit, RestorePlan
 from embzarr.torch.shards import local_shards
@@ -484,7 +484,7 @@ class OptimizerPlanner:
         settings = [
             (group, {name: value for name, value in group.items() if member.is_setting(name)})
             for member in (members if self.keeps_settings else [])
-            for group in member.optimizer.param_groups
+            for group in groups_of(member.optimizer)
         ]
         everyone = [*self.live.optimizers, *(each.optimizer for each in members)]
         root.own_dict.load(self._rests.get(root, root.own_dict.rest()), everyone)

@@ -16,6 +16,7 @@ from embzarr.torch.live_optimizer import (
     LiveOptimizer,
     OwnStateDict,
     customises_state_dict,
+    groups_of,
     is_builtin,
     is_optimizer,
 )
@@ -42,7 +43,7 @@ class OptimizerWalk:
         self._wrappers: dict[int, list[Any]] = {}
         """By an optimizer's id, itself and those around it, the outermost first."""
         self._flatten(argument, [])
-        self.group_ids = {id(group) for each in self._optimizers for group in each.param_groups}
+        self.group_ids = {id(group) for each in self._optimizers for group in groups_of(each)}
 
     def parts(self, optimizer: Any) -> list[Any] | None:
         """The members of something that only combines optimizers."""

@@ -19,6 +19,7 @@ from embzarr.messages import Note, listed
 from embzarr.torch import tensors
 from embzarr.torch.job import TrainingJob, is_scheduler
 from embzarr.torch.live import LiveModel
+from embzarr.torch.live_optimizer import groups_of
 from embzarr.torch.tensors import part_at
 
 _BY_GROUP = {
@@ -63,7 +64,7 @@ def describe(job: TrainingJob, live: LiveModel) -> list[SchedulerView]:
         *live.optimizers,
         *(each for each in job.state.values() if isinstance(each, torch.optim.Optimizer)),
     ]
-    restorable = {id(group) for optimizer in given for group in optimizer.param_groups} | set(by_group)
+    restorable = {id(group) for optimizer in given for group in groups_of(optimizer)} | set(by_group)
     views = []
     for scheduler in job.schedulers:
         name, groups, unnamed = type(scheduler).__name__, [], itertools.count()
@@ -298,7 +299,7 @@ def fits_by_position(metadata: Any, optimizers: Sequence[Any], compare_rates: bo
     if isinstance(metadata, Mapping):
         for name, in_group in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
             if isinstance(rates := metadata.get(name), list):
-                return [any(_fit(rates, each.param_groups, in_group, compare_rates) for each in optimizers)]
+                return [any(_fit(rates, groups_of(each), in_group, compare_rates) for each in optimizers)]
         metadata = list(metadata.values())
     parts = metadata if isinstance(metadata, list | tuple) else ()
     return [fit for part in parts for fit in fits_by_position(part, optimizers, compare_rates)]
