@@ -4,11 +4,12 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from embzarr.errors import StorageError, UsageError
 from embzarr.storage import Location, open_store, syscalls
+from embzarr.storage.access import copy_access, make_folder_like
 from embzarr.storage.base import writing
 from embzarr.storage.local import LocalStore
 
@@ -30,22 +31,24 @@ class Destination:
     def staged(self) -> Iterator[Path]:
         """A hidden path beside the destination, at which to make a file or a folder of files."""
         parent = self._path.parent
-        staged = parent / f".embzarr-{secrets.token_hex(8)}.partial"
+        # The folder around it keeps out all whom the destination does, from the first byte on.
+        around = parent / f".embzarr-{secrets.token_hex(8)}.partial"
+        staged = around / "new"
         with writing(str(self._path)):
             try:
                 parent.mkdir(parents=True, exist_ok=True)
+                make_folder_like(str(around), str(self._path))
                 yield staged
                 for file in staged.iterdir() if staged.is_dir() else [staged]:
                     syscalls.sync_file(str(file))
                 if staged.is_dir():
+                    copy_access(str(self._path), str(staged))
                     syscalls.sync_folder(str(staged))
                 self._refuse_if_taken()
                 os.rename(staged, self._path)
                 syscalls.sync_folder(str(parent))
             finally:
-                shutil.rmtree(staged, ignore_errors=True)
-                with suppress(OSError):
-                    staged.unlink()
+                shutil.rmtree(around, ignore_errors=True)
 
     def _refuse_if_taken(self) -> None:
         path = self._path

@@ -17,6 +17,7 @@ from embzarr.format.rules import Rule
 from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage import file_systems, syscalls
+from embzarr.storage.access import make_folder_like
 from embzarr.storage.base import (
     DEFAULT_TIMEOUT,
     DELETING,
@@ -87,7 +88,7 @@ class LocalDraft(Draft):
                     draft.remove()
             trial = self._folder.removesuffix("draft") + "trash"
             try:
-                os.mkdir(trial)
+                make_folder_like(trial, self._destination)
                 self._lock(trial)
                 file_systems.rename_new_folder(trial, self._folder)
                 self._watch_file_system()
