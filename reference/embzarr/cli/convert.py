@@ -8,6 +8,7 @@ from embzarr.cli.output import (
     Exit,
     optimizer_cells,
     print_json,
+    print_line,
     print_table,
     printable,
     progress_bar,
@@ -15,6 +16,7 @@ from embzarr.cli.output import (
 from embzarr.format.entries import TableEntry
 from embzarr.format.optimizer import KINDS
 from embzarr.messages import Note, byte_size, grouped
+from embzarr.storage import open_store
 
 
 def add_import(parser: ArgumentParser) -> None:
@@ -78,9 +80,13 @@ def _import(options: Namespace) -> int:
         right=["rows", "dim", "lr", "step"],
     )
     counts = f"tables: {len(tables)}, dense entries: {len(report.entries) - len(tables)}"
-    print(printable(f"imported from {report.tool} into {options.destination} ({counts})"))
+    print_line(f"imported from {report.tool} into {_shown(options.destination)} ({counts})")
     _print_remarks(report.notes, report.warnings)
     return Exit.FINE
+
+
+def _shown(destination: str) -> str:
+    return open_store(destination).location if "://" in destination else destination
 
 
 def add_convert(parser: ArgumentParser) -> None:
@@ -104,7 +110,7 @@ def _convert(options: Namespace) -> int:
         )
         return Exit.FINE
     counts = f"keys: {len(report.keys)}, {byte_size(report.bytes)}"
-    print(printable(f"wrote the model's state dict to {options.destination} ({counts})"))
+    print_line(f"wrote the model's state dict to {options.destination} ({counts})")
     _print_remarks(report.notes, report.warnings)
     return Exit.FINE
 

@@ -50,7 +50,12 @@ class _Format(Enum):
 def read_source(locations: Sequence[Location], options: ImportOptions, scratch: Scratch) -> Contents:
     if not locations:
         raise UsageError("name at least one source")
-    stores, paths = [open_store(each) for each in locations], [os.fsdecode(each) for each in locations]
+    stores = [open_store(each) for each in locations]
+    # A link keeps its own name, which may tell the format. A URL loses its secrets.
+    paths = [
+        os.fsdecode(given) if isinstance(store, LocalStore) else store.location
+        for given, store in zip(locations, stores, strict=True)
+    ]
     if len(paths) > 1:
         return _read_several(paths, options, scratch)
     (store,), (path,) = stores, paths

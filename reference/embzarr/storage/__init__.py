@@ -9,12 +9,13 @@ from embzarr.errors import UnsupportedError, UsageError
 from embzarr.storage import after_fork  # noqa: F401  (must see every fork)
 from embzarr.storage.base import Store
 from embzarr.storage.local import LocalStore
+from embzarr.storage.urls import without_secrets
 
 Location = str | os.PathLike[str]
 
 _SCHEMES = ("s3", "gs", "az", "abfs", "abfss", "https", "http")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-_MANGLED_URL = re.compile(rf"(?:^|/)({'|'.join(_SCHEMES)}|file|hdfs|gcs|s3a|oss):/")
+_MANGLED_URL = re.compile(rf"(?:^|/)({'|'.join(_SCHEMES)}|file|hdfs|gcs|s3a|oss):/", re.IGNORECASE)
 
 
 def open_store(location: Location) -> Store:
@@ -22,13 +23,16 @@ def open_store(location: Location) -> Store:
         path = os.fsdecode(location)
     except TypeError:
         raise UsageError(f"a path must be a str or os.PathLike, not {type(location).__name__}") from None
+    shown = without_secrets(path)
     if not path or "\0" in path:
-        raise UsageError(f"{path!r} is not a path")
+        raise UsageError(f"{shown!r} is not a path")
     url = _URL.match(path)
     if not url:
+        if re.search(r"\w\w://", path) and not os.path.exists(path):
+            raise UsageError(f"{shown!r} is neither a path nor a URL; a URL begins with its scheme")
         if (mangled := _MANGLED_URL.search(path)) and not os.path.exists(path):
             raise UsageError(
-                f"{path!r} has lost a slash, as pathlib does to URLs; pass {mangled[1]}://... as a str"
+                f"{shown!r} has lost a slash, as pathlib does to URLs; pass {mangled[1]}://... as a str"
             )
         return LocalStore(path)
     if url[1] == "file":
@@ -44,9 +48,10 @@ def open_store(location: Location) -> Store:
 
 def _path_of(url: str) -> str:
     host, slash, path = url.removeprefix("file://").partition("/")
+    shown = without_secrets(url)
     if host not in ("", "localhost") or not slash:
-        raise UsageError(f"{url!r} names the host {host!r}; a local path is file:///path, or just the path")
+        raise UsageError(f"{shown!r} names a host; a local path is file:///path, or just the path")
     path = unquote(path, errors="surrogateescape")
     if "#" in url or "?" in url or "\0" in path:
-        raise UsageError(f"{url!r} is not a plain file URL; write # as %23 and ? as %3F, or give the path")
+        raise UsageError(f"{shown!r} is not a plain file URL; write # as %23 and ? as %3F, or give the path")
     return f"/{path}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.messages import log
+from embzarr.storage.urls import without_secrets
 
 _KEYS_LIVE_FOR = timedelta(minutes=9)
 """botocore hands out no keys that have less than ten minutes left."""
@@ -31,13 +32,16 @@ def _options(settings: frozenset[tuple[str, str]]) -> dict[str, Any]:
         from obstore.auth.boto3 import Boto3CredentialProvider
     except ImportError:
         raise UnsupportedError(f"AWS_PROFILE={profile} needs boto3: pip install boto3, or unset it") from None
+    failure = None
     try:
         session = boto3.Session(profile_name=profile, region_name=environment.get("AWS_REGION"))
         provider = Boto3CredentialProvider(session, ttl=_KEYS_LIVE_FOR)
         provider()
         endpoint = session.client("s3").meta.endpoint_url
     except Exception as error:  # botocore's, and those of any credential process
-        raise UsageError(f"AWS_PROFILE={profile} gives no credentials: {error}") from error
+        failure = without_secrets(str(error))
+    if failure is not None:  # raised out here, as botocore's own error may quote an endpoint
+        raise UsageError(f"AWS_PROFILE={profile} gives no credentials: {failure}")
     if provider.credentials.method in ("iam-role", "container-role"):
         log.warning("AWS_PROFILE=%s has no credentials of its own, so the machine's role is used", profile)
     # obstore finds Amazon's own endpoint from the region, and reads AWS_ENDPOINT, which boto3 does not.

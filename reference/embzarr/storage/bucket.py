@@ -2,16 +2,17 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
-from urllib.parse import urlsplit
 
 import obstore
 import obstore.exceptions
 import obstore.store
 
+from embzarr.errors import UsageError
 from embzarr.storage import retries
 from embzarr.storage.aws_profile import profile_options
 from embzarr.storage.base import FileInfo
@@ -27,6 +28,7 @@ _ENDPOINT_SETTINGS = (
     "AZURE_ENDPOINT",
     "GOOGLE_BASE_URL",
 )
+_PLAIN_USER = re.compile(r"https?://[-\w.~%!$&'()*+,;=:@]*@[^@]*", re.ASCII | re.IGNORECASE)
 _PART_BYTES = 6 * 2**20
 """Above S3's least part size of 5 MiB. Its 10,000 parts then allow files of 58 GiB."""
 
@@ -47,8 +49,18 @@ def _translated() -> Iterator[None]:
         raise retries.translated(error) from None
 
 
+def _check_endpoints(url: str) -> None:
+    """obstore would panic, or take a part of the password for the host and the rest for a path."""
+    service = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "ab": "AZURE_"}.get(url[:2], ())
+    for name in _ENDPOINT_SETTINGS:
+        endpoint = os.environ.get(name, "")
+        if name.startswith(service) and "@" in endpoint and not _PLAIN_USER.fullmatch(endpoint):
+            raise UsageError(f"{name} is not a valid URL; give it as https://host:port, with no password")
+
+
 class Bucket:
     def __init__(self, url: str) -> None:
+        _check_endpoints(url)
         self._url = url
         self._uploads: dict[str, Any] = {}
         self._beginnings: dict[str, bytearray] = {}
@@ -67,7 +79,7 @@ class Bucket:
         return self._connect(retries.upload_retries())
 
     def _connect(self, retry_config: Any) -> Any:
-        is_plain = any(urlsplit(endpoint).scheme == "http" for endpoint in self._endpoints)
+        is_plain = any(endpoint.strip().lower().startswith("http:") for endpoint in self._endpoints)
         options: Any = {"allow_http": True} if is_plain else None
         make = obstore.store.HTTPStore.from_url if self._url.startswith("http") else obstore.store.from_url
         return make(self._url, client_options=options, retry_config=retry_config, **self._options)

@@ -1,7 +1,6 @@
 """Checkpoints on an object store or web server. A save claims the path, writes, then creates the root."""
 
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +8,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from operator import add
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
-from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
+from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, group_bytes
 from embzarr.format.rules import Rule
 from embzarr.parallel import run_tasks
@@ -30,6 +29,7 @@ from embzarr.storage.base import (
     writing,
 )
 from embzarr.storage.bucket import Bucket
+from embzarr.storage.urls import checked_url
 
 CLAIMS = ".embzarr-claims"
 CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
@@ -227,25 +227,11 @@ class _RemoteInputFile(InputFile):
             raise
 
 
-def _check_url(url: str) -> None:
-    """Refuse all that a URL parser would drop or rewrite, and so open another place."""
-    if not re.fullmatch(r"\w+://[^/?#]+(/[^/?#]+)*", url):
-        raise UsageError(f"{url!r} must be scheme://bucket/path, with no empty part, query or fragment")
-    scheme, _, host, *parts = url.split("/")
-    if {".", ".."} & set(map(unquote, parts)):
-        raise UsageError(f"{url!r} has a part that is . or ..; give the path itself")
-    if url != url.strip() or not url.isprintable() or (scheme.startswith("http") and "\\" in url):
-        raise UsageError(f"{url!r} has a backslash, a control character or a space at its end")
-    if scheme in ("s3:", "gs:") and re.search("[:@]", host):
-        raise UsageError(f"{host!r} is not a bucket's name; the endpoint and keys come from the environment")
-
-
 class RemoteStore(Store):
     threads, threads_for_small_io = NETWORK_THREADS, _SMALL_REQUESTS
 
     def __init__(self, url: str) -> None:
-        self.location = url.rstrip("/")
-        _check_url(self.location)
+        self.location = checked_url(url)
         self._buckets: dict[int, Bucket] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

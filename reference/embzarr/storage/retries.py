@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import obstore.exceptions
 
 from embzarr.messages import log
+from embzarr.storage.urls import scrubbed
 
 T = TypeVar("T")
 
@@ -47,9 +48,11 @@ def upload_retries() -> Any:
 
 
 def translated(error: Exception) -> OSError:
+    text = scrubbed(str(error))
+    error.args = (text,)  # it stays in reach, as the context of what is raised in its place
     if isinstance(error, obstore.exceptions.NotFoundError | FileNotFoundError):
         return FileNotFoundError("no such bucket or object")
-    message, _, details = _ALREADY_EXISTS.sub("", str(error)).partition("\n\nDebug source")
+    message, _, details = _ALREADY_EXISTS.sub("", text).partition("\n\nDebug source")
     cause = _CAUSE.search(details)
     may_exist = isinstance(
         error, obstore.exceptions.AlreadyExistsError | obstore.exceptions.PreconditionError
@@ -75,8 +78,9 @@ class Retries:
                 _answered.add(self._service)
                 return result
             except (obstore.exceptions.BaseError, OSError, ValueError) as error:
+                may_pass = self._may_pass(str(error))
                 failure, now = translated(error), time.monotonic()
-                if isinstance(failure, FileNotFoundError) or not self._may_pass(str(error)):
+                if isinstance(failure, FileNotFoundError) or not may_pass:
                     raise failure from None
             if now - start > PATIENCE or now - self._gave_up_at < _HOPELESS_FOR:
                 self._gave_up_at = now
