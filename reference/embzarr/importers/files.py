@@ -1,5 +1,6 @@
 """The files of a source, and checked ranges of their bytes. Every failure names its file."""
 
+import csv
 import gzip
 import io
 import re
@@ -33,6 +34,7 @@ _MALFORMED = (
     SyntaxError,
     TypeError,
     ValueError,
+    csv.Error,
     gzip.BadGzipFile,
     struct.error,
     zipfile.BadZipFile,

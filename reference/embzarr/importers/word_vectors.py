@@ -1,14 +1,16 @@
-"""Word vectors: word2vec's text and binary files, and GloVe's text, which lacks word2vec's header.
+"""Word vectors: word2vec's text and binary files, GloVe's text, and the tables that pandas writes as text.
 
-A row is a word and its numbers. The header is a line with the number of rows and their width.
+A row is a word and its numbers. word2vec's header is a line with the number of rows and their width.
 """
 
 import codecs
+import csv
 import gzip
 import io
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, islice
 from typing import IO, cast
 
 import numpy as np
@@ -19,17 +21,25 @@ from embzarr.format.rules import MAX_ID_BYTES
 from embzarr.importers.contents import Contents, ForeignArray, stem
 from embzarr.importers.files import ByteRange, Files, FileView, parsing
 from embzarr.importers.scratch import Scratch, ScratchFile
+from embzarr.importers.vector_lines import (
+    BLANKS,
+    INTEGER,
+    NUMBER,
+    Cells,
+    Dialect,
+    count_numbers,
+    dialect_of,
+    names_columns,
+)
 from embzarr.messages import Note
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 _BLOCK_BYTES = 2**20
 _MAX_LINE = 2**22
+_SAMPLE_LINES = 8
 _FLOAT = dtypes.stored("float32")
 _HEADER = re.compile(r"[ \t]*([0-9]{1,15})[ \t]+([0-9]{1,6})[ \t]*\r?\n?")
-_NUMBER = re.compile(
-    r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf|infinity)", re.I | re.A
-)
 _NOT_IN_NUMBERS = re.compile(r"[^-+.0-9einfatyEINFATY \t\n]")
 _NOT_IN_TEXT = re.compile("[\x00-\x08\x0e-\x19\ufffd]")
 
@@ -45,7 +55,7 @@ class _Rows:
         self.count: int | None = None
         """What the header says."""
         self.has_phrases = False
-        self.warnings: list[str] = []
+        self.notes: list[str] = []
 
     def add(self, word: str, place: int) -> None:
         if len(self.places) == self.count:
@@ -72,27 +82,27 @@ def read(files: Files, file: str, scratch: Scratch) -> Contents | None:
             raise UnsupportedError("this is a fastText model; import the .vec file that goes with it")
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UnsupportedError("this is UTF-16 text; save it as UTF-8")
-        lines = re.split("[\r\n]+", head.decode("utf-8-sig", "replace").lstrip(" \t\r\n"), maxsplit=2)
-        header = _HEADER.fullmatch(lines[0])
-        if not header and not _count_numbers(_fields(lines[0])[: -1 if len(head) == _BLOCK_BYTES else None]):
+        lines = _first_lines(head)
+        header = _HEADER.fullmatch(lines[0]) if lines else None
+        if not (dialect := Dialect() if header else dialect_of(lines)):
             return None
-        is_binary = bool(header and _is_binary(lines[1:], int(header[2])))
+        is_binary = bool(header and _is_binary(head, lines[1:], int(header[2])))
         rows = _Rows("row" if is_binary else "line")
-        values = ScratchFile(
-            scratch, partial(_read_binary if is_binary else _read_text, _open(files, file), rows)
-        )
+        read_rows = _read_binary if is_binary else partial(_read_text, dialect)
+        values = ScratchFile(scratch, partial(read_rows, _open(files, file), rows))
         data = ByteRange(values, file, 0, values.open().size)
         rows.check_count()
     words, name = list(rows.places), stem(file)
     array = ForeignArray.contiguous((len(words), rows.width), "float32", data)
+    text_format = "word2vec text" if header else "GloVe text" if dialect.separator == BLANKS else "CSV"
     return Contents(
-        "word2vec binary" if is_binary else "word2vec text" if header else "GloVe text",
+        "word2vec binary" if is_binary else text_format,
         files,
         file,
         {(name,): lambda: {0: array}},
         table_name=name,
         ids=lambda: words,
-        warnings=[Note(file, text) for text in rows.warnings],
+        notes=[Note(file, text) for text in rows.notes],
     )
 
 
@@ -101,49 +111,99 @@ def _open(files: Files, file: str) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(stream)) if stream.peek(2).startswith(_GZIP_MAGIC) else stream
 
 
-def _is_binary(after_header: list[str], width: int) -> bool:
+def _first_lines(head: bytes) -> list[str]:
+    text = head.decode("utf-8-sig", "replace")
+    if len(head) == _BLOCK_BYTES:  # it may end inside a number
+        text = text.rstrip("eE+-.")
+    lines = (line for line in re.split("[\r\n]+", text) if line.strip(" \t"))
+    return list(islice(lines, _SAMPLE_LINES))
+
+
+def _is_binary(head: bytes, after_header: list[str], width: int) -> bool:
     """Both forms have the same header. Text whose first row is faulty must not be taken for floats."""
-    if after_header and _count_numbers(_fields(after_header[0])) >= width:
+    if after_header and count_numbers(Dialect().split(after_header[0]).cells) >= width:
         return False
-    return bool(_NOT_IN_TEXT.search("".join(after_header)))
+    return bool(_NOT_IN_TEXT.search(head.decode("utf-8-sig", "replace")))
 
 
-def _fields(line: str) -> list[str]:
-    """`str.split` would also part words at no-break spaces and the like, which vocabularies do hold."""
-    return list(filter(None, line.rstrip("\n").replace("\t", " ").split(" ")))
-
-
-def _count_numbers(fields: list[str]) -> int:
-    """How many end the row. The first field is the word, even if it is a number."""
-    numbers = [bool(_NUMBER.fullmatch(field)) for field in reversed(fields[1:])]
-    return [*numbers, False].index(False)
-
-
-def _lines(stream: IO[bytes], rows: _Rows) -> Iterator[tuple[int, str]]:
+def _lines(stream: IO[bytes], dialect: Dialect) -> Iterator[tuple[int, str]]:
+    """With their numbers, and without those that hold nothing."""
     text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
     for number, line in enumerate(iter(partial(text.readline, _MAX_LINE), ""), 1):
         if len(line) == _MAX_LINE:
             raise UnsupportedError(f"line {number:,} is longer than {_MAX_LINE:,} characters")
-        if line.strip(" \t\n"):
-            if not line.endswith(("\n", " ")):
-                rows.warnings.append("its last line has no line break; check that the file was not cut off")
-            yield number, line
-
-
-def _read_text(stream: IO[bytes], rows: _Rows, write: _Write) -> None:
-    for index, (number, line) in enumerate(_lines(stream, rows)):
-        fields = _fields(line)
-        if not index and (header := _HEADER.fullmatch(line)):
-            _take_header(header, rows)
+        if not line.strip(f" \t\n{dialect.separator}"):
             continue
-        rows.width = rows.width or _count_numbers(fields)
-        word = _word(line, fields, rows, number)
-        write(_numbers(fields[-rows.width :], rows, number))
+        if not line.endswith("\n"):  # what is left of a number is still a number
+            raise InvalidCheckpointError(
+                f"line {number:,} has no line break at its end, so the file may be cut off; "
+                "if it is whole, add one, as `echo >> FILE` does"
+            )
+        yield number, line
+
+
+def _read_text(dialect: Dialect, stream: IO[bytes], rows: _Rows, write: _Write) -> None:
+    lines = _lines(stream, dialect)
+    start, columns = list(islice(lines, 2)), None
+    if start and (header := _HEADER.fullmatch(start[0][1])):
+        _take_header(header, rows)
+        del start[0]
+    elif start and (columns := _column_names(start, dialect, rows)):
+        dialect = dialect._replace(quotes=True)
+        del start[0]
+    only_integers = True
+    for number, line in chain(start, lines):
+        try:
+            cells, has_whole_word = row = dialect.split(line)
+        except csv.Error as error:
+            raise rows.fault(number, f"is not CSV: {error}") from None
+        if cells == columns:
+            raise rows.fault(number, "repeats the names of the columns; remove it")
+        rows.width = rows.width or _first_width(row, line, rows, number)
+        word = _word(line, cells, not has_whole_word and not columns, rows, number)
+        write(_numbers(cells[-rows.width :], rows, number))
         rows.add(word, number)
-    if rows.count is None and all(_NUMBER.fullmatch(word) for word in rows.places):
-        if not all(word.lstrip("-").isdigit() for word in rows.places):
-            raise UnsupportedError("its lines begin with numbers, not words; save a bare matrix as .npy")
-        rows.warnings.append("it has no header and holds only numbers; the first of each line became its id")
+        only_integers = only_integers and all(map(INTEGER.fullmatch, cells))
+    if rows.count is None:
+        _check_words(rows, only_integers and not columns)
+
+
+def _column_names(start: list[tuple[int, str]], dialect: Dialect, rows: _Rows) -> list[str] | None:
+    """The cells of the first line, if they are no row."""
+    (number, first), (_, second) = start[0], start[-1]
+    table = dialect._replace(quotes=True)
+    names, row = table.split(first).cells, table.split(second)
+    if dialect.separator == BLANKS and "\t" not in first:
+        names = [name.strip('"') for name in names]
+    if not names_columns(names, row, number):
+        return None
+    if len(start) == 1:
+        raise rows.fault(number, "names the columns, and no row follows it")
+    rows.width = row.width
+    rows.notes.append(f"line {number:,} names the columns, and is no row")
+    return names
+
+
+def _first_width(row: Cells, line: str, rows: _Rows, number: int) -> int:
+    if not row.numbers:
+        raise rows.fault(number, f"({line.strip()!r:.80}) is no vector and no header of the rows; remove it")
+    _, space, last = row.cells[0].rpartition(" ")
+    if "\t" in line and '"' not in line and space and "." in last and NUMBER.fullmatch(last):
+        message = f"has {last} before its first tab; put a tab before it, or the whole word in quotes"
+        raise rows.fault(number, message)
+    return row.width
+
+
+def _check_words(rows: _Rows, only_integers: bool) -> None:
+    """With no header to give the width, the first number of each line may be a value."""
+    if not all(map(NUMBER.fullmatch, rows.places)):
+        return
+    if only_integers or not all(map(INTEGER.fullmatch, rows.places)):
+        raise UnsupportedError(
+            "its lines begin with numbers, not words; save a bare matrix as .npy, or, if those are ids, part "
+            f"the numbers with spaces and put the line '{len(rows.places)} {rows.width}' above them"
+        )
+    rows.notes.append("the whole number that begins each line became its id, as a string")
 
 
 def _take_header(header: re.Match[str], rows: _Rows) -> None:
@@ -152,20 +212,25 @@ def _take_header(header: re.Match[str], rows: _Rows) -> None:
         raise InvalidCheckpointError("its header gives rows of no values")
 
 
-def _word(line: str, fields: list[str], rows: _Rows, number: int) -> str:
-    """A word may have spaces in it, unless its last part could be one number too many."""
-    parts = len(fields) - rows.width
+def _word(line: str, cells: list[str], may_span: bool, rows: _Rows, number: int) -> str:
+    """A word may span cells, unless its last part could be one number too many."""
+    parts = len(cells) - rows.width
+    if parts == 1 and cells[0]:
+        return cells[0]
     if parts == 1:
-        return fields[0]
-    if parts < 1 or _NUMBER.fullmatch(fields[parts - 1]) or _count_numbers(fields) < rows.width:
+        raise rows.fault(number, "has no word before its numbers")
+    if parts < 1 or NUMBER.fullmatch(cells[parts - 1]) or count_numbers(cells) < rows.width:
         source = "the first row has" if rows.count is None else "the header gives"
-        found = f"has {_count_numbers(fields):,} numbers at its end, and {source} {rows.width:,}"
-        raise rows.fault(number, f"({fields[0]!r:.80}) {found}: the line is damaged, or the file is cut off")
-    match = re.match(rf"[ \t]*((?:[^ \t]+[ \t]+){{{parts - 1}}}[^ \t]+)", line)
+        found = f"has {count_numbers(cells):,} numbers at its end, and {source} {rows.width:,}"
+        raise rows.fault(number, f"({cells[0]!r:.80}) {found}: the line is damaged, or the file is cut off")
+    # A row's number before a word is rather a column, such as the index that pandas writes.
+    if not may_span or (rows.count is None and not rows.places and INTEGER.fullmatch(cells[0])):
+        raise rows.fault(number, f"has {cells[1]!r:.80} after its word; keep only the words and the vectors")
+    match = re.match(rf"[ \t]*((?:[^ ]+ +){{{parts - 1}}}[^ ]+)", line)
     assert match
     if not rows.has_phrases:
         rows.has_phrases = True
-        rows.warnings.append(f"it has words with spaces in them, such as {match[1]!r:.80} in line {number:,}")
+        rows.notes.append(f"it has words with spaces in them, such as {match[1]!r:.80} in line {number:,}")
     return match[1]
 
 
@@ -176,7 +241,7 @@ def _numbers(fields: list[str], rows: _Rows, number: int) -> bytes:
         with np.errstate(over="raise"):
             return np.array(fields, np.float64).astype(_FLOAT).tobytes()
     except ValueError:
-        wrong = next(field for field in fields if not _NUMBER.fullmatch(field))
+        wrong = next(field for field in fields if not NUMBER.fullmatch(field))
         raise rows.fault(number, f"has {wrong!r:.80} where a number such as -0.25 belongs") from None
     except FloatingPointError:
         raise rows.fault(number, "has a number that is too large for float32") from None
