@@ -113,3 +113,21 @@ def test_a_file_that_is_cut_off_or_fails_its_checksum(written, cli, path):
     ]:
         source.write_bytes(changed)
         assert_refused(cli("import", source, path), path, 1, "items.parquet")
+
+
+@pytest.mark.parametrize(
+    ("index", "ids"),
+    [
+        ({"start": 100, "stop": 103, "name": "item"}, [100, 101, 102]),
+        ({"start": 9, "stop": 0, "step": -3}, [9, 6, 3]),
+        ({"stop": 3, "name": "id"}, [0, 1, 2]),
+        ({"stop": 3}, None),
+    ],
+)
+def test_an_index_that_pandas_keeps_only_in_metadata(index, ids, tmp_path, path):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"vector": [[0.5], [1.5], [2.5]]}, pandas.RangeIndex(**index))
+    frame.to_parquet(tmp_path / "items.parquet")
+    embzarr.import_checkpoint(tmp_path / "items.parquet", path)
+    found = embzarr.open(path).tables["items"].ids
+    assert (None if found is None else found.tolist()) == ids

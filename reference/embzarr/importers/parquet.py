@@ -1,10 +1,11 @@
 """Parquet with a column of vectors and a column of ids, in one file or in the parts of a dataset."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,12 +32,13 @@ def read(files: Files, names: Sequence[str], name: str, id_column: str | None, s
         found = ", ".join(f"{column!r} ({kind})" for column, kind in list(columns.items())[:8])
         raise UsageError(f"no column holds lists of numbers; there are {found}", file=names[0])
     others = {column: kind for column, kind in columns.items() if column not in vectors}
+    own_key = (dataset.schema.metadata or {}).get(_OWN_KEY)
+    index_name = dataset.ranges[0].name if dataset.ranges else None
     if id_column is None:
-        id_column = _id_column(dataset, others)
-    elif id_column not in others:
+        id_column = _id_column(dataset, others, index_name)
+    elif id_column not in (*others, index_name):
         raise unknown_name(f"column of ids in {names[0]}", id_column, others)
     notes = [Note(each, "left out, as it holds neither the vectors nor their ids") for each in others]
-    own_key = (dataset.schema.metadata or {}).get(_OWN_KEY)
     leaves: LazyLeaves = {(each,): cache(partial(_vectors, dataset, each, scratch)) for each in vectors}
     return Contents(
         "Parquet",
@@ -49,11 +51,28 @@ def read(files: Files, names: Sequence[str], name: str, id_column: str | None, s
     )
 
 
+class _Range(NamedTuple):
+    """pandas stores an index of evenly spaced integers in the file's metadata, and in no column."""
+
+    name: str | None
+    ids: range
+
+
+def _pandas_range(file: Any) -> _Range | None:
+    described = json.loads((file.schema_arrow.metadata or {}).get(b"pandas", "{}"))
+    match described.get("index_columns"):
+        case [{"kind": "range", "name": name, "start": start, "stop": stop, "step": step}]:
+            if len(ids := range(start, stop, step)) == file.metadata.num_rows:  # else rows were cut since
+                return _Range(None if name is None else str(name), ids)
+    return None
+
+
 class _Dataset:
     def __init__(self, files: Files, names: Sequence[str]) -> None:
         self.arrow = import_extra("pyarrow", "parquet", "Parquet")
         self._parquet = import_extra("pyarrow.parquet", "parquet", "Parquet")
         self._files, self.names, self.rows = files, names, 0
+        ranges = []
         for name in names:
             with self._open(name) as file:
                 if name == names[0]:
@@ -61,6 +80,8 @@ class _Dataset:
                 if not file.schema_arrow.equals(self.schema):
                     raise damaged(name, f"its columns differ from those of {names[0]}")
                 self.rows += file.metadata.num_rows
+                ranges.append(_pandas_range(file))
+        self.ranges = [each for each in ranges if each] if all(ranges) else []
         if len(set(self.schema.names)) < len(self.schema.names):
             raise damaged(names[0], "two of its columns have one name")
 
@@ -98,10 +119,11 @@ class _Dataset:
                     raise ValueError(f"it has {start:,} rows, and its footer says {file.metadata.num_rows:,}")
 
 
-def _id_column(dataset: _Dataset, columns: dict[str, Any]) -> str | None:
-    if "id" in columns:
+def _id_column(dataset: _Dataset, columns: dict[str, Any], index_name: str | None) -> str | None:
+    if "id" in (*columns, index_name):
         return "id"
     found = [column for column, kind in columns.items() if dataset.could_be_ids(kind)]
+    found += [index_name] if index_name and index_name not in columns else []
     found = [column for column in found if column != _PANDAS_INDEX] or found
     if len(found) > 1:
         raise UsageError(f"name the column of ids with --ids: one of {listed(found)}", file=dataset.names[0])
@@ -109,8 +131,13 @@ def _id_column(dataset: _Dataset, columns: dict[str, Any]) -> str | None:
 
 
 def _ids(dataset: _Dataset, column: str | None, is_our_export: bool) -> Ids | None:
-    if column is None or not dataset.rows:
+    if not dataset.rows:
         return None
+    if column is None or column not in dataset.schema.names:
+        ranges = [each.ids for each in dataset.ranges]
+        if column is None and all(each == range(len(each)) for each in ranges):
+            return None
+        return np.concatenate([np.arange(each.start, each.stop, each.step) for each in ranges])
     batches = []
     for file, start, batch in dataset.batches(column, _BATCH_VALUES):
         _refuse_first(batch.is_null(), file, start, f"has no id in {column!r}")
