@@ -95,10 +95,14 @@ def test_wrapper_prefixes_go_and_optimizer_names_still_pair(run, path):
     assert checkpoint.dense["a.b"].optimizer.kind == "adagrad"
 
 
-def test_state_keyed_by_position_is_kept_but_never_paired(run, path):
+def test_state_keyed_by_position_is_kept_for_the_load_to_match(run, path):
     parameter = torch.nn.Parameter(WEIGHT.clone())
     optimizer = torch.optim.Adagrad([parameter], lr=0.5, initial_accumulator_value=2)
-    assert "keyed by position" in run({"m": {USER: WEIGHT}, "o": optimizer.state_dict()}).err
+    state = {"m": {USER: WEIGHT}, "o": optimizer.state_dict()}
+    assert_refused(run(state, "--optimizer", "adagrad"), path, 2, "leave out --optimizer")
+    assert_refused(run(state, "--lr", 0.1), path, 2, "leave out --lr")
+    err = run(state).err
+    assert "keyed by position" in err and "warning" not in err and "--optimizer" not in err
     checkpoint = embzarr.open(path)
     assert checkpoint.tables["user"].optimizer is None
     assert (checkpoint.dense["optimizer:o.state.0"].optimizer.state["sum"][:] == 2).all()
@@ -107,11 +111,18 @@ def test_state_keyed_by_position_is_kept_but_never_paired(run, path):
 
 def test_a_second_model_is_kept_or_skipped(run, cli, tmp_path, path):
     state = {"m": {USER: WEIGHT}, "ema": {USER: WEIGHT * 2}, "head": {"bias": torch.ones(2)}, "o": ROW_WISE}
-    result = run(state)
+    assert_refused(run(state), path, 3, "names no single tensor", f"--skip o.state.{USER}")
+    result = run(state, "--skip", f"o.state.{USER}")
     assert "several state dicts" in result.err and "'head.bias': it lies outside" in result.err
     assert set(embzarr.open(path).tables) == {f"m.{USER}", f"ema.{USER}"}
     assert "left out by --skip" in cli("import", tmp_path / "source", tmp_path / "one", "--skip", "ema").err
     assert embzarr.open(tmp_path / "one").tables[USER].optimizer.kind == "rowwise_adagrad"
+
+
+def test_a_tensor_that_is_skipped_takes_its_optimizer_state_along(run, path):
+    state = {"m": {USER: WEIGHT, "head.w": WEIGHT + 1}, "o": {"state": {"head.w": {"sum": WEIGHT + 2}}}}
+    assert "as --skip left out its tensor" in run(state, "--skip", "m.head").err
+    assert not embzarr.open(path).dense
 
 
 def test_recorded_values_win_and_flags_are_for_tables_only(run, path):
@@ -174,7 +185,7 @@ def test_flags_describe_only_the_tables_that_they_fit(given, run, path):
     model = {f"sparse.embedding_bags.{name}.weight": WEIGHT for name in names.values()}
     moments = {"sparse.embedding_bags.copy.weight": {"exp_avg": WEIGHT, "exp_avg_sq": WEIGHT}}
     state = {"m": model, "o": {"state": ROW_WISE["state"] | moments}}
-    assert "warning" in run(state, "--optimizer", given, "--lr", 0.5).err
+    assert "was ignored" in run(state, "--optimizer", given, "--lr", 0.5).err
     for kind, name in names.items():
         optimizer = embzarr.open(path).tables[name].optimizer
         if kind == "sgd" and given != kind:

@@ -49,7 +49,7 @@ def test_the_usual_dict(saved, path):
         "rng": (random.Random(0).getstate(), np.random.RandomState(0).get_state(), torch.get_rng_state())
     }
     report = import_checkpoint(saved(state), path)
-    assert any("keyed by position" in warning.text for warning in report.warnings)
+    assert any("keyed by position" in note.text for note in report.notes) and not report.warnings
     fresh = Job([Table("user")], head=True, sharded=False, seed=1)
     metadata = load(path, fresh.model).metadata
     assert_same(fresh.values(), job.values())
@@ -91,6 +91,35 @@ def test_views_types_parameters_and_ties(saved, path):
     assert checkpoint.tables["user"].aliases == ("out.weight",) and set(checkpoint.dense) == set(dense)
     for key, tensor in dense.items():
         np.testing.assert_array_equal(checkpoint.dense[key][...], tensor.detach().double())
+
+
+@pytest.mark.parametrize(
+    ("words", "fault"),
+    [
+        (["a", None, "c"], "the id of row 1 is null"),
+        (["a", "b", None], "the id of row 2 is null"),
+        ([None] * 3, "the id of row 0 is null"),
+        (["a", "b"], "2 ids for 3 rows"),
+        (torch.arange(2), "2 ids for 3 rows"),
+        (torch.arange(4), "4 ids for 3 rows"),
+        ([], "0 ids for 3 rows"),
+        (None, "no list"),
+    ],
+)
+def test_every_row_needs_its_id(words, fault, cli, tmp_path, path):
+    torch.save({"words": words, "vectors": WEIGHT[:3]}, source := tmp_path / "a.pt")
+    assert_refused(cli("import", source, path, "--ids", "words"), path, 1, fault)
+
+
+@pytest.mark.parametrize(
+    "option", [{"lr": "0.1"}, {"step": "7"}, {"ids": ["a"]}, {"tables": [0]}, {"skip": "a,b"}, {"name": 5}]
+)
+def test_python_values_are_not_parsed_as_text(option, tmp_path, path):
+    torch.save({"-": WEIGHT, "a,b": WEIGHT + 1, "0:2": torch.arange(60)}, source := tmp_path / "a.pt")
+    with pytest.raises(embzarr.UsageError, match=next(iter(option))):
+        import_checkpoint(source, path, **{"tables": ["-"]} | option)
+    import_checkpoint(source, path, tables=["-", "a,b"], ids="0:2")
+    assert set(embzarr.open(path).tables) == {"-", "a,b"}
 
 
 def test_a_bare_tensor_and_a_list_of_ids(saved, tmp_path):
@@ -208,7 +237,7 @@ def test_ranks_that_are_missing_repeated_or_from_another_save(cli, tmp_path, pat
     assert_refused(cli("import", zero, path), path, 1, "no file of rank 1 (of 2)", USER)
     assert_refused(cli("import", one, path), path, 1, "no file of rank 0 (of 2)")
     assert (
-        "warning: 'part-9.pt': there is no file of rank 1"
+        "note: 'part-9.pt': there is no file of rank 1"
         in cli("import", zero, tmp_path / "a", "--table", "first").err
     )
     other = tmp_path / "other/part-8.pt"

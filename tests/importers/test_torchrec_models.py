@@ -205,8 +205,9 @@ def test_ranks_that_are_not_replicas(cli, tmp_path, path):
         save_with("snapshot", state | {"model": {table: own * 0, "mean": own}}, tmp_path / "buffer")
 
     assert_refused(cli("import", tmp_path / "table", path), path, 1, "rank 1's copy differs", "batched/")
-    assert "warning: 'mean': the copies" in cli("import", tmp_path / "buffer", path).err
+    assert "note: 'mean': the ranks saved different values" in cli("import", tmp_path / "buffer", path).err
     assert not embzarr.open(path).dense["mean"].value[:].any()
+    assert embzarr.open(path).state[":replicas"]["mean"]["value"]["others"][:].all()
     assert embzarr.open(path).metadata == {"loader": {"position": {"by_rank": {0: 5, 1: 6}}}}
 
 

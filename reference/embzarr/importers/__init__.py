@@ -6,6 +6,7 @@ To add a format, write its reader and teach `recognition` to tell it.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from embzarr.array.source import ArraySource
 from embzarr.checkpoint.builder import Builder
@@ -21,10 +22,12 @@ from embzarr.format.root import Run
 from embzarr.importers.contents import Contents, ForeignArray, Leaves, dotted, nest
 from embzarr.importers.files import located
 from embzarr.importers.id_maps import check_id_maps, read_id_map
+from embzarr.importers.one_save import OneSave
 from embzarr.importers.optimizer_layouts import in_one_layout
 from embzarr.importers.optimizer_record import optimizer_records, verbatim_record
 from embzarr.importers.optimizer_state import EMPTY_VALUE, OptimizerStates, ParamState, read_optimizers
 from embzarr.importers.options import ImportOptions, ImportReport
+from embzarr.importers.rank_values import RankValues
 from embzarr.importers.real_ids import indexed_ids, with_named_ids
 from embzarr.importers.recognition import read_source
 from embzarr.importers.scratch import Scratch
@@ -33,8 +36,6 @@ from embzarr.importers.state_dict import (
     classify,
     every_value,
     first_copy,
-    one_array,
-    one_value,
     sharding_of,
 )
 from embzarr.parallel import Meter, Progress
@@ -88,14 +89,20 @@ def _import(
     report = ImportReport(contents.tool)
     report.notes += contents.notes
     report.warnings += contents.warnings
-    contents = with_named_ids(contents, options.ids, report)
+    contents = with_named_ids(contents, options.ids)
     sections = classify(contents, options, report)
+    one_save = OneSave(contents, sections)
+    one_save.check_ranks(options, report)
+    one_save.check_counters()
     optimizers = read_optimizers(contents, sections, options, report)
+    one_save.check_parameters(trained={*optimizers.states, *optimizers.groups})
     if options.ids and sections.id_maps:
         raise UsageError("a managed-collision table has its ids in its id map; leave out --ids")
     ids = indexed_ids(contents, {key: first_copy(each).shape[0] for key, each in sections.tables.items()})
     plan = _with_ties(list(_plan(contents, sections, optimizers, ids, options, report)))
-    run = _run(contents, sections, optimizers.others, options.step, report)
+    plan = [(replace(e, has_extended_state=True) if e.key in one_save.differing else e, a) for e, a in plan]
+    own = RankValues(contents, sections, [entry for entry, _ in plan if entry.has_extended_state], report)
+    run = _run(contents, sections.others | optimizers.others, own.extra_state, options.step, report)
     report.entries = [entry for entry, _ in plan]
     for file in sorted(contents.files.without_crcs):
         report.warnings.add(file, "torch saved it without CRCs, so it could not be checked for damage")
@@ -106,16 +113,29 @@ def _import(
             with located(table=entry.key):
                 for array in arrays.values():
                     array.check()
+        for key in one_save.differing:
+            with located(table=key):
+                for copy in sections.dense[key].values():
+                    copy.check()
         if sections.id_maps:
             check_id_maps(Tree(draft.readable(), root), contents.index_file)
 
-    meter = Meter(progress, sum(entry.decoded_bytes for entry in report.entries))
-    names = [(entry.section, entry.short_name) for entry in report.entries]
+    entries = [*report.entries, *(entry for entry, _ in own.arrays)]
+    meter = Meter(progress, sum(entry.decoded_bytes for entry in entries))
+    names = [(entry.section, entry.short_name) for entry in entries]
     with Builder(
-        destination, run, compression=options.compression, expected=names, meter=meter, before_commit=check
+        destination,
+        run,
+        state=own.manifest,
+        compression=options.compression,
+        expected=names,
+        meter=meter,
+        before_commit=check,
     ) as builder:
         for entry, arrays in plan:
             _copy(builder, entry, arrays, ids)
+        for entry, values in own.arrays:
+            builder.write(entry, {entry.value_path: values})
     return report
 
 
@@ -129,7 +149,7 @@ def _plan(
 ) -> Iterator[tuple[Entry, dict[str, ForeignArray]]]:
     records = {} if options.weights_only else optimizer_records(sections, optimizers, options, report)
     for key, copies in (sections.tables | sections.dense).items():
-        value = one_array(key, copies, report, may_differ=key in sections.dense)
+        value = first_copy(copies)
         shape, dtype, record = value.tensor_shape, value.dtype, records.get(key)
         id_map, in_map = None, dict[str, ForeignArray]()
         if key in sections.id_maps:
@@ -180,13 +200,12 @@ def _arrays(entry: Entry, value: ForeignArray, state: ParamState | None) -> dict
 
 
 def _run(
-    contents: Contents, sections: Sections, others: Leaves, step: int | None, report: ImportReport
+    contents: Contents, others: Leaves, extra_state: dict[str, Any], step: int | None, report: ImportReport
 ) -> Run:
     values = {}
-    for path, copies in (sections.others | others).items():
+    for path, copies in others.items():
         values[path] = every_value(dotted(path), copies, report)
         report.notes.add(dotted(path[:2]), "kept in metadata")
-    extra_state = {key: one_value(key, leaves, report) for key, leaves in sections.extra_state.items()}
     try:
         return Run.checked(step, {**contents.metadata, **nest(values)}, extra_state)
     except CheckpointError as error:

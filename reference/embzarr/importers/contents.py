@@ -46,6 +46,14 @@ class Contents:
     world_size: int = 1
     cuts_shards: bool = False
     """Whether the tool may store one shard as several boxes."""
+    has_rank_copies: bool = False
+    """Whether each rank stored its own copy of a leaf, as opposed to one rank for all."""
+    rank_files: Mapping[int, str] = field(default_factory=dict)
+    """Where each rank wrote a file by itself, so that only their values say if they are of one save."""
+    folders: Sequence[str] = ()
+    """Likewise, folders that were saved one by one. The name of one starts each path."""
+    missing_ranks: str | None = None
+    """Says which ranks' files are not among those."""
     table_name: str | None = None
     """For a format that holds a single table, under no name or one that says nothing about it."""
     ids: Callable[[], Ids | None] | None = None

@@ -23,7 +23,7 @@ def read_id_map(
     buffers = {}
     for name, path in paths.items():
         if name not in _CONSTANTS and is_array(copies := contents.load(path)):
-            buffers[name] = one_array(dotted(path), copies, report, may_differ=name == keys.ITERATION)
+            buffers[name] = one_array(dotted(path), copies)
     rows = weight.shape[0]
     bounds = tuple(sorted({box.offsets[0] for box, _ in shards_of(weight, (), contents)} | {0, rows}))
     parameters: dict[str, Any] = {"input_hash_size": None}

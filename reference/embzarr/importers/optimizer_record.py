@@ -40,6 +40,10 @@ def optimizer_records(
 ) -> dict[str, OptimizerRecord]:
     records = _table_records(sections, optimizers, options, report)
     if options.lr is not None and not records:
+        if any(optimizers.may_hold_by_position(first_copy(each)) for each in sections.tables.values()):
+            raise UsageError(
+                "the source's param_groups record the rates, which a load restores; leave out --lr"
+            )
         raise UsageError("the source has no optimizer for its tables, so --lr needs --optimizer")
     for key, copies in sections.dense.items():
         state, group = optimizers.states.get(key, ParamState()), optimizers.groups.get(key, _NO_GROUP)
@@ -72,21 +76,20 @@ def _table_records(
     fitting = {key for key, (kinds, _) in evidence.items() if given in (kinds or ("sgd",))}
     for key, (kinds, state) in evidence.items():
         is_meant = key in fitting or not fitting
-        if is_meant or state.fused:
-            kind = _choose_kind(key, kinds, given, report)
-        elif kinds:
-            kind = kinds[0]
-            report.warnings.add(
-                key, f"--optimizer {given} does not fit its state, which was taken for {kind}"
-            )
-        else:
-            kind = None
+        if not kinds and optimizers.may_hold_by_position(first_copy(sections.tables[key])):
+            if given and is_meant:
+                message = "the source keeps its optimizer's state by position, which a load matches"
+                raise UsageError(f"{message}; leave out --optimizer and --lr", table=key)
+            continue
+        kind = _choose_kind(key, kinds, given) if is_meant or state.fused else next(iter(kinds), None)
         if kind is None:
             text = "the source has no optimizer for it; if plain SGD trained it, pass --optimizer sgd"
             report.notes.add(key, text)
             continue
+        if given and kind != given:
+            report.notes.add(key, f"--optimizer {given} was ignored, as its state is that of {kind}")
         if not state.arrays and kind != "sgd":
-            report.warnings.add(key, f"the source has no {kind} state for it, so that will start afresh")
+            report.notes.add(key, f"it has no {kind} state, so that will start afresh")
         record = _record(key, kind, state, optimizers.groups.get(key, _NO_GROUP), report, is_table=True)
         recorded_lr = record.hyperparameters.get("lr")
         lr = _recorded_or_given(key, "lr", recorded_lr, options.lr if is_meant else None, report)
@@ -149,17 +152,13 @@ def _possible_fused_kinds(state: ParamState) -> tuple[str, ...]:
     raise UnsupportedError(f"{message}; --weights-only imports the weights")
 
 
-def _choose_kind(key: str, kinds: tuple[str, ...], given: str | None, report: ImportReport) -> str | None:
+def _choose_kind(key: str, kinds: tuple[str, ...], given: str | None) -> str | None:
     if not kinds or given in kinds:
         return given
     if len(kinds) > 1:
         choices = " or ".join(f"--optimizer {kind}" for kind in kinds)
         fault = f"is not that of {given}" if given else "does not say which optimizer made it"
         raise UsageError(f"its state {fault}; pass {choices}, or --weights-only", table=key)
-    if given:
-        report.warnings.add(
-            key, f"--optimizer {given} was ignored, as the source's state is that of {kinds[0]}"
-        )
     return kinds[0]
 
 
@@ -170,7 +169,7 @@ def _recorded_or_given(key: str, name: str, recorded: Any, given: Any, report: I
         return given
     is_same = same_value(recorded, given) if name == "lr" else recorded == given
     if given is not None and not is_same:
-        report.warnings.add(key, f"--{name} {given} was ignored, as the source records {recorded}")
+        report.notes.add(key, f"--{name} {given} was ignored, as the source records {recorded}")
     return recorded
 
 

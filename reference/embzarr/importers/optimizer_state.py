@@ -17,19 +17,21 @@ from embzarr.importers.options import ImportOptions, ImportReport
 from embzarr.importers.state_dict import (
     GROUPS,
     Sections,
-    all_same,
     first_copy,
     is_array,
     one_array,
     one_value,
     plain,
     shards_of,
+    skip_pattern,
     without_wrappers,
 )
 
 EMPTY_VALUE = ForeignArray((0,), "float32", [])
 """The value of an entry that holds only an optimizer's state."""
+_BY_POSITION = "unattached"
 _WAY_OUT = "--weights-only imports the weights without any optimizer state"
+_OR_WEIGHTS_ONLY = ", or pass --weights-only to leave out all optimizer state"
 _Resolver = Callable[[str], str | None]
 """Gives the key of the parameter that an optimizer means by a name."""
 
@@ -64,6 +66,13 @@ class OptimizerStates(NamedTuple):
     others: Leaves
     """What to keep in metadata."""
 
+    def may_hold_by_position(self, weight: ForeignArray) -> bool:
+        """Whether state that only a load can match has the shape of this tensor."""
+        states = (state for kind, state in self.unattached.values() if kind == _BY_POSITION)
+        return any(
+            array.tensor_shape == weight.tensor_shape for state in states for array in state.arrays.values()
+        )
+
 
 def read_optimizers(
     contents: Contents, sections: Sections, options: ImportOptions, report: ImportReport
@@ -74,6 +83,8 @@ def read_optimizers(
         return OptimizerStates({}, {}, {}, {})
     resolve = _resolver(sections.keys, report)
     imported = sections.tables | sections.dense
+    names = (without_wrappers(dotted(path)) for path in contents.leaves.keys() - set(sections.paths))
+    skipped = {ending for name in names for ending in (name, *_endings(name))}
     states = {}
     others: Leaves = {}
     owners: dict[str, str] = {}
@@ -81,7 +92,16 @@ def read_optimizers(
     for where, paths in _by_parameter(sections).items():
         name, key = str(where[-1]), resolve(str(where[-1]))
         if key not in imported and options.tables:
-            report.notes.add(dotted(where), "left out, as it is not the state of an imported tensor")
+            is_position = name.isdigit()
+            cause = (
+                "positions need the whole model"
+                if is_position
+                else "it is not the state of an imported tensor"
+            )
+            report.notes.add(dotted(where), f"left out by --table, as {cause}")
+            continue
+        if key is None and not name.isdigit() and without_wrappers(name).removeprefix("module.") in skipped:
+            report.notes.add(dotted(where), "left out, as --skip left out its tensor")
             continue
         leaves = {path[len(where) :]: contents.load(path) for path in paths}
         is_dict = all(copy == {} for copy in leaves.get((), {}).values())
@@ -91,18 +111,25 @@ def read_optimizers(
                 raise UnsupportedError(f"{message}; leave one out with --skip", table=key)
             owners[key] = dotted(where)
             weight = first_copy(imported[key])
-            states[key] = _read_state(key, weight, key in sections.tables, leaves, contents, report)
+            states[key] = _read_state(key, weight, key in sections.tables, leaves, contents)
         elif any(map(is_array, leaves.values())):
             is_wrapper = ("warmup",) in leaves  # TorchRec's WarmupOptimizer, under a made-up parameter
+            if not is_wrapper and not name.isdigit():
+                raise UnsupportedError(
+                    "this optimizer state names no single tensor, so no load could use it; leave it out with "
+                    f"--skip {skip_pattern(where)}, or all optimizer state with --weights-only",
+                    table=dotted(where),
+                )
             key = OPTIMIZER_PREFIX + (name.rpartition(".")[2] if is_wrapper else dotted(where))
             while key in unattached:
                 key += "+"
             leaves = {path or ("value",): copies for path, copies in leaves.items()}
-            state = _read_state(key, EMPTY_VALUE, False, leaves, contents, report)
-            unattached[key] = ("wrapper" if is_wrapper else "unattached", state)
+            state = _read_state(key, EMPTY_VALUE, False, leaves, contents)
+            unattached[key] = ("wrapper" if is_wrapper else _BY_POSITION, state)
             if not is_wrapper:
-                cause = "is keyed by position, not by name" if name.isdigit() else "names no single tensor"
-                report.warnings.add(key, f"this optimizer state {cause}; it is kept, but no load will use it")
+                report.notes.add(
+                    key, "this state is keyed by position, and a load matches it so, as torch does"
+                )
         else:
             others.update(zip(paths, leaves.values(), strict=True))
     rank_tables = _tables_by_rank(contents, sections, states, options)
@@ -151,7 +178,7 @@ def _endings(key: str) -> list[str]:
 
 
 def _read_state(
-    key: str, weight: ForeignArray, is_table: bool, leaves: Leaves, contents: Contents, report: ImportReport
+    key: str, weight: ForeignArray, is_table: bool, leaves: Leaves, contents: Contents
 ) -> ParamState:
     """`leaves` are by their path below the parameter's name."""
     named: dict[str, Leaves] = {}
@@ -171,14 +198,15 @@ def _read_state(
             is_step = name == ("iter" if fused else "step")
             if copies and is_step and (steps := _steps(key, weight, copies, fused)):
                 state.step = int(max(steps))
-                if not all_same(steps):
-                    report.warnings.add(key, "its shards are at different steps, and the highest was kept")
+                if min(steps) != state.step:
+                    found = f"its optimizer is at steps {int(min(steps))} and {state.step} on different ranks"
+                    raise InvalidCheckpointError(f"{found}; give the files of one save{_OR_WEIGHTS_ONLY}")
                 continue
             if not (copies and is_array(copies)):
-                state.values[name] = one_value(key, below, report)
+                state.values[name] = one_value(key, below, _OR_WEIGHTS_ONLY)
                 continue
             if fused or not (is_table and _is_rank_local(first_copy(copies), weight)):
-                array = one_array(key, copies, report, may_differ=not is_table)
+                array = one_array(key, copies, _OR_WEIGHTS_ONLY)
                 array, bounds = (
                     _fused(name, array, weight, contents) if fused else _whole(name, array, weight)
                 )

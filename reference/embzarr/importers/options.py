@@ -1,8 +1,9 @@
 """The options of an import, and its report of what it did, assumed and left out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 
 from embzarr.array.codecs import check_compression
 from embzarr.errors import UsageError
@@ -27,6 +28,7 @@ class ImportOptions:
     compression: str | None
 
     def __post_init__(self) -> None:
+        self._check_types()
         check_step(self.step, "--step")
         check_compression(self.compression)
         if self.optimizer is not None and self.optimizer not in KINDS:
@@ -37,8 +39,18 @@ class ImportOptions:
             raise UsageError("--weights-only imports no optimizer, so it excludes --optimizer and --lr")
         if self.name == "":
             raise UsageError("--name must not be empty")
-        if isinstance(self.tables, str) or isinstance(self.skip, str):
-            raise UsageError("tables and skip must be lists of strings")
+
+    def _check_types(self) -> None:
+        """Python's values are taken as they are, and never as text to be parsed."""
+        for name, value in {"optimizer": self.optimizer, "name": self.name, "ids": self.ids}.items():
+            if not isinstance(value, str | None):
+                raise UsageError(f"{name} must be a name, as a string, not {value!r:.80}")
+        if isinstance(self.lr, bool) or not isinstance(self.lr, Real | None):
+            raise UsageError(f"lr must be a number, not {self.lr!r:.80}")
+        for names in self.tables, self.skip:
+            is_list = isinstance(names, Collection) and not isinstance(names, str)
+            if not is_list or not all(isinstance(name, str) for name in names):
+                raise UsageError(f"tables and skip must be lists of strings, not {names!r:.80}")
 
 
 class Notes(list[Note]):

@@ -30,7 +30,7 @@ _FOLDER_READERS = {dcp.INDEX: dcp.read, torchsnapshot.INDEX: torchsnapshot.read}
 """By the file that marks such a folder."""
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar")
 _BINARY_SUFFIXES = (".npy", ".npz", safetensors.SUFFIX, parquet.SUFFIX, *_TORCH_SUFFIXES)
-_SUFFIXES = (*_BINARY_SUFFIXES, safetensors.INDEX_SUFFIX, ".bin", ".txt", ".vec", ".gz")
+_SUFFIXES = (*_BINARY_SUFFIXES, safetensors.INDEX_SUFFIX, ".bin", ".txt", ".vec", ".csv", ".tsv", ".gz")
 _HEAD_BYTES = 32
 _EXPECTED = (
     "a DCP or torchsnapshot folder, or a torch.save, safetensors, .npy, .npz, Parquet, word2vec or GloVe file"
@@ -208,4 +208,5 @@ def _read_step(files: Files, names: list[str]) -> Contents:
         folders.append(dcp.read(files, f"{name}/"))
         leaves |= {(name, *path): load for path, load in folders[-1].leaves.items()}
     world_size = max(folder.world_size for folder in folders)
-    return Contents("DCP", files, " and ".join(each.index_file for each in folders), leaves, world_size)
+    indexes = " and ".join(each.index_file for each in folders)
+    return Contents("DCP", files, indexes, leaves, world_size, folders=names)

@@ -12,6 +12,8 @@ from embzarr.format import dtypes
 from embzarr.format.geometry import Box, Shape
 from embzarr.importers.contents import ANY_RANK, Contents, Copies, ForeignArray, LazyLeaves
 from embzarr.importers.files import ByteRange, Files, counts, damaged, inner_path, parsing, text
+from embzarr.importers.one_save import is_counter, refuse_other_steps
+from embzarr.importers.state_dict import all_same
 from embzarr.messages import Note, listed
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
@@ -105,8 +107,21 @@ def _joined(files: Files, parts: list[Part], index_file: str) -> Contents:
             if holders.setdefault(name, part) is not part:
                 raise damaged(part.file, f"it holds {name!r}, and so does {holders[name].file}")
     leaves: LazyLeaves = {(name,): partial(_whole, part, name) for name, part in holders.items()}
-    metadata = {name: value for part in parts for name, value in part.metadata.items()}
-    return Contents("safetensors", files, index_file, leaves, metadata=metadata)
+    return Contents("safetensors", files, index_file, leaves, metadata=_metadata(parts))
+
+
+def _metadata(parts: list[Part]) -> dict[str, Any]:
+    """A value on which the parts differ is kept for each of them."""
+    values: dict[str, dict[str, Any]] = {}
+    for part in parts:
+        for name, value in part.metadata.items():
+            values.setdefault(name, {})[part.file] = value
+    merged = {}
+    for name, by_file in values.items():
+        if is_counter((name,)):
+            refuse_other_steps(name, by_file.items())
+        merged[name] = next(iter(by_file.values())) if all_same(by_file.values()) else {"by_file": by_file}
+    return merged
 
 
 def _holds_whole_tensors(part: Part) -> bool:
@@ -132,7 +147,13 @@ def _from_shards(files: Files, parts: list[Part]) -> Contents:
     )
     world_size = _rank_of(last) + 1
     return Contents(
-        "safetensors", files, parts[0].file, leaves, world_size, warnings=[Note(last.file, doubt)]
+        "safetensors",
+        files,
+        parts[0].file,
+        leaves,
+        world_size,
+        metadata=_metadata(parts),
+        warnings=[Note(last.file, doubt)],
     )
 
 

@@ -51,6 +51,12 @@ _SPECIAL_TABLES = {
 class Sections:
     """A source's leaves, by where they go in the checkpoint."""
 
+    paths: list[KeyPath]
+    """All that `--skip` has not left out, imported or not."""
+    models: set[KeyPath]
+    """The state dicts that hold tables."""
+    imported: dict[KeyPath, str]
+    """The key of each table and dense tensor."""
     keys: set[str]
     """The key of everything outside the optimizers, imported or not."""
     tables: dict[str, Copies]
@@ -64,7 +70,7 @@ class Sections:
 
 
 def classify(contents: Contents, options: ImportOptions, report: ImportReport) -> Sections:
-    paths = _not_skipped(list(contents.leaves), options.skip, report)
+    paths = not_skipped = _not_skipped(list(contents.leaves), options.skip, report)
     table_paths = _named_tables(contents, paths, options.tables) or _recognised_tables(contents, paths)
     id_maps = id_map_leaves(contents.leaves)
     in_id_maps = {path for buffers in id_maps.values() for path in buffers.values()}
@@ -72,7 +78,7 @@ def classify(contents: Contents, options: ImportOptions, report: ImportReport) -
     plain_tables = [path for path in table_paths if path not in id_maps]
     _refuse_special(plain_tables, [path for path in contents.leaves if path not in in_id_maps])
     paths = [path for path in paths if path not in in_id_maps]
-    models = {path[:-1] for path in table_paths}  # the state dicts that hold tables
+    models = {path[:-1] for path in table_paths}
     optimizers, paths = _split_optimizers(paths, models)
     keys = _keys(paths, models, report)
     tables = {path: _load_table(contents, path) for path in table_paths}
@@ -86,14 +92,24 @@ def classify(contents: Contents, options: ImportOptions, report: ImportReport) -
     _refuse_shared_keys([*tables, *dense], keys)
     if len(models) > 1:
         for path in tables:
-            report.warnings.add(keys[path], "several state dicts hold tables, so keys begin with their names")
+            report.notes.add(keys[path], "several state dicts hold tables, so keys begin with their names")
     if options.name and len(tables) > 1:
         raise UsageError(f"--name needs a single table, and there are {len(tables)}; add --table")
     tables_by_key = {keys[path]: copies for path, copies in tables.items()}
     dense_by_key = {keys[path]: copies for path, copies in dense.items()}
     maps_by_key = {keys[path]: id_maps[path] for path in tables if path in id_maps}
+    imported = {path: keys[path] for path in (*tables, *dense)}
     return Sections(
-        set(keys.values()), tables_by_key, dense_by_key, maps_by_key, optimizers, extra_state, others
+        not_skipped,
+        models,
+        imported,
+        set(keys.values()),
+        tables_by_key,
+        dense_by_key,
+        maps_by_key,
+        optimizers,
+        extra_state,
+        others,
     )
 
 
@@ -110,6 +126,11 @@ def _not_skipped(paths: list[KeyPath], patterns: Iterable[str], report: ImportRe
             raise UsageError(f"--skip {pattern!r} matches none of {listed(list(map(dotted, paths)))}")
         paths = kept
     return paths
+
+
+def skip_pattern(path: KeyPath) -> str:
+    """As it is typed after `--skip`."""
+    return shlex.quote(dotted(path))
 
 
 def _named_tables(contents: Contents, paths: list[KeyPath], names: Collection[str]) -> list[KeyPath]:
@@ -262,22 +283,29 @@ def _split_rest(
 ) -> tuple[Leaves, dict[str, Leaves], Leaves]:
     """Dense tensors, extra state by its key, and values for metadata."""
     # A strict load refuses dense entries that the model lacks, so RNG state and counters become metadata.
-    with_weights = models | {path[:-1] for path, copies in leaves.items() if _could_be_weights(copies)}
+    own = {path for path, copies in leaves.items() if path[:-1] not in models and _is_a_ranks_own(copies)}
+    with_weights = models | {path[:-1] for path in leaves.keys() - own if _could_be_weights(leaves[path])}
     dense, others = {}, {}
     extra_state: dict[str, Leaves] = {}
     for path, copies in leaves.items():
         depth = next((n for n, part in enumerate(path, 1) if str(part).endswith("_extra_state")), 0)
-        if is_array(copies) and path[:-1] in with_weights:
+        if is_array(copies) and path[:-1] in with_weights and path not in own:
             dense[path] = copies
             if path[:-1] not in models:
                 text = "it lies outside the tables' state dict, so load may need rename= or strict=False"
-                report.warnings.add(keys[path], text)
+                report.notes.add(keys[path], text)
         elif depth and path[: depth - 1] in models:
             key = keys[path].removesuffix(f".{dotted(path[depth:])}")
             extra_state.setdefault(key, {})[path[depth:]] = copies
         else:
             others[path] = copies
     return dense, extra_state, others
+
+
+def _is_a_ranks_own(copies: Copies) -> bool:
+    """A small tensor on which the ranks differ, such as a loss."""
+    is_small = is_array(copies) and all(copy.size <= _MAX_PLAIN_ELEMENTS for copy in copies.values())
+    return is_small and other_rank(copies) is not None
 
 
 def _could_be_weights(copies: Copies) -> bool:
@@ -300,25 +328,37 @@ def is_array(copies: Copies) -> bool:
     return all(isinstance(copy, ForeignArray) for copy in copies.values())
 
 
+def have_one_layout(copies: Copies) -> bool:
+    return len({(copy.tensor_shape, copy.dtype) for copy in copies.values()}) == 1
+
+
 def first_copy(copies: Copies) -> ForeignArray:
     array: ForeignArray = copies[min(copies)]
     return array
 
 
-def one_array(key: str, copies: Copies, report: ImportReport, may_differ: bool) -> ForeignArray:
-    """The lowest rank's. Buffers may differ between ranks, but the replicas of a table must not."""
+def other_rank(copies: Copies) -> int | None:
+    """A rank whose copy of an array is not the same as the lowest rank's."""
     first = first_copy(copies)
-    for rank, copy in copies.items():
-        if copy is first or first.same_bytes(copy):
-            continue
-        ours, theirs = first.parts[0].data.file, copy.parts[0].data.file
-        if not may_differ:
-            message = f"rank {rank}'s copy differs from rank {min(copies)}'s in {ours}"
-            causes = "either file is damaged, or the ranks were not replicas"
-            raise InvalidCheckpointError(f"{message}: {causes}", file=theirs, table=key)
-        report.warnings.add(key, f"the copies in {ours} and {theirs} differ, and the first was kept")
-        break
-    return first
+    return next(
+        (rank for rank, copy in copies.items() if copy is not first and not first.same_bytes(copy)), None
+    )
+
+
+def not_replicas(key: str, copies: Copies, rank: int, way_out: str) -> InvalidCheckpointError:
+    ours, theirs = (copies[each].parts[0].data.file for each in (min(copies), rank))
+    message = (
+        f"rank {rank}'s copy differs from rank {min(copies)}'s in {ours}: the files are from different "
+        f"saves, one is damaged, or the ranks were not replicas; give the files of one save{way_out}"
+    )
+    return InvalidCheckpointError(message, file=theirs, table=key)
+
+
+def one_array(key: str, copies: Copies, way_out: str = "") -> ForeignArray:
+    """That which all ranks saved."""
+    if (rank := other_rank(copies)) is not None:
+        raise not_replicas(key, copies, rank, way_out)
+    return first_copy(copies)
 
 
 def plain(key: str, value: Any) -> Any:
@@ -333,11 +373,12 @@ def all_same(values: Iterable[Any]) -> bool:
     return len({repr(value) for value in values}) <= 1  # unlike ==, this holds for NaN
 
 
-def one_value(key: str, leaves: Leaves, report: ImportReport) -> Any:
-    """The lowest rank's leaves, nested again."""
+def one_value(key: str, leaves: Leaves, way_out: str = "") -> Any:
+    """That which all ranks saved, nested again."""
     values = {path: [plain(key, copies[rank]) for rank in sorted(copies)] for path, copies in leaves.items()}
     if not all(map(all_same, values.values())):
-        report.warnings.add(key, "the ranks saved different values, and the lowest rank's were kept")
+        message = f"the ranks saved different values; give the files of one save{way_out}"
+        raise InvalidCheckpointError(message, table=key)
     return nest({path: by_rank[0] for path, by_rank in values.items()})
 
 

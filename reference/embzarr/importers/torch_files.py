@@ -29,7 +29,7 @@ from embzarr.importers.pickled_values import (
     items_of,
     shards_in,
 )
-from embzarr.messages import Note, listed
+from embzarr.messages import listed
 
 _MAX_VISITS = 2**22
 _LONG_DICT = 256
@@ -62,8 +62,17 @@ def read(files: Files, names: Sequence[str]) -> Contents:
     if list(leaves) == [()]:
         name = stem(first)
         leaves = {(name,): leaves[()]}
-    warnings = [Note(first, f"{missing}, so any values of their own are lost")] if missing else []
-    return Contents("torch.save", files, first, leaves, world_size, table_name=name, warnings=warnings)
+    return Contents(
+        "torch.save",
+        files,
+        first,
+        leaves,
+        world_size,
+        has_rank_copies=True,
+        rank_files={rank: file.name for rank, file in ranks.items()},
+        missing_ranks=missing,
+        table_name=name,
+    )
 
 
 def _read_file(files: Files, name: str) -> _File:

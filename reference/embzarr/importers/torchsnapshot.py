@@ -53,7 +53,7 @@ def read(files: Files) -> Contents:
                 raise ValueError(f"{key!r} belongs to none of its {world_size} ranks")
             by_name.setdefault(name, {})[int(rank)] = entry
         leaves = {path: partial(_copies, files, entries, world_size) for path, entries in _leaves(by_name)}
-    return Contents("torchsnapshot", files, INDEX, leaves, world_size, cuts_shards=True)
+    return Contents("torchsnapshot", files, INDEX, leaves, world_size, cuts_shards=True, has_rank_copies=True)
 
 
 def _leaves(by_name: dict[str, _Entries]) -> Iterator[tuple[KeyPath, _Entries]]:
