@@ -30,7 +30,7 @@ _FOLDER_READERS = {dcp.INDEX: dcp.read, torchsnapshot.INDEX: torchsnapshot.read}
 """By the file that marks such a folder."""
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar")
 _BINARY_SUFFIXES = (".npy", ".npz", safetensors.SUFFIX, parquet.SUFFIX, *_TORCH_SUFFIXES)
-_SUFFIXES = (*_BINARY_SUFFIXES, safetensors.INDEX_SUFFIX, ".bin", ".txt", ".vec", ".gz")
+_SUFFIXES = (*_BINARY_SUFFIXES, safetensors.INDEX_SUFFIX, ".bin", ".txt", ".vec", ".csv", ".tsv", ".gz")
 _HEAD_BYTES = 32
 _EXPECTED = (
     "a DCP or torchsnapshot folder, or a torch.save, safetensors, .npy, .npz, Parquet, word2vec or GloVe file"
@@ -50,7 +50,12 @@ class _Format(Enum):
 def read_source(locations: Sequence[Location], options: ImportOptions, scratch: Scratch) -> Contents:
     if not locations:
         raise UsageError("name at least one source")
-    stores, paths = [open_store(each) for each in locations], [os.fsdecode(each) for each in locations]
+    stores = [open_store(each) for each in locations]
+    # A link keeps its own name, which may tell the format. A URL loses its secrets.
+    paths = [
+        os.fsdecode(given) if isinstance(store, LocalStore) else store.location
+        for given, store in zip(locations, stores, strict=True)
+    ]
     if len(paths) > 1:
         return _read_several(paths, options, scratch)
     (store,), (path,) = stores, paths
@@ -203,4 +208,5 @@ def _read_step(files: Files, names: list[str]) -> Contents:
         folders.append(dcp.read(files, f"{name}/"))
         leaves |= {(name, *path): load for path, load in folders[-1].leaves.items()}
     world_size = max(folder.world_size for folder in folders)
-    return Contents("DCP", files, " and ".join(each.index_file for each in folders), leaves, world_size)
+    indexes = " and ".join(each.index_file for each in folders)
+    return Contents("DCP", files, indexes, leaves, world_size, folders=names)
