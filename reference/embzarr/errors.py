@@ -4,6 +4,16 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 
+def printable(text: str, keep: str = "\n") -> str:
+    """Spell out control characters as `repr` does, but for those in `keep`.
+
+    Names, ids and paths come from files, and must not reach a terminal as commands to it.
+    """
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
 class CheckpointError(Exception):
     """The base of every error. Each attribute is None where it does not apply."""
 
@@ -43,8 +53,8 @@ class CheckpointError(Exception):
             place.append(f"of {self.table!r}" if place else repr(self.table))
         if self.rows:
             place.append(f"(rows {self.rows[0]} to {self.rows[1] - 1})")
-        text = f"{' '.join(place)}: {self.message}" if place else self.message
-        return f"{text} [{self.rule}]" if self.rule else text
+        text = f"{printable(' '.join(place), keep='')}: {self.message}" if place else self.message
+        return printable(f"{text} [{self.rule}]" if self.rule else text)
 
 
 class InvalidCheckpointError(CheckpointError):

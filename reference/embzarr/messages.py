@@ -12,9 +12,20 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from embzarr.errors import CheckpointWarning, UnknownNameError, UnsupportedError
+from embzarr.errors import printable as printable
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def _spell_out(record: logging.LogRecord) -> bool:
+    text = record.getMessage()
+    if (shown := printable(text)) != text:
+        record.msg, record.args = shown, ()
+    return True
+
 
 log = logging.getLogger("embzarr")
-_PACKAGE = os.path.dirname(__file__) + os.sep
+log.addFilter(_spell_out)
 
 
 class Note(NamedTuple):
@@ -69,7 +80,7 @@ def warn(message: str) -> None:
         if frame.f_code.co_filename.startswith(_PACKAGE):
             outermost = level
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, CheckpointWarning, stacklevel=outermost + 1)
+    warnings.warn(printable(message), CheckpointWarning, stacklevel=outermost + 1)
 
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameError:
