@@ -1,5 +1,7 @@
 """Entries whose first axis follows a table's ids."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -60,3 +62,27 @@ def test_state_is_checked_too(path):
 def test_a_damaged_leader_is_not_blamed_on_its_followers(saved, file):
     flip_bit(saved / file, 9)
     assert [problem.rule for problem in embzarr.verify(saved).problems] == ["manifest-digest"]
+
+
+def test_readers_show_it_and_copies_keep_it(cli, saved, tmp_path):
+    embzarr.archive(saved, tmp_path / "whole")
+    embzarr.archive(saved, tmp_path / "weights", weights_only=True)
+    embzarr.quantize(saved, tmp_path / "small", bits=8)
+    for path in saved, tmp_path / "whole", tmp_path / "weights", tmp_path / "small":
+        checkpoint = embzarr.open(path)
+        entries = [*checkpoint.tables.values(), *checkpoint.dense.values()]
+        assert {each.key: each.follows for each in entries if each.follows} == {
+            "twin": "item",
+            "bias": "item",
+        }
+        assert embzarr.verify(path).ok
+    assert "twin follows the ids of item\nbias follows the ids of item\n" in cli("info", saved).out
+    assert [each["follows"] for each in json.loads(cli("info", saved, "--json").out)["dense"]] == [
+        "item",
+        None,
+        None,
+    ]
+    follow(saved, "tables/third", "item")
+    assert "third: it follows the ids of 'item' in A and of None in B" in str(
+        embzarr.diff(saved, tmp_path / "whole")
+    )

@@ -58,7 +58,7 @@ def test_ids_come_from_any_library(tmp_path):
             table = written(tmp_path / f"{number}-{place}", form)
             assert list(table.ids) == ids and table.rows_of(form).tolist() == [0, 1, 2]
     with pytest.raises(embzarr.UsageError, match="null"):
-        written(tmp_path / "null", arrow.array([1, None]))
+        table.rows_of(arrow.array([1, None]))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from embzarr.messages import printable
+
 SHOWN_ROWS = 30
 
 _TEMPLATE = """\
@@ -32,9 +34,7 @@ def as_html(
 
 def visible(value: object) -> object:
     """Spell out the invisible characters in text from a checkpoint."""
-    if type(value) is not str:
-        return value
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in value)
+    return printable(value) if type(value) is str else value
 
 
 @cache

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,7 @@ class IndexedIds:
 
 
 def index_ids(ids: Any, rows: int | None, key: str) -> IndexedIds:
-    """Check and copy the ids of a table's rows. None or a mask marks a spare row, as do too few ids.
+    """Check and copy the ids of a table's rows. A null or a mask marks a spare row, as do too few ids.
 
     `rows` is None if it is not yet known. `ids` may be the result of an earlier call, which costs nothing.
     """
@@ -170,16 +171,26 @@ def _check_count(ids: Any, rows: int | None, key: str) -> None:
 
 def _without_spare_rows(batch: Any, key: str) -> tuple[NDArray, NDArray]:
     """A mask of the rows that have an id, and their ids."""
-    if np.ma.isMaskedArray(batch) and batch.ndim == 1:
-        present = ~np.ma.getmaskarray(batch)
-        return present, as_ids(batch.data[present], key)
+    _check_one_axis(batch, key)
+    # Nulls go before NumPy sees the rest, as it would turn integers among nulls into floats.
     present = np.ones(len(batch), bool)
-    if isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.dtype == object):
-        present = np.fromiter((each is not None for each in batch), bool, len(batch))
-    ids = as_ids(batch if present.all() else [each for each in batch if each is not None], key)
-    if ids.ndim != 1:
-        raise UsageError(f"ids must have one axis, not {ids.ndim}", table=key)
+    if np.ma.isMaskedArray(batch):
+        batch = batch.data[present := ~np.ma.getmaskarray(batch)]
+    elif hasattr(batch, "isna"):  # pandas
+        batch = batch[present := ~np.asarray(batch.isna())]
+    elif hasattr(batch, "is_null") and (nulls := np.asarray(batch.is_null())).any():  # Arrow or Polars
+        batch = batch.filter(present := ~nulls)
+    if isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.dtype.kind in "OT"):
+        given = [each is not None and each is not np.ma.masked for each in batch]
+        if not all(given):
+            present[present], batch = given, list(compress(batch, given))
+    _check_one_axis(ids := as_ids(batch, key), key)
     return present, ids
+
+
+def _check_one_axis(ids: Any, key: str) -> None:
+    if hasattr(ids, "shape") and len(ids.shape) != 1:
+        raise UsageError(f"ids must have one axis, not {len(ids.shape)}", table=key)
 
 
 def _read_given(ids: Any, key: str) -> tuple[NDArray, NDArray, tuple[NDArray, NDArray] | None]:

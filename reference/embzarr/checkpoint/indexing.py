@@ -16,7 +16,7 @@ from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape
-from embzarr.messages import import_extra
+from embzarr.messages import import_extra, printable
 
 DASK_CHUNK_BYTES = 128 * 2**20
 """A file that decodes to more than this makes several Dask chunks."""
@@ -65,7 +65,8 @@ class Array:
             yield from self[start : start + height]
 
     def __repr__(self) -> str:
-        return f"<embzarr.Array {self._label} of {self._key!r}: {self.shape} {self._source.dtype}>"
+        label = printable(self._label, keep="")
+        return f"<embzarr.Array {label} of {self._key!r}: {self.shape} {self._source.dtype}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False:
@@ -204,8 +205,8 @@ def _is_mask(item: object) -> bool:
 class Ids:
     """The id of each row of a table. Indexing takes what `weight` takes for rows, and reads only those.
 
-    Arrays of ids are int64, or objects that are `str`. A managed-collision table's are masked arrays, with
-    its empty slots masked.
+    Arrays of ids are int64, or objects that are `str`. Where a table has spare rows or an id map they are
+    masked arrays, with the spare rows or empty slots masked.
     """
 
     def __init__(self, ids: RowIds) -> None:
@@ -237,14 +238,24 @@ class Ids:
         return bool((self._ids.rows_of(as_ids([raw_id], self._ids.key), NO_ROW) != NO_ROW).all())
 
     def tolist(self) -> list[Any]:
-        """An empty slot gives None."""
+        """A spare row or an empty slot gives None."""
         return list(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        """NumPy drops a mask here, so a row with no id becomes None, in an array of objects."""
         if copy is False:
             raise UsageError("stored ids cannot be viewed without reading them")
-        return np.asarray(self[:], dtype)
+        if not np.ma.is_masked(ids := self[:]):
+            return np.asarray(ids, dtype)
+        if dtype is not None and np.dtype(dtype) != object:
+            message = f"some rows have no id, which {np.dtype(dtype)} cannot show; ids[:] is a masked array"
+            raise UsageError(message, table=self._ids.key)
+        objects = ids.data.astype(object)
+        objects[ids.mask] = None
+        return np.asarray(objects)
 
     def __repr__(self) -> str:
         kind = "strings" if self._ids.are_strings else "int64"
-        return f"<embzarr.Ids of {self._ids.key!r}: {len(self):,} {kind}>"
+        spare = self._ids.spare_rows
+        held = f"{len(self) - spare:,} {kind}" if self._ids.has_kind else "none"
+        return f"<embzarr.Ids of {self._ids.key!r}: {held}{f' in {len(self):,} rows' if spare else ''}>"

@@ -25,7 +25,7 @@ from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Listing, Origin, Run
 from embzarr.format.state import MODEL, TENSOR
 from embzarr.format.tagged import Tagged
-from embzarr.messages import import_extra
+from embzarr.messages import import_extra, printable
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location, open_store
 
@@ -190,6 +190,11 @@ class _PublicEntry:
         record = self._stored.entry.optimizer
         return Optimizer(self._stored, record) if record else None
 
+    @property
+    def follows(self) -> str | None:
+        """The key of the table whose ids its first axis follows, or None."""
+        return self._stored.entry.follows
+
     def _values(self) -> Array:
         stored, entry = self._stored, self._stored.entry
         label = f"weight ({entry.bits}-bit)" if entry.bits else entry.value_path
@@ -256,7 +261,7 @@ class Table(_PublicEntry):
 
     @property
     def ids(self) -> Ids | None:
-        """The id of each row, or None if the table has none."""
+        """The id of each row, masked where a row is spare or an empty slot. None if the table has no ids."""
         return Ids(self._row_ids) if self._row_ids else None
 
     def rows_of(self, ids: Any, *, missing: int | None = None, hashed: bool = False) -> NDArray:
@@ -291,8 +296,9 @@ class Table(_PublicEntry):
     ) -> Neighbours:
         """The exact `k` nearest rows to one or many `vectors`, `ids` or `rows`, from one pass over the table.
 
-        `metric` is "cosine", "dot" or "euclidean". A row is not its own neighbour. Empty slots and rows that
-        are not finite are left out, and of rows that tie the first comes first. `hashed` is as for `rows_of`.
+        `metric` is "cosine", "dot" or "euclidean". A row is not its own neighbour. Spare rows, empty slots
+        and rows that are not finite are left out, and of rows that tie the first comes first. `hashed` is as
+        for `rows_of`.
         """
         if sum(each is not None for each in (vectors, ids, rows)) != 1:
             raise UsageError("give just one of vectors, ids= and rows=", table=self.key)
@@ -315,7 +321,7 @@ class Table(_PublicEntry):
         )
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        """The columns `id` and `weight`, a batch at a time. Each call starts from the first row."""
+        """The columns `id` and `weight` of the rows that have an id. Each call starts from the first row."""
         return table_stream(self._stored).__arrow_c_stream__(requested_schema)
 
     def _check_hashing(self, hashed: bool) -> None:
@@ -349,12 +355,15 @@ class Table(_PublicEntry):
         ids = "rows are slots: see rows_of()" if entry.id_map else None
         if entry.ids:
             ids = f"{'string' if entry.ids.are_strings else 'int64'} ids"
+        if entry.ids and entry.ids.count < self.shape[0]:
+            ids = f"{ids} in {entry.ids.count:,} rows" if entry.ids.count else "every row is spare"
         kind = entry.optimizer.kind if entry.optimizer else None
         return [f"{entry.bits}-bit" if entry.bits else self.dtype, entry.sharding.type, kind, ids]
 
     def __repr__(self) -> str:
         try:
-            return f"<embzarr.Table {self.key!r}: {self.shape} {', '.join(filter(None, self._facts()))}>"
+            facts = printable(", ".join(filter(None, self._facts())), keep="")
+            return f"<embzarr.Table {self.key!r}: {self.shape} {facts}>"
         except CheckpointError:  # a repr must work in the very debugger that looks into the damage
             return super().__repr__()
 
@@ -404,7 +413,8 @@ class Optimizer:
 
     def __repr__(self) -> str:
         lr = self.hyperparameters.get("lr")
-        return f"<embzarr.Optimizer {self.kind}: lr {lr}, step {self.step}, slots {list(self.state)}>"
+        kind = printable(self.kind, keep="")
+        return f"<embzarr.Optimizer {kind}: lr {lr!r}, step {self.step}, slots {list(self.state)}>"
 
 
 def _open_slot(stored: StoredEntry, name: str) -> Array:

@@ -21,6 +21,8 @@ from embzarr.parallel import map_ahead
 
 SLAB_ITEMS = 2**17
 NO_ROW = -1
+_FILLER = 2**63 - 1
+"""Lies under the mask of a spare row, as it does in TorchRec's empty slots. A 0 would pass for an id."""
 _LEAST_READ = 2**15
 _SLAB_BYTES = 2**22
 _GAP_BYTES = 2**15
@@ -38,6 +40,9 @@ class RowIds(ABC):
     key: str
     rows: int
     are_strings = False
+    has_kind = True
+    """False where every row is spare, as the ids to come may yet be strings or integers."""
+    spare_rows = 0
     why_absent = "it is not among the table's ids"
 
     @abstractmethod
@@ -72,9 +77,13 @@ class RowIds(ABC):
                 elif len(used := np.flatnonzero(~np.ma.getmaskarray(ids))):
                     yield np.asarray(ids)[used], start + used
 
+    def can_pair_with(self, other: "RowIds") -> bool:
+        """Whether the ids of each can be looked up in the other."""
+        return self.are_strings == other.are_strings or not (self.has_kind and other.has_kind)
+
     def checked(self, ids: NDArray) -> NDArray:
         """Refuse a number for a string, and a string for a number."""
-        if ids.size and (ids.dtype == object) != self.are_strings:
+        if ids.size and self.has_kind and (ids.dtype == object) != self.are_strings:
             kind = "strings" if self.are_strings else "integers"
             message = f"ids must be {kind}, as the table's are, not {ids.flat[:1].tolist()[0]!r:.80}"
             raise UsageError(message, table=self.key)
@@ -85,7 +94,7 @@ class RowIds(ABC):
         if not ids.size:
             return np.empty(ids.shape, np.int64)
         flat = self.checked(ids).reshape(-1)
-        rows = self._find(flat)
+        rows = self._find(flat) if self.has_kind else np.full(len(flat), NO_ROW)
         if (absent := rows == NO_ROW).any():
             if missing is None:
                 raise OutOfRangeError(f"no row for {named(flat[absent])}: {self.why_absent}", table=self.key)
@@ -107,6 +116,10 @@ class RowNumbers(RowIds):
 
     def _find(self, ids: NDArray) -> NDArray:
         return np.where((ids >= 0) & (ids < self.rows), ids, NO_ROW)
+
+
+def as_array(rows: Rows) -> NDArray:
+    return rows.start + np.arange(len(rows), dtype=np.int64) if isinstance(rows, range) else rows
 
 
 def named(ids: NDArray, most: int = 8) -> str:
@@ -157,13 +170,14 @@ class StoredIds(RowIds):
         self, record: IdsRecord, rows: int, key: str, open_array: Callable[[str], ArrayReader]
     ) -> None:
         self.record, self.rows, self.key, self._array = record, rows, key, open_array
-        self.are_strings = record.are_strings
+        self.are_strings, self.has_kind = record.are_strings, record.count > 0
+        self.spare_rows = rows - record.count
 
     def count(self) -> int:
         return self.record.count
 
     def empty_rows(self, start: int, stop: int) -> NDArray | None:
-        if self.record.count == self.rows:
+        if not self.spare_rows:
             return None
         spare, end = np.ones(stop - start, bool), self._end_of_ids(start, stop)
         spare[: end - start] = False
@@ -174,17 +188,14 @@ class StoredIds(RowIds):
     def read(self, start: int, stop: int) -> NDArray:
         if (spare := self.empty_rows(start, stop)) is None:
             return self._read(start, stop)
-        ids, end = self._fillers(stop - start), self._end_of_ids(start, stop)
-        if start < end:
-            ids[: end - start] = self._read(start, end)
-        return np.ma.MaskedArray(ids, spare)
+        end = self._end_of_ids(start, stop)
+        return self._masked(self._read(start, end)[~spare[: end - start]] if start < end else (), spare)
 
     def take(self, rows: NDArray) -> NDArray:
-        if self.record.count == self.rows:
+        if not self.spare_rows:
             return self._take(rows)
-        ids, present = self._fillers(len(rows)), self._have_ids(rows)
-        ids[present] = self._take(rows[present])
-        return np.ma.MaskedArray(ids, ~present)
+        present = self._have_ids(rows)
+        return self._masked(self._take(rows[present]), ~present)
 
     def in_memory(self) -> IndexedIds:
         readers = {path: self._array(path) for path in self.record.arrays}
@@ -196,8 +207,12 @@ class StoredIds(RowIds):
     def _end_of_ids(self, start: int, stop: int) -> int:
         return max(start, min(stop, self.record.length))
 
-    def _fillers(self, count: int) -> NDArray:
-        return np.full(count, "", object) if self.are_strings else np.zeros(count, np.int64)
+    def _masked(self, ids: NDArray | tuple[()], spare: NDArray) -> NDArray:
+        """`ids` are those of the rows that are not spare."""
+        filler = None if self.are_strings else _FILLER
+        by_row = np.full(len(spare), filler)
+        by_row[~spare] = ids
+        return np.ma.MaskedArray(by_row, spare, fill_value=filler)
 
     def _have_ids(self, rows: NDArray) -> NDArray:
         present: NDArray = rows < self.record.length

@@ -107,8 +107,9 @@ def write(
 ) -> None:
     """Write 2-D sliceable arrays as the tables of a new checkpoint.
 
-    `ids` has, for any of the tables, the id of each row: all strings or all integers, and no two alike. A
-    `Table` keeps its own unless others are given.
+    `ids` has, for any of the tables, the id of each row: all strings or all integers, and no two alike. None
+    marks a spare row, which has no id, and rows after the last id are spare too. A `Table` keeps its own ids
+    unless others are given.
 
     `compression` is None, "zstd" or "blosc". `chunk_bytes` is the least that is read to get one row, 16 KiB
     by default. On an object store, `discard_incomplete` asserts that whoever left an unfinished save at

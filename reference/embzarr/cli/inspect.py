@@ -12,6 +12,7 @@ from embzarr.cli.output import (
     error_json,
     optimizer_cells,
     print_json,
+    print_line,
     print_table,
     printable,
     progress_bar,
@@ -23,6 +24,7 @@ from embzarr.parallel import Meter
 from embzarr.storage import open_store
 from embzarr.tools.info import EntryInfo, InfoReport, info
 from embzarr.tools.runs import checkpoints_in
+from embzarr.tools.stats_report import counted
 
 
 def add_info(parser: ArgumentParser) -> None:
@@ -42,13 +44,13 @@ def _info(options: Namespace) -> int:
 
 def _print_info(report: InfoReport) -> None:
     step = "no step" if report.step is None else f"step {report.step}"
-    print(f"{printable(report.path)}: format {report.version}, {step}, {byte_size(report.bytes)}")
+    print_line(f"{report.path}: format {report.version}, {step}, {byte_size(report.bytes)}")
     if report.origin.created:
         copied = f", as a copy of the save {report.source.save_id}" if report.source else ""
         writer = f" by {report.origin.writer}" if report.origin.writer else ""
-        print(printable(f"written {report.origin.created:%Y-%m-%d %H:%M:%S} UTC{writer}{copied}", keep=""))
+        print_line(f"written {report.origin.created:%Y-%m-%d %H:%M:%S} UTC{writer}{copied}")
     if report.base:
-        print(printable(f"a delta against {report.base}", keep=""))
+        print_line(f"a delta against {report.base}")
     if report.metadata:
         text = json.dumps(tagged.encode(report.metadata, "metadata"), ensure_ascii=False)
         print("metadata:", printable(text if len(text) <= 400 else text[:400] + "... (see --json)"))
@@ -60,17 +62,24 @@ def _print_info(report: InfoReport) -> None:
             [[each.name if uses[each.name] == 1 else each.key, *_info_cells(each)] for each in report.tables],
             right=["rows", "dim", "size"],
         )
-    for table in (table for table in report.tables if report.base and not table.unsupported):
-        print(printable(f"{table.name}: {_stored_as(table.delta)}", keep=""))
+    for table in report.tables:
+        if table.spare_rows:
+            held = table.shape[0] - table.spare_rows
+            print_line(f"{table.name}: {counted(held, 'id')} and {counted(table.spare_rows, 'spare row')}")
+        if report.base and not table.unsupported:
+            print_line(f"{table.name}: {_stored_as(table.delta)}")
+    for entry in report.tables + report.dense:
+        if entry.follows:
+            print_line(f"{entry.key} follows the ids of {entry.follows}")
     dense_size = byte_size(sum(entry.bytes for entry in report.dense))
     print(f"\ntables: {len(report.tables)}; dense entries: {len(report.dense)}, {dense_size}")
     for name, ranks, size in report.state:
         facts = [byte_size(size)] if size else []
         facts += [f"one value for each of {ranks} ranks"] if ranks else []
-        print(printable(", ".join([f"state: {name}", *facts]), keep=""))
+        print_line(", ".join([f"state: {name}", *facts]))
     for entry in report.tables + report.dense:
         if entry.unsupported:
-            print(printable(f"unsupported: {entry.key} {entry.unsupported}"))
+            print_line(f"unsupported: {entry.key} {entry.unsupported}")
 
 
 def _stored_as(delta: Delta | None) -> str:
@@ -85,8 +94,9 @@ def _info_cells(table: EntryInfo) -> list[object]:
     (rows, dim), sharding = table.shape, table.sharding
     if not sharding:
         return [f"{rows:,}", dim, table.dtype, None, None, *optimizer_cells(None)]
+    unit = " slots" if table.row_space == "slot" else " ids" if table.ids and not table.spare_rows else ""
     return [
-        f"{rows:,}" + (" slots" if table.row_space == "slot" else " ids" if table.ids else ""),
+        f"{rows:,}{unit}",
         dim,
         f"{table.bits}-bit" if table.bits else table.dtype,
         byte_size(table.bytes),

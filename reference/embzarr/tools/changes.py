@@ -37,9 +37,10 @@ def changes_by_id(new: ArraySource, old: ArraySource, tables: tuple[StoredEntry,
     """An id that has only moved to another row has not changed."""
     ours, theirs = (table.row_ids() for table in tables)
     assert ours
+    if not theirs or not ours.can_pair_with(theirs):
+        gone = _with_ids(np.arange(theirs.rows), theirs)[1] if theirs else _NONE
+        return RowChanges(_with_ids(np.arange(ours.rows), ours)[0], gone)
     rows = changes_by_row(new, old).rows
-    if not theirs or ours.are_strings != theirs.are_strings:
-        return RowChanges(_with_ids(np.arange(ours.rows), ours)[0], _NONE)
     records = [table.entry.ids for table in tables]
     is_same = records[0] and records[1] and records[0].sha256 == records[1].sha256
     moved = _NONE if is_same else np.concatenate([_NONE, *_rows_with_other_ids(ours, theirs)])
@@ -53,7 +54,7 @@ def changes_by_id(new: ArraySource, old: ArraySource, tables: tuple[StoredEntry,
 
 
 def _with_ids(rows: NDArray, row_ids: RowIds) -> tuple[NDArray, NDArray]:
-    """Those that are not empty slots, and their ids."""
+    """Those that have an id, and their ids."""
     ids = row_ids.take(rows)
     used = ~np.ma.getmaskarray(ids)
     return rows[used], np.asarray(ids)[used]
@@ -62,9 +63,9 @@ def _with_ids(rows: NDArray, row_ids: RowIds) -> tuple[NDArray, NDArray]:
 def _rows_with_other_ids(ours: RowIds, theirs: RowIds) -> Iterator[NDArray]:
     shared = min(ours.rows, theirs.rows)
     for start, stop in slabs(0, shared):
-        yield start + np.flatnonzero(
-            np.asarray(ours.read(start, stop)) != np.asarray(theirs.read(start, stop))
-        )
+        a, b = ours.read(start, stop), theirs.read(start, stop)
+        gained_or_lost = np.ma.getmaskarray(a) != np.ma.getmaskarray(b)
+        yield start + np.flatnonzero(gained_or_lost | np.ma.filled(a != b, False))
     yield np.arange(shared, max(ours.rows, theirs.rows))
 
 

@@ -194,9 +194,7 @@ class _Comparison:
     def __init__(self, a: StoredEntry, b: StoredEntry, meter: Meter, detail: Detail) -> None:
         self._a, self._b, self._key, self._meter, self._detail = a, b, a.entry.key, meter, detail
         self._ids_a, self._ids_b = a.row_ids(), b.row_ids()
-        self._has_ids = bool(
-            self._ids_a and self._ids_b and self._ids_a.are_strings == self._ids_b.are_strings
-        )
+        self._has_ids = bool(self._ids_a and self._ids_b and self._ids_a.can_pair_with(self._ids_b))
         self.values: DifferingRows | None = None
         """Where the values differ, once they have been compared."""
 
@@ -205,9 +203,13 @@ class _Comparison:
         yield from _unequal(key, "the type", a.dtype, b.dtype)
         yield from _unequal(key, "the shape", a.shape, b.shape)
         yield from _unequal(key, "the row space", _row_space(a), _row_space(b))
+        if a.follows != b.follows:
+            yield Note(key, f"it follows the ids of {a.follows!r} in A and of {b.follows!r} in B")
         if not self._fit(a.shape, b.shape) or _row_space(a) != _row_space(b):
             return
-        yield from _unequal(key, "the type of the ids", *(e.ids.type if e.ids else "absent" for e in (a, b)))
+        if not self._has_ids:
+            types = (each.ids.type if each.ids else "absent" for each in (a, b))
+            yield from _unequal(key, "the type of the ids", *types)
 
         per_row = [self._pair(a.value_path, self._a.values(), self._b.values())]
         kinds = [record.kind if record else "absent" for record in (a.optimizer, b.optimizer)]
@@ -227,8 +229,10 @@ class _Comparison:
 
         by_id = self._ids_moved()
         if by_id:
-            ignored = ", and rows with no id are not" if a.id_map else ""
-            yield Note(key, f"ids live in different rows, so rows are compared by raw id{ignored}")
+            has_spare_rows = any(ids and ids.spare_rows for ids in (self._ids_a, self._ids_b))
+            ignored = ", and rows with no id are not" if a.id_map or has_spare_rows else ""
+            why = "ids live in different rows" if a.shape == b.shape else "the numbers of rows differ"
+            yield Note(key, f"{why}, so rows are compared by raw id{ignored}")
             yield from self._compare_by_id(per_row, per_item)
         for pair in others if by_id else per_row + per_item + others:
             pair.compare_by_row(self._meter)
@@ -254,7 +258,7 @@ class _Comparison:
     def _ids_moved(self) -> bool:
         a, b = self._a.entry, self._b.entry
         if a.ids and b.ids:
-            return self._has_ids and a.ids.sha256 != b.ids.sha256
+            return self._has_ids and (a.ids.sha256, a.shape) != (b.ids.sha256, b.shape)
         if not (a.id_map and b.id_map):
             return False
         if a.shape != b.shape or (ROWS in a.id_map.arrays) != (ROWS in b.id_map.arrays):

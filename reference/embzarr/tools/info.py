@@ -1,7 +1,7 @@
 """`info`: a checkpoint at a glance, from its manifests alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class EntryInfo:
     bytes: int = 0
     optimizer: OptimizerRecord | None = None
     delta: Delta | None = None
+    follows: str | None = None
     sharding: ShardCount | None = None
     """This and the rest are set for a table."""
     features: tuple[str, ...] = ()
@@ -45,6 +46,7 @@ class EntryInfo:
     row_space: str | None = None
     ids: str | None = None
     """Their type, if the table has ids."""
+    spare_rows: int = 0
 
     def to_json(self) -> Json:
         document: Json = {name: getattr(self, name) for name in ("key", "name", "path", "shape", "dtype")}
@@ -52,11 +54,13 @@ class EntryInfo:
             return document | {"unsupported": self.unsupported}
         document |= {"bytes": self.bytes, "optimizer": self.optimizer.to_json() if self.optimizer else None}
         document["delta"] = self.delta and self.delta.to_json()
+        document["follows"] = self.follows
         if self.sharding:
             document["features"] = self.features
             document["encoding"] = {"type": QUANTIZED, "bits": self.bits} if self.bits else {"type": "plain"}
             document["row_space"] = self.row_space
             document["ids"] = self.ids
+            document["spare_rows"] = self.spare_rows
             document["sharding"] = self.sharding._asdict()
         return document
 
@@ -145,16 +149,17 @@ def _entry_info(tree: Tree, listing: Listing) -> EntryInfo:
     size = sum(
         file.size for reader in map(stored.reader, stored.own.arrays) for file in reader.manifest.files
     )
+    common = EntryInfo(
+        *listed, bytes=size, optimizer=entry.optimizer, delta=stored.own.delta, follows=entry.follows
+    )
     if not isinstance(entry, TableEntry):
-        return EntryInfo(*listed, bytes=size, optimizer=entry.optimizer, delta=stored.own.delta)
-    return EntryInfo(
-        *listed,
-        bytes=size,
-        optimizer=entry.optimizer,
-        delta=stored.own.delta,
+        return common
+    return replace(
+        common,
         sharding=ShardCount(entry.sharding.type, entry.sharding.world_size, len(entry.sharding.table.ranks)),
         features=entry.features,
         bits=entry.bits,
         row_space="slot" if entry.id_map else "index",
         ids=entry.ids.type if entry.ids else None,
+        spare_rows=entry.shape[0] - entry.ids.count if entry.ids else 0,
     )

@@ -12,7 +12,7 @@ from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Scratch, column_blocks
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.id_map import IdMapItems, StoredIdMap
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
+from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, as_array
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
@@ -192,13 +192,13 @@ def match_ids(a: RowIds, b: RowIds, only_in_a: Tally, only_in_b: Tally) -> Itera
         return
     shared = 0
     for ids, span in a.in_row_order(IDS_PER_PASS):
-        rows, partners = np.arange(span[0], span[-1] + 1), b.rows_of(ids, NO_ROW)
+        rows, partners = as_array(span), b.rows_of(ids, NO_ROW)
         only_in_a.add(rows[partners == NO_ROW])
         ids, rows, partners = (each[partners != NO_ROW] for each in (ids, rows, partners))
         shared += len(ids)
         yield Matches(IdMapItems(ids, rows, rows), IdMapItems(ids, partners, partners))
-    for ids, span in b.in_row_order(IDS_PER_PASS) if shared < b.rows else ():
-        only_in_b.add(span[0] + np.flatnonzero(a.rows_of(ids, NO_ROW) == NO_ROW))
+    for ids, span in b.in_row_order(IDS_PER_PASS) if shared < b.count() else ():
+        only_in_b.add(as_array(span)[a.rows_of(ids, NO_ROW) == NO_ROW])
 
 
 def _match_items(a: StoredIdMap, b: StoredIdMap, only_in_a: Tally, only_in_b: Tally) -> Iterator[Matches]:

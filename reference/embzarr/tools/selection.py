@@ -14,7 +14,7 @@ from embzarr.checkpoint import reader
 from embzarr.checkpoint.arrow import MOST_STRINGS
 from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.indexing import check_row
-from embzarr.checkpoint.stored_ids import RowIds
+from embzarr.checkpoint.stored_ids import RowIds, as_array
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
@@ -72,10 +72,10 @@ class Selection:
         return sum(len(ids) for ids, _ in self.parts)
 
     def ids(self) -> Iterator[NDArray]:
-        return (_as_array(ids) for ids, _ in self._cut(MOST_STRINGS, MOST_STRINGS))
+        return (as_array(ids) for ids, _ in self._cut(MOST_STRINGS, MOST_STRINGS))
 
     def rows(self) -> Iterator[NDArray]:
-        return (_as_array(rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
+        return (as_array(rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
 
     def batches(self, max_bytes: int | None = None, whole_rows: bool = False) -> Iterator[Batch]:
         if self.width > WIDE_ROW and not whole_rows:
@@ -106,13 +106,13 @@ class Selection:
     def _read(self, part: _Part) -> Batch:
         ids, rows = part
         stored = np.ascontiguousarray(read_chosen(self.source, rows), dtypes.stored(self.source.dtype))
-        return Batch(_as_array(ids), stored.reshape(len(ids), self.width))
+        return Batch(as_array(ids), stored.reshape(len(ids), self.width))
 
     def _pieces_of_rows(self) -> Iterator[Batch]:
         for ids, (row,) in self._cut(1, 1):
             for block in column_blocks(self.source.whole.with_rows(int(row), int(row) + 1)):
                 values = np.ascontiguousarray(self.source.read(block), dtypes.stored(self.source.dtype))
-                yield Batch(_as_array(ids), values, block.offsets[1])
+                yield Batch(as_array(ids), values, block.offsets[1])
 
 
 def select(
@@ -241,7 +241,7 @@ def _joined(parts: list[Rows]) -> Iterator[Rows]:
     """Short ranges are fetched together with the single rows around them."""
     for is_long, run in groupby(parts, lambda part: isinstance(part, range) and len(part) > _SHORT_RANGE):
         alike = list(run)
-        yield from alike if is_long else [np.concatenate(list(map(_as_array, alike)))]
+        yield from alike if is_long else [np.concatenate(list(map(as_array, alike)))]
 
 
 def _spelled_out(ids: Ids, entry: Entry) -> NDArray:
@@ -253,9 +253,5 @@ def _spelled_out(ids: Ids, entry: Entry) -> NDArray:
             message = "a range of raw ids needs both its ends, and no more ids than the table has rows"
             raise UsageError(message, table=entry.key)
         else:
-            arrays.append(_as_array(range(part.start, part.stop)))
+            arrays.append(as_array(range(part.start, part.stop)))
     return np.concatenate(arrays)
-
-
-def _as_array(ids: Rows) -> NDArray:
-    return ids.start + np.arange(len(ids), dtype=np.int64) if isinstance(ids, range) else ids

@@ -130,7 +130,7 @@ def _table(stored: StoredEntry, meter: Meter) -> TableStats:
         norms=spread,
         untouched_rows=idle,
         untouched_unknown=unknown,
-        occupied=row_ids.count() if row_ids and entry.id_map else None,
+        occupied=row_ids.count() if row_ids and (entry.id_map or row_ids.spare_rows) else None,
         ids=_ids_of(named, row_ids) if row_ids else {},
     )
 

@@ -124,12 +124,12 @@ class TableStats(EntryStats):
     values: NonFinite
     slots: dict[str, NonFinite]
     norms: Norms | None
-    """None if no row is finite."""
+    """None if no row in use is finite."""
     untouched_rows: RowSet | None
     untouched_unknown: str | None
     """Why `untouched_rows` is None."""
     occupied: int | None
-    """Where rows are slots, how many hold an id. Norms and untouched rows are of those alone."""
+    """Where a row can lack an id, how many hold one. Norms and untouched rows are of those alone."""
     ids: dict[int, int | str]
     """The id of each row that is named above, by its number."""
 
@@ -138,8 +138,8 @@ class TableStats(EntryStats):
         return self.shape[0] if self.occupied is None else self.occupied
 
     def occupancy(self) -> str:
-        used, slots = self.rows_in_use, self.shape[0]
-        return f"{used:,} of {counted(slots, 'slot')} hold an id ({_share(used, slots)})"
+        used, rows, noun = self.rows_in_use, self.shape[0], "slot" if self.has_slot_rows else "row"
+        return f"{used:,} of {counted(rows, noun)} hold an id ({_share(used, rows)})"
 
     def faults(self) -> dict[str, NonFinite]:
         return _faults("weight", self.values, self.slots)
