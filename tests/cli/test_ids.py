@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import sys
 
 import numpy as np
 import pyarrow.parquet
@@ -79,6 +80,11 @@ def test_string_ids_as_people_save_them(rows, tmp_path, content):
     ("content", "message"),
     [
         ("ada\n7", "line 1: 'ada' is not among"),
+        ("Death Row\n7", "line 1: 'Death Row' is not among the table's ids; if it is a header, make it 'id'"),
+        ("Fake ID\n7", "line 1: 'Fake ID' is not among"),
+        ("row\n7", "line 1: 'row' is not among"),
+        ("7\n,\n007", "line 2: ',' is not among"),
+        ('7\n""\n007', "line 2: '\"\"' is not among"),
         ("7\nid", "line 2: 'id' is not among"),
         ("id,score\n7,1", "line 1: 'id,score' is not an id, and has 2 columns"),
         ('["7", 7]', "item 2: the table's ids are strings"),
@@ -91,9 +97,19 @@ def test_no_line_of_string_ids_is_dropped(rows, tmp_path, content, message):
     assert message in rows("t", "--ids-file", tmp_path / "ids")
 
 
-@pytest.mark.parametrize("content", ["id\na", " a"])
+@pytest.mark.parametrize(
+    ("top", "note"),
+    [("ID", ""), ("t id", ""), ("tId", ""), ("movie_id", "heading: 'movie_id'"), ("# 2", "comment: '# 2'")],
+)
+def test_a_skipped_line_that_could_have_been_an_id_is_pointed_out(cli, saved, tmp_path, top, note):
+    (tmp_path / "ids").write_text(f"{top}\n7\n")
+    status, out, err = cli("rows", saved, "t", "--id-kind", "raw", "--json", "--ids-file", tmp_path / "ids")
+    assert (status, json.loads(out)["ids"], bool(err)) == (0, ["7"], bool(note)) and note in err
+
+
+@pytest.mark.parametrize("content", ["id\na", " a", "t_id\na", "\na", " \na"])
 def test_a_line_with_two_meanings_is_refused(path, tmp_path, content):
-    embzarr.write(path, {"t": VALUES[:3]}, ids={"t": ["id", "a", " a"]})
+    embzarr.write(path, {"t": VALUES[:6]}, ids={"t": ["id", "a", " a", "t_id", "", " "]})
     (tmp_path / "ids").write_text(content)
     with pytest.raises(embzarr.UsageError, match="line 1: .* could mean two things"):
         embzarr.export(path, "t", tmp_path / "a.npy", ids_file=tmp_path / "ids", id_kind="raw")
@@ -117,12 +133,58 @@ def test_python_gives_ids_as_values(saved, tmp_path):
     for ids, kind, places in (
         (np.array([0, 2]), "raw", [2, 0]),
         (slice(1, None), "row", [1, 2]),
-        ("0:2", "row", [0, 1]),
+        (1, "row", [1]),
     ):
         embzarr.export(saved, "n", tmp_path / "a.npy", ids, id_kind=kind)
         assert np.load(tmp_path / "a.npy").tolist() == VALUES[places].tolist()
     with pytest.raises(embzarr.UsageError, match="must be strings"):
         embzarr.export(saved, "t", tmp_path / "a.npy", [7], id_kind="raw")
+
+
+WORDS = ["-", "--", "1:5", "a,b", "@f", " 7 ", "", ",", "--json", "ids.txt", "7"]
+
+
+@pytest.fixture
+def words(path, tmp_path, monkeypatch):
+    """Beside them lies all that a word could be mistaken for."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"7\n")))
+    for name in "f", "ids.txt":
+        (tmp_path / name).write_text("7\n")
+    embzarr.write(path, {"t": VALUES, "n": VALUES}, ids={"t": WORDS})
+    return path
+
+
+def test_python_values_are_never_read_as_words_of_a_command(words, tmp_path):
+    table = embzarr.open(words).tables["t"]
+    for row, word in enumerate(WORDS):
+        for ids in word, [word]:
+            embzarr.export(words, "t", "a.npy", ids, id_kind="raw")
+            assert np.load("a.npy").tolist() == VALUES[[row]].tolist()
+            with pytest.raises(embzarr.UsageError, match="ids must be integers"):
+                embzarr.export(words, "n", "a.npy", ids)
+        assert table.rows_of(word) == row
+        assert table.nearest(ids=word).rows.tolist() == table.nearest(rows=row).rows.tolist()
+    with pytest.raises(embzarr.UsageError, match="slice of ids must be of integers"):
+        embzarr.export(words, "n", "a.npy", slice("1", "5"))
+    with pytest.raises(embzarr.UsageError, match="cannot read ids from -"):
+        embzarr.export(words, "n", "a.npy", ids_file="-")
+    (tmp_path / "-").write_text("3\n")
+    embzarr.export(words, "n", "a.npy", ids_file="-")
+    assert np.load("a.npy").tolist() == VALUES[[3]].tolist() and sys.stdin.read() == "7\n"
+
+
+def test_each_argument_is_one_string_id(cli, words, tmp_path):
+    for ids in WORDS, ["--"]:
+        for start in [words, "t", "--id-kind", "raw", "--json"], ["--id-kind", "raw", "--json", words, "t"]:
+            assert json.loads(cli("rows", *start, "--", *ids).out)["ids"] == ids
+    out = cli("rows", words, "t", "--id-kind", "raw", "--format", "csv", "--", *WORDS).out
+    (tmp_path / "column").write_text("\n".join(line.rsplit(",", 2)[0] for line in out.splitlines()))
+    for file, ids in ("column", WORDS), ("-", ["7"]):
+        assert (
+            json.loads(cli("rows", words, "t", "--id-kind", "raw", "--json", "--ids-file", file).out)["ids"]
+            == ids
+        )
 
 
 def test_copies_keep_the_ids(saved, tmp_path):

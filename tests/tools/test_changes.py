@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pyarrow.parquet
 import pytest
+import safetensors.numpy
 
 import embzarr
 
@@ -22,6 +23,28 @@ def test_rows_are_paired_by_id_and_evicted_ids_are_told(tmp_path, cli, spell):
     assert pyarrow.parquet.read_table(out).to_pydict() == expected
     embzarr.export(tmp_path / "new", "t", out, since=tmp_path / "old", id_kind="row")
     assert pyarrow.parquet.read_table(out)["row"].to_pylist() == [1, 2, 3, 5, 6]
+
+
+@pytest.mark.parametrize(("ids", "kind"), [(None, None), (["a", "b"], None), (["a", "b"], "row")])
+def test_changed_rows_are_never_written_without_what_identifies_them(tmp_path, cli, ids, kind):
+    for name, last in ("old", 0.0), ("new", 1.0):
+        embzarr.write(tmp_path / name, {"t": np.array([[0], [last]])}, ids=ids and {"t": ids})
+    new, options = tmp_path / "new", {"since": tmp_path / "old", "id_kind": kind}
+    with pytest.raises(embzarr.UsageError, match=r"export to \.parquet or \.safetensors"):
+        embzarr.export(new, "t", tmp_path / "a.NPY", **options)
+    assert cli("export", new, "t", tmp_path / "a.npy", "--since", tmp_path / "old").status == 2
+    assert {each.name for each in tmp_path.iterdir()} == {"old", "new"}
+    embzarr.export(new, "t", tmp_path / "a.safetensors", **options)
+    found = safetensors.numpy.load_file(tmp_path / "a.safetensors")
+    assert found[kind or ("id_bytes" if ids else "id")].tolist() == [ord("b") if ids and not kind else 1]
+
+
+def test_row_numbers_do_not_stand_in_for_the_ids_of_the_older_table(tmp_path):
+    embzarr.write(old := tmp_path / "old", {"t": np.zeros((2, 1))}, ids={"t": [1, 0]})
+    embzarr.write(new := tmp_path / "new", {"t": np.array([[0], [1.0]])})
+    with pytest.raises(embzarr.UsageError, match="only the older table has ids"):
+        embzarr.export(new, "t", tmp_path / "a.parquet", since=old)
+    assert embzarr.export(new, "t", tmp_path / "a.parquet", since=old, id_kind="row").shape == (1, 1)
 
 
 def test_no_change_gives_a_file_with_no_rows_and_ids_are_refused(tmp_path, cli):

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embzarr import UsageError
-from embzarr.tools.ids import read_ids
+from embzarr.tools.ids import IdFile, read_integers
 
 
 @pytest.fixture
-def read(tmp_path):
+def read():
     def run(content, limit=2**63):
-        (tmp_path / "ids").write_bytes(content if isinstance(content, bytes) else content.encode())
-        ids, notes = read_ids([], [str(tmp_path / "ids")], limit)
+        file = IdFile("ids", content if isinstance(content, bytes) else content.encode())
+        ids, notes = read_integers(file, limit)
         run.notes = [note.text for note in notes]
         return [x for part in ids for x in ([part] if isinstance(part, slice) else part.tolist())]
 
@@ -85,6 +85,10 @@ def test_ids_as_people_save_them(read, content):
         ("5\nGr\xf6\xdfe".encode("cp1252"), "line 2: not valid utf-8 text; save the ids as UTF-8"),
         ("user,item\n5,17\n", "line 2: '5,17' has 2 columns"),
         ("user item\n5 17\n", "line 2: '5 17' has 2 columns"),
+        ("# user,count\n5,3\n", "line 2: '5,3' has 2 columns, which '# user,count' may name"),
+        ("# user count\n5 3\n", "which '# user count' may name"),
+        ("# made today\n## a; b; c\n\n5\t3\t1", "line 4: .* has 3 columns"),
+        ("user count\n5,3\n", "which 'user count' may name"),
         ("5\n1,234\n", "line 2: '1,234' has 2 columns"),
         ("a\n5,\n,17\n", "line 3: ',17' is in another column"),
         ("1,234", "line 1: '1,234' may be one id or several"),
@@ -150,7 +154,15 @@ def test_ranges_keep_their_place(read):
 
 @pytest.mark.parametrize(
     ("headings", "skipped"),
-    [("user_id", []), ("ada", [1]), ("Report 7\nid", [1]), ("Our users\n\nname", [1, 3])],
+    [
+        ("user_id", []),
+        ("row", []),
+        ("Death Row", [1]),
+        ("The 5 best ids", [1]),
+        ("ada", [1]),
+        ("Report 7\nid", [1]),
+        ("Our users\n\nname", [1, 3]),
+    ],
 )
 def test_a_skipped_line_is_pointed_out_unless_it_names_ids(read, headings, skipped):
     assert read(f"{headings}\n17") == [17]

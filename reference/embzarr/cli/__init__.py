@@ -50,6 +50,8 @@ COMMANDS = {
 LOCATION = "a folder or URL"
 DESTINATION = f"{LOCATION} for the new checkpoint, where nothing is yet"
 CHECKPOINT = f"the checkpoint: {LOCATION}"
+_DASHES = "\0--"
+"""No real argument holds a NUL."""
 
 
 class _WrongArguments(Exception):
@@ -82,6 +84,17 @@ def local_path(text: str) -> str:
     return os.path.expanduser(text)
 
 
+def literal(text: str) -> str:
+    """The type of a word that may itself be `--`."""
+    return "--" if text == _DASHES else text
+
+
+def _with_dashes_hidden(arguments: Sequence[str]) -> list[str]:
+    """Python 3.11's argparse drops a `--` even after the one that ends the options."""
+    start = arguments.index("--") + 1 if "--" in arguments else len(arguments)
+    return [*arguments[:start], *(_DASHES if word == "--" else word for word in arguments[start:])]
+
+
 def add_compression(parser: argparse.ArgumentParser, default: str) -> None:
     choices = ["zstd", "blosc", "none"]
     parser.add_argument("--compression", choices=choices, default=default, help="default: %(default)s")
@@ -112,6 +125,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     command = next((word for word in arguments if word in COMMANDS), None)
     as_json = "--json" in arguments
+    if command and COMMANDS[command][0] == "rows":
+        arguments = _with_dashes_hidden(arguments)
     try:
         options = parser_for(command).parse_args(arguments)
     except _WrongArguments as wrong:

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -15,17 +16,18 @@ import numpy as np
 import embzarr
 from embzarr.array.source import WIDE_ROW
 from embzarr.checkpoint.neighbours import METRICS
-from embzarr.cli import CHECKPOINT, local_path
+from embzarr.cli import CHECKPOINT, literal, local_path
 from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.tools.export import WRITERS, export
-from embzarr.tools.ids import EXACT_IN_FLOAT64, STANDARD_INPUT, id_in_json
-from embzarr.tools.selection import ID_COLUMNS, Batch, Selection, select
+from embzarr.tools.export import WRITERS, export, export_selection, writer_for
+from embzarr.tools.ids import EXACT_IN_FLOAT64, IdFile, Ids, id_in_json, parse_list
+from embzarr.tools.selection import ID_COLUMNS, Batch, Selection, Selector
 from embzarr.tools.string_ids import as_csv_cell
 
 _BATCH_BYTES = 2**18
 _CELLS = 2**16
+_STANDARD_INPUT = "-"
 _SLOT = "read this optimizer slot instead of the weights"
 
 
@@ -40,19 +42,11 @@ def add_rows(parser: ArgumentParser) -> None:
 
 
 def _rows(options: Namespace) -> int:
-    files = options.ids_file
-    if not options.ids and not files:
+    if not options.ids and not options.ids_file:
         if not sys.stdin or sys.stdin.isatty():
             raise UsageError("no ids: give some, such as 5 17 100:110, or --ids-file, or pipe them in")
-        files = [STANDARD_INPUT]
-    selection = select(
-        options.path,
-        options.table,
-        options.ids or None,
-        ids_file=files,
-        slot=options.slot,
-        id_kind=options.id_kind,
-    )
+        options.ids_file = [_STANDARD_INPUT]
+    selection = _select(options, options.slot, options.id_kind)
     if selection.width > WIDE_ROW and not selection.count:
         raise UsageError(f"there are no rows to print, only {selection.width:,} empty columns")
     print_notes(selection.notes)
@@ -73,18 +67,22 @@ def add_export(parser: ArgumentParser) -> None:
 
 
 def _export(options: Namespace) -> int:
+    writer_for(options.out)
+    if options.since is not None and (options.ids or options.ids_file):
+        raise UsageError("--since chooses the rows, so give no ids")
     with progress_bar("exporting") as progress:
-        report = export(
-            options.path,
-            options.table,
-            options.out,
-            options.ids or None,
-            ids_file=options.ids_file,
-            slot=options.slot,
-            id_kind=options.id_kind,
-            since=options.since,
-            progress=progress,
-        )
+        if options.since is None:
+            report = export_selection(_select(options, options.slot, options.id_kind), options.out, progress)
+        else:
+            report = export(
+                options.path,
+                options.table,
+                options.out,
+                slot=options.slot,
+                id_kind=options.id_kind,
+                since=options.since,
+                progress=progress,
+            )
     print_notes(report.notes)
     if options.json:
         evicted = list(map(id_in_json, report.evicted))
@@ -116,9 +114,7 @@ def _nearest(options: Namespace) -> int:
         and any(re.search(r"[^\d:,\s+-]", i) for i in options.ids)
     ):
         kind = kind or "raw"  # it cannot be a row number
-    selection = select(
-        options.path, options.table, options.ids or None, ids_file=options.ids_file, id_kind=kind
-    )
+    selection = _select(options, None, kind)
     print_notes(selection.notes)
     asked = [each for ids in selection.ids() for each in ids.tolist()]
     with progress_bar("searching") as progress:
@@ -144,7 +140,7 @@ def _nearest(options: Namespace) -> int:
 
 def _add_table_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help=CHECKPOINT)
-    parser.add_argument("table", metavar="TABLE", help="its key, or its short name")
+    parser.add_argument("table", metavar="TABLE", type=literal, help="its key, or its short name")
 
 
 def _add_id_arguments(parser: ArgumentParser, without_ids: str) -> None:
@@ -153,6 +149,7 @@ def _add_id_arguments(parser: ArgumentParser, without_ids: str) -> None:
         "ids",
         metavar="ID",
         nargs="+",
+        type=literal,
         default=[],
         help=f"an id, or a range START:STOP that leaves out STOP; with no ids, {without_ids}",
     )
@@ -171,6 +168,42 @@ def _add_id_arguments(parser: ArgumentParser, without_ids: str) -> None:
         help="required for a table with ids or managed collision: whether ids are row numbers, raw ids, "
         "or ids after the model's hash function (for a table with hashes_input)",
     )
+
+
+def _select(options: Namespace, slot: str | None, id_kind: str | None) -> Selection:
+    """This is the one place where the words of a command become ids."""
+    selector = Selector(options.path, options.table, slot, id_kind)  # before standard input is waited for
+    for word in options.ids:
+        if selector.takes_strings:
+            selector.add([word])
+        elif word == _STANDARD_INPUT:
+            selector.add_file(_id_file(word))
+        else:
+            for ids in _integers_in(word, selector.limit):
+                selector.add(ids)
+    for path in options.ids_file:
+        selector.add_file(_id_file(path))
+    return selector.selection()
+
+
+def _integers_in(word: str, limit: int) -> Ids:
+    try:
+        if ids := parse_list(word, limit):
+            return ids
+    except UsageError:
+        if not os.path.isfile(word):
+            raise
+        raise UsageError(f"{word!r} is not an id; to read ids from it, put --ids-file first") from None
+    raise UsageError(f"{word!r} is not an id")
+
+
+def _id_file(path: str) -> IdFile:
+    if path != _STANDARD_INPUT:
+        return IdFile.read(path)
+    try:
+        return IdFile("standard input", sys.stdin.buffer.read() if sys.stdin else b"")
+    except OSError as error:
+        raise UsageError(f"cannot read ids from standard input: {error.strerror or error}") from None
 
 
 def _batches(selection: Selection) -> Iterator[Batch]:

@@ -4,9 +4,9 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,9 +24,13 @@ from embzarr.messages import Note, import_extra, listed
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
 from embzarr.storage.base import writing
-from embzarr.tools.selection import Batch, Selection, select, select_changes
+from embzarr.tools.ids import IdFile, is_url
+from embzarr.tools.selection import Batch, Selection, Selector, select_changes
 
 ROW_GROUP_BYTES = 8 * 2**20
+_WITH_IDS = ".parquet or .safetensors"
+
+_Writer = Callable[[BinaryIO, Selection, Iterator[Batch]], None]
 
 
 @dataclass(frozen=True)
@@ -63,32 +67,44 @@ def export(
 ) -> ExportReport:
     """Write a table, or the rows that `ids` and `ids_file` name, to a .npy, .parquet or .safetensors file.
 
-    `slot` names an optimizer slot to write in place of the weights. A table that has ids or an id map needs
-    `id_kind`: "raw" (or "hashed") for those, or "row" for row numbers. `since` is an older checkpoint, and
-    chooses the rows that differ from its rows.
+    `ids` is a list, an array or a slice, and each value in it is one id, just as it is. `slot` names an
+    optimizer slot to write in place of the weights. A table that has ids or an id map needs `id_kind`: "raw"
+    (or "hashed") for those, or "row" for row numbers. `since` is an older checkpoint, and chooses the rows
+    that differ from its rows, which .npy cannot hold.
     """
-    out = os.fspath(out)
-    # Before ids are read, or an output name that follows them would be taken for one.
-    write = WRITERS.get(os.path.splitext(out)[1].lower())
-    if not write:
-        suffixes = ", ".join(WRITERS)
-        raise UsageError(f"cannot tell a format from the output name {out!r}; end it in one of {suffixes}")
+    write = writer_for(out)
+    files = [ids_file] if isinstance(ids_file, str | os.PathLike) else ids_file
     if since is None:
-        selection, evicted = select(path, table, ids, ids_file=ids_file, slot=slot, id_kind=id_kind), []
-    elif ids is not None or ids_file:
-        raise UsageError("--since chooses the rows, so give no ids")
-    else:
-        selection, gone = select_changes(path, table, since, slot, id_kind)
-        evicted = gone.tolist()
-        if write is _write_npy:
-            selection.notes.append(
-                Note(table, ".npy does not say which rows these are; .parquet and .safetensors do")
-            )
+        selector = Selector(path, table, slot, id_kind)
+        if ids is not None:
+            selector.add(ids)
+        for file in files:
+            selector.add_file(IdFile.read(file))
+        return export_selection(selector.selection(), out, progress)
+    if ids is not None or files:
+        raise UsageError("--since (since= in Python) chooses the rows, so give no ids")
+    if write is _write_npy:
+        raise UsageError(f".npy has no place to say which rows have changed; export to {_WITH_IDS}")
+    selection, evicted = select_changes(path, table, since, slot, id_kind)
+    return replace(export_selection(selection, out, progress), evicted=evicted.tolist())
+
+
+def writer_for(out: Location) -> _Writer:
+    """Call it before ids are read, or an output name that follows them would be taken for one."""
+    _check_local(name := os.fspath(out))
+    if not (write := WRITERS.get(os.path.splitext(name)[1].lower())):
+        suffixes = ", ".join(WRITERS)
+        raise UsageError(f"cannot tell a format from the output name {name!r}; end it in one of {suffixes}")
+    return write
+
+
+def export_selection(selection: Selection, out: Location, progress: Progress | None) -> ExportReport:
+    write, path = writer_for(out), os.fspath(out)
     if selection.source.whole.volume * selection.source.itemsize > SUSPECT_BYTES and selection.is_whole:
         selection.source.probe()
-    with replacing(out, selection.table.tree.store.location) as file:
+    with replacing(path, selection.table.tree.store.location) as file:
         write(file, selection, _metered(selection, write is _write_parquet, progress))
-    return ExportReport(out, selection.name, (selection.count, selection.width), selection.notes, evicted)
+    return ExportReport(path, selection.name, (selection.count, selection.width), selection.notes)
 
 
 def _metered(selection: Selection, whole_rows: bool, progress: Progress | None) -> Iterator[Batch]:
@@ -101,7 +117,7 @@ def _metered(selection: Selection, whole_rows: bool, progress: Progress | None) 
 def _write_npy(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -> None:
     """The values alone. The format has no bfloat16, so that widens to float32, which loses nothing."""
     if isinstance(selection.parts, RowIds):
-        ways = "name the ids, pass --id-kind row, or export to .parquet or .safetensors"
+        ways = f"name the ids, pass --id-kind row (id_kind= in Python), or export to {_WITH_IDS}"
         message = f".npy has no place for the rows' ids; {ways}"
         raise UsageError(message, table=selection.table.entry.key)
     header = {
@@ -169,7 +185,11 @@ def _write_safetensors(file: BinaryIO, selection: Selection, batches: Iterator[B
         file.writelines(map(b"".join, strings(selection.ids())))
 
 
-WRITERS = {".npy": _write_npy, ".parquet": _write_parquet, ".safetensors": _write_safetensors}
+WRITERS: dict[str, _Writer] = {
+    ".npy": _write_npy,
+    ".parquet": _write_parquet,
+    ".safetensors": _write_safetensors,
+}
 
 
 def _values_name(selection: Selection) -> str:
@@ -197,9 +217,15 @@ def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
                 unfinished.unlink()
 
 
-def _target(path: str, checkpoint: str) -> Path:
-    if not path or "://" in path or "\0" in path:
+def _check_local(path: str) -> None:
+    if is_url(path):
+        raise UsageError("cannot write to a URL: give the path of a local file")
+    if not path or "\0" in path:
         raise UsageError(f"cannot write to {path!r}: give the path of a local file")
+
+
+def _target(path: str, checkpoint: str) -> Path:
+    _check_local(path)
     target = Path(os.path.realpath(os.path.expanduser(path)))
     if not os.path.isdir(target.parent):
         raise UsageError(f"cannot write to {path}: there is no folder {target.parent}")

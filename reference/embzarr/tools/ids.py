@@ -6,11 +6,10 @@ import itertools
 import json
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -18,8 +17,8 @@ from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import INT64
 from embzarr.messages import Note
+from embzarr.storage import Location
 
-STANDARD_INPUT = "-"
 EXACT_IN_FLOAT64 = 2**53
 NPY = b"\x93NUMPY"
 
@@ -33,7 +32,8 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'_\s])\d{3}(\1\d{3})*")
 COMMENT = re.compile(r"^[ \t]*#+([ \t].*)?$", re.MULTILINE)  # but not a spreadsheet's #N/A
 _MISSING_VALUE = re.compile(r"(?i)nan|<?n/?a>?|null|none|true|false|[+-]?inf(inity)?|#n/a|#\S+[!?]")
 _NUMBERS_AMONG_WORDS = re.compile(r"[^\W\d]+ .* [^\W\d]+")
-NAMES_IDS = re.compile(r"(?i)(?<![a-z])(id|row)s?$")
+_ENDS_IN_ID = re.compile(r"(?i)(?<![a-z])(id|row)s?$")
+_NAMES_IDS = re.compile(r"(?i)([^\W\d]+[ _-])?ids?|rows?")
 
 
 class _Line(NamedTuple):
@@ -49,62 +49,48 @@ class _Line(NamedTuple):
         return UsageError(f"line {self.number}: {self.text.strip()[:40]!r} {cause}")
 
 
-def read_ids(arguments: Iterable[str], files: Iterable[str], limit: int) -> tuple[Ids, list[Note]]:
-    """The ids on a command line and in files, and a note for each line that was taken for a heading.
+def is_url(path: str) -> bool:
+    """Even one that has lost a slash to pathlib. No message may quote it, as it may hold a password."""
+    return "://" in path or (":/" in path and not os.path.isdir(os.path.dirname(path)))
+
+
+class IdFile(NamedTuple):
+    name: str
+    data: bytes
+
+    @classmethod
+    def read(cls, location: Location) -> Self:
+        path = os.fsdecode(location)
+        if is_url(path) or "\0" in path:
+            raise UsageError("a file of ids must have a local path")
+        try:
+            with open(os.path.expanduser(path), "rb") as file:
+                return cls(path, file.read())
+        except OSError as error:
+            raise UsageError(f"cannot read ids from {path}: {error.strerror or error}") from None
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from None
+
+    def skipped(self, number: int, line: str, what: str) -> Note:
+        return Note(self.name, f"line {number} was skipped as a {what}: {line.strip()[:60]!r}")
+
+
+def read_integers(file: IdFile, limit: int) -> tuple[Ids, list[Note]]:
+    """The ids, and a note for each line that was taken for a heading.
 
     No valid id reaches `limit`, which settles whether `100,200` could be one id.
     """
-    read = [
-        _read_file(text, limit) if text == STANDARD_INPUT else (_read_argument(text, limit), [])
-        for text in arguments
-    ]
-    read += [_read_file(path, limit) for path in files]
-    parts = (part for ids, _ in read for part in ids)
-    joined: Ids = []
-    for is_range, run in itertools.groupby(parts, lambda part: isinstance(part, slice)):
-        alike: list[Any] = list(run)
-        joined += alike if is_range else [np.concatenate(alike)]
-    return joined, [note for _, notes in read for note in notes]
-
-
-def _read_argument(text: str, limit: int) -> Ids:
-    try:
-        if ids := _packed(_parse_list(text, limit)):
-            return ids
-    except UsageError:
-        if not os.path.isfile(text):
-            raise
-        raise UsageError(f"{text!r} is not an id; to read ids from it, put --ids-file first") from None
-    raise UsageError(f"{text!r} is not an id")
-
-
-@contextmanager
-def id_file(path: str) -> Iterator[bytes]:
-    """The file's bytes. Errors in the block get its name."""
-    source = "standard input" if path == STANDARD_INPUT else path
-    try:
-        if path == STANDARD_INPUT:
-            yield sys.stdin.buffer.read() if sys.stdin else b""
-        else:
-            with open(os.path.expanduser(path), "rb") as file:
-                yield file.read()
-    except OSError as error:
-        raise UsageError(f"cannot read ids from {source}: {error.strerror or error}") from None
-    except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
-
-
-def _read_file(path: str, limit: int) -> tuple[Ids, list[Note]]:
-    with id_file(path) as data:
-        ids, headings = _parse_file(data, limit)
+    with file.named_in_errors():
+        ids, headings = _parse_file(file.data, limit)
         if not ids:
             raise UsageError("it holds no ids")
-    source = "standard input" if path == STANDARD_INPUT else path
-    return ids, [
-        Note(source, f"line {line.number} was skipped as a heading: {line.text.strip()[:60]!r}")
-        for line in headings
-        if not NAMES_IDS.search(line.values[-1])
-    ]
+    unusual = (line for line in headings if not _NAMES_IDS.fullmatch(" ".join(line.values)))
+    return ids, [file.skipped(line.number, line.text, "heading") for line in unusual]
 
 
 def as_text(data: bytes) -> str:
@@ -121,7 +107,8 @@ def _parse_file(data: bytes, limit: int) -> tuple[Ids, list[_Line]]:
     if data.startswith(NPY):
         values = _parse_npy(data)
         return [values] if len(values) else [], []
-    text = COMMENT.sub("", as_text(data))
+    commented = as_text(data)
+    text = COMMENT.sub("", commented)
     if text.lstrip().startswith(("[", "{")):
         return _packed(_parse_json(text)), []
     lines = _lines(text)
@@ -132,7 +119,8 @@ def _parse_file(data: bytes, limit: int) -> tuple[Ids, list[_Line]]:
     if header and not body:
         raise header.refused("is not an id, and no ids follow it")
     if len(body) == 1 and len(body[0].values) > 1:
-        return _packed(_parse_row(body[0], header, limit)), headings
+        _check_not_a_record(body[0], header, commented)
+        return _parse_row(body[0], limit), headings
     return _packed(_parse_column(itertools.chain(body, lines), header)), headings
 
 
@@ -167,7 +155,7 @@ def _headings(top: list[_Line]) -> list[_Line]:
     def is_title(line: _Line) -> bool:
         has_words = line.values[0][0].isalpha() and " " in " ".join(line.values)
         # Two bare words in a row are more likely names, unless the second says that ids follow.
-        return has_words or (is_header(line) and bool(NAMES_IDS.search(top[1].values[-1])))
+        return has_words or (is_header(line) and bool(_ENDS_IN_ID.search(top[1].values[-1])))
 
     if len(top) > 1 and is_title(top[0]) and is_header(top[1]):
         return top[:2]
@@ -176,12 +164,21 @@ def _headings(top: list[_Line]) -> list[_Line]:
     return []
 
 
-def _parse_row(line: _Line, header: _Line | None, limit: int) -> list[int | slice]:
-    """One line of ids, unless the header shows that it is one row of several columns."""
+def _check_not_a_record(line: _Line, header: _Line | None, text: str) -> None:
+    """A single line is a list of ids, unless what stands above it shows a row of several columns."""
     if header and len(header.values) > 1 and _separator(header.text) in (_separator(line.text), *";\t,"):
         raise _several_columns(line)
+    # NumPy's savetxt writes its header as a comment, and with any separator.
+    for above in text.split("\n", line.number)[header.number - 1 if header else 0 : line.number - 1]:
+        names = above.strip().lstrip("#").split(_separator(above).strip() or None)
+        if sum(bool(name.strip()) for name in names) == len(line.values):
+            cause = f"has {len(line.values)} columns, which {above.strip()[:40]!r} may name"
+            raise line.refused(f"{cause}; put each id on a line of its own")
+
+
+def _parse_row(line: _Line, limit: int) -> Ids:
     try:
-        return _parse_list(line.text, limit)
+        return parse_list(line.text, limit)
     except UsageError as error:
         raise UsageError(f"line {line.number}: {error}") from None
 
@@ -288,7 +285,7 @@ def _cells(line: str) -> list[str]:
     return [cell.strip().strip("'") for cell in cells]
 
 
-def _parse_list(line: str, limit: int) -> list[int | slice]:
+def parse_list(line: str, limit: int) -> Ids:
     """Refuses `1,234` wherever it could as well be one id below `limit`."""
     for piece in line.strip().strip(",;").split(", "):
         if (grouped := _GROUPED.fullmatch(piece)) and grouped[1] in ", " and len(piece) < 30:
@@ -297,7 +294,7 @@ def _parse_list(line: str, limit: int) -> list[int | slice]:
             if padded or int("".join(groups)) < limit:
                 ways = f"write {''.join(groups)} for one, or '{', '.join(groups)}' for several"
                 raise UsageError(f"{piece!r} may be one id or several; {ways}")
-    return [_parse_id(cell) for cell in _cells(line) if cell]
+    return _packed(_parse_id(cell) for cell in _cells(line) if cell)
 
 
 def _parse_id(text: str) -> int | slice:

@@ -1,7 +1,6 @@
-"""`select`: the rows that ids name, for `rows` and `export`. Every id is checked before a value is read."""
+"""The rows that ids name, for `rows` and `export`. Every id is checked before a value is read."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -14,7 +13,7 @@ from embzarr.checkpoint import reader
 from embzarr.checkpoint.arrow import MOST_STRINGS
 from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.indexing import check_row
-from embzarr.checkpoint.stored_ids import RowIds, as_array
+from embzarr.checkpoint.stored_ids import RowIds, RowNumbers, as_array
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
@@ -24,7 +23,7 @@ from embzarr.messages import Note, unknown_name
 from embzarr.parallel import map_ahead
 from embzarr.storage import Location
 from embzarr.tools.changes import changes_by_id, changes_by_row
-from embzarr.tools.ids import Ids, read_ids
+from embzarr.tools.ids import IdFile, Ids, read_integers
 from embzarr.tools.string_ids import read_strings
 
 BATCH_BYTES = 2 * 2**20
@@ -33,6 +32,7 @@ GATHER_BYTES = 128 * 2**20
 ID_COLUMNS = {"row": "row", "raw": "id", "hashed": "hashed_id"}
 """For each kind of id, the name of its column where rows have ids."""
 _SHORT_RANGE = 1024
+_IN_PYTHON = "(id_kind= in Python)"
 
 _Part = tuple[Rows, Rows]
 """Ids and their rows."""
@@ -115,82 +115,85 @@ class Selection:
                 yield Batch(as_array(ids), values, block.offsets[1])
 
 
-def select(
-    path: Location,
-    table: str,
-    ids: Any = None,
-    *,
-    ids_file: Location | Sequence[Location] = (),
-    slot: str | None = None,
-    id_kind: str | None = None,
-) -> Selection:
-    """Strings in `ids` are read as on the command line. With None and no files, all that the table has."""
-    stored = reader.open(path).tables[table].__embzarr_entry__()
-    entry = stored.entry
-    _check_id_kind(entry, id_kind)  # before standard input is waited for
-    source = stored.values() if slot is None else _slot(stored, slot)
-    row_ids = None if id_kind == "row" else stored.row_ids()
-    files = [
-        os.fspath(file) for file in ([ids_file] if isinstance(ids_file, str | os.PathLike) else ids_file)
-    ]
-    is_all = ids is None and not files
-    wanted, notes = _wanted(ids, files, entry, row_ids)
-    parts: list[_Part] | RowIds
-    if not row_ids:
-        checked = [_checked_rows(part, entry) for part in ([slice(None)] if is_all else wanted)]
-        parts = [(rows, rows) for rows in _joined(checked)]
-    elif is_all:
-        parts = row_ids
-    else:
-        raw_ids = _spelled_out(wanted, entry)
-        parts = [(raw_ids, row_ids.rows_of(raw_ids))]
-    name = "weight" if slot is None else slot
-    id_name = ID_COLUMNS[id_kind] if (entry.id_map or entry.ids) and id_kind else "id"
-    are_strings = bool(row_ids and row_ids.are_strings)
-    return Selection(stored, name, source, id_name, parts, are_strings, is_all and not row_ids, notes)
+class Selector:
+    """Gathers the ids of the rows to select, in order."""
+
+    def __init__(self, path: Location, table: str, slot: str | None, id_kind: str | None) -> None:
+        stored = self._stored = reader.open(path).tables[table].__embzarr_entry__()
+        _check_id_kind(stored.entry, id_kind)
+        self._source, self._slot, self._id_kind = _source(stored, slot), slot, id_kind
+        row_ids = self._row_ids = None if id_kind == "row" else stored.row_ids()
+        self._wanted: Ids = []
+        self._notes: list[Note] = []
+        self.takes_strings = bool(row_ids and (row_ids.are_strings or not row_ids.has_kind))
+        self.limit = 2**63 if row_ids else stored.entry.shape[0]
+        """No valid integer id reaches it."""
+
+    def add(self, ids: Any) -> None:
+        """A list, an array, or a slice of integers. Each value is one id, just as it is."""
+        entry = self._stored.entry
+        known = self._row_ids or RowNumbers(entry.shape[0], entry.key)
+        if isinstance(ids, slice) and ids.step in (None, 1) and not known.are_strings:
+            if not all(isinstance(end, int | np.integer | None) for end in (ids.start, ids.stop)):
+                raise UsageError(f"a slice of ids must be of integers, not {ids!r:.80}", table=entry.key)
+            self._wanted.append(ids)
+        else:
+            self._wanted.append(known.checked(as_ids(ids, entry.key).reshape(-1)))
+
+    def add_file(self, file: IdFile) -> None:
+        if self._row_ids and self.takes_strings:
+            strings, notes = read_strings(file, self._row_ids, self._stored.entry.short_name)
+            self._wanted.append(strings)
+        else:
+            ids, notes = read_integers(file, self.limit)
+            self._wanted += ids
+        self._notes += notes
+
+    def selection(self) -> Selection:
+        """If nothing was added, all that the table has."""
+        entry, row_ids, wanted = self._stored.entry, self._row_ids, self._wanted
+        parts: list[_Part] | RowIds
+        if not row_ids:
+            checked = [_checked_rows(part, entry) for part in wanted or [slice(None)]]
+            parts = [(rows, rows) for rows in _joined(checked)]
+        elif not wanted:
+            parts = row_ids
+        else:
+            raw_ids = _spelled_out(wanted, entry)
+            parts = [(raw_ids, row_ids.rows_of(raw_ids))]
+        name, id_name = "weight" if self._slot is None else self._slot, _id_name(entry, self._id_kind)
+        are_strings, is_whole = bool(row_ids and row_ids.are_strings), not wanted and not row_ids
+        return Selection(self._stored, name, self._source, id_name, parts, are_strings, is_whole, self._notes)
 
 
 def select_changes(
     path: Location, table: str, since: Location, slot: str | None, id_kind: str | None
 ) -> tuple[Selection, NDArray]:
     """The rows that differ from those of an older checkpoint, and the ids that only that one has."""
-    tables, older = reader.open(path).tables, reader.open(since).tables
+    tables, older = reader.open(path).tables, reader.open(since)
     new = tables[table].__embzarr_entry__()
     entry = new.entry
     try:
-        old = older[entry.key if entry.key in older else table].__embzarr_entry__()
-        sources = [each.values() if slot is None else _slot(each, slot) for each in (new, old)]
+        old = older.tables[entry.key if entry.key in older.tables else table].__embzarr_entry__()
+        sources = _source(new, slot), _source(old, slot)
     except UsageError as error:
-        error.message += f" (comparing with {os.fspath(since)})"
+        error.message += f" (comparing with {older.path})"
         raise
     if id_kind is None and (entry.ids or entry.id_map):  # no ids are given, so there is nothing to mistake
         id_kind = "hashed" if entry.id_map and entry.id_map.hashes_input else "raw"
     _check_id_kind(entry, id_kind)
     row_ids = None if id_kind == "row" else new.row_ids()
-    rows, evicted = changes_by_id(sources[0], sources[1], (new, old)) if row_ids else changes_by_row(*sources)
-    ids = np.asarray(row_ids.take(rows)) if row_ids else rows
-    id_name = ID_COLUMNS[id_kind] if (entry.id_map or entry.ids) and id_kind else "id"
-    are_strings = bool(row_ids and row_ids.are_strings)
-    return Selection(
-        new, slot or "weight", sources[0], id_name, [(ids, rows)], are_strings, False, []
-    ), evicted
+    if not row_ids and id_kind != "row" and old.row_ids():
+        message = f"only the older table has ids; to pair rows by number, pass --id-kind row {_IN_PYTHON}"
+        raise UsageError(message, table=entry.key)
+    rows, evicted = changes_by_id(*sources, (new, old)) if row_ids else changes_by_row(*sources)
+    parts: list[_Part] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
+    id_name, are_strings = _id_name(entry, id_kind), bool(row_ids and row_ids.are_strings)
+    return Selection(new, slot or "weight", sources[0], id_name, parts, are_strings, False, []), evicted
 
 
-def _wanted(ids: Any, files: list[str], entry: Entry, row_ids: RowIds | None) -> tuple[Ids, list[Note]]:
-    given: Ids = []
-    texts = []
-    if isinstance(ids, slice) and ids.step in (None, 1) and not (row_ids and row_ids.are_strings):
-        given = [ids]
-    elif ids is not None:
-        array = as_ids(ids, entry.key).reshape(-1)
-        if array.dtype == object:
-            texts = array.tolist()
-        elif len(array):
-            given = [row_ids.checked(array) if row_ids else array]
-    if row_ids and row_ids.are_strings:
-        return [read_strings(texts, files, row_ids)], []
-    read, notes = read_ids(texts, files, limit=2**63 if row_ids else entry.shape[0])
-    return given + read, notes
+def _id_name(entry: Entry, kind: str | None) -> str:
+    return ID_COLUMNS[kind] if (entry.id_map or entry.ids) and kind else "id"
 
 
 def _check_id_kind(entry: Entry, kind: str | None) -> None:
@@ -203,16 +206,20 @@ def _check_id_kind(entry: Entry, kind: str | None) -> None:
         fitting, ids = "raw", "the ids that the model is fed"
     if entry.id_map and kind not in ("row", fitting):
         choice = f"pass --id-kind {fitting} for {ids}, or --id-kind row for slot numbers"
-        raise UsageError(f"the rows are slots that an id map assigns; {choice}", table=entry.key)
+        raise UsageError(f"the rows are slots that an id map assigns; {choice} {_IN_PYTHON}", table=entry.key)
     if entry.ids and kind not in ("row", fitting):
         choice = "pass --id-kind raw for those, or --id-kind row for row numbers"
-        raise UsageError(f"the table has ids of its own; {choice}", table=entry.key)
+        raise UsageError(f"the table has ids of its own; {choice} {_IN_PYTHON}", table=entry.key)
     if kind not in (None, "row", fitting):
-        raise UsageError("the table has no id map: an id is its row; drop --id-kind", table=entry.key)
+        message = f"the table has no id map: an id is its row; drop --id-kind {_IN_PYTHON}"
+        raise UsageError(message, table=entry.key)
 
 
-def _slot(stored: StoredEntry, name: str) -> ArraySource:
+def _source(stored: StoredEntry, name: str | None) -> ArraySource:
+    """The slot of that name, or else the weights."""
     entry = stored.entry
+    if name is None:
+        return stored.values()
     if not entry.optimizer:
         raise UsageError(f"no slot {name!r}: no optimizer state was saved", table=entry.key)
     if name not in entry.optimizer.slots:

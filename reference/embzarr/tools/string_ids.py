@@ -3,16 +3,22 @@
 import csv
 import json
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.tools.ids import COMMENT, NAMES_IDS, NPY, STANDARD_INPUT, as_text, id_file, json_ids, load_npy
+from embzarr.messages import Note
+from embzarr.tools.ids import COMMENT, NPY, IdFile, as_text, json_ids, load_npy
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']")
+_JSON = re.compile(r'\s*[\[{]\s*(["\]}]|$)')  # a vocabulary may well start with [PAD]
+_COLUMN_NAME = re.compile(r"(?i)\w+_ids?")
+"""Not "Fake ID" or "Death Row", which may be ids that the table lacks."""
+
+_Skipped = tuple[int, str, str]
+"""A line's number, its text, and what it was taken for."""
 
 
 def as_csv_cell(text: str) -> str:
@@ -21,22 +27,19 @@ def as_csv_cell(text: str) -> str:
     return '"' + marked.replace('"', '""') + '"'
 
 
-def read_strings(arguments: Iterable[str], files: Iterable[str], table: RowIds) -> NDArray:
-    """Each argument is one id, just as it is."""
-    ids: list[str] = []
-    for text in arguments:
-        ids += _read_file(text, table) if text == STANDARD_INPUT else [text]
-    for path in files:
-        ids += _read_file(path, table)
-    return np.array(ids, object)
-
-
-def _read_file(path: str, table: RowIds) -> list[str]:
-    with id_file(path) as data:
-        ids = _parse_npy(data) if data.startswith(NPY) else _parse_text(as_text(data), table)
+def read_strings(file: IdFile, table: RowIds, name: str) -> tuple[NDArray, list[Note]]:
+    """The ids, and a note for each skipped line that could have been one. `name` is the table's."""
+    skipped: list[_Skipped] = []
+    with file.named_in_errors():
+        if file.data.startswith(NPY):
+            ids = _parse_npy(file.data)
+        elif _JSON.match(text := as_text(file.data)):
+            ids = _parse_json(text)
+        else:
+            ids, skipped = _parse_lines(text, table, name)
         if not ids:
             raise UsageError("it holds no ids")
-        return ids
+    return np.array(ids, object), [file.skipped(*each) for each in skipped]
 
 
 def _parse_npy(data: bytes) -> list[str]:
@@ -46,9 +49,7 @@ def _parse_npy(data: bytes) -> list[str]:
     return list(values.tolist())
 
 
-def _parse_text(text: str, table: RowIds) -> list[str]:
-    if not re.match(r'\s*[\[{]\s*(["\]}]|$)', text):  # a vocabulary may well start with [PAD]
-        return _parse_lines(text, table)
+def _parse_json(text: str) -> list[str]:
     items = json_ids(text, numbers=float)
     for number, item in enumerate(items, 1):
         if not isinstance(item, str):
@@ -56,35 +57,47 @@ def _parse_text(text: str, table: RowIds) -> list[str]:
     return items
 
 
-def _parse_lines(text: str, table: RowIds) -> list[str]:
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    cells = [_cells(line) for _, line in lines]
-    spellings = {line for _, line in lines}.union(*cells)
-    listed = np.array(list(spellings), object)
+def _parse_lines(text: str, table: RowIds, name: str) -> tuple[list[str], list[_Skipped]]:
+    lines = text.removesuffix("\n").split("\n")
+    cells = list(map(_cells, lines))
+    listed = np.array(list(set(lines).union(*cells)), object)
     known = set(listed[table.rows_of(listed, NO_ROW) != NO_ROW])
+    plain_header = re.compile(rf"(?i)({re.escape(name)}[ _-]?)?ids?")
+    # Only a spreadsheet that pads its rows writes an empty one as ",,". Elsewhere that is punctuation.
+    pads_rows = any(line not in known and line.strip(",;") not in ("", line) for line in lines)
     ids: list[str] = []
+    skipped: list[_Skipped] = []
     at_top = True
-    for (number, line), values in zip(lines, cells, strict=True):
+    for number, (line, values) in enumerate(zip(lines, cells, strict=True), 1):
         meanings = known.intersection([line, *values] if len(values) == 1 else [line])
         shown = f"line {number}: {line[:40]!r}"
-        is_header = at_top and len(values) == 1 and bool(NAMES_IDS.search(values[0]))
-        if len(meanings) > 1 or (is_header and meanings and values[0].lower() in ("id", "ids")):
+        first = values[0] if at_top and len(values) == 1 else ""
+        if len(meanings) > 1 or (meanings and (not line.strip() or plain_header.fullmatch(first))):
             raise UsageError(f"{shown} could mean two things; save the ids as a JSON list")
-        if not meanings and (COMMENT.fullmatch(line) or not values):
+        if meanings:
+            ids += meanings
+        elif not line.strip() or (pads_rows and not values):
             continue
-        if not meanings and len(values) > 1:
+        elif COMMENT.fullmatch(line):
+            skipped.append((number, line, "comment"))
+            continue
+        elif len(values) > 1:
             raise UsageError(f"{shown} is not an id, and has {len(values)} columns; keep one id on each line")
-        if not meanings and not is_header:
-            raise UsageError(f"{shown} is not among the table's ids; a header has to end in 'id'")
-        ids += meanings
+        elif not plain_header.fullmatch(first):
+            if not _COLUMN_NAME.fullmatch(first):
+                advice = "; if it is a header, make it 'id'" if at_top else ""
+                raise UsageError(f"{shown} is not among the table's ids{advice}")
+            skipped.append((number, line, "heading"))
         at_top = False
-    return ids
+    return ids, skipped
 
 
 def _cells(line: str) -> list[str]:
     """What a line holds if it is CSV, without padding, empty cells and the marks of `as_csv_cell`."""
     if line.isalnum():
         return [line]
+    if line.strip(" ,;\t") == '""':
+        return [""]
     unquoted = re.sub(r'"[^"]*"', "", line)
     separator = next((mark for mark in ";\t" if mark in unquoted), ",")
     try:
