@@ -7,10 +7,16 @@ import pytest
 
 import embzarr
 from embzarr.array import codecs
+from embzarr.array.source import InMemory
+from embzarr.checkpoint.builder import Builder
 from embzarr.conformance.cases import job_state
 from embzarr.format import root
+from embzarr.format.entries import StateEntry
+from embzarr.format.state import JobState
+from embzarr.format.tagged import Tagged
 from embzarr.tools import checked_copy
 from tests.support.damage import edit_manifest, flip_bit, manifest
+from tests.support.tables import add
 
 
 def contents(folder, pattern="*"):
@@ -63,14 +69,37 @@ def test_weights_are_salvaged_where_only_optimizer_state_is_damaged(cli, source,
     assert status == 1 and "tables/t/weight/c.0.0" in err and not (tmp_path / "other").exists()
 
 
-def test_weights_are_salvaged_where_only_the_jobs_state_is_damaged(path, tmp_path):
+def test_weights_are_salvaged_where_only_the_jobs_state_is_damaged(cli, path, tmp_path):
     next(job_state.valid_contents()).write(path)
     flip_bit(path / "state/n-0/value/c.0.0", 0)
     assert embzarr.archive(path, tmp_path / "a", weights_only=True).ok
     flip_bit(path / "state/zarr.json", 9)
-    with pytest.warns(embzarr.CheckpointWarning, match="the job's state is damaged"):
-        assert embzarr.archive(path, tmp_path / "b", weights_only=True).ok
+    for command in ["archive", "--weights-only"], ["quantize", "--bits", 8]:
+        status, _, err = cli(*command, path, tmp_path / "b")
+        assert status == 1 and "state/zarr.json" in err and "--discard-state" in err
+    assert cli("archive", path, tmp_path / "b", "--discard-state").status == 0
     assert embzarr.diff(path, tmp_path / "b", table="user", weights_only=True).same
+    assert embzarr.open(tmp_path / "b").tables["user"].optimizer is None
+
+
+def test_copies_of_the_weights_keep_the_models_state_and_nothing_for_training(path, tmp_path):
+    names = [":model", ":state_dict", ":optimizers", ":replicas", ":shards", "ema"]
+    state = JobState(values={name: {"held": Tagged("$tensor", {"key": f"state:{name}"})} for name in names})
+    with Builder(path, root.Run.checked(None, None), state=state) as builder:
+        add(builder, "t", np.ones((2, 4), np.float32), has_extended_state=True)
+        for name in names:
+            entry = StateEntry(key=f"state:{name}", shape=(2,), dtype="int64")
+            builder.write(entry, {"value": InMemory(np.array([1, len(name)]), "int64")})
+    embzarr.archive(path, tmp_path / "whole")
+    embzarr.archive(path, tmp_path / "weights", weights_only=True)
+    embzarr.quantize(path, tmp_path / "small", bits=8)
+    embzarr.archive(path, tmp_path / "bare", discard_state=True)
+    for copy, kept in {"whole": names, "weights": names[:2], "small": names[:2], "bare": []}.items():
+        found = embzarr.open(tmp_path / copy).state
+        assert {name: found[name]["held"][1] for name in found} == {name: len(name) for name in kept}
+        files = contents(tmp_path / copy, "zarr.json")
+        assert any(b"extended_state" in data for data in files.values()) == (copy == "whole")
+        assert embzarr.verify(tmp_path / copy).ok
 
 
 def test_a_compressor_that_changes_values_is_caught(cli, source, tmp_path):

@@ -7,12 +7,13 @@ from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
 from embzarr.cli.output import (
     Exit,
     print_json,
+    print_line,
     print_notes,
     print_table,
-    printable,
     progress_bar,
 )
 from embzarr.messages import byte_size
+from embzarr.storage import open_store
 from embzarr.tools.rewrite import archive, quantize
 
 
@@ -21,6 +22,11 @@ def add_archive(parser: ArgumentParser) -> None:
     parser.add_argument("destination", metavar="DST", help=DESTINATION)
     parser.add_argument(
         "--weights-only", action="store_true", help="leave out optimizer and job state, even if it is damaged"
+    )
+    parser.add_argument(
+        "--discard-state",
+        action="store_true",
+        help="as --weights-only, and also leave out what the job's state holds of the model",
     )
     add_compression(parser, default="zstd")
     parser.add_argument(
@@ -39,15 +45,22 @@ def _archive(options: Namespace) -> int:
             options.source,
             options.destination,
             weights_only=options.weights_only,
+            discard_state=options.discard_state,
             compression=compression_of(options),
             chunk_bytes=options.chunk_bytes,
             progress=progress,
         )
     if options.json:
-        print_json({"ok": True, "path": options.destination, "files": report.files, "bytes": report.bytes})
+        print_json({"ok": True, "path": _destination(options), "files": report.files, "bytes": report.bytes})
         return Exit.FINE
-    print(f"Wrote and verified {printable(options.destination)}: {byte_size(report.bytes)} of chunk files.")
+    print_line(f"Wrote and verified {_destination(options)}: {byte_size(report.bytes)} of chunk files.")
     return Exit.FINE
+
+
+def _destination(options: Namespace) -> str:
+    """A path as it was given, and a URL as its store shows it, which is without secrets."""
+    given: str = options.destination
+    return open_store(given).location if "://" in given else given
 
 
 def add_quantize(parser: ArgumentParser) -> None:
@@ -64,7 +77,7 @@ def _quantize(options: Namespace) -> int:
     if options.json:
         tables = [asdict(table) for table in report.tables]
         notes = [{"key": note.key, "message": note.text} for note in report.notes]
-        print_json({"ok": True, "path": options.destination, "tables": tables, "notes": notes})
+        print_json({"ok": True, "path": _destination(options), "tables": tables, "notes": notes})
         return Exit.FINE
     header, rows = ["table", "before", "after", "largest error", "relative error"], []
     for table in report.tables:

@@ -24,7 +24,7 @@ from embzarr.format.entries import OPTIMIZER_PREFIX, Entry, TableEntry
 from embzarr.format.root import Listing, Run
 from embzarr.format.rules import Rule
 from embzarr.format.state import MODEL, JobState
-from embzarr.messages import Note, warn
+from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress, run_tasks
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Draft, Store
@@ -33,6 +33,8 @@ from embzarr.tools.quantizer import Encoder, WideCodes
 
 CHECKSUMS = "SHA256SUMS"
 _ARCHIVE_PASSES = 3  # verify the source, copy it, read the copy back
+_MODEL_STATE = (MODEL, ":state_dict")
+"""The state that belongs to the weights: what modules keep beside them, and their own keys for them."""
 _NO_TABLE = (
     "it has no table, so nothing was quantized; embzarr.torchrec saves a bare nn.Embedding or "
     "nn.EmbeddingBag as a dense entry, whereas embzarr.torch saves it as a table"
@@ -42,7 +44,9 @@ _NO_TABLE = (
 class _Original:
     """The part of a checkpoint that a rewrite keeps."""
 
-    def __init__(self, source: Location, destination: Location, weights_only: bool) -> None:
+    def __init__(
+        self, source: Location, destination: Location, weights_only: bool, discard_state: bool = False
+    ) -> None:
         self.tree = Tree(open_store(source))
         if self.tree.root.is_newer:
             message = f"the source has format {self.tree.root.version}, whose new fields a rewrite would drop"
@@ -52,21 +56,31 @@ class _Original:
             if f"{open_store(destination).location}/".startswith(f"{tree.store.location}/"):
                 raise UsageError("the destination must lie outside the source, which never changes")
         self.run = Run(run.step, run.metadata, run.extra_state, source=run.origin)
-        self.state, in_state = self._readable_state() if weights_only else self.tree.state()
-        self._weights_only, self._listings = weights_only, self.tree.listings()
-        if weights_only:
+        self._weights_only, self._listings = weights_only or discard_state, self.tree.listings()
+        if self._weights_only:
             self._listings = [each for each in self._listings if not each.key.startswith(OPTIMIZER_PREFIX)]
-            self.state = self.state.only(MODEL)
-            in_state = [each for each in in_state if each.key in self.state.keys_of(MODEL)]
+            self.state, in_state = (JobState(), []) if discard_state else self._model_state()
+        else:
+            self.state, in_state = self.tree.state()
         self._listings += in_state
         self.names = [(listing.section, listing.name) for listing in self._listings]
 
-    def _readable_state(self) -> tuple[JobState, list[Listing]]:
+    def _model_state(self) -> tuple[JobState, list[Listing]]:
         try:
-            return self.tree.state()
+            state, listings = self.tree.state()
         except InvalidCheckpointError as error:
-            warn(f"the job's state is damaged, so the copy lacks any extra state of modules in it: {error}")
-            return JobState(), []
+            error.message += (
+                "; a part of the model, such as modules' extra state, may be in it. To copy the weights "
+                "without that, archive with --discard-state (discard_state=True in Python)"
+            )
+            raise
+        kept = replace(
+            state,
+            values={name: value for name, value in state.values.items() if name in _MODEL_STATE},
+            rank_values={name: value for name, value in state.rank_values.items() if name in _MODEL_STATE},
+        )
+        keys = {key for name in kept.names for key in kept.keys_of(name)}
+        return kept, [each for each in listings if each.key in keys]
 
     def check(self, meter: Meter) -> None:
         """Damage in what a copy leaves out does not stop it, so that the weights can be salvaged."""
@@ -84,7 +98,9 @@ class _Original:
         """Read afresh each time, as the shard lists of many tables can be large."""
         for listing in self._listings:
             stored = self.tree.entry(listing)
-            yield stored.without_optimizer() if self._weights_only else stored
+            if self._weights_only:
+                stored = stored.with_entry(replace(stored.entry, optimizer=None, has_extended_state=False))
+            yield stored
 
 
 def archive(
@@ -92,16 +108,19 @@ def archive(
     destination: Location,
     *,
     weights_only: bool = False,
+    discard_state: bool = False,
     compression: str | None = "zstd",
     chunk_bytes: int | None = None,
     progress: Progress | None = None,
 ) -> VerifyReport:
     """Copy into a canonical form that can be checked and read without embzarr.
 
-    `weights_only` leaves out optimizer and job state, even if that is damaged. `chunk_bytes` is as for
-    `write`. Returns the report on the archive, which is committed only after it has been read back.
+    `weights_only` leaves out optimizer and job state, even if that is damaged. `discard_state` also leaves
+    out the part of the model that is stored with the job's state, such as tensors in modules' extra state.
+    `chunk_bytes` is as for `write`. Returns the report on the archive, which is committed only after it has
+    been read back.
     """
-    original = _Original(source, destination, weights_only)
+    original = _Original(source, destination, weights_only, discard_state)
     meter = Meter(progress, _ARCHIVE_PASSES * sum(each.entry.decoded_bytes for each in original.entries()))
     copier, reports = Copier(), []
 
