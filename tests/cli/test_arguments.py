@@ -34,6 +34,28 @@ def test_wrong_usage_names_the_cause(cli, command, phrases):
     assert [phrase for phrase in phrases if phrase not in err] == []
 
 
+@pytest.mark.parametrize(
+    "url", ["http://me:s3cret@127.0.0.1/c", "s3://bucket/c?sig=s3cret", "http:/me:'\\s3cret\"@127.0.0.1/c"]
+)
+@pytest.mark.parametrize(
+    "command",
+    [
+        "{}",
+        "info c {}",
+        "info c --json --other={}",
+        "quantize c new --bits={}",
+        "archive c new --compression {}",
+        "rows c t --ids-file {}",
+        "export c t {}",
+        "export c t {}.npy",
+        "stats c --html {}",
+    ],
+)
+def test_a_url_in_the_wrong_place_is_not_repeated(cli, command, url):
+    status, out, err = cli(*command.format(url).split())
+    assert status == 2 and "s3cret" not in out + err
+
+
 @pytest.mark.parametrize("command", ["import t.npy new", "archive c new"])
 def test_compression_none(cli, command, tmp_path):
     assert cli(*command.split(), "--compression", "none").status == 0

@@ -1,6 +1,8 @@
 import errno
 import os
+import struct
 import sys
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -131,6 +133,64 @@ def test_a_replaced_file_keeps_its_links_and_its_mode(cli, saved, tmp_path):
     assert cli("export", saved, "t", tmp_path / "link.npy").status == 0
     assert_array_equal(np.load(tmp_path / "real.npy"), VALUES)
     assert (tmp_path / "real.npy").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.fixture(params=["export {} t {}", "stats {} --html {}"])
+def replace(request, cli, saved, tmp_path):
+    """Replaces the file `out.npy`, which only its owner and its group can read."""
+
+    def run():
+        assert cli(*request.param.format(saved, run.file).split()).status == 0
+        assert run.file.stat().st_size
+        return run.file.stat()
+
+    run.file, umask = tmp_path / "out.npy", os.umask(0)
+    run.file.touch(0o640)
+    yield run
+    os.umask(umask)
+
+
+def test_the_unfinished_file_is_private_from_the_start(replace, monkeypatch):
+    modes, real_open = [], os.open
+
+    def watched(file, *arguments, **options):
+        descriptor = real_open(file, *arguments, **options)
+        if str(file).endswith(".partial"):
+            modes.append(os.fstat(descriptor).st_mode & 0o777)
+        return descriptor
+
+    monkeypatch.setattr(os, "open", watched)
+    assert replace().st_mode & 0o777 == 0o640
+    replace.file.unlink()
+    assert replace().st_mode & 0o777 == 0o666 and modes == [0o600, 0o666]
+
+
+def test_no_other_group_can_read_a_replaced_file(replace, monkeypatch):
+    groups = [4321] if os.geteuid() == 0 else [each for each in os.getgroups() if each != os.getegid()]
+    if not groups:
+        pytest.skip("needs a second group")
+    os.chown(replace.file, -1, groups[0])
+    found = replace()
+    assert (found.st_gid, found.st_mode & 0o777) == (groups[0], 0o640)
+    monkeypatch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+    assert replace().st_mode & 0o777 == 0o600
+
+
+def test_a_replaced_file_keeps_its_acl_and_gains_none_from_its_folder(replace, tmp_path):
+    def acl(reader):
+        """For the owner, one user, the group, the mask and all others."""
+        entries = [(1, 6, -1), (2, 4, reader), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+        return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+
+    try:
+        os.setxattr(tmp_path, "system.posix_acl_default", acl(1234))
+    except (AttributeError, OSError):
+        pytest.skip("needs POSIX ACLs")
+    replace()
+    assert "system.posix_acl_access" not in os.listxattr(replace.file)
+    os.setxattr(replace.file, "system.posix_acl_access", acl(4321))
+    replace()
+    assert os.getxattr(replace.file, "system.posix_acl_access") == acl(4321)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import embzarr
+from embzarr.conformance.cases import job_state
+from embzarr.conformance.cases.case import valid
 from tests.support.damage import edit_manifest, flip_bit, manifest
 
 
@@ -43,6 +45,19 @@ def test_verify(cli, saved):
     )
     (problem,) = json.loads(cli("verify", saved, "--json").out)["problems"]
     assert (problem["rule"], problem["rows"]) == ("chunk-crc", [500, 1000])
+
+
+@pytest.mark.parametrize(("tag", "fails"), [("$tensor", True), ("$array", True), ("$number", False)])
+@pytest.mark.parametrize("of_a_rank", [False, True])
+def test_finite_covers_arrays_that_have_no_entry(cli, path, tag, fails, of_a_rank):
+    value = {"mean": {tag: {"dtype": "float32", "shape": [], "hex": np.float32("inf").tobytes().hex()}}}
+    text = json.dumps(value).encode()
+    record = len(text).to_bytes(8, "little") + text
+    content = job_state.with_state(record) if of_a_rank else job_state.with_state(loader=value)
+    valid("state-arrays", "not-finite", content, version="1.1").write(path)
+    problems = [str(each) for each in embzarr.verify(path, finite=True).problems if each.table == "loader"]
+    expected = f"'loader': its state['mean']{' on rank 1' * of_a_rank} has a NaN or an infinity"
+    assert cli("verify", path).status == 0 and problems == [expected] * fails
 
 
 def test_verify_gives_each_fault_of_a_manifest_its_json_path(cli, saved):

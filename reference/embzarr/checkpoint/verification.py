@@ -25,11 +25,15 @@ from embzarr.errors import (
 from embzarr.format import dtypes
 from embzarr.format.delta import PATCH_ROWS
 from embzarr.format.documents import MANIFEST_NAME
+from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import ID_ARRAYS, STATE, TABLES
 from embzarr.format.geometry import Box, Shape
 from embzarr.format.ids import IdsRecord
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.rules import Rule, broken
+from embzarr.format.state import NUMBER, Path, place
+from embzarr.format.tagged import Tagged
+from embzarr.messages import printable
 from embzarr.parallel import THREADS, Meter, Task, map_ahead, run_tasks
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Store
@@ -77,7 +81,7 @@ class VerifyReport:
         else:
             count = "1 problem" if len(self.problems) == 1 else f"{len(self.problems)} problems"
             lines.append(f"{'unsupported' if self.unsupported else 'invalid'}: {count}")
-        return "\n".join(lines)
+        return "\n".join(printable(line, keep="") for line in lines)
 
 
 def verify(path: Location, *, quick: bool = False, finite: bool = False) -> VerifyReport:
@@ -118,6 +122,27 @@ def _not_finite(tree: Tree) -> Iterator[CheckpointError]:
             if (first := next(rows, None)) is not None:
                 message = f"its {name} has a NaN or an infinity, first in row {first:,}"
                 yield CheckpointError(message, table=listing.key)
+    state = StoredState(tree)
+    for name in state.manifest.names:
+        if where := next(_held_not_finite(state, name), None):
+            yield CheckpointError(f"{where} has a NaN or an infinity", table=name)
+
+
+def _held_not_finite(state: StoredState, name: str) -> Iterator[str]:
+    """The arrays that have no entry of their own. A plain number, such as a best loss, may be infinite."""
+    found: list[str] = []
+
+    def check(array: Tagged, values: NDArray, dtype: str, path: Path) -> None:
+        if array.tag != NUMBER and not np.isfinite(dtypes.to_readable(values, dtype)).all():
+            found.append(place("its state", path))
+
+    if name in state.manifest.values:
+        state.value(name, check, instead=lambda *_: "an entry")
+        yield from found
+    for rank in range(state.manifest.world_size) if name in state.manifest.rank_values else ():
+        found.clear()
+        state.rank_value(name, rank, check)
+        yield from (f"{where} on rank {rank}" for where in found)
 
 
 def _rows_not_finite(source: ArraySource, slab: Box) -> list[int]:

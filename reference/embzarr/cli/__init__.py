@@ -130,9 +130,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = parser_for(command).parse_args(arguments)
     except _WrongArguments as wrong:
+        message = _without_urls(wrong.message, arguments)
         if as_json:
-            print_json({"ok": False, "error": error_json(UsageError(wrong.message))})
-        argparse.ArgumentParser.error(wrong.parser, wrong.message)
+            print_json({"ok": False, "error": error_json(UsageError(message))})
+        argparse.ArgumentParser.error(wrong.parser, printable(message, keep=""))
     try:
         with _unwinding_on_signals():
             status: int = options.run(options)
@@ -151,6 +152,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(CheckpointError(f"out of memory: {error}"), as_json)
     except KeyboardInterrupt:
         return 130
+
+
+def _without_urls(message: str, arguments: Sequence[str]) -> str:
+    """argparse quotes what it refuses, and no store has yet taken a password or a signature out of that."""
+    tails = [word[word.index(":/") :] for word in arguments if ":/" in word]
+    for tail in sorted(tails, key=len, reverse=True):
+        message = message.replace(repr(tail)[1:-1], "://...").replace(tail, "://...")
+    return message
 
 
 def _fail(error: CheckpointError, as_json: bool) -> int:

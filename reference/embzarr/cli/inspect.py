@@ -53,7 +53,7 @@ def _print_info(report: InfoReport) -> None:
         print_line(f"a delta against {report.base}")
     if report.metadata:
         text = json.dumps(tagged.encode(report.metadata, "metadata"), ensure_ascii=False)
-        print("metadata:", printable(text if len(text) <= 400 else text[:400] + "... (see --json)"))
+        print_line(f"metadata: {text if len(text) <= 400 else text[:400] + '... (see --json)'}")
     if report.tables:
         uses = Counter(table.name for table in report.tables)
         print()
@@ -126,7 +126,7 @@ def _verify(options: Namespace) -> int:
             reports.append(report := verify_store(store, options.quick, options.finite, Meter(progress)))
         documents.append(_verify_json(store.location, report))
         if not options.json:
-            prefix = "" if is_single else f"{store.location}: "
+            prefix = "" if is_single else printable(f"{store.location}: ", keep="")
             print(printable(textwrap.indent(str(report), prefix)), flush=True)
     ok = all(report.ok for report in reports)
     if options.json:

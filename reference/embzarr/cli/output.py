@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 
+from embzarr import messages
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import Note
@@ -20,11 +21,9 @@ class Exit(IntEnum):
 
 
 def printable(text: str, keep: str = "\n") -> str:
-    """Names come from files, and must not reach a terminal as control sequences."""
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+    """With control characters spelled out, and those that the output's encoding lacks."""
     encoding = sys.stdout.encoding or "ascii"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return messages.printable(text, keep).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_line(text: str) -> None:
@@ -33,7 +32,7 @@ def print_line(text: str) -> None:
 
 def print_notes(notes: Iterable[Note]) -> None:
     for note in notes:
-        print(printable(f"embzarr: {note.key}: {note.text}"), file=sys.stderr)
+        print(printable(f"embzarr: {note.key}: {note.text}", keep=""), file=sys.stderr)
 
 
 def print_json(document: object) -> None:

@@ -250,9 +250,14 @@ def _as_table(selection: Selection) -> Iterator[str]:
 
 def _as_csv(selection: Selection) -> Iterator[str]:
     """With the digits of a float64, which is what most programs parse a number into."""
-    if selection.are_strings and isinstance(sys.stdout, io.TextIOWrapper):
+    at_terminal = sys.stdout.isatty()
+    if selection.are_strings and not at_terminal and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    label = as_csv_cell if selection.are_strings else str
+
+    def label(raw_id: int | str) -> str:
+        cell = as_csv_cell(raw_id) if isinstance(raw_id, str) else str(raw_id)
+        return _shown(cell) if at_terminal else cell
+
     return _delimited(selection, ",", label, lambda row: map(repr, row.tolist()))
 
 

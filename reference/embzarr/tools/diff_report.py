@@ -8,7 +8,7 @@ from embzarr.checkpoint.display import as_html
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, TABLES
-from embzarr.messages import Note, grouped, listed
+from embzarr.messages import Note, grouped, listed, printable
 from embzarr.tools.ids import id_in_json
 from embzarr.tools.row_differences import SHOWN_ROWS, DifferingRows
 
@@ -106,7 +106,7 @@ class DiffReport:
         yield self._verdict
 
     def __repr__(self) -> str:
-        return "\n".join(self.lines())
+        return "\n".join(printable(line, keep="") for line in self.lines())
 
     def _repr_html_(self) -> str:
         moved = ((key, *each) for key, rows in self.tables.items() for each in rows.moved_most)

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ from embzarr.checkpoint.given_ids import encode
 from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
-from embzarr.messages import Note, import_extra, listed
+from embzarr.messages import Note, import_extra, listed, printable
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
 from embzarr.storage.base import writing
@@ -28,6 +28,7 @@ from embzarr.tools.ids import IdFile, is_url
 from embzarr.tools.selection import Batch, Selection, Selector, select_changes
 
 ROW_GROUP_BYTES = 8 * 2**20
+_ACL = "system.posix_acl_access"
 _WITH_IDS = ".parquet or .safetensors"
 
 _Writer = Callable[[BinaryIO, Selection, Iterator[Batch]], None]
@@ -45,9 +46,9 @@ class ExportReport:
 
     def __str__(self) -> str:
         text = f"{self.path}: {self.shape[0]:,} x {self.shape[1]} values of {self.name}"
-        return text + (
-            f"; {len(self.evicted):,} ids were evicted: {listed(self.evicted)}" if self.evicted else ""
-        )
+        if self.evicted:
+            text += f"; {len(self.evicted):,} ids were evicted: {listed(self.evicted)}"
+        return printable(text, keep="")
 
     def _repr_html_(self) -> str:
         return as_html(str(self), (f"{note.key}: {note.text}" for note in self.notes))
@@ -205,9 +206,11 @@ def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
     unfinished = target.with_name(f".embzarr-{secrets.token_hex(8)}.partial")
     with writing(path):
         try:
-            with open(unfinished, "xb") as file:
+            # Private from the start: whoever opens a file keeps their access when its mode changes.
+            mode = 0o600 if target.exists() else 0o666
+            with open(unfinished, "xb", opener=partial(os.open, mode=mode)) as file:
                 with suppress(OSError):  # there may be no such file, or no modes on this file system
-                    shutil.copymode(target, unfinished)
+                    _copy_access(target, unfinished)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -215,6 +218,28 @@ def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
         finally:
             with suppress(OSError):
                 unfinished.unlink()
+
+
+def _copy_access(replaced: Path, file: Path) -> None:
+    """The mode comes last, so a file whose group or ACL cannot be matched stays private."""
+    wanted = replaced.stat()
+    if wanted.st_gid != file.stat().st_gid:
+        os.chown(file, -1, wanted.st_gid)
+    if sys.platform == "linux":
+        if _has_acl(replaced):
+            os.setxattr(file, _ACL, os.getxattr(replaced, _ACL))
+        elif _has_acl(file):  # from the folder
+            os.removexattr(file, _ACL)
+    file.chmod(wanted.st_mode & 0o777)
+    if wanted.st_uid != file.stat().st_uid:  # only root can, who would otherwise lock the owner out
+        os.chown(file, wanted.st_uid, -1)
+
+
+def _has_acl(file: Path) -> bool:
+    try:
+        return _ACL in os.listxattr(file)
+    except OSError:  # the file system has none
+        return False
 
 
 def _check_local(path: str) -> None:
