@@ -64,6 +64,28 @@ def test_a_damaged_leader_is_not_blamed_on_its_followers(saved, file):
     assert [problem.rule for problem in embzarr.verify(saved).problems] == ["manifest-digest"]
 
 
+def test_diff_pairs_the_rows_of_a_follower_by_its_leaders_ids(tmp_path):
+    for name, ids, bias in (
+        ("a", "xy", [1, 2]),
+        ("moved", "yx", [2, 1]),
+        ("left", "yx", [1, 2]),
+        ("grown", "xy", [1, 2, 3]),
+    ):
+        with embzarr.Writer(tmp_path / name) as writer:
+            writer.add_table("item", np.ones((len(bias), 2)), ids=list(ids))
+            writer.add_dense(
+                "bias",
+                np.float32(bias),
+                optimizer=embzarr.OptimizerState("adagrad", {"sum": np.float32(bias)}),
+            )
+        follow(tmp_path / name, "dense/bias", "item")
+    assert embzarr.diff(tmp_path / "a", tmp_path / "moved").same
+    found = embzarr.diff(tmp_path / "a", tmp_path / "left").differences
+    assert [(each.key, each.rows.ids.tolist()) for each in found] == [("bias", ["x", "y"])] * 2
+    found = embzarr.diff(tmp_path / "a", tmp_path / "grown").differences
+    assert [each.message.startswith("the shape") for each in found] == [True, True]
+
+
 def test_readers_show_it_and_copies_keep_it(cli, saved, tmp_path):
     embzarr.archive(saved, tmp_path / "whole")
     embzarr.archive(saved, tmp_path / "weights", weights_only=True)

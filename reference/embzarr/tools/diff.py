@@ -9,6 +9,7 @@ import numpy as np
 from embzarr.array.source import ArraySource, Regrouped
 from embzarr.checkpoint.catalog import Catalog
 from embzarr.checkpoint.state import StoredState
+from embzarr.checkpoint.stored_ids import RowIds, StoredIds
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import tagged
@@ -188,12 +189,25 @@ def _row_space(entry: Entry) -> str:
     return f"{entry.id_map.scheme} slots" if entry.id_map else "index"
 
 
+def _leaders_ids(stored: StoredEntry) -> StoredIds | None:
+    entry = stored.entry
+    leader = stored.tree.by_key.get((TABLES, entry.follows)) if entry.follows else None
+    return stored.tree.entry(leader).ids() if leader and leader.shape[:1] == entry.shape[:1] else None
+
+
+def _ids_of_rows(a: StoredEntry, b: StoredEntry) -> tuple[RowIds | None, RowIds | None]:
+    """A table has its own. Any other entry has those of the table that it follows on both sides."""
+    if TABLES not in (a.entry.section, b.entry.section) and a.entry.follows and b.entry.follows:
+        return _leaders_ids(a), _leaders_ids(b)
+    return a.row_ids(), b.row_ids()
+
+
 class _Comparison:
     """Of one entry on each side."""
 
     def __init__(self, a: StoredEntry, b: StoredEntry, meter: Meter, detail: Detail) -> None:
         self._a, self._b, self._key, self._meter, self._detail = a, b, a.entry.key, meter, detail
-        self._ids_a, self._ids_b = a.row_ids(), b.row_ids()
+        self._ids_a, self._ids_b = _ids_of_rows(a, b)
         self._has_ids = bool(self._ids_a and self._ids_b and self._ids_a.can_pair_with(self._ids_b))
         self.values: DifferingRows | None = None
         """Where the values differ, once they have been compared."""
@@ -257,8 +271,9 @@ class _Comparison:
 
     def _ids_moved(self) -> bool:
         a, b = self._a.entry, self._b.entry
-        if a.ids and b.ids:
-            return self._has_ids and (a.ids.sha256, a.shape) != (b.ids.sha256, b.shape)
+        if isinstance(self._ids_a, StoredIds) and isinstance(self._ids_b, StoredIds):
+            are_same = self._ids_a.record.sha256 == self._ids_b.record.sha256 and a.shape == b.shape
+            return self._has_ids and not are_same
         if not (a.id_map and b.id_map):
             return False
         if a.shape != b.shape or (ROWS in a.id_map.arrays) != (ROWS in b.id_map.arrays):
