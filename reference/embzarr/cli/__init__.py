@@ -50,6 +50,8 @@ COMMANDS = {
 LOCATION = "a folder or URL"
 DESTINATION = f"{LOCATION} for the new checkpoint, where nothing is yet"
 CHECKPOINT = f"the checkpoint: {LOCATION}"
+_DASHES = "\0--"
+"""No real argument holds a NUL."""
 
 
 class _WrongArguments(Exception):
@@ -82,6 +84,17 @@ def local_path(text: str) -> str:
     return os.path.expanduser(text)
 
 
+def literal(text: str) -> str:
+    """The type of a word that may itself be `--`."""
+    return "--" if text == _DASHES else text
+
+
+def _with_dashes_hidden(arguments: Sequence[str]) -> list[str]:
+    """Python 3.11's argparse drops a `--` even after the one that ends the options."""
+    start = arguments.index("--") + 1 if "--" in arguments else len(arguments)
+    return [*arguments[:start], *(_DASHES if word == "--" else word for word in arguments[start:])]
+
+
 def add_compression(parser: argparse.ArgumentParser, default: str) -> None:
     choices = ["zstd", "blosc", "none"]
     parser.add_argument("--compression", choices=choices, default=default, help="default: %(default)s")
@@ -112,12 +125,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     command = next((word for word in arguments if word in COMMANDS), None)
     as_json = "--json" in arguments
+    if command and COMMANDS[command][0] == "rows":
+        arguments = _with_dashes_hidden(arguments)
     try:
         options = parser_for(command).parse_args(arguments)
     except _WrongArguments as wrong:
+        message = _without_urls(wrong.message, arguments)
         if as_json:
-            print_json({"ok": False, "error": error_json(UsageError(wrong.message))})
-        argparse.ArgumentParser.error(wrong.parser, wrong.message)
+            print_json({"ok": False, "error": error_json(UsageError(message))})
+        argparse.ArgumentParser.error(wrong.parser, printable(message, keep=""))
     try:
         with _unwinding_on_signals():
             status: int = options.run(options)
@@ -136,6 +152,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(CheckpointError(f"out of memory: {error}"), as_json)
     except KeyboardInterrupt:
         return 130
+
+
+def _without_urls(message: str, arguments: Sequence[str]) -> str:
+    """argparse quotes what it refuses, and no store has yet taken a password or a signature out of that."""
+    tails = [word[word.index(":/") :] for word in arguments if ":/" in word]
+    for tail in sorted(tails, key=len, reverse=True):
+        message = message.replace(repr(tail)[1:-1], "://...").replace(tail, "://...")
+    return message
 
 
 def _fail(error: CheckpointError, as_json: bool) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from embzarr.array.source import ArraySource, Regrouped
 from embzarr.checkpoint.catalog import Catalog
 from embzarr.checkpoint.state import StoredState
+from embzarr.checkpoint.stored_ids import RowIds, StoredIds
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import tagged
@@ -188,15 +189,26 @@ def _row_space(entry: Entry) -> str:
     return f"{entry.id_map.scheme} slots" if entry.id_map else "index"
 
 
+def _leaders_ids(stored: StoredEntry) -> StoredIds | None:
+    entry = stored.entry
+    leader = stored.tree.by_key.get((TABLES, entry.follows)) if entry.follows else None
+    return stored.tree.entry(leader).ids() if leader and leader.shape[:1] == entry.shape[:1] else None
+
+
+def _ids_of_rows(a: StoredEntry, b: StoredEntry) -> tuple[RowIds | None, RowIds | None]:
+    """A table has its own. Any other entry has those of the table that it follows on both sides."""
+    if TABLES not in (a.entry.section, b.entry.section) and a.entry.follows and b.entry.follows:
+        return _leaders_ids(a), _leaders_ids(b)
+    return a.row_ids(), b.row_ids()
+
+
 class _Comparison:
     """Of one entry on each side."""
 
     def __init__(self, a: StoredEntry, b: StoredEntry, meter: Meter, detail: Detail) -> None:
         self._a, self._b, self._key, self._meter, self._detail = a, b, a.entry.key, meter, detail
-        self._ids_a, self._ids_b = a.row_ids(), b.row_ids()
-        self._has_ids = bool(
-            self._ids_a and self._ids_b and self._ids_a.are_strings == self._ids_b.are_strings
-        )
+        self._ids_a, self._ids_b = _ids_of_rows(a, b)
+        self._has_ids = bool(self._ids_a and self._ids_b and self._ids_a.can_pair_with(self._ids_b))
         self.values: DifferingRows | None = None
         """Where the values differ, once they have been compared."""
 
@@ -205,9 +217,13 @@ class _Comparison:
         yield from _unequal(key, "the type", a.dtype, b.dtype)
         yield from _unequal(key, "the shape", a.shape, b.shape)
         yield from _unequal(key, "the row space", _row_space(a), _row_space(b))
+        if a.follows != b.follows:
+            yield Note(key, f"it follows the ids of {a.follows!r} in A and of {b.follows!r} in B")
         if not self._fit(a.shape, b.shape) or _row_space(a) != _row_space(b):
             return
-        yield from _unequal(key, "the type of the ids", *(e.ids.type if e.ids else "absent" for e in (a, b)))
+        if not self._has_ids:
+            types = (each.ids.type if each.ids else "absent" for each in (a, b))
+            yield from _unequal(key, "the type of the ids", *types)
 
         per_row = [self._pair(a.value_path, self._a.values(), self._b.values())]
         kinds = [record.kind if record else "absent" for record in (a.optimizer, b.optimizer)]
@@ -227,8 +243,10 @@ class _Comparison:
 
         by_id = self._ids_moved()
         if by_id:
-            ignored = ", and rows with no id are not" if a.id_map else ""
-            yield Note(key, f"ids live in different rows, so rows are compared by raw id{ignored}")
+            has_spare_rows = any(ids and ids.spare_rows for ids in (self._ids_a, self._ids_b))
+            ignored = ", and rows with no id are not" if a.id_map or has_spare_rows else ""
+            why = "ids live in different rows" if a.shape == b.shape else "the numbers of rows differ"
+            yield Note(key, f"{why}, so rows are compared by raw id{ignored}")
             yield from self._compare_by_id(per_row, per_item)
         for pair in others if by_id else per_row + per_item + others:
             pair.compare_by_row(self._meter)
@@ -253,8 +271,9 @@ class _Comparison:
 
     def _ids_moved(self) -> bool:
         a, b = self._a.entry, self._b.entry
-        if a.ids and b.ids:
-            return self._has_ids and a.ids.sha256 != b.ids.sha256
+        if isinstance(self._ids_a, StoredIds) and isinstance(self._ids_b, StoredIds):
+            are_same = self._ids_a.record.sha256 == self._ids_b.record.sha256 and a.shape == b.shape
+            return self._has_ids and not are_same
         if not (a.id_map and b.id_map):
             return False
         if a.shape != b.shape or (ROWS in a.id_map.arrays) != (ROWS in b.id_map.arrays):
