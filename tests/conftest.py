@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--without-torch", action="store_true", help="run as if torch were not installed")
+    parser.addoption("--long", action="store_true", help="run the random jobs with many more seeds")
 
 
 class WithoutTorch:

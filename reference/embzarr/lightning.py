@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,9 +15,11 @@ from embzarr.format.state import to_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import listed, warn
 from embzarr.storage import Location, open_store
+from embzarr.storage.access import make_folder_like
 from embzarr.storage.base import DEFAULT_TIMEOUT, writing
 from embzarr.storage.local import LocalStore
 from embzarr.storage.syscalls import sync_folder
+from embzarr.storage.urls import without_secrets
 from embzarr.torch import load, save
 from embzarr.torch.collective import collective_for
 from embzarr.torch.job import patterns
@@ -241,12 +244,18 @@ def _successor(path: Path) -> Path:
     return path.with_name(f"{path.stem}.embzarr-new{path.suffix}")
 
 
+def _has_successor(path: Path) -> bool:
+    return _successor(path).is_dir() and any(_successor(path).iterdir())
+
+
 def _where_to_save(path: Location) -> tuple[Location, Path | None]:
     """And the path that the new checkpoint is then to take, if another has it."""
     local = _local(path)
-    if local and _successor(local).exists():
+    if local and _has_successor(local):
         _finish_replacing(local)
     if local and _is_replaceable(local):
+        with writing(str(local)), suppress(FileExistsError):
+            make_folder_like(str(_successor(local)), str(local))
         return _successor(local), local
     return path, None
 
@@ -281,7 +290,7 @@ def _remove(path: Location) -> None:
             if local and local.exists():
                 warn(f"{path} is left, with the files in it that were not the checkpoint's")
     except (CheckpointError, OSError) as error:
-        warn(f"{path} was not removed: {error}")
+        warn(f"{without_secrets(str(path))} was not removed: {error}")
 
 
 def _open(path: Location) -> Tree:
@@ -291,7 +300,9 @@ def _open(path: Location) -> Tree:
             f"{path} is a file, and EmbzarrStrategy loads no pickles; to start from the weights in one of "
             "Lightning's own checkpoints, build the module with load_from_checkpoint()"
         )
-    tree = Tree(open_store(_successor(local) if local and _successor(local).exists() else path))
+    tree = Tree(open_store(_successor(local) if local and _has_successor(local) else path))
     if _NAME not in StoredState(tree).manifest.rank_values:
-        raise MismatchError(f"no Trainer saved {path}; load it into the module with embzarr.torch.load()")
+        raise MismatchError(
+            f"no Trainer saved {tree.store.location}; load it into the module with embzarr.torch.load()"
+        )
     return tree

@@ -172,7 +172,6 @@ def test_what_ranks_have_of_their_own_is_kept(tool, tmp_path, path):
         return model.module.norm.seen, buffers_of(model)
 
     assert [seen for seen, _ in loaded] == [{"id 0": 1, "all": 2}, {"id 1": 1, "all": 2}]
-    pytest.importorskip("embzarr.torch.replicas")
     np.testing.assert_equal([buffers for _, buffers in loaded], saved)
 
 

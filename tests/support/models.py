@@ -17,6 +17,7 @@ import torchrec
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torchrec.distributed import types
 from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -126,6 +127,9 @@ def local_shards(value):
         return [(shard.metadata.shard_offsets, shard.tensor.detach()) for shard in value.local_shards()]
     if hasattr(value, "to_local"):
         wrapper = value.to_local()
+        if not hasattr(wrapper, "local_offsets"):
+            _, offsets = compute_local_shape_and_global_offset(value.shape, value.device_mesh, value.placements)
+            return [(offsets, wrapper.detach())]
         return list(zip(wrapper.local_offsets(), [s.detach() for s in wrapper.local_shards()], strict=False))
     return [((0,) * value.dim(), value.detach())]
 

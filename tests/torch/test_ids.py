@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import embzarr
-from embzarr import CheckpointWarning, MismatchError, UsageError
+from embzarr import MismatchError, UsageError
 from embzarr.torch import CheckpointManager, load, save
 from tests.support.cuda import tensors_on_gpu
 
@@ -38,7 +38,7 @@ def test_rows_and_their_state_move_to_where_their_ids_are(path, on_gpu):
 def test_wrong_ids_are_refused_before_anything_is_written_or_changed(tmp_path):
     model, _ = build(4)
     for ids, message in [
-        ({"user": OLD[:3]}, "3 ids for 4 rows"),
+        ({"user": NEW}, "5 ids for 4 rows"),
         ({"user": [1, 2, 1, 3]}, "repeated"),
         ({"usr": OLD}, "no table 'usr'"),
         (OLD, "must be a dict"),
@@ -51,7 +51,7 @@ def test_wrong_ids_are_refused_before_anything_is_written_or_changed(tmp_path):
     for name, message in [("none", "has no ids"), ("strings", "saved ids are strings")]:
         with pytest.raises(MismatchError, match=message):
             load(tmp_path / name, model, ids={"user": range(4)})
-    with pytest.warns(CheckpointWarning, match="none of its ids"):
+    with pytest.raises(MismatchError, match="none of its ids.*'007'"):
         load(tmp_path / "strings", model, ids={"user": list("wxyz")})
 
 

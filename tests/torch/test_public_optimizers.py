@@ -4,7 +4,9 @@ import importlib
 import inspect
 import io
 import random
+import re
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,20 +17,20 @@ from embzarr import CheckpointError
 from embzarr.torch import load, save
 
 PACKAGES = ["pytorch_optimizer", "madgrad", "schedulefree", "prodigyopt", "torchao.optim"]
-MOST_REFUSED, LEAST_EXACT = 3, 130
+MOST_REFUSED, LEAST_EXACT = 3, 145
 STEPS = 7
 
 
 def classes_in(package):
     found = vars(importlib.import_module(package)).values()
     found = [each for each in found if inspect.isclass(each) and hasattr(each, "load_state_dict")]
-    return [each for each in dict.fromkeys(found) if hasattr(each, "zero_grad")]
+    return [each for each in dict.fromkeys(found) if hasattr(each, "zero_grad") and hasattr(each, "step")]
 
 
 def make(cls, model):
     first, *others = inspect.signature(cls).parameters
     if first in ("optimizer", "base"):
-        return cls(torch.optim.Adam(model.parameters(), lr=0.01))
+        return cls(torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9))
     needs = {"lr": 0.01, "num_iterations": 100, "num_data": 100, "base_optimizer": torch.optim.Adam}
     required = [name for name in others if inspect.signature(cls).parameters[name].default is inspect._empty]
     options = {name: needs[name] for name in required if name in needs}
@@ -56,7 +58,7 @@ def train(model, optimizer, steps):
             return value
 
         loss()
-        optimizer.step(loss) if "SAM" in type(optimizer).__name__ else optimizer.step()
+        optimizer.step(loss) if re.search("SAM|LBFGS|Closure", type(optimizer).__name__) else optimizer.step()
     return [each.detach().clone() for each in model.parameters()]
 
 
@@ -65,11 +67,13 @@ def outcome(cls, path):
         first, control, resumed = (build(cls, seed) for seed in range(3))
         train(*first, range(STEPS))
         torch.save([each.state_dict() for each in first], file := io.BytesIO())
-        for each, state in zip(control, torch.load(io.BytesIO(file.getvalue()), weights_only=False), strict=True):
+        for each, state in zip(
+            control, torch.load(io.BytesIO(file.getvalue()), weights_only=False), strict=True
+        ):
             each.load_state_dict(state)
         expected = train(*control, range(STEPS, 2 * STEPS))
-    except Exception:
-        return "does not run in a plain loop"
+    except Exception as error:
+        return f"does not run in a plain loop: {error!r:.100}"
     try:
         save(path, *first)
         load(path, *resumed)
@@ -83,7 +87,9 @@ def outcome(cls, path):
 
 
 @pytest.mark.slow
-def test_none_differs_none_crashes_and_few_are_refused(tmp_path):
+def test_none_differs_none_crashes_and_few_are_refused(tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # more only take turns on tensors this small
     with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         warnings.filterwarnings("ignore", module="|".join(PACKAGES))
         classes = [cls for package in PACKAGES if pytest.importorskip(package) for cls in classes_in(package)]

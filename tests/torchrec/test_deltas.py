@@ -162,7 +162,7 @@ def test_a_serving_model_is_updated_and_moved_by_id(tmp_path, plan, bits):
         load(tmp_path / "1", whole)
         expected = serving.served(whole)
         np.testing.assert_array_equal(serving.served(updated), expected)
-        load(tmp_path / "1", updated, ids={"a": ids["a"][::-1]})
+        load(tmp_path / "1", updated, ids={"a": ids["a"][::-1], "b": None})
         np.testing.assert_array_equal(serving.served(updated)[0], np.asarray(expected[0])[::-1])
 
 

@@ -82,7 +82,7 @@ def test_dense_adam_passes_through_a_fused_kernel_and_trains_on(tmp_path, sequen
         assert_same(resumed.train(range(3, 6)).weights(), original.train(range(3, 6)).weights())
 
 
-def test_which_lr_wins_when_a_table_joins_the_dense_group(tmp_path):
+def test_a_table_joins_a_dense_group_of_another_lr_only_when_asked(tmp_path):
     @on_ranks(2)
     def _():
         def build(sharding):
@@ -95,9 +95,11 @@ def test_which_lr_wins_when_a_table_joins_the_dense_group(tmp_path):
         assert record(tmp_path / "fused").hyperparameters["lr"] == 0.01
 
         replicated = build("data_parallel")
-        with pytest.warns(CheckpointWarning, match=r"lr 0\.01 .* 0\.001.*keep_hyperparameters"):
-            report = replicated.load(tmp_path / "fused")
-        assert [note.key for note in report.warnings] == [replicated.key("t")]
+        untouched = replicated.values()
+        with pytest.raises(MismatchError, match=r"lr 0\.01 and 0\.001.*keep_hyperparameters"):
+            replicated.load(tmp_path / "fused")
+        assert_same(replicated.values(), untouched)
+        replicated.load(tmp_path / "fused", keep_hyperparameters=True)
         assert [group["lr"] for group in replicated.dense.param_groups] == [0.001]
         replicated.train([0]).save(tmp_path / "dense")
         assert record(tmp_path / "dense").hyperparameters["lr"] == 0.001
@@ -123,12 +125,13 @@ def write_tables(path, kind, **tables):
             )
 
 
-def test_conflicts_are_settled_per_hyperparameter_and_alike_on_all_ranks(path):
+@pytest.mark.parametrize("lr", [0.2, 0.3])
+def test_tables_that_share_a_kernel_on_any_rank_must_agree(path, lr):
     write_tables(
         path,
         "rowwise_adagrad",
         a=({"lr": 0.2, "eps": 0.5}, 3),
-        b=({"lr": 0.3, "eps": float(np.float32(0.5))}, 9),
+        b=({"lr": lr, "eps": float(np.float32(0.5))}, 9),
         c=({"lr": 0.2}, None),
     )
 
@@ -139,10 +142,13 @@ def test_conflicts_are_settled_per_hyperparameter_and_alike_on_all_ranks(path):
         job = Job(
             [Table(name, "column_wise", ranks=r) for name, r in ranks.items()], "rowwise_adagrad", lr=0.7
         )
-        report = str(job.load_quietly(path))
-        assert "now trains with 0.7" in report and "with no saved eps, it takes the 0.5" in report
+        if lr != 0.2:
+            with pytest.raises(MismatchError, match=r"lr 0\.2 and 0\.3.*keeps the live 0\.7"):
+                job.load(path)
+            return
+        assert "with no saved eps, it takes the 0.5" in str(job.load_quietly(path))
         (kernel,) = job.kernels()
-        assert kernel.get_learning_rate() == pytest.approx(0.7)
+        assert kernel.get_learning_rate() == pytest.approx(0.2)
         assert (kernel.optimizer_args.eps, int(kernel.iter)) == (0.5, 9)
 
 
@@ -181,9 +187,7 @@ def test_weight_decay_is_recorded_as_it_acts(tmp_path):
         Job([Table("t")], "adagrad", weight_decay=0.1).save(tmp_path / "ignored")
         Job([Table("t", "data_parallel")], "adagrad", weight_decay=0.1).save(tmp_path / "dense")
         assert (decay("ignored"), decay("dense")) == ((0, "none"), (0.1, "l2"))
-        with pytest.warns(
-            CheckpointWarning, match=r"weight_decay was 0.1 \(l2\), which this optimizer cannot"
-        ):
+        with pytest.raises(MismatchError, match=r"weight_decay was 0.1 \(l2\), which this optimizer cannot"):
             Job([Table("t")], "adagrad", weight_decay=0.1).load(tmp_path / "dense")
         dense = Job([Table("t", "data_parallel")], "adagrad", weight_decay=0.1)
         with pytest.warns(CheckpointWarning, match="keeps the weight_decay 0 "):
@@ -268,14 +272,15 @@ def test_each_kernel_gets_its_own_max_counter_back_or_under_another_plan_the_lar
     assert counters == [[10], [500, 500]]
 
 
-def test_a_change_of_gradient_division_warns(path):
+def test_a_change_of_gradient_division_is_refused(path):
     @on_ranks(2)
     def _():
         comm_ops.set_gradient_division(False)
         Job([Table("t")]).save(path)
         comm_ops.set_gradient_division(True)
-        with pytest.warns(CheckpointWarning, match="gradient_division was False"):
+        with pytest.raises(MismatchError, match="gradient_division was False.*keep_hyperparameters"):
             Job([Table("t")]).load(path)
+        Job([Table("t")]).load(path, keep_hyperparameters=True)
 
 
 def test_an_lr_set_on_the_kernel_alone_is_saved(tmp_path):

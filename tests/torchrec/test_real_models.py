@@ -167,22 +167,46 @@ def sync(job, replicas):
             tensor /= 2
 
 
-def test_state_that_sync_leaves_unequal_is_saved_from_the_first_replica(path):
+def test_each_replica_gets_back_the_state_that_sync_leaves_unequal(tmp_path):
+    counter = fbgemm.CounterBasedRegularizationDefinition(counter_halflife=4)
+    options = {"weight_decay_mode": fbgemm.WeightDecayMode.COUNTER, "counter_based_regularization": counter}
+
+    def counters(job):
+        return [
+            [k.prev_iter_host.tolist(), k.row_counter_host.tolist(), float(k.max_counter)]
+            for k in job.kernels()
+        ]
+
     @on_ranks(4)
-    def _():
-        counter = fbgemm.CounterBasedRegularizationDefinition(counter_halflife=4)
-        options = {
-            "weight_decay_mode": fbgemm.WeightDecayMode.COUNTER,
-            "counter_based_regularization": counter,
-        }
-        job, replicas = two_dimensional(0, RowWiseAdagrad, weight_decay=0.1, **options)
-        sync(job, replicas)
+    def tables():
+        (job, replicas), (target, _) = (
+            two_dimensional(s, RowWiseAdagrad, weight_decay=0.1, **options) for s in (0, 9)
+        )
+        sync(job.train(range(3)), replicas)
         for kernel in job.kernels():
             kernel.prev_iter_host.detach().fill_(7 + dist.get_rank() % 2)
-        with pytest.warns(embzarr.CheckpointWarning, match=r"differ in its optimizer/prev_iter"):
-            job.save(path)
+            kernel.max_counter.fill_(dist.get_rank() + 1)
+        job.save(tmp_path / "base")
+        job.kernels()[0].row_counter_host.detach()[0] += dist.get_rank()
+        job.save(tmp_path / "delta", base=tmp_path / "base")
+        target.load(tmp_path / "delta")
+        assert counters(target) == counters(job)
+        return job.tables
 
-    assert (embzarr.open(path).tables["a"].optimizer.state["prev_iter"][:] == 7).all()
+    assert embzarr.verify(tmp_path / "delta").ok
+    assert (embzarr.open(tmp_path / "delta").tables["a"].optimizer.state["prev_iter"][:] == 7).all()
+
+    @on_ranks(2)
+    def _():
+        job = Job(
+            [Table(t.name, rows=t.rows, dim=t.dim) for t in tables[0][:1]],
+            "rowwise_adagrad",
+            weight_decay=0.1,
+            **options,
+        )
+        with pytest.warns(embzarr.CheckpointWarning, match="2 replicas differed.*all have the first one's"):
+            job.load(tmp_path / "delta", strict=False)
+        assert (job.kernels()[0].prev_iter_host == 7).all()
 
 
 def test_two_dimensional_parallelism(tmp_path):

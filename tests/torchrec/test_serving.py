@@ -18,7 +18,7 @@ from torchrec.inference.modules import quantize_inference_model, shard_quant_mod
 from torchrec.quant.embedding_modules import MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS
 
 import embzarr
-from embzarr import CheckpointWarning, MismatchError, UnsupportedError
+from embzarr import MismatchError, UnsupportedError
 from embzarr.cli import main
 from embzarr.torchrec import load, save
 from tests.support.ranks import on_ranks
@@ -100,16 +100,22 @@ def test_the_output_is_that_of_quantizing_the_whole_model(tmp_path, bits, sequen
         np.testing.assert_array_equal(served(model), expected)
 
 
+@pytest.mark.parametrize("value", [-1e5, float("nan")])
+@pytest.mark.parametrize("bits", TYPES)
+def test_a_row_that_would_be_served_as_nan_is_an_error_and_is_never_served(tmp_path, bits, value):
+    values = np.ones((ROWS, DIM), np.float32)
+    embzarr.write(tmp_path / "good", {"a": values, "b": values})
+    values[7, 0] = value
+    embzarr.write(tmp_path / "bad", {"a": values, "b": np.ones_like(values)})
+    load(tmp_path / "good", model := serving_model(False, bits, None))
+    with pytest.raises(embzarr.CheckpointError, match="row 7 .* served as NaN"):
+        load(tmp_path / "bad", model)
+    assert np.isfinite(served(model)).all()
+
+
 @pytest.mark.parametrize("bits", [8, 4, 2])
-def test_rows_that_overflow_get_torchrecs_bytes_and_a_warning(tmp_path, bits, capsys):
-    save(tmp_path / "float", trained := Net(False, awkward_rows(ROWS, DIM)))
-    with pytest.warns(CheckpointWarning, match="rows are not finite or overflow"):
-        load(tmp_path / "float", model := serving_model(False, bits, None))
-    ours, theirs = (
-        m.sparse._emb_modules[0].split_embedding_weights() for m in (model, quantized(trained, bits))
-    )
-    for parts, expected in zip(ours, theirs, strict=True):
-        assert all(torch.equal(a, b) for a, b in zip(parts, expected, strict=True))
+def test_quantize_refuses_rows_that_overflow(tmp_path, bits, capsys):
+    save(tmp_path / "float", Net(False, awkward_rows(ROWS, DIM)))
     assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "small"), "--bits", str(bits)]) == 3
     assert "too large for the encoding" in capsys.readouterr().err and not (tmp_path / "small").exists()
 

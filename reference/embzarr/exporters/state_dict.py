@@ -1,7 +1,8 @@
 """The state dict of a checkpoint's model, whose tensors stay in their files until read."""
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 from embzarr.array.source import ArraySource, InMemory
 from embzarr.checkpoint.state import StoredState, as_numpy
 from embzarr.checkpoint.tree import StoredEntry, Tree
-from embzarr.errors import UnsupportedError
+from embzarr.errors import InvalidCheckpointError, UnsupportedError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, IdMap
 from embzarr.format.geometry import Box, Shape
-from embzarr.format.state import MODEL, TENSOR, Path
+from embzarr.format.state import MODEL, REPLICAS, STATE_DICT, TENSOR, Path
 from embzarr.format.tagged import Tagged
 from embzarr.importers import id_map_keys as keys
 from embzarr.messages import Note
@@ -81,8 +82,11 @@ def state_dict_of(tree: Tree, report: ConvertReport) -> dict[str, Any]:
             if entry.id_map:
                 _add(state_dict, _id_map_buffers(key, stored, entry.id_map, report))
     run, state = tree.run(), StoredState(tree)
+    state_dict = _under_own_keys(state_dict, state, report)
     _add(state_dict, _model_values(state, report) | dict(run.extra_state))
-    others = [name for name in state.manifest.names if name != MODEL]
+    for key in state.manifest.values.get(REPLICAS, {}).keys() & state_dict.keys():
+        report.warnings.append(Note(key, "its replicas differed, and the first one's values were kept"))
+    others = [name for name in state.manifest.names if name not in (MODEL, STATE_DICT, REPLICAS)]
     others += ["step"] * (run.step is not None) + ["metadata"] * bool(run.metadata)
     report.notes += [Note(name, "left out, as it is no part of the model") for name in others]
     return state_dict
@@ -94,20 +98,70 @@ def _add(state_dict: dict[str, Any], values: dict[str, Any]) -> None:
     state_dict.update(values)
 
 
+def _in_memory(array: Tagged, values: NDArray, dtype: str, path: Path) -> Any:
+    if array.tag == TENSOR:
+        return LazyTensor(InMemory(values, dtype), values.shape)
+    return as_numpy(array, values, dtype, path)
+
+
+def _unread(array: Tagged, stored: StoredEntry, _: Path) -> LazyTensor | None:
+    return LazyTensor(stored.values(), stored.entry.shape) if array.tag == TENSOR else None
+
+
+def _under_own_keys(entries: dict[str, Any], state: StoredState, report: ConvertReport) -> dict[str, Any]:
+    """As the `state_dict()` of the modules that rename, cut up or hide their tensors had them."""
+    if STATE_DICT not in state.manifest.values:
+        return entries
+    own = state.value(STATE_DICT, _in_memory, _unread)
+    state_dict = {key: value for key, value in entries.items() if key not in own}
+    used = {view.get("of") for view in own.values() if view}
+    for key, view in own.items():
+        if view is None:
+            if key in entries and key not in used:
+                report.notes.append(
+                    Note(key, "left out, as its module's state_dict() does not have it as it is")
+                )
+        elif "value" in view:
+            state_dict[key] = view["value"]
+        elif view["of"] in entries:
+            whole = entries[view["of"]]
+            state_dict[key] = (
+                LazyTensor(_View(whole.source, view, key), tuple(view["shape"])) if "shape" in view else whole
+            )
+    return state_dict
+
+
+class _View(ArraySource):
+    """Elements of another source by their strides in its C order, as a tensor views its storage."""
+
+    def __init__(self, whole: ArraySource, view: Mapping[str, Any], key: str) -> None:
+        self.shape, self.dtype, self._whole = tuple(view["shape"]) or (1,), whole.dtype, whole
+        self._strides, self._offset = tuple(view["strides"]) or (1,), view["offset"]
+        is_whole_numbers = len(self.shape) == len(self._strides) and min(self._offset, *self._strides) >= 0
+        if not is_whole_numbers or self._place([length - 1 for length in self.shape]) >= whole.whole.volume:
+            raise InvalidCheckpointError("its module's view of an entry lies outside it", table=key)
+
+    def _place(self, index: Sequence[int]) -> int:
+        return int(self._offset + sum(map(operator.mul, index, self._strides)))
+
+    def read(self, box: Box) -> NDArray:
+        first, last, width = (
+            self._place(box.offsets),
+            self._place([end - 1 for end in box.ends]),
+            self._whole.width,
+        )
+        rows = np.ascontiguousarray(
+            self._whole.read(self._whole.whole.with_rows(first // width, last // width + 1))
+        )
+        strides = [stride * self.itemsize for stride in self._strides]
+        return np.ndarray(box.sizes, rows.dtype, rows, first % width * self.itemsize, strides).copy()
+
+
 def _model_values(state: StoredState, report: ConvertReport) -> dict[str, Any]:
     """What the model keeps outside its parameters and buffers."""
-
-    def in_memory(array: Tagged, values: NDArray, dtype: str, path: Path) -> Any:
-        if array.tag == TENSOR:
-            return LazyTensor(InMemory(values, dtype), values.shape)
-        return as_numpy(array, values, dtype, path)
-
-    def unread(array: Tagged, stored: StoredEntry, _: Path) -> LazyTensor | None:
-        return LazyTensor(stored.values(), stored.entry.shape) if array.tag == TENSOR else None
-
-    values = dict(state.value(MODEL, in_memory, unread)) if MODEL in state.manifest.values else {}
+    values = dict(state.value(MODEL, _in_memory, _unread)) if MODEL in state.manifest.values else {}
     if MODEL in state.manifest.rank_values:
-        values |= (own := state.rank_value(MODEL, 0, in_memory))
+        values |= (own := state.rank_value(MODEL, 0, _in_memory))
         if state.manifest.world_size > 1:
             report.warnings += [Note(key, "each rank saved its own, and rank 0's was kept") for key in own]
     return values
@@ -118,9 +172,8 @@ def _id_map_buffers(
 ) -> dict[str, LazyTensor]:
     prefix, rows = keys.module_prefix(key), stored.entry.shape[0]
     if prefix is None or id_map.scheme not in (SORTED, HASHED):
-        text = "its id map has no keys in a state dict and was left out, so nothing says whose rows these are"
-        report.warnings.append(Note(key, text))
-        return {}
+        message = "its id map has no keys in a state dict, so nothing would say whose rows these are"
+        raise UnsupportedError(f"{message}; `embzarr export` writes the rows with their ids", table=key)
     arrays = {path.removeprefix("id_map/"): source for path, source in stored.id_arrays().items()}
     buffers = {keys.ITERATION: _integers([id_map.parameters.get("current_iter", 0)])}
     bounds = id_map.shard_bounds

@@ -10,13 +10,12 @@ from embzarr.array.source import ArraySource, InMemory
 from embzarr.format import state
 from embzarr.format.entries import Entry, StateEntry
 from embzarr.format.geometry import Box
-from embzarr.format.state import MODEL, TENSOR, JobState, RankRecords
+from embzarr.format.state import MODEL, REPLICAS, TENSOR, JobState, RankRecords
 from embzarr.format.tagged import Tagged
 from embzarr.importers.contents import ANY_RANK, Contents, Copies, ForeignArray, Leaves, nest
 from embzarr.importers.options import ImportReport
 from embzarr.importers.state_dict import Sections, all_same, one_value, plain
 
-REPLICAS = ":replicas"
 _KEPT = "the ranks saved different values, and each is kept for its rank"
 
 _ByRank = dict[int, Any]

@@ -1,4 +1,4 @@
-"""Give a new folder the permissions of the empty one that it will replace."""
+"""Give a new file or folder the permissions of the one that it will replace."""
 
 import os
 import stat
@@ -14,25 +14,29 @@ def make_folder_like(folder: str, replaced: str) -> None:
     copy_access(replaced, folder)
 
 
-def copy_access(replaced: str, folder: str) -> None:
+def copy_access(replaced: str, new: str) -> None:
     """The mode, group, ACLs and owner, as far as this user and this file system can set them."""
-    if sys.platform == "win32" or not os.path.isdir(replaced):
+    if (
+        sys.platform == "win32"
+        or not os.path.exists(replaced)
+        or os.path.isdir(replaced) != os.path.isdir(new)
+    ):
         return
     wanted = os.stat(replaced)
-    mode = stat.S_IMODE(wanted.st_mode) | stat.S_IRWXU
+    mode = (stat.S_IMODE(wanted.st_mode) | stat.S_IRWXU) if os.path.isdir(new) else wanted.st_mode & 0o777
     with suppress(OSError):
-        os.chown(folder, -1, wanted.st_gid)
-    if os.stat(folder).st_gid != wanted.st_gid:
+        os.chown(new, -1, wanted.st_gid)
+    if os.stat(new).st_gid != wanted.st_gid:
         # Neither group may gain by the change, so both get only what the group and all others had.
         common = mode & (mode >> 3) & stat.S_IRWXO
-        mode = stat.S_IRWXU | common << 3 | common
+        mode = mode & stat.S_IRWXU | common << 3 | common
     if sys.platform == "linux":
         for name in _ACLS:
             with suppress(OSError):
-                os.removexattr(folder, name)  # what it inherited from its parent
+                os.removexattr(new, name)  # what it inherited from its parent
             with suppress(OSError):
-                os.setxattr(folder, name, os.getxattr(replaced, name))
+                os.setxattr(new, name, os.getxattr(replaced, name))
     with suppress(OSError):
-        os.chmod(folder, mode)
+        os.chmod(new, mode)
     with suppress(OSError):  # only root can, whose save would otherwise lock the owner out
-        os.chown(folder, wanted.st_uid, -1)
+        os.chown(new, wanted.st_uid, -1)

@@ -19,7 +19,7 @@ from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX, RAW_IDS, ROWS, TABLE
 from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import OptimizerRecord, same_value
 from embzarr.format.root import Listing, Run
-from embzarr.format.state import MODEL, JobState, from_tagged
+from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress
@@ -109,6 +109,11 @@ def _compare_state(a: StoredState, b: StoredState, weights_only: bool, meter: Me
     for name in dict.fromkeys([*in_a.names, *in_b.names]):
         if weights_only and name != MODEL:
             continue
+        if name == SHARDS:
+            ours, theirs = _pending_ids(a), _pending_ids(b)
+            keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+            yield from (Difference(key, "the ids seen since the last eviction round differ") for key in keys)
+            continue
         if name not in in_a.names or name not in in_b.names:
             yield Difference(name, f"state only in {'A' if name in in_a.names else 'B'}")
             continue
@@ -126,6 +131,16 @@ def _compare_state(a: StoredState, b: StoredState, weights_only: bool, meter: Me
         ]:
             rows = DifferingRows(len(ranks), np.array(ranks[:SHOWN_ROWS]))
             yield Difference(name, f"the state differs on {len(ranks):,} of {counts[0]:,} ranks", rows)
+
+
+def _pending_ids(state: StoredState) -> dict[str, bytes]:
+    """By table, whichever shards held them. The rest of what a shard keeps depends on the plan."""
+    found: dict[str, list[NDArray]] = {}
+    for rank in range(state.manifest.world_size) if SHARDS in state.manifest.rank_values else ():
+        for key, values in state.rank_value(SHARDS, rank).items():
+            if "history" in values and len(values["history"]["ids"]):
+                found.setdefault(key, []).append(values["history"]["ids"])
+    return {key: np.sort(np.concatenate(parts)).tobytes() for key, parts in found.items()}
 
 
 def _outline(state: JobState, name: str) -> bytes:

@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -23,12 +22,12 @@ from embzarr.format import dtypes
 from embzarr.messages import Note, import_extra, listed, printable
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
+from embzarr.storage.access import copy_access
 from embzarr.storage.base import writing
 from embzarr.tools.ids import IdFile, is_url
 from embzarr.tools.selection import Batch, Selection, Selector, select_changes
 
 ROW_GROUP_BYTES = 8 * 2**20
-_ACL = "system.posix_acl_access"
 _WITH_IDS = ".parquet or .safetensors"
 
 _Writer = Callable[[BinaryIO, Selection, Iterator[Batch]], None]
@@ -209,8 +208,7 @@ def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
             # Private from the start: whoever opens a file keeps their access when its mode changes.
             mode = 0o600 if target.exists() else 0o666
             with open(unfinished, "xb", opener=partial(os.open, mode=mode)) as file:
-                with suppress(OSError):  # there may be no such file, or no modes on this file system
-                    _copy_access(target, unfinished)
+                copy_access(str(target), str(unfinished))
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -218,28 +216,6 @@ def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
         finally:
             with suppress(OSError):
                 unfinished.unlink()
-
-
-def _copy_access(replaced: Path, file: Path) -> None:
-    """The mode comes last, so a file whose group or ACL cannot be matched stays private."""
-    wanted = replaced.stat()
-    if wanted.st_gid != file.stat().st_gid:
-        os.chown(file, -1, wanted.st_gid)
-    if sys.platform == "linux":
-        if _has_acl(replaced):
-            os.setxattr(file, _ACL, os.getxattr(replaced, _ACL))
-        elif _has_acl(file):  # from the folder
-            os.removexattr(file, _ACL)
-    file.chmod(wanted.st_mode & 0o777)
-    if wanted.st_uid != file.stat().st_uid:  # only root can, who would otherwise lock the owner out
-        os.chown(file, wanted.st_uid, -1)
-
-
-def _has_acl(file: Path) -> bool:
-    try:
-        return _ACL in os.listxattr(file)
-    except OSError:  # the file system has none
-        return False
 
 
 def _check_local(path: str) -> None:

@@ -23,7 +23,7 @@ from embzarr.format.documents import MANIFEST_NAME, bundled, digest
 from embzarr.format.entries import OPTIMIZER_PREFIX, Entry, TableEntry
 from embzarr.format.root import Listing, Run
 from embzarr.format.rules import Rule
-from embzarr.format.state import MODEL, JobState
+from embzarr.format.state import MODEL, STATE_DICT, JobState
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress, run_tasks
 from embzarr.storage import Location, open_store
@@ -33,7 +33,7 @@ from embzarr.tools.quantizer import Encoder, WideCodes
 
 CHECKSUMS = "SHA256SUMS"
 _ARCHIVE_PASSES = 3  # verify the source, copy it, read the copy back
-_MODEL_STATE = (MODEL, ":state_dict")
+_MODEL_STATE = (MODEL, STATE_DICT)
 """The state that belongs to the weights: what modules keep beside them, and their own keys for them."""
 _NO_TABLE = (
     "it has no table, so nothing was quantized; embzarr.torchrec saves a bare nn.Embedding or "

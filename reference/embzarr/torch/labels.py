@@ -177,7 +177,8 @@ def _take_managers(labels: dict[str, Label], job: TrainingJob, live: LiveModel) 
         label = labels.get(key, Label())
         if label.is_torn or label.given_at > job.manager_made_at:
             continue
-        held = labels.get(label.follows or key, Label()).ids
+        source = labels.get(label.follows or key, Label())
+        held = ids if source.record == ids.record else _ids_of(source, key) if source.record else None
         if held is None or _extends(ids, held):
             labels[key] = Label.given(ids, job.manager_made_at)
         elif not _extends(held, ids):
@@ -210,21 +211,20 @@ def agree_on_labels(
     collective: Collective, job: TrainingJob, live: LiveModel
 ) -> tuple[dict[str, Label], Followers]:
     """Collective. Rank 0 decides what a save stores, and every rank keeps that."""
-    passed = digests({**job.manager_ids, **_unresolved.get(live.module, {}), **job.ids})
     decided: dict[str, Label] = {}
 
-    def decide(everyone: list[tuple[dict[str, str | None], set[str]]]) -> tuple[dict[str, Label], Followers]:
-        # A rank's manager may still have ids that rank 0 has since replaced.
-        renewed = everyone[0][1]
-        check_same_ids(
-            [everyone[0][0], *({n: d[n] for n in d if n in new or n not in renewed} for d, new in everyone)]
-        )
+    def decide(everyone: list[tuple[Mapping[str, str | None], ...]]) -> tuple[dict[str, Label], Followers]:
         labels, followers = current(job, live)
+        final = {key: label.record.sha256 for key, label in labels.items() if label.record}
+        check_same_ids([of_manager for of_manager, _ in everyone])
+        check_same_ids([final, *(passed for _, passed in everyone[1:])])
         decided.update(_checked(labels, job, live))
         return {key: replace(label, ids=None, saved_in=None) for key, label in decided.items()}, followers
 
-    renewed = {*_unresolved.get(live.module, {}), *job.ids}
-    labels, followers = collective.gather_broadcast((passed, renewed), decide)
+    passed = (
+        resolved({**_unresolved.get(live.module, {}), **job.ids}, job, live)[0] if collective.rank else {}
+    )
+    labels, followers = collective.gather_broadcast((digests(job.manager_ids), digests(passed)), decide)
     labels = decided if not collective.rank else with_held_ids(labels, job, live)
     for label in labels.values():
         label.given_at = now()
@@ -363,9 +363,12 @@ def id_lists(labels: Mapping[str, Label], entries: Mapping[str, Entry], what: st
 
 
 def _id_list(labels: Mapping[str, Label], key: str) -> list[Any]:
-    label = labels[key]
+    return _ids_of(labels[key], key).tolist()
+
+
+def _ids_of(label: Label, key: str) -> IndexedIds:
     if label.ids is not None:
-        return label.ids.tolist()
+        return label.ids
     if not label.saved_in:
         raise UsageError("only rank 0 has its ids, as no save of them has been committed", table=key)
     store, saved_key = label.saved_in
@@ -373,4 +376,4 @@ def _id_list(labels: Mapping[str, Label], key: str) -> list[Any]:
     stored = tree.entry(tree.by_key[TABLES, saved_key]).ids()
     if not stored or stored.record != label.record:
         raise UsageError(f"{store.location} has been replaced, and no longer has its ids", table=key)
-    return stored.in_memory().tolist()
+    return stored.in_memory()
