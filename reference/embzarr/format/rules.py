@@ -51,6 +51,7 @@ class Rule(StrEnum):
     IDS_INDEX = "ids-index"
     IDS_DIGEST = "ids-digest"
     IDS_SPARE = "ids-spare"
+    IDS_FOLLOWS = "ids-follows"
     BASE_PATH = "base-path"
     BASE_PRESENT = "base-present"
     BASE_SAME = "base-same"
