@@ -18,6 +18,7 @@ from embzarr.format.rules import MAX_JSON_DEPTH, MAX_JSON_ITEMS, MAX_MANIFEST_BY
 MANIFEST_NAME = "zarr.json"
 MAJOR, MINOR = 1, 2
 VERSION = f"{MAJOR}.{MINOR}"
+BEFORE_1_2 = ("1.0", "1.1")
 
 Json = dict[str, Any]
 
@@ -46,7 +47,7 @@ _NEW_IN_1_1 = {
 
 def _drop_later_fields(manifest: Any, schema: str, version: str) -> None:
     """In an earlier format these names were free, so they may hold anything and mean nothing."""
-    if not isinstance(manifest, dict) or version not in ("1.0", "1.1"):
+    if not isinstance(manifest, dict) or version not in BEFORE_1_2:
         return
     if schema in ("table", "dense-entry"):
         manifest.pop("follows", None)
@@ -69,7 +70,7 @@ def parse_group(
     _drop_later_fields(manifest_in(document), schema, version)
     if known_features is not None:
         check_features(manifest_in(document), known_features)
-    check_schema(document, schema, len(data))
+    check_schema(document, schema, len(data), version if version in BEFORE_1_2 else VERSION)
     manifest: Json = manifest_in(document)
     return manifest
 
@@ -186,20 +187,20 @@ def bundled(name: str) -> Path:
 
 
 @cache
-def _validator(schema: str) -> Any:
-    folder = bundled("schema") / VERSION
+def _validator(schema: str, version: str) -> Any:
+    folder = bundled("schema") / version
     common, own = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("common", schema))
     registry = jsonschema_rs.Registry([(common["$id"], common)])
     return jsonschema_rs.Draft202012Validator(own, registry=registry, mask="the value")
 
 
 def fits_schema(document: Any, schema: str) -> bool:
-    return bool(_validator(schema).is_valid(document))
+    return bool(_validator(schema, VERSION).is_valid(document))
 
 
-def check_schema(document: Any, schema: str, size: int = 0) -> None:
+def check_schema(document: Any, schema: str, size: int = 0, version: str = VERSION) -> None:
     """`size` is the document's length in bytes."""
-    validator = _validator(schema)
+    validator = _validator(schema, version)
     if validator.is_valid(document):
         return
     try:

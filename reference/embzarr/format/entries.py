@@ -11,7 +11,7 @@ import numpy as np
 from embzarr.errors import CheckpointError, raise_first
 from embzarr.format import dtypes, tagged
 from embzarr.format.delta import FROM_BASE, PATCH_ROWS, Delta
-from embzarr.format.documents import VERSION, Json, group_bytes, integers, parse_group
+from embzarr.format.documents import BEFORE_1_2, VERSION, Json, group_bytes, integers, parse_group
 from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
 from embzarr.format.ids import SPARE_ROWS, IdsRecord
 from embzarr.format.names import check_folders
@@ -141,6 +141,12 @@ ENTRY_FEATURES = (FROM_BASE, EXTENDED_STATE)
 TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, SPARE_ROWS, *ENTRY_FEATURES)
 ID_ARRAYS = ("ids/", "id_map/")
 """What the paths of a table's ids and id map start with."""
+
+
+def known_features(section: str, version: str) -> tuple[str, ...]:
+    """Those that an entry may require in a checkpoint of this version."""
+    later = (SPARE_ROWS, EXTENDED_STATE) if version in BEFORE_1_2 else ()
+    return tuple(f for f in (TABLE_FEATURES if section == TABLES else ENTRY_FEATURES) if f not in later)
 
 
 class ArraySpec(NamedTuple):
@@ -337,8 +343,8 @@ def parse_entry(
 ) -> tuple[Entry, dict[str, str]]:
     """The entry, and the digests of the nodes below it."""
     is_table = section == TABLES
-    schema, features = ("table", TABLE_FEATURES) if is_table else ("dense-entry", ENTRY_FEATURES)
-    manifest = parse_group(data, schema, features, version)
+    schema = "table" if is_table else "dense-entry"
+    manifest = parse_group(data, schema, known_features(section, version), version)
     common = {
         "key": manifest["key"],
         "shape": integers(manifest["shape"]),

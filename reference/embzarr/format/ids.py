@@ -39,7 +39,7 @@ class IdsRecord:
 
     @property
     def has_gaps(self) -> bool:
-        """Whether a spare row lies above a row that has an id."""
+        """Whether a spare row comes before a row that has an id."""
         return self.count < self.length
 
     @property

@@ -29,7 +29,7 @@ from embzarr.format.documents import (
     manifest_in,
     parse_group,
 )
-from embzarr.format.entries import DENSE, ENTRY_FEATURES, STATE, TABLE_FEATURES, TABLES, Entry
+from embzarr.format.entries import DENSE, STATE, TABLES, Entry, known_features
 from embzarr.format.geometry import Shape
 from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
@@ -268,27 +268,27 @@ def _listing_json(listing: Listing) -> Json:
 
 
 def parse_index(data: bytes, section: str, version: str = VERSION) -> list[Listing]:
-    return _listings(parse_group(data, f"{section}-index", version=version), section)
+    return _listings(parse_group(data, f"{section}-index", version=version), section, version)
 
 
-def parse_state(data: bytes) -> tuple[JobState, list[Listing]]:
-    manifest = parse_group(data, "state-index")
-    state, listings = JobState.from_json(manifest), _listings(manifest, STATE)
+def parse_state(data: bytes, version: str = VERSION) -> tuple[JobState, list[Listing]]:
+    manifest = parse_group(data, "state-index", version=version)
+    state, listings = JobState.from_json(manifest), _listings(manifest, STATE, version)
     types = {each.key: None if each.unknown_features else (each.shape, each.dtype) for each in listings}
     raise_first(state.check(types))
     return state, listings
 
 
-def _listing(item: Json, section: str) -> Listing:
-    known = TABLE_FEATURES if section == TABLES else ENTRY_FEATURES
+def _listing(item: Json, section: str, known: tuple[str, ...]) -> Listing:
     unknown = tuple(feature for feature in item.get("required_features", ()) if feature not in known)
     shape, dtype = ((), "") if unknown else (integers(item["shape"]), item["dtype"])
     name, aliases = item["name" if section == TABLES else "key"], tuple(item.get("aliases", ()))
     return Listing(section, item["key"], name, item["folder"], shape, dtype, aliases, item["sha256"], unknown)
 
 
-def _listings(manifest: Json, section: str) -> list[Listing]:
-    listings = [_listing(item, section) for item in manifest["entries"]]
+def _listings(manifest: Json, section: str, version: str) -> list[Listing]:
+    known = known_features(section, version)
+    listings = [_listing(item, section, known) for item in manifest["entries"]]
     folders = ((listing.folder, f"entries[{i}].folder") for i, listing in enumerate(listings))
     raise_first([*check_folders(folders), *check_keys(listings)])
     return listings
