@@ -16,7 +16,7 @@ from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint import tree
 from embzarr.conformance.cases import FEATURES
 from embzarr.conformance.cases.chunk_files import ABSENT
-from embzarr.conformance.cases.content import bits_of, from_bits
+from embzarr.conformance.cases.content import bits_of, from_bits, rows_by_id
 from embzarr.conformance.cases.encoder import Layout, encode
 from embzarr.conformance.reference import answer, serve
 from embzarr.errors import InvalidCheckpointError
@@ -157,6 +157,25 @@ def without_table_features(honest):
     )
 
 
+def without(*lacking):
+    """It answers as a reader that knows neither those features nor the fields of those names."""
+    entries.TABLE_FEATURES = tuple(each for each in entries.TABLE_FEATURES if each not in lacking)
+    entries.ENTRY_FEATURES = tuple(each for each in entries.ENTRY_FEATURES if each not in lacking)
+    respond = changing("values", lambda _: dict.fromkeys(lacking), "reply")
+    hello = {"status": "ok", "features": [each for each in FEATURES if each not in lacking]}
+    return lambda request: hello if request["op"] == "hello" else respond(request)
+
+
+def finds_fillers(request):
+    """It searches the stored ids, and never looks at `present`."""
+    if request["op"] != "find":
+        return answer(request)
+    [table, *_] = answer(request | {"op": "read"})["checkpoint"]["tables"]
+    table["ids"]["arrays"].pop("present", None)
+    rows = {str(each): row for each, row in rows_by_id(table["ids"]).items()}
+    return {"status": "ok", "rows": [rows.get(each, -1) for each in request["ids"]]}
+
+
 def on_reads(action):
     return lambda request: answer(request) if request["op"] == "hello" else action(request)
 
@@ -220,6 +239,9 @@ FAULTS = {
     "sorts-row-ids": lambda: changing("op", lambda r: {"rows": sorted(r.get("rows", []))}, "request"),
     "lacks-table-features": lambda: without_table_features(honest=True),
     "reads-features-that-it-lacks": lambda: without_table_features(honest=False),
+    "finds-fillers": lambda: finds_fillers,
+    "hides-followers": lambda: changing("follows", lambda _: {"follows": None}, "reply"),
+    "knows-no-ids-and-nothing-of-1.2": lambda: without("ids", "spare_rows", "follows", "extended_state"),
     "rejects-everything": lambda: on_reads(lambda request: {"status": "invalid"}),
     "crashes-to-reject": lambda: when_invalid(lambda: sys.exit("out of luck")),
     "babbles-to-reject": lambda: when_invalid(lambda: "invalid"),
@@ -234,6 +256,7 @@ FAULTS = {
     "drops-metadata": lambda: changing("tables", lambda _: {"metadata": {}}, "request"),
     "drops-dense-entries": lambda: changing("tables", lambda _: {"dense": []}, "request"),
     "drops-aliases": lambda: changing("aliases", lambda _: {"aliases": []}, "request"),
+    "drops-followers": lambda: changing("follows", lambda _: {"follows": None}, "request"),
     "drops-ranks": lambda: changing("ranks", lambda s: {"ranks": [0] * len(s["ranks"])}, "request"),
     "dequantizes": lambda: changing("quantized", lambda _: {"quantized": None}, "request"),
     "writes-through-doubles": lambda: changing("hex", through_doubles, "request"),

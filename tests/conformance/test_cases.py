@@ -10,11 +10,13 @@ import pytest
 import zarr
 
 import embzarr
+from embzarr.checkpoint.tree import Tree
 from embzarr.conformance import cases
 from embzarr.conformance.cases.case import READER_RULES
 from embzarr.conformance.cases.chunk_files import crc
 from embzarr.conformance.cases.content import bits_of
 from embzarr.conformance.cases.encoder import BASE, encode
+from embzarr.storage import open_store
 from tests.support.damage import manifest
 from tests.test_layers import imports
 
@@ -97,15 +99,24 @@ def test_verify_accepts(case, checkpoint_of):
     assert embzarr.verify(checkpoint_of(case)).problems == []
 
 
+def entries_of(path):
+    """What format 1.2 adds to each entry."""
+    tree = Tree(open_store(path))
+    entries = [stored.entry for stored in tree.entries(tree.listings() + tree.state()[1])]
+    return {entry.key: (entry.ids, entry.follows, entry.has_extended_state) for entry in entries}
+
+
 @each_case("valid")
 def test_info_and_archive_take(case, checkpoint_of, cli, path):
     source = checkpoint_of(case)
     assert cli("info", source).status == 0
     assert json.loads(cli("info", "--json", source).out)["step"] == case.content["step"]
     result = cli("archive", source, path)
-    if case.layout.version in ("1.0", "1.1"):
+    if case.layout.version in ("1.0", "1.1", "1.2"):
         assert result.status == 0, result.err
         assert repr(embzarr.open(path).metadata) == repr(embzarr.open(source).metadata)
+        if case.layout.version == "1.2":
+            assert entries_of(path) == entries_of(source)
     else:
         assert "rewrite-minor" in result.err
 

@@ -50,6 +50,9 @@ def run(role, fault, *patterns, **settings):
             "nan (hex 010080ff), got nan (hex 0100c0ff)",
         ),
         ("sorts-row-ids", "read-values/basic", "rows [8, 0, 4, 0]"),
+        ("finds-fillers", "ids-spare/gaps-in-integers", "expected -1, got 4"),
+        ("finds-fillers", "ids-spare/gaps-in-strings", "expected -1, got 4"),
+        ("hides-followers", "ids-follows/dense-entries", "dense['bias'].follows"),
     ],
 )
 def test_a_faulty_reader(fault, case, reason):
@@ -73,6 +76,7 @@ def test_a_faulty_reader(fault, case, reason):
         ("drops-metadata", "json-tagged/every-form", None, "checkpoint.metadata"),
         ("drops-dense-entries", "read-values/dense-ranks", None, "the keys of dense"),
         ("drops-aliases", "key-unique/aliases", None, "aliases"),
+        ("drops-followers", "ids-follows/a-state-entry", None, "state.entries['state:ema'].follows"),
         ("drops-ranks", "sharding-cover/table-wise", None, "sharding.ranks[0]: expected 5, got 0"),
         ("dequantizes", "quantized-table/4-bits", None, "encoding"),
         (
@@ -117,6 +121,16 @@ def test_only_a_reply_is_a_rejection(fault, reason):
     assert [failure.case for failure in report.failures] == cases
     assert all(reason in failure.message for failure in report.failures)
     assert report.results[-1].verdict == "passed"
+
+
+def test_an_earlier_reader_reports_the_features_of_1_2_and_ignores_its_other_fields():
+    report = run(
+        "reader", "knows-no-ids-and-nothing-of-1.2", only=["spare_rows", "follows", "extended_state"]
+    )
+    assert report.ok
+    passed = {result.case for result in report.results if result.verdict == "passed"}
+    extended = "feature-declared/extended-state-on-a-dense-entry"
+    assert {"ids-spare/gaps-in-strings", "ids-follows/dense-entries", extended} <= passed
 
 
 def test_a_reader_may_lack_a_table_feature_if_it_says_so():

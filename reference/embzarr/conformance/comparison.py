@@ -16,9 +16,16 @@ _Check = Callable[[Any, Any, str], None]
 
 
 def check_checkpoint(
-    expected: Json, actual: Any, sections: Collection[str], blocked: Collection[str] = ()
+    expected: Json,
+    actual: Any,
+    sections: Collection[str],
+    blocked: Collection[str] = (),
+    ignored: Collection[str] = (),
 ) -> None:
-    """Raise a `Failure` at the first difference. `blocked` has the keys that must be unsupported."""
+    """Raise a `Failure` at the first difference.
+
+    `blocked` has the keys that must be unsupported, and `ignored` the members of an entry not to compare.
+    """
     _record(expected, actual, "checkpoint", step=_plain, metadata=_tagged, extra_state=_tagged_by_name)
     listed = {section: (expected[section], actual.get(section)) for section in sections}
     if "state" in expected:
@@ -36,7 +43,7 @@ def check_checkpoint(
             is_blocked = entry["key"] in blocked
             _plain("unsupported" if is_blocked else "ok", found.get("status", "ok"), f"{where}.status")
             if not is_blocked:
-                _entry(entry, found, where)
+                _entry({name: entry[name] for name in entry if name not in ignored}, found, where)
 
 
 def check_array(expected: Json, actual: Any, where: str) -> None:
@@ -70,6 +77,8 @@ def _entry(expected: Json, actual: Json, where: str) -> None:
         _record(expected, actual, where, sharding=_sharding, id_map=_id_map)
     if "ids" in expected:
         _record(expected, actual, where, ids=_ids)
+    if "follows" in expected:
+        _record(expected, actual, where, follows=_plain)
 
 
 def _sharding(expected: Json, actual: Any, where: str) -> None:
@@ -94,7 +103,7 @@ def _ids(expected: Json, actual: Any, where: str) -> None:
     """The stride, and so the fences, are a writer's to choose."""
     _record(expected, actual, where, type=_plain)
     arrays = _object(actual.get("arrays"), f"{where}.arrays")
-    for name in expected["arrays"].keys() & {"values", "bytes", "offsets"}:
+    for name in expected["arrays"].keys() - {"keys", "rows", "fences"}:
         check_array(expected["arrays"][name], arrays.get(name), f"{where}.arrays[{name!r}]")
 
 

@@ -16,6 +16,8 @@ from embzarr.format.documents import Json
 from embzarr.storage import open_store
 
 Ask = Callable[[Json], Json]
+IGNORABLE = frozenset({"ids", "follows"})
+"""Features that are also members of an entry. A reader without one still has to return the rest."""
 _ANY_ANSWER = "invalid", "unsupported", "ok"
 
 
@@ -57,7 +59,7 @@ def _check_values(case: ReaderCase, whole: Json, rows: dict[str, Json], features
     sections = ["tables", "dense"] if "dense" in features else ["tables"]
     try:
         expect_status(whole, "read", "ok")
-        check_checkpoint(case.content, whole.get("checkpoint"), sections, blocked)
+        check_checkpoint(case.content, whole.get("checkpoint"), sections, blocked, IGNORABLE - set(features))
         for key, reply in rows.items():
             expect_status(reply, "rows", "unsupported" if key in blocked else "ok")
             _check_rows(case, key, reply)

@@ -66,12 +66,14 @@ def _part(stored: StoredEntry, name: str) -> Json:
 
 def _entry(stored: reader.Table | reader.Dense) -> Json:
     try:
-        record = stored.__embzarr_entry__().entry.optimizer
+        manifest = stored.__embzarr_entry__().entry
     except UnsupportedError:
         return {"key": stored.key, "status": "unsupported"}
     entry: Json = {"key": stored.key, "aliases": list(stored.aliases), "optimizer": None}
-    if record and stored.optimizer:
-        entry["optimizer"] = record.to_json()
+    if manifest.follows:
+        entry["follows"] = manifest.follows
+    if manifest.optimizer and stored.optimizer:
+        entry["optimizer"] = manifest.optimizer.to_json()
         for name, slot in entry["optimizer"]["slots"].items():
             slot |= _array(stored.optimizer.state[name])
     return entry | (_table(stored) if isinstance(stored, reader.Table) else {"values": _array(stored.value)})
@@ -110,6 +112,7 @@ def write_checkpoint(path: str, content: Json) -> None:
 def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
     common: Json = {"key": given["key"], "aliases": tuple(given["aliases"]), "optimizer": None}
     common |= {"shape": tuple(given["values"]["shape"]), "dtype": given["values"]["dtype"]}
+    common["follows"] = given.get("follows")
     if optimizer := given["optimizer"]:
         slots = {name: slot | {"folder": ""} for name, slot in optimizer["slots"].items()}
         common["optimizer"] = OptimizerRecord.from_json(optimizer | {"slots": slots})
@@ -126,7 +129,7 @@ def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
         pooling=given["pooling"],
         bits=given["quantized"] and given["quantized"]["bits"],
         id_map=id_map,
-        ids=IdsRecord.from_json(given["ids"], int(given["shape"][0])) if given.get("ids") else None,
+        ids=IdsRecord.from_json(given["ids"], common["shape"][0]) if given.get("ids") else None,
     )
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from embzarr.conformance import cases
 from embzarr.conformance.adapter_process import AdapterProcess, Failure, NoReply, Timeout
 from embzarr.conformance.cases.case import Case, ReaderCase, WriterCase
-from embzarr.conformance.judges import judge_reader, judge_writer
+from embzarr.conformance.judges import IGNORABLE, judge_reader, judge_writer
 from embzarr.conformance.report import Report, Result
 from embzarr.errors import UsageError
 from embzarr.format.documents import Json
@@ -123,6 +123,7 @@ class _Run:
         missing = case.features - set(self._features)
         if isinstance(case, ReaderCase) and case.outcome == "valid":
             missing -= set(TABLE_FEATURES)  # the reader has to say that it lacks them
+            missing -= IGNORABLE
         return missing | case.features.intersection(self._settings.without)
 
     def _result(self, case: Case) -> Result:

@@ -92,6 +92,7 @@ class Rule(StrEnum):
     LOAD_BLOCKS = "load-blocks"
     LOAD_ROUTING = "load-routing"
     LOAD_RESUME = "load-resume"
+    LOAD_FOLLOWS = "load-follows"
     VERIFY_UNCHECKED = "verify-unchecked"
     DRAFT_ADVICE = "draft-advice"
     WRITE_ADVICE = "write-advice"

@@ -6,6 +6,7 @@ from functools import cache
 from embzarr.conformance.cases import (
     damage,
     deltas,
+    followers,
     hardened,
     invalid_arrays,
     invalid_chunks,
@@ -13,6 +14,7 @@ from embzarr.conformance.cases import (
     invalid_json,
     invalid_tree,
     job_state,
+    spare_rows,
     table_ids,
     unsupported,
     valid_contents,
@@ -33,6 +35,9 @@ FEATURES = (
     "index_features",
     "ids",
     "from_base",
+    "spare_rows",
+    "follows",
+    "extended_state",
     "hardened",
 )
 
@@ -48,6 +53,7 @@ RULES_WITHOUT_CASES = {
     "load-blocks": "it binds loaders, and the test vectors cover it",
     "load-routing": "it binds loaders, and the test vectors cover it",
     "load-resume": "it binds loaders, which the protocol does not drive",
+    "load-follows": "it binds loaders, which the protocol does not drive",
     "write-advice": "it is advice, and the cases of other rules show that readers do not rely on it",
     "draft-advice": "it is advice",
     "verify-unchecked": "it is advice",
@@ -58,7 +64,8 @@ RULES_WITHOUT_CASES = {
 @cache
 def reader_cases() -> Sequence[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
-    modules = (valid_contents, valid_layouts, unsupported, *invalid, job_state, table_ids, deltas, damage)
+    additions = (job_state, table_ids, deltas, spare_rows, followers)
+    modules = (valid_contents, valid_layouts, unsupported, *invalid, *additions, damage)
     cases = [case for module in modules for case in module.cases()]
     return cases + list(hardened.cases(cases))
 
@@ -66,11 +73,11 @@ def reader_cases() -> Sequence[ReaderCase]:
 @cache
 def writer_cases() -> Sequence[WriterCase]:
     rule, other = "commit-immutable", checkpoint(table("other"), step=200)
+    contents = list(valid_contents.cases())
+    for module in (job_state, table_ids, spare_rows, followers):
+        contents += module.valid_contents()
     return [
-        *(
-            WriterCase(case.rule, case.variant, case.content)
-            for case in (*valid_contents.cases(), *job_state.valid_contents(), *table_ids.valid_contents())
-        ),
+        *(WriterCase(case.rule, case.variant, case.content) for case in contents),
         WriterCase("save-id", "same-content-twice", basic(), twice=True),
         # Two files of the advised 64 MiB, and a part of a third that ends within a chunk.
         WriterCase("array-file-list", "large-table", checkpoint(), large_shape=(2**19 + 1001, 64)),

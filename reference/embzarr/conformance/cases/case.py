@@ -11,10 +11,10 @@ from embzarr.conformance.cases.content import (
     Json,
     basic,
     entries_in,
-    ids_in,
     key_of,
     optional_features,
     required_features,
+    rows_by_id,
     table,
 )
 from embzarr.conformance.cases.encoder import Edits, Layout, encode, full_path
@@ -109,9 +109,8 @@ class ReaderCase(Case):
         lookups = {}
         for entry in self.content["tables"]:
             if (absent := self.absent_ids.get(entry["key"])) is not None:
-                ids = ids_in(entry["ids"])
-                rows = [*range(len(ids))][::-1] + [-1] * len(absent)
-                lookups[entry["key"]] = {"ids": list(map(str, ids[::-1] + absent)), "rows": rows}
+                rows = dict(reversed(rows_by_id(entry["ids"]).items())) | dict.fromkeys(absent, -1)
+                lookups[entry["key"]] = {"ids": list(map(str, rows)), "rows": list(rows.values())}
         return lookups
 
     def write(self, path: Path) -> None:

@@ -25,6 +25,7 @@ SLOTS: dict[str, tuple[list[str], list[str]]] = {
     "partial_rowwise_adam": (["exp_avg"], ["exp_avg_sq"]),
     "partial_rowwise_lamb": (["exp_avg"], ["exp_avg_sq"]),
 }
+_ID_TYPES = {"bytes": "uint8", "present": "bool"}
 
 
 def noise(seed: str, count: int) -> bytes:
@@ -133,32 +134,42 @@ def int64s(values: Sequence[int]) -> Json:
 
 
 def ids(given: Sequence[Any], stride: int = 4, **instead: Sequence[int]) -> Json:
-    """`given` are integers, or strings and bytes. `instead` has wrong arrays to store."""
+    """`given` are integers, or strings and bytes, and None for a spare row. `instead` has wrong arrays."""
+    used = [row for row, each in enumerate(given) if each is not None]
+    length = max(used, default=-1) + 1
     record: Json = {"type": "int64", "stride": stride}
-    keys = list(given)
-    if given and not isinstance(given[0], int):
-        encoded = [each.encode() if isinstance(each, str) else each for each in given]
-        offsets = instead.pop("offsets", [0, *accumulate(map(len, encoded))])
-        arrays = {"offsets": int64s(offsets), "bytes": from_bits("uint8", list(b"".join(encoded)))}
+    if len(used) < len(given):
+        record |= {"length": length, "count": len(used)}
+    prefix, given = "masked_" if len(used) < length else "", given[:length]
+    if used and not isinstance(given[-1], int):
+        encoded = [each.encode() if isinstance(each, str) else each or b"" for each in given]
+        own = {f"{prefix}offsets": [0, *accumulate(map(len, encoded))], "bytes": list(b"".join(encoded))}
         record |= {"type": "utf8", "bytes": sum(map(len, encoded))}
         keys = list(map(_key, encoded))
     else:
-        arrays = {"values": int64s(given)}
-    digest = hashlib.sha256(bytes.fromhex("".join(array["hex"] for array in arrays.values()))).hexdigest()
-    index = {"keys": sorted(keys), "rows": sorted(range(len(keys)), key=keys.__getitem__)}
-    arrays |= {
-        name: int64s(values)
-        for name, values in (index | {"fences": sorted(keys)[::stride]} | instead).items()
+        keys = [each or 0 for each in given]
+        own = {f"{prefix}values": keys}
+    if prefix:
+        own["present"] = [each is not None for each in given]
+    rows = sorted(used, key=keys.__getitem__)
+    rising = [keys[row] for row in rows]
+    lists = own | {"keys": rising, "rows": rows, "fences": rising[::stride]} | instead
+    arrays = {
+        name: from_bits(_ID_TYPES[name], values) if name in _ID_TYPES else int64s(values)
+        for name, values in lists.items()
     }
+    digest = hashlib.sha256(bytes.fromhex("".join(arrays[name]["hex"] for name in own))).hexdigest()
     return record | {"sha256": digest, "arrays": arrays}
 
 
-def ids_in(record: Json) -> list[Any]:
-    """The id of each row of a valid table, as an integer or a string."""
-    arrays = {name: bits_of(array) for name, array in record["arrays"].items()}
+def rows_by_id(record: Json) -> dict[Any, int]:
+    """Of a valid table. An id is an integer or a string."""
+    arrays = {name.removeprefix("masked_"): bits_of(array) for name, array in record["arrays"].items()}
     if record["type"] == "int64":
-        return list(arrays["values"].view("<i8").tolist())
-    return [arrays["bytes"][start:stop].tobytes().decode() for start, stop in pairwise(arrays["offsets"])]
+        held = arrays["values"].view("<i8").tolist()
+    else:
+        held = [arrays["bytes"][start:stop].tobytes().decode() for start, stop in pairwise(arrays["offsets"])]
+    return {each: row for row, each in enumerate(held) if "present" not in arrays or arrays["present"][row]}
 
 
 def checkpoint(*tables: Json, **fields: Any) -> Json:
@@ -188,7 +199,12 @@ def arrays_in(entry: Json) -> Iterator[Json]:
 
 
 def required_features(entry: Json) -> list[str]:
-    used = {"rowwise_quantized": entry.get("quantized"), "slot_rows": entry.get("id_map")}
+    used = {
+        "rowwise_quantized": entry.get("quantized"),
+        "slot_rows": entry.get("id_map"),
+        "spare_rows": "count" in entry.get("ids", {}),
+        "extended_state": entry.get("extended_state"),
+    }
     return [feature for feature, record in used.items() if record]
 
 
@@ -197,5 +213,5 @@ def optional_features(content: Json) -> set[str]:
     features |= {"state"} if "state" in content else set()
     for entry in entries_in(content):
         features |= {array["dtype"] for array in arrays_in(entry)} & {"float16", "bfloat16"}
-        features.update(required_features(entry), ["ids"] if entry.get("ids") else [])
+        features.update(required_features(entry), entry.keys() & {"ids", "follows"})
     return features

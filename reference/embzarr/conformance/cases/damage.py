@@ -135,6 +135,8 @@ def _arrays() -> Iterator[_Place]:
             part in ("values", "bytes", "offsets"),
         )
         yield _Place(f"ids-{part}", f"{USER}/ids/{part}", content, _V1_1, axes=1, is_read=is_read)
+    gaps = checkpoint(table("user", (9, 1), ids=ids([None, *range(11, 19)])))
+    yield _Place("ids-present", f"{USER}/ids/present", gaps, {"version": "1.2"}, axes=1)
     state = {"world_size": 1, "values": {"ema": {"$tensor": {"key": "state:ema"}}}, "rank_values": {}}
     one_array = checkpoint(state=state | {"entries": [dense("state:ema", (9,))]})
     yield _Place("a-state-array", "state/n-0/value", one_array, _V1_1, axes=1)

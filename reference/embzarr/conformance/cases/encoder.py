@@ -23,6 +23,7 @@ BASE_ID, BASE = "ba5e" * 8, "../base"
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C = {"name": "crc32c"}
 SHARDING = "$.codecs[0].configuration"
+_ID_AXES = {"values": "row", "present": "row", "bytes": "id_byte", "offsets": "id_offset", "fences": "fence"}
 _PLAIN_NAME = re.compile(r"(?!con|prn|aux|nul|com|lpt)[a-z][a-z0-9_]{0,40}")
 
 
@@ -171,6 +172,8 @@ class _Encoder:
     def _entry(self, node: str, entry: Json, identity: Json) -> str:
         is_table = "name" in entry
         manifest: Json = identity | {"required_features": required_features(entry), "optimizer": None}
+        if "follows" in entry:
+            manifest["follows"] = entry["follows"]
         arrays: _Arrays = {}
         if is_table:
             manifest |= self._table(entry, arrays)
@@ -210,10 +213,8 @@ class _Encoder:
             arrays |= {f"id_map/{name}": (array, ["entry"]) for name, array in id_map["arrays"].items()}
         if ids := entry.get("ids"):
             fields["ids"] = {name: value for name, value in ids.items() if name != "arrays"}
-            names = {"values": "row", "bytes": "id_byte", "offsets": "id_offset", "fences": "fence"}
-            arrays |= {
-                f"ids/{name}": (array, [names.get(name, "entry")]) for name, array in ids["arrays"].items()
-            }
+            for name, array in ids["arrays"].items():
+                arrays[f"ids/{name}"] = array, [_ID_AXES.get(name.removeprefix("masked_"), "entry")]
         return fields
 
     def _array(self, node: str, array: Json, names: list[str] | None) -> str:

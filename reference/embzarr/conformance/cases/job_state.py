@@ -1,4 +1,4 @@
-"""What format 1.1 adds to a full checkpoint: a job's state, its origin, and features on index items."""
+"""A job's state, a checkpoint's origin, features on index items, and names that later versions took."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from embzarr.conformance.cases.case import USER, ReaderCase, edited, invalid, valid
-from embzarr.conformance.cases.content import Json, basic, dense, from_bits, key_of
+from embzarr.conformance.cases.content import Json, basic, dense, from_bits, ids, key_of
 from embzarr.conformance.cases.encoder import DROP, Layout, compact
 
 _STATE, _RECORDS = "state/zarr.json", "state/n-2/value"
@@ -54,6 +54,8 @@ def cases() -> Iterator[ReaderCase]:
     managed_run = {"run": managed | {"abandoned": [["step-60", "step-90"]]}}
     yield valid("read-unknown-fields", "a-managers-fields", version="1.1", edits=managed_run)
     yield _free_names_in_1_0()
+    yield from _free_names_before_1_2()
+    yield from _extended_state()
     yield from _invalid_state()
     yield from _index_features()
 
@@ -68,6 +70,25 @@ def _free_names_in_1_0() -> ReaderCase:
         USER: {"ids": 7, "delta": 7},
     }
     return valid("read-unknown-fields", "names-of-1.1-in-1.0", edits=edits)
+
+
+def _free_names_before_1_2() -> Iterator[ReaderCase]:
+    rule, with_dense = "read-unknown-fields", basic() | {"dense": [dense("bias", (3,))]}
+    edits: Json = {USER: {"follows": 7}, "dense/bias": {"follows": "no such table"}}
+    for version in ("1.0", "1.1"):
+        yield valid(rule, f"follows-in-{version}", with_dense, version=version, edits=edits)
+    named = basic(ids=ids(range(10, 19)))
+    for variant, length, count in (("numbers", 5, 3), ("text", "nine", None)):
+        edits = {USER: {"ids.length": length, "ids.count": count}}
+        case = valid(rule, f"length-and-count-as-{variant}-in-1.1", named, version="1.1", edits=edits)
+        yield replace(case, absent_ids={key_of("user"): [0]})
+
+
+def _extended_state() -> Iterator[ReaderCase]:
+    """The feature alone, which an entry may list without using it."""
+    on_dense = basic() | {"dense": [dense("bias", (3,), extended_state=True), dense("gain", ())]}
+    for place, content in {"a-table": basic(extended_state=True), "a-dense-entry": on_dense}.items():
+        yield valid("feature-declared", f"extended-state-on-{place}", content, version="1.2")
 
 
 def _invalid_state() -> Iterator[ReaderCase]:
@@ -120,11 +141,19 @@ def _index_features() -> Iterator[ReaderCase]:
             *place,
         )
         yield replace(case, blocked=(key_of("user"),), needs=("index_features",))
-    for feature in ("from_base", "slot_rows"):
+    of_1_2 = "spare_rows", "extended_state"
+    for feature in ("from_base", "slot_rows", *of_1_2):
+        version = "1.2" if feature in of_1_2 else "1.1"
         known = {"tables": {"entries[0].required_features": [feature], "entries[0].shape": DROP}}
         variant, at = f"index-item-with-{feature.replace('_', '-')}-and-no-shape", "entries[0]"
-        case = invalid("manifest-schema", variant, "tables/zarr.json", at, version="1.1", edits=known)
+        case = invalid("manifest-schema", variant, "tables/zarr.json", at, version=version, edits=known)
         yield replace(case, needs=("index_features", feature))
+    for feature in of_1_2:
+        item = {"entries[0].required_features": [feature], "entries[0].dtype": "string"}
+        layout = Layout(version="1.1", edits={"tables": item, USER: {"required_features": [feature]}})
+        variant = f"{feature.replace('_', '-')}-on-an-index-item-in-1.1"
+        case = ReaderCase("feature-known", variant, basic(), layout, "unsupported", "tables/zarr.json")
+        yield replace(case, blocked=(key_of("user"),), needs=("index_features",))
     of_tables = {"dense": {"entries[0].required_features": ["slot_rows"], "entries[0].dtype": "string"}}
     content, layout = basic() | {"dense": [dense("bias", (3,))]}, Layout(version="1.1", edits=of_tables)
     case = ReaderCase("feature-known", "slot-rows-on-a-dense-item", content, layout, "unsupported")

@@ -1,6 +1,7 @@
 """Checkpoints from the future. They may be fine, so a reader must not call them invalid, nor read them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from embzarr.conformance.cases.case import USER, ReaderCase, manifest_file
@@ -43,6 +44,24 @@ def cases() -> Iterator[ReaderCase]:
         yield _feature(f"on-{place}-with-{variant}", node, {**_LATER, **edits}, *blocked)
     between = {"required_features": ["slot_rows", "from_a_later_version", "rowwise_quantized"]}
     yield _feature("between-known-ones", USER, between, key_of("user"))
+    yield from _features_of_1_2()
+
+
+def _features_of_1_2() -> Iterator[ReaderCase]:
+    """They are unknown in an earlier version, and on a node that they are not meant for."""
+    for feature, place, versions in (
+        ("spare_rows", "a-table", ["1.0", "1.1"]),
+        ("spare_rows", "a-dense-entry", ["1.2"]),
+        ("spare_rows", "the-root", ["1.2"]),
+        ("extended_state", "a-table", ["1.0", "1.1"]),
+        ("extended_state", "a-dense-entry", ["1.0", "1.1"]),
+        ("extended_state", "the-root", ["1.2"]),
+    ):
+        node, *blocked = _NODES[place]
+        for version in versions:
+            variant = f"{feature.replace('_', '-')}-on-{place}-in-{version}"
+            case = _feature(variant, node, {"required_features": [feature]}, *blocked)
+            yield replace(case, layout=replace(case.layout, version=version))
 
 
 def _version(variant: str, layout: Layout) -> ReaderCase:
