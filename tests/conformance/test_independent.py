@@ -90,7 +90,9 @@ def test_the_writer_passes_the_kit(writer, layout):
     adapter = [*WRITER, "--layout", json.dumps(LAYOUTS[layout])]
     # The large table would take millions of chunks in the other layouts.
     chosen = [f"--case={case.name}" for case in writer_cases() if layout == "default" or not case.large_shape]
-    assert_passes_every_case("writer", *chosen, "--", *adapter, lacks={"state", "ids"})
+    assert_passes_every_case(
+        "writer", *chosen, "--", *adapter, lacks={"state", "ids", "spare_rows", "follows"}
+    )
 
 
 def test_the_reader_passes_the_kit_as_a_validator(reader):
@@ -101,7 +103,8 @@ def assert_passes_every_case(role, *arguments, lacks):
     report = json.loads(run(sys.executable, "-m", "embzarr", "conformance", role, "--json", *arguments))
     assert report["passed"] > 0
     skipped = [case["message"] for case in report["cases"] if case["verdict"] == "skipped"]
-    assert (report["failed"], set(skipped)) == (0, {f"needs {feature}" for feature in lacks})
+    needed = {feature for message in skipped for feature in message.removeprefix("needs ").split(", ")}
+    assert (report["failed"], needed) == (0, lacks)
 
 
 def test_the_writer_loads_nothing_of_the_package(writer, path):
@@ -143,6 +146,14 @@ def test_the_reader_reads_the_reference_writer(reader, path):
     tables = sample_tables()
     embzarr.write(path, tables)
     assert_reads_back(reader, path, tables)
+
+
+@pytest.mark.parametrize("ids", [[7, 0], [None, 7, None, 0], ["a", ""], [None, "a", None, ""]], ids=repr)
+def test_the_reader_finds_the_reference_writers_ids_among_spare_rows(reader, path, ids):
+    embzarr.write(path, {"t": np.ones((6, 2), "float32")}, ids={"t": ids})
+    assert ask(reader, "read", path)["status"] == "ok"
+    rows = {str(each): row for row, each in enumerate(ids) if each is not None} | {"8": -1}
+    assert ask(reader, "find", path, key="t", ids=list(rows))["rows"] == list(rows.values())
 
 
 def test_the_reader_reads_a_sharded_torchrec_save(reader, path):

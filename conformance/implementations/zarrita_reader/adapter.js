@@ -1,11 +1,11 @@
 // Serves the conformance kit's protocol: `node adapter.js`.
 
 import { createInterface } from "node:readline";
-import { InvalidError, openCheckpoint, UnsupportedError } from "./src/index.js";
+import { checkFollows, InvalidError, openCheckpoint, UnsupportedError } from "./src/index.js";
 
 const FEATURES = [
   ...["dense", "float16", "bfloat16", "zstd", "blosc", "rowwise_quantized", "slot_rows"],
-  ...["index_features", "ids", "from_base", "hardened"],
+  ...["index_features", "ids", "from_base", "spare_rows", "follows", "extended_state", "hardened"],
 ];
 
 function describeArray({ dtype, shape, data }) {
@@ -43,11 +43,13 @@ async function describeEntries(checkpoint, index) {
       described.push({
         key,
         aliases,
+        follows: entry.manifest.follows,
         values: describeArray(await entry.read()),
         optimizer: await describeOptimizer(entry),
         ...(index === "tables" && (await describeTableFields(entry))),
       });
       await entry.checkRemainder();
+      await checkFollows(entry, checkpoint);
     } catch (error) {
       if (!(error instanceof UnsupportedError)) throw error;
       described.push({ key, status: "unsupported" });

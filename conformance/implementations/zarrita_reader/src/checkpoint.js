@@ -23,7 +23,7 @@ export async function openCheckpoint(path) {
   requireKnownVersion(rootFile, "zarr.json");
   requireKnownFeatures(rootFile?.attributes?.embzarr, [], "zarr.json");
   const root = checkSchema(rootFile, "root", "zarr.json");
-  const version = root.version === "1.0" ? "1.0" : "1.1";
+  const version = ["1.0", "1.1"].includes(root.version) ? root.version : "1.2";
   const readChild = async (node, schema) =>
     checkSchema(await readNode(folder, node, root.children[node]), schema, node, version);
 

@@ -2,7 +2,23 @@
 
 import { UnsupportedError } from "./errors.js";
 
-export const FEATURES = { tables: ["rowwise_quantized", "slot_rows", "from_base"], dense: ["from_base"] };
+const BEFORE_1_2 = { tables: ["rowwise_quantized", "slot_rows", "from_base"], dense: ["from_base"] };
+// This reader only returns values, so extended_state asks nothing of it.
+const FROM_1_2 = { tables: ["spare_rows", "extended_state"], dense: ["extended_state"] };
+
+/** The features that an entry of this index may have. `version` is that of the schemas that apply. */
+export const knownFeatures = (index, version) => [
+  ...BEFORE_1_2[index],
+  ...(version === "1.2" ? FROM_1_2[index] : []),
+];
+
+/** Remove the fields of an entry that only a later version gave a meaning. */
+export function dropLaterFields(manifest, version) {
+  if (version === "1.0") manifest.ids = manifest.delta = undefined;
+  if (version === "1.2") return;
+  manifest.follows = undefined;
+  if (manifest.ids) manifest.ids = { ...manifest.ids, length: undefined, count: undefined };
+}
 
 // A malformed version or list passes both checks, so that the schema reports it as invalid.
 

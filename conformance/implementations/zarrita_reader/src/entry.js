@@ -2,11 +2,11 @@
 
 import { openArray } from "./array.js";
 import { expectedArrays, plainGroups } from "./children.js";
-import { FEATURES, requireKnownFeatures } from "./compatibility.js";
+import { dropLaterFields, knownFeatures, requireKnownFeatures } from "./compatibility.js";
 import { PATCH_ROWS, patchedArray, placesOf, storedArrays } from "./delta.js";
 import { check } from "./errors.js";
 import { sameList } from "./grid.js";
-import { checkIds, findId } from "./ids.js";
+import { checkIds, findId, idArrays, plainName } from "./ids.js";
 import { readNode } from "./nodes.js";
 import { checkOptimizer } from "./optimizer.js";
 import { dequantize } from "./quantized.js";
@@ -18,11 +18,12 @@ export async function openEntry(context, index, item) {
   const { folder, version } = context;
   const node = `${index}/${item.folder}`;
   const isTable = index === "tables";
-  if (version !== "1.0") requireKnownFeatures(item, FEATURES[index], index);
+  const known = knownFeatures(index, version);
+  if (version !== "1.0") requireKnownFeatures(item, known, index);
   const document = await readNode(folder, node, item.sha256);
-  requireKnownFeatures(document?.attributes?.embzarr, FEATURES[index], node);
+  requireKnownFeatures(document?.attributes?.embzarr, known, node);
   const manifest = checkSchema(document, isTable ? "table" : "dense-entry", node, version);
-  if (version === "1.0") manifest.ids = manifest.delta = undefined;
+  dropLaterFields(manifest, version);
 
   const fields = isTable ? ["key", "name", "dtype"] : ["key", "dtype"];
   const agrees =
@@ -129,23 +130,20 @@ class Table extends Entry {
   async find(id) {
     const { ids, shape } = this.manifest;
     if (!ids) throw new RangeError(`${this.node} has no ids`);
-    const read = async (name, places) => (await (await this.array(`ids/${name}`)).read(places)).data;
+    const paths = new Map(idArrays(ids, shape[0]).map(([path]) => [plainName(path), path]));
+    const read = async (name, places) => (await (await this.array(paths.get(name))).read(places)).data;
     return findId(id, ids, shape[0], read);
   }
 
   /** The arrays of the ids by name, or null if the table has none. */
   async readIds() {
-    const { ids } = this.manifest;
+    const { ids, shape } = this.manifest;
     if (!ids) return null;
     const [arrays, elements] = [{}, {}];
-    for (const name of [
-      ...(ids.type === "int64" ? ["values"] : ["offsets", "bytes"]),
-      "keys",
-      "rows",
-      "fences",
-    ]) {
-      arrays[name] = await (await this.array(`ids/${name}`)).read();
-      elements[name] = arrays[name].data;
+    for (const [path] of idArrays(ids, shape[0])) {
+      const array = await (await this.array(path)).read();
+      arrays[path.slice("ids/".length)] = array;
+      elements[plainName(path)] = array.data;
     }
     checkIds(ids, elements, this.node);
     return arrays;

@@ -11,11 +11,11 @@ function schemasOf(version) {
 
 const ajv = new Ajv({
   strict: false, // Ajv's strict mode asks more of a schema than JSON Schema does
-  schemas: ["1.0", "1.1"].flatMap(schemasOf),
+  schemas: ["1.0", "1.1", "1.2"].flatMap(schemasOf),
 });
 
 /** Check a zarr.json against the schema of that name, and return its manifest. */
-export function checkSchema(document, name, where, version = "1.1") {
+export function checkSchema(document, name, where, version = "1.2") {
   const validate = ajv.getSchema(`urn:embzarr:schema:${version}:${name}`);
   if (validate(document)) return document.attributes?.embzarr;
   const [fault] = validate.errors;

@@ -2,6 +2,7 @@
 
 import { check } from "./errors.js";
 import { risesTo } from "./grid.js";
+import { extentOf } from "./ids.js";
 import { checkSiblingFolders } from "./names.js";
 import { checkTagged, checkTaggedMembers } from "./tagged.js";
 
@@ -19,6 +20,11 @@ export function checkTable(table, where) {
     requireDeclared("slot_rows");
     check(!table.ids, "ids-table", where, "it has both ids and an id map");
     checkRowSpace(table.row_space, table.shape[0], where);
+  }
+  if (table.ids) {
+    const { length, count } = extentOf(table.ids, table.shape[0]);
+    if (count < table.shape[0]) requireDeclared("spare_rows");
+    check(count <= length && length <= table.shape[0], "ids-spare", where, "its count or length is too large");
   }
 }
 
