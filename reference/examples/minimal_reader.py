@@ -6,6 +6,7 @@ It follows SPEC.md and makes every check of section 7. It is written to be read,
 import hashlib
 import json
 import sys
+from collections.abc import Collection
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 
 CRC_OF_BYTE = [reduce(lambda c, _: c >> 1 ^ 0x82F63B78 * (c & 1), range(8), byte) for byte in range(256)]
+# These features of format 1.2 ask nothing of a reader that returns values and ignores ids.
+HARMLESS_FEATURES = {"weight": ["spare_rows", "extended_state"], "value": ["extended_state"]}
 
 
 class InvalidError(Exception):
@@ -33,7 +36,7 @@ def crc32c(data: bytes) -> bytes:
     return (crc ^ 0xFFFFFFFF).to_bytes(4, "little")
 
 
-def read_node(folder: Path, digest: str | None) -> tuple[Any, Any]:
+def read_node(folder: Path, digest: str | None, known_features: Collection[str] = ()) -> tuple[Any, Any]:
     """A node's zarr.json and its manifest. Only the root has no digest."""
     file = folder / "zarr.json"
     require(file.is_file(), "manifest-present" if digest else "root-committed", file)
@@ -44,8 +47,8 @@ def read_node(folder: Path, digest: str | None) -> tuple[Any, Any]:
     require(manifest is not None, "manifest-schema" if digest else "root-committed", file)
     if digest is None and not manifest["version"].startswith("1."):
         raise UnsupportedError(f"version {manifest['version']}: {file}")
-    if manifest.get("required_features"):
-        raise UnsupportedError(f"features {manifest['required_features']}: {file}")
+    if unknown := [name for name in manifest.get("required_features", ()) if name not in known_features]:
+        raise UnsupportedError(f"features {unknown}: {file}")
     return document, manifest
 
 
@@ -87,9 +90,10 @@ def read_array(folder: Path, digest: str) -> Any:
     return out
 
 
-def read_entry(folder: Path, digest: str, value_name: str) -> dict[str, Any]:
+def read_entry(folder: Path, digest: str, value_name: str, version: str) -> dict[str, Any]:
     """The manifest, with the arrays under `values` and `state`. A bfloat16 stays a uint16."""
-    entry: dict[str, Any] = read_node(folder, digest)[1]
+    features = () if version in ("1.0", "1.1") else HARMLESS_FEATURES[value_name]
+    entry: dict[str, Any] = read_node(folder, digest, features)[1]
 
     def array(path: str, shape: list[float]) -> Any:
         values = read_array(folder / path, entry["children"][path])
@@ -103,12 +107,14 @@ def read_entry(folder: Path, digest: str, value_name: str) -> dict[str, Any]:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The run's manifest, with the entries by key under `tables` and `dense`."""
-    children = read_node(path, None)[1]["children"]
+    root = read_node(path, None)[1]
+    children, version = root["children"], root["version"]
     checkpoint: dict[str, Any] = read_node(path / "run", children["run"])[1]
     for section, value_name in (("tables", "weight"), ("dense", "value")):
         listings = read_node(path / section, children[section])[1]["entries"]
         checkpoint[section] = {
-            e["key"]: read_entry(path / section / e["folder"], e["sha256"], value_name) for e in listings
+            e["key"]: read_entry(path / section / e["folder"], e["sha256"], value_name, version)
+            for e in listings
         }
     return checkpoint
 
