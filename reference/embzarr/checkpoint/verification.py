@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,10 +25,11 @@ from embzarr.errors import (
 from embzarr.format import dtypes
 from embzarr.format.delta import PATCH_ROWS
 from embzarr.format.documents import MANIFEST_NAME
-from embzarr.format.entries import ID_ARRAYS, STATE
-from embzarr.format.geometry import Box
+from embzarr.format.entries import ID_ARRAYS, STATE, TABLES
+from embzarr.format.geometry import Box, Shape
+from embzarr.format.ids import IdsRecord
 from embzarr.format.root import Listing, check_keys
-from embzarr.format.rules import Rule
+from embzarr.format.rules import Rule, broken
 from embzarr.parallel import THREADS, Meter, Task, map_ahead, run_tasks
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Store
@@ -123,6 +125,30 @@ def _rows_not_finite(source: ArraySource, slab: Box) -> list[int]:
     return [] if finite.all() else [slab.offsets[0] + int(np.argwhere(~finite)[0, 0])]
 
 
+class _FirstAxis(NamedTuple):
+    """What `follows` is checked by. A whole entry, with its list of shards, is too large to keep."""
+
+    length: Shape
+    ids: IdsRecord | None
+    follows: str | None
+
+
+def _why_it_cannot_follow(own: _FirstAxis, leader: _FirstAxis | None, is_table: bool) -> str | None:
+    if not leader:
+        return "which is not the key of another table"
+    if not leader.ids:
+        return "which has no ids"
+    if leader.follows:
+        return f"which itself follows {leader.follows!r}"
+    if own.length != leader.length:
+        return f"but its first axis does not have that table's {leader.length[0]:,} rows"
+    if is_table and not own.ids:
+        return "but has no copy of that table's ids"
+    if own.ids and own.ids.sha256 != leader.ids.sha256:
+        return "but has other ids than that table"
+    return None
+
+
 class _Walk:
     def __init__(self, quick: bool, meter: Meter) -> None:
         self.problems: list[CheckpointError] = []
@@ -130,6 +156,7 @@ class _Walk:
         self.files = self.bytes = 0
         self._quick, self._meter = quick, meter
         self._said: set[str] = set()
+        self._axes: dict[Listing, _FirstAxis] = {}
         self._lock = threading.Lock()
 
     @contextmanager
@@ -163,10 +190,27 @@ class _Walk:
                     yield from (
                         partial(self._check_records, state, name) for name in state.manifest.rank_values
                     )
+        if any(axis.follows for axis in self._axes.values()):
+            with self._noting():
+                self._check_followers(tree)
+
+    def _check_followers(self, tree: Tree) -> None:
+        tables = {listing.key: listing for listing in tree.index(TABLES)}
+        for listing, axis in self._axes.items():
+            leader = tables.get(axis.follows) if axis.follows and axis.follows != listing.key else None
+            if not axis.follows or (leader and leader not in self._axes):  # that one is reported already
+                continue
+            if why := _why_it_cannot_follow(axis, leader and self._axes[leader], listing.section == TABLES):
+                error = broken(Rule.IDS_FOLLOWS, f"it follows {axis.follows!r}, {why}", "follows")
+                file = f"{listing.path}/{MANIFEST_NAME}"
+                self.problems.append(
+                    locate(error, file=file, table=listing.key, checkpoint=tree.store.location)
+                )
 
     def _entry_tasks(self, tree: Tree, listing: Listing) -> Iterator[Task]:
         with self._noting():
             stored = tree.entry(listing)
+            self._axes[listing] = _FirstAxis(stored.entry.shape[:1], stored.entry.ids, stored.entry.follows)
             known = {*stored.own.groups, *stored.own.arrays}
             self.unchecked += [f"{stored.path}/{name}" for name in stored.children if name not in known]
             for name in stored.own.groups:
