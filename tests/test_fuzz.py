@@ -29,15 +29,20 @@ TRAINED = content.optimizer("rowwise_adagrad", (9, 4), (0, 1, 4))
 TABLE = content.checkpoint(content.table("user", optimizer=TRAINED, aliases=["tied"]))
 PACKED = content.checkpoint(content.quantized_table("packed", 9, 4, 4) | {"id_map": content.sorted_id_map()})
 DENSE = content.checkpoint(dense=[content.dense("gain", (), optimizer=content.optimizer("sgd", ()))])
+SPARE = content.checkpoint(
+    content.table("named", ids=content.ids([None, "a", None, "bc", *[None] * 5])),
+    dense=[content.dense("bias", (9,), follows=content.key_of("named"), extended_state=True)],
+)
 RUN = content.checkpoint(metadata=TAGGED, extra_state=TAGGED)
 # A manifest of every kind, each in a small checkpoint that has it.
 NODES = {
-    node: encode(checkpoint, Layout(file=(12, None), chunk=(3, None)))
+    node: encode(checkpoint, Layout(file=(12, None), chunk=(3, None), version="1.2"))
     for checkpoint, nodes in [
         (RUN, ["", "run"]),
         (TABLE, ["tables", "tables/user", "tables/user/optimizer", WEIGHT]),
         (PACKED, ["tables/packed", "tables/packed/id_map/rows"]),
         (DENSE, ["dense", "dense/gain", "dense/gain/value"]),
+        (SPARE, ["tables/named", "tables/named/ids/present", "dense/bias"]),
     ]
     for node in nodes
 }
@@ -108,6 +113,8 @@ def read_everything(path):
         is_table = isinstance(stored, embzarr.Table)
         yield from parts(lambda: corners(stored.weight if is_table else stored.value))
         yield stored.sharding.shards if is_table else ()
+        if is_table and stored.__embzarr_entry__().entry.ids:
+            yield stored.ids[:16]
         for slot in stored.optimizer.state.values() if stored.optimizer else ():
             yield from corners(slot)
 
