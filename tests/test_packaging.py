@@ -62,7 +62,9 @@ def test_the_commands_and_their_bundled_files(run, programs, tmp_path):
 
     run("embzarr", "archive", "c", "archived")
     assert "[commit-order]" in (tmp_path / "archived/SPEC.md").read_text()
-    assert (tmp_path / "archived/schema/1.0/root.json").is_file()
+    schemas = [file.relative_to(ROOT) for file in ROOT.glob("schema/*/*.json")]
+    assert {file.parent.name for file in schemas} == {"1.0", "1.1", "1.2"}
+    assert [file for file in schemas if not (tmp_path / "archived" / file).is_file()] == []
 
     run("embzarr", "stats", "c", "--html", "page.html")
     assert "font" in (tmp_path / "page.html").read_text().partition("<style>")[2].partition("</style>")[0]

@@ -114,6 +114,13 @@ def test_it_reads_quantized_tables_with_ids(release, tmp_path):
     ]
 
 
+def test_it_reports_only_the_tables_with_spare_rows_as_unsupported(release, path):
+    tables = {name: np.array([[1], [2], [3]]) for name in ("whole", "trailing", "gaps")}
+    embzarr.write(path, tables, ids={"whole": [7, 8, 9], "trailing": [7], "gaps": [None, "a"]})
+    entries = {"whole": [[[1], [2], [3]]], "trailing": "unsupported", "gaps": "unsupported"}
+    assert read_by(release, path) == [{"step": None, "problems": ["feature-known"], "entries": entries}]
+
+
 @pytest.mark.parametrize("role", ["reader", "writer"])
 def test_its_adapter_passes_todays_kit(release, role):
     report = run_kit(role, [*release, "-m", "embzarr.conformance.reference"], Settings())
