@@ -13,15 +13,18 @@ export function extentOf(record, rows) {
 
 /** The arrays of the group `ids`, as pairs for the Map of `expectedArrays`. */
 export function idArrays(record, rows) {
-  const { length, count, hasGaps } = extentOf(record, rows);
-  const array = (name, size, axis, dtype = "int64") => [`ids/${name}`, { shape: [size], dtype, axes: [axis] }];
+  const [{ type, bytes, stride }, { length, count, hasGaps }] = [record, extentOf(record, rows)];
+  const array = (name, size, axis, dtype = "int64") => [
+    `ids/${name}`,
+    { shape: [size], dtype, axes: [axis] },
+  ];
   const prefix = hasGaps ? "masked_" : "";
   const own =
-    record.type === "int64"
+    type === "int64"
       ? [array(`${prefix}values`, length, "row")]
-      : [array(`${prefix}offsets`, length + 1, "id_offset"), array("bytes", record.bytes, "id_byte", "uint8")];
+      : [array(`${prefix}offsets`, length + 1, "id_offset"), array("bytes", bytes, "id_byte", "uint8")];
   if (hasGaps) own.push(array("present", length, "row", "bool"));
-  const fences = array("fences", Math.ceil(count / record.stride), "fence");
+  const fences = array("fences", Math.ceil(count / stride), "fence");
   return [...own, array("keys", count, "entry"), array("rows", count, "entry"), fences];
 }
 

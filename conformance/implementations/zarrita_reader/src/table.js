@@ -24,7 +24,8 @@ export function checkTable(table, where) {
   if (table.ids) {
     const { length, count } = extentOf(table.ids, table.shape[0]);
     if (count < table.shape[0]) requireDeclared("spare_rows");
-    check(count <= length && length <= table.shape[0], "ids-spare", where, "its count or length is too large");
+    const fits = count <= length && length <= table.shape[0];
+    check(fits, "ids-spare", where, "its count or length is too large");
   }
 }
 
