@@ -166,6 +166,10 @@ def without(*lacking):
     return lambda request: hello if request["op"] == "hello" else respond(request)
 
 
+def takes_1_1_for_1_2():
+    documents.BEFORE_1_2 = entries.BEFORE_1_2 = ("1.0",)
+
+
 def finds_fillers(request):
     """It searches the stored ids, and never looks at `present`."""
     if request["op"] != "find":
@@ -240,6 +244,8 @@ FAULTS = {
     "lacks-table-features": lambda: without_table_features(honest=True),
     "reads-features-that-it-lacks": lambda: without_table_features(honest=False),
     "finds-fillers": lambda: finds_fillers,
+    "takes-1.1-for-1.2": takes_1_1_for_1_2,
+    "invents-followers": lambda: changing("aliases", lambda _: {"follows": "a table"}, "reply"),
     "hides-followers": lambda: changing("follows", lambda _: {"follows": None}, "reply"),
     "knows-no-ids-and-nothing-of-1.2": lambda: without("ids", "spare_rows", "follows", "extended_state"),
     "rejects-everything": lambda: on_reads(lambda request: {"status": "invalid"}),

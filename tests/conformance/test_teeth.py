@@ -52,6 +52,8 @@ def run(role, fault, *patterns, **settings):
         ("sorts-row-ids", "read-values/basic", "rows [8, 0, 4, 0]"),
         ("finds-fillers", "ids-spare/gaps-in-integers", "expected -1, got 4"),
         ("finds-fillers", "ids-spare/gaps-in-strings", "expected -1, got 4"),
+        ("takes-1.1-for-1.2", "feature-known/spare-rows-on-a-table-in-1.1", "got 'ok'"),
+        ("takes-1.1-for-1.2", "read-unknown-fields/length-and-count-as-numbers-in-1.1", "got invalid"),
         ("hides-followers", "ids-follows/dense-entries", "dense['bias'].follows"),
     ],
 )
@@ -121,6 +123,11 @@ def test_only_a_reply_is_a_rejection(fault, reason):
     assert [failure.case for failure in report.failures] == cases
     assert all(reason in failure.message for failure in report.failures)
     assert report.results[-1].verdict == "passed"
+
+
+def test_a_reader_may_not_report_a_leader_that_is_not_there():
+    [failure] = run("reader", "invents-followers", "read-unknown-fields/follows-in-1.1").failures
+    assert "follows: expected None" in failure.message
 
 
 def test_an_earlier_reader_reports_the_features_of_1_2_and_ignores_its_other_fields():

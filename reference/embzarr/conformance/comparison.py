@@ -43,7 +43,7 @@ def check_checkpoint(
             is_blocked = entry["key"] in blocked
             _plain("unsupported" if is_blocked else "ok", found.get("status", "ok"), f"{where}.status")
             if not is_blocked:
-                _entry({name: entry[name] for name in entry if name not in ignored}, found, where)
+                _entry(entry, found, where, ignored)
 
 
 def check_array(expected: Json, actual: Any, where: str) -> None:
@@ -70,14 +70,14 @@ def _shown(bits: Any, dtype: str) -> str:
     return f"{value!s} (hex {bits.tobytes().hex()})"
 
 
-def _entry(expected: Json, actual: Json, where: str) -> None:
+def _entry(expected: Json, actual: Json, where: str, ignored: Collection[str]) -> None:
     _record(expected, actual, where, aliases=_names, values=check_array, optimizer=_optimizer)
     if "name" in expected:
         _record(expected, actual, where, name=_plain, features=_list, pooling=_plain)
         _record(expected, actual, where, sharding=_sharding, id_map=_id_map)
-    if "ids" in expected:
+    if "ids" in expected and "ids" not in ignored:
         _record(expected, actual, where, ids=_ids)
-    if "follows" in expected:
+    if "follows" not in ignored:
         _record(expected, actual, where, follows=_plain)
 
 
