@@ -11,7 +11,13 @@ from tests.support.damage import edit_manifest, flip_bit, manifest
 
 
 def follow(path, node, leader):
-    edit_manifest(path, node, lambda d: manifest(d).update(follows=leader))
+    edit_manifest(
+        path,
+        node,
+        lambda d: manifest(d).update(
+            follows=leader, required_features=["follows", *manifest(d)["required_features"]]
+        ),
+    )
 
 
 @pytest.fixture

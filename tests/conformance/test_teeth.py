@@ -130,7 +130,7 @@ def test_a_reader_may_not_report_a_leader_that_is_not_there():
     assert "follows: expected None" in failure.message
 
 
-def test_an_earlier_reader_reports_the_features_of_1_2_and_ignores_its_other_fields():
+def test_an_earlier_reader_reports_the_features_of_1_2():
     report = run(
         "reader", "knows-no-ids-and-nothing-of-1.2", only=["spare_rows", "follows", "extended_state"]
     )

@@ -128,7 +128,9 @@ def local_shards(value):
     if hasattr(value, "to_local"):
         wrapper = value.to_local()
         if not hasattr(wrapper, "local_offsets"):
-            _, offsets = compute_local_shape_and_global_offset(value.shape, value.device_mesh, value.placements)
+            _, offsets = compute_local_shape_and_global_offset(
+                value.shape, value.device_mesh, value.placements
+            )
             return [(offsets, wrapper.detach())]
         return list(zip(wrapper.local_offsets(), [s.detach() for s in wrapper.local_shards()], strict=False))
     return [((0,) * value.dim(), value.detach())]

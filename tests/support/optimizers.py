@@ -1,4 +1,4 @@
-"""Small optimizers that each keep state in one of the ways that public ones do. All act element by element."""
+"""Small optimizers that keep state in the ways that public ones do. All act element by element."""
 
 import collections
 import enum
@@ -12,7 +12,7 @@ class Elementwise(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": lr})
 
     @torch.no_grad()
-    def step(self):
+    def step(self, closure=None):
         for group in self.param_groups:
             self.begin(group)
             for p in (p for p in group["params"] if p.grad is not None):

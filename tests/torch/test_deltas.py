@@ -294,6 +294,40 @@ def test_since_reads_only_what_may_differ_and_does_not_need_the_older_checkpoint
     assert bits(serving) == bits(model)
 
 
+CHANGES = {
+    "one value": lambda model: model.user.weight.data[ROWS - 1, 0].neg_(),
+    "two rows swapped": lambda model: model.user.weight.data.__setitem__(
+        [1, 2], model.user.weight.data[[2, 1]]
+    ),
+    "through NumPy": lambda model: model.user.weight.detach().numpy()[::7].fill(0),
+    "another state dict": lambda model: model.load_state_dict(build(seed=5).state_dict()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_since_undoes_whatever_has_changed_the_model(pair, change, monkeypatch):
+    monkeypatch.setattr("embzarr.torch.history._BLOCK_BYTES", 2**10)
+    _, base, delta = pair
+    load(base, model := build(seed=2))
+    for old, new in [(base, delta), (delta, delta), (delta, base)]:
+        CHANGES[change](model)
+        load(new, model, since=old)
+        assert_holds(new, model)
+
+
+def test_since_reads_a_large_model_whole_once_after_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("embzarr.torch.history._LARGE_BYTES", 1)
+    optimizer = torch.optim.Adagrad((model := build()).parameters())
+    save(path := tmp_path / "base", model, optimizer)
+    load(path, model, optimizer)
+    for _ in range(2):
+        optimizer.state[model.user.weight]["sum"][5] += 1
+        model.user.weight.data[7] += 1
+        load(path, model, optimizer, since=path)
+        assert_holds(path, model)
+        assert not optimizer.state[model.user.weight]["sum"].any()
+
+
 def test_since_refills_memory_that_has_been_replaced(tmp_path):
     model = build()
     optimizer = torch.optim.Adam(model.parameters())

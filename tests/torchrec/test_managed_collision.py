@@ -1,5 +1,6 @@
 """After a load, every raw id must still find its own embedding."""
 
+import copy
 from unittest import mock
 
 import numpy as np
@@ -16,10 +17,12 @@ from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectio
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
+from torchrec.inference.modules import quantize_embeddings, quantize_inference_model
 from torchrec.modules import mc_embedding_modules, mc_modules
 from torchrec.modules.hash_mc_evictions import HashZchEvictionConfig, HashZchEvictionPolicyName
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+from torchrec.quant import embedding_modules as quant_modules
 
 import embzarr
 from embzarr import MismatchError, UnsupportedError
@@ -33,11 +36,18 @@ from tests.support.ranks import on_ranks, run
 IDS = torch.cat(
     [torch.randperm(4000, generator=torch.Generator().manual_seed(0))[:24], 10**12 + 7 * torch.arange(24)]
 )
+TYPES = {8: torch.qint8, 4: torch.quint4x2, 16: torch.float16}
 
 
 class Model(nn.Module):
     def __init__(
-        self, rows=240, bags=False, policy=mc_modules.DistanceLFU_EvictionPolicy, hash_size=4000, buckets=0
+        self,
+        rows=240,
+        bags=False,
+        policy=mc_modules.DistanceLFU_EvictionPolicy,
+        hash_size=4000,
+        buckets=0,
+        interval=1,
     ):
         super().__init__()
         self.bags = bags
@@ -50,7 +60,7 @@ class Model(nn.Module):
         tables = (torchrec.EmbeddingBagCollection if bags else torchrec.EmbeddingCollection)(
             configs, device=device
         )
-        id_map = mc_modules.MCHManagedCollisionModule(rows, device, policy(), 1, hash_size)
+        id_map = mc_modules.MCHManagedCollisionModule(rows, device, policy(), interval, hash_size)
         if buckets:
             eviction = (
                 HashZchEvictionPolicyName.SINGLE_TTL_EVICTION,
@@ -159,6 +169,73 @@ def test_another_world_size_re_routes_every_id(tmp_path, worlds, hash_size):
         np.testing.assert_array_equal(by_id(tmp_path / "after", name), by_id(tmp_path / "before", name))
     assert embzarr.verify(tmp_path / "after").ok
     assert main(["diff", str(tmp_path / "before"), str(tmp_path / "after")]) == 0
+
+
+def feed(model, steps):
+    """Ids that are new at each step, in batches of several sizes."""
+    for step in steps:
+        ids = (torch.arange(2 + step % 3) * 811 + 37 * step) % 4000
+        train(model, [1], torch.cat([IDS[:8], ids]))
+    return model
+
+
+def known_ids(model, path):
+    save(path, model)
+    return set(embzarr.open(path).tables["t"].ids[:].compressed().tolist())
+
+
+@pytest.mark.parametrize("policy", [mc_modules.DistanceLFU_EvictionPolicy, mc_modules.LFU_EvictionPolicy])
+@pytest.mark.parametrize("world", [None, 2])
+def test_ids_seen_since_the_last_eviction_round_come_back(tmp_path, world, policy):
+    def start():
+        for at in (3, 5):
+            first, resumed = (feed(build(interval=5, policy=policy), steps) for steps in (range(at), [9, 8]))
+            save(tmp_path / str(at), first)
+            load(tmp_path / str(at), resumed)
+            assert_same(buffers(feed(resumed, range(at, 11))), buffers(feed(first, range(at, 11))))
+        return known_ids(first, tmp_path / "unbroken")
+
+    def resume():
+        load(tmp_path / "3", model := build(interval=5, policy=policy))
+        return known_ids(feed(model, range(3, 11)), tmp_path / "resumed")
+
+    expected = run(world, start)[0] if world else start()
+    assert len(expected) > 30 and run(3, resume)[0] == expected
+
+
+def test_a_shorter_eviction_interval_still_has_its_rounds(tmp_path):
+    save(tmp_path / "before", feed(build(interval=9), range(6)))
+    load(tmp_path / "before", model := build(interval=2))
+    assert 37 in known_ids(feed(model, [6]), tmp_path / "after")
+
+
+def quantized_by_default(model, bits):
+    return quantize_inference_model(model, quantization_dtype=TYPES[bits])
+
+
+def quantized_explicitly(model, bits):
+    wrapper = type(model.sparse)
+    mapping = {wrapper: getattr(quant_modules, f"Quant{wrapper.__name__}")}
+    return quantize_embeddings(
+        model, TYPES[bits], True, additional_qconfig_spec_keys=[wrapper], additional_mapping=mapping
+    )
+
+
+@pytest.mark.parametrize("quantized", [quantized_by_default, quantized_explicitly])
+@pytest.mark.parametrize("bags", [False, True])
+@pytest.mark.parametrize("world", [None, 2])
+def test_a_quantized_model_serves_each_id_its_own_vector(tmp_path, world, bags, quantized):
+    def start():
+        save(tmp_path / "float", train(build(bags), range(3)))
+
+    run(world, start) if world else start()
+    assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "small"), "--bits", "4"]) == 0
+    load(tmp_path / "float", control := build(bags))
+    expected = {bits: embeddings(quantized_by_default(copy.deepcopy(control).eval(), bits)) for bits in TYPES}
+    assert len(np.unique(expected[8], axis=0)) == len(IDS)
+    for source, bits in [("float", 8), ("float", 4), ("float", 16), ("small", 4)]:
+        load(tmp_path / source, model := quantized(build(bags).eval(), bits))
+        np.testing.assert_array_equal(embeddings(model), expected[bits])
 
 
 def test_diff_follows_raw_ids(tmp_path, capsys):

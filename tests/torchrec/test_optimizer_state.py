@@ -10,12 +10,15 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     WeightDecayMode,
 )
 from torchrec.distributed import comm_ops
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import embzarr
 from embzarr import CheckpointWarning, MismatchError
-from embzarr.torchrec import load, save
+from embzarr.torchrec import CheckpointManager, load, save
+from tests.support import optimizers
 from tests.support.models import Job, Table, assert_same, place
+from tests.support.optimizers import UNUSUAL
 from tests.support.ranks import on_ranks
 
 _COUNTER_UPDATE = "split_embedding_backward_codegen_rowwise_adagrad_with_counter_unweighted_pt2_wrapper"
@@ -407,3 +410,43 @@ def test_missing_optimizers_on_either_side_warn(tmp_path):
         with pytest.warns(CheckpointWarning, match="no optimizer was saved"):
             job.load(tmp_path / "without")
         assert not job.state("t").any()
+
+
+def test_a_table_that_a_plan_unfuses_needs_its_optimizer_passed(tmp_path):
+    @on_ranks(2)
+    def _():
+        Job([Table("t"), Table("u")], "adagrad").train([0]).save(tmp_path / "fused")
+        job = Job([Table("t", "data_parallel"), Table("u")], "adagrad")
+        with pytest.raises(MismatchError, match=r"bags\.t\.weight.*Pass the one that trains it"):
+            load(tmp_path / "fused", job.model, job.model.fused_optimizer)
+        job.train([0])
+        for optimizer in (job.model.fused_optimizer, None):
+            with pytest.raises(embzarr.UsageError, match=r"not passed has state for .*bags\.t\.weight"):
+                CheckpointManager(tmp_path / "job", job.model, optimizer).save(1)
+
+
+@pytest.mark.parametrize("name", [each.__name__ for each in UNUSUAL if each.__name__ != "Lookahead"])
+def test_torchrecs_wrappers_around_an_unusual_optimizer(tmp_path, name):
+    def build(sharding, seed):
+        job = Job([Table("t", sharding, kernel="dense"), Table("u")], head=True, seed=seed)
+        dense = KeyedOptimizerWrapper(dict(job.dense.params), lambda p: getattr(optimizers, name)(p, lr=0.01))
+        stages = [WarmupStage(WarmupPolicy.LINEAR, max_iters=9, value=0.1)]
+        job.dense = dense
+        job.optimizer = CombinedOptimizer(
+            [job.model.fused_optimizer, WarmupOptimizer(dense, stages, lr=0.01)]
+        )
+        return job
+
+    @on_ranks(2)
+    def _():
+        for sharding in ("data_parallel", "row_wise"):
+            first, resumed = build(sharding, 0).train(range(3)).save(tmp_path / sharding), build(sharding, 1)
+            resumed.load(tmp_path / sharding)
+            assert_same(resumed.train(range(3, 6)).values(), first.train(range(3, 6)).values())
+        with pytest.raises(embzarr.UsageError, match="pass the outermost optimizer"):
+            save(tmp_path / "inner", first.model, first.dense._optimizer)
+        if name == "Nests":
+            with pytest.raises(MismatchError, match=r"bags\.t\.weight.*'by_beta'.*cannot be cut"):
+                build("row_wise", 1).load(tmp_path / "data_parallel")
+            with pytest.raises(MismatchError, match=r"bags\.t\.weight.*own shard"):
+                build("data_parallel", 1).load(tmp_path / "row_wise")

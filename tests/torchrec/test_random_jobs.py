@@ -1,7 +1,7 @@
 """Jobs that cross features at random and are restarted, against a run that was never interrupted.
 
-The unbroken run is one process that gives each id a row for good, and never saves or loads. The job's ids move
-about. `pytest --long` runs many more seeds.
+The unbroken run is one process that gives each id a row for good, and never saves or loads. The job's ids
+move about. `pytest --long` runs many more seeds.
 """
 
 import copy

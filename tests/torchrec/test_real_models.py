@@ -204,7 +204,7 @@ def test_each_replica_gets_back_the_state_that_sync_leaves_unequal(tmp_path):
             weight_decay=0.1,
             **options,
         )
-        with pytest.warns(embzarr.CheckpointWarning, match="2 replicas differed.*all have the first one's"):
+        with pytest.warns(embzarr.CheckpointWarning, match="2 replicas differed.*have the first one's"):
             job.load(tmp_path / "delta", strict=False)
         assert (job.kernels()[0].prev_iter_host == 7).all()
 

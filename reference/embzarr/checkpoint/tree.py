@@ -275,7 +275,9 @@ class Tree:
         """Empty if the checkpoint has no state node."""
         if STATE not in self.nodes:
             return JobState(), []
-        return self._manifest(_Link(STATE, self.root.children[STATE]), parse_state)
+        return self._manifest(
+            _Link(STATE, self.root.children[STATE]), partial(parse_state, version=self.root.version)
+        )
 
     @property
     def nodes(self) -> list[str]:

@@ -169,7 +169,7 @@ def _why_it_cannot_follow(own: _FirstAxis, leader: _FirstAxis | None, is_table: 
         return f"but its first axis does not have that table's {leader.length[0]:,} rows"
     if is_table and not own.ids:
         return "but has no copy of that table's ids"
-    if own.ids and own.ids.sha256 != leader.ids.sha256:
+    if own.ids and not own.ids.has_same_ids(leader.ids):
         return "but has other ids than that table"
     return None
 

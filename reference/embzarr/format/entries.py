@@ -17,6 +17,7 @@ from embzarr.format.ids import SPARE_ROWS, IdsRecord
 from embzarr.format.names import check_folders
 from embzarr.format.optimizer import OptimizerRecord, are_bounds
 from embzarr.format.rules import Rule, broken
+from embzarr.messages import printable
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ class Sharding:
             yield broken(Rule.SHARDING_COVER, "the shards overlap or leave a gap", "sharding")
 
     def __repr__(self) -> str:
-        return f"<Sharding {self.type}, {len(self.table.ranks)} shards, world size {self.world_size}>"
+        return printable(
+            f"<Sharding {self.type}, {len(self.table.ranks)} shards, world size {self.world_size}>"
+        )
 
 
 @cache
@@ -136,8 +139,8 @@ TABLES, DENSE, STATE = "tables", "dense", "state"
 OPTIMIZER_PREFIX = "optimizer:"
 """Starts the key of state that belongs to an optimizer itself, such as a warm-up counter."""
 QUANTIZED, SLOT_ROWS = "rowwise_quantized", "slot_rows"
-EXTENDED_STATE = "extended_state"
-ENTRY_FEATURES = (FROM_BASE, EXTENDED_STATE)
+FOLLOWS, EXTENDED_STATE = "follows", "extended_state"
+ENTRY_FEATURES = (FROM_BASE, FOLLOWS, EXTENDED_STATE)
 TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, SPARE_ROWS, *ENTRY_FEATURES)
 ID_ARRAYS = ("ids/", "id_map/")
 """What the paths of a table's ids and id map start with."""
@@ -145,7 +148,7 @@ ID_ARRAYS = ("ids/", "id_map/")
 
 def known_features(section: str, version: str) -> tuple[str, ...]:
     """Those that an entry may require in a checkpoint of this version."""
-    later = (SPARE_ROWS, EXTENDED_STATE) if version in BEFORE_1_2 else ()
+    later = (SPARE_ROWS, FOLLOWS, EXTENDED_STATE) if version in BEFORE_1_2 else ()
     return tuple(f for f in (TABLE_FEATURES if section == TABLES else ENTRY_FEATURES) if f not in later)
 
 
@@ -193,7 +196,7 @@ class Entry:
 
     @property
     def required_features(self) -> list[str]:
-        used = {FROM_BASE: self.delta, EXTENDED_STATE: self.has_extended_state}
+        used = {FROM_BASE: self.delta, FOLLOWS: self.follows, EXTENDED_STATE: self.has_extended_state}
         return [feature for feature in used if used[feature]]
 
     @cached_property

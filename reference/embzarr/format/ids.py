@@ -42,6 +42,10 @@ class IdsRecord:
         """Whether a spare row comes before a row that has an id."""
         return self.count < self.length
 
+    def has_same_ids(self, other: "IdsRecord") -> bool:
+        """Whatever their indexes. Bytes alone do not tell integers from strings."""
+        return (self.type, self.length, self.sha256) == (other.type, other.length, other.sha256)
+
     @property
     def by_row(self) -> str:
         """The path of the integers, or of the strings' offsets."""

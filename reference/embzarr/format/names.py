@@ -30,7 +30,7 @@ def is_extra_state(key: str) -> bool:
 
 
 def is_copy_of_key(name: str, key: str) -> bool:
-    """Whether the dotted name of a tensor in a job's state ends in a key of the model, as an EMA copy's does."""
+    """Whether the dotted name of a tensor in a job's state ends in a model's key, as an EMA copy's does."""
     return name.endswith(f".{key}")
 
 

@@ -30,6 +30,7 @@ class Position(NamedTuple):
 class _Saved(NamedTuple):
     name: str
     groups: list[dict[str, Any]]
+    is_stateless: bool
 
 
 def match_positions(
@@ -42,12 +43,13 @@ def match_positions(
     """By live key. Optimizers pair up in their order, among those whose groups have the same sizes."""
     by_key = {listing.key: listing for listing in listings}
     unpaired, positions = list(layouts), {}
-    for name, groups in _optimizers_in(metadata):
+    for name, groups, is_stateless in _optimizers_in(metadata):
         sizes = [len(group["params"]) for group in groups]
         layout = next((each for each in unpaired if list(map(len, each)) == sizes), None)
         prefix = f"{OPTIMIZER_PREFIX}{name}{'.' * bool(name)}state."
-        if layout is None:
-            if unpaired and not may_reset and any(key.startswith(prefix) for key in by_key):
+        has_state = any(key.startswith(prefix) for key in by_key)
+        if layout is None or not (has_state or is_stateless):
+            if unpaired and has_state and not may_reset:
                 raise MismatchError(
                     f"the imported optimizer {name!r} keeps its state by position, in groups of {sizes} "
                     f"parameters, and the live one has {list(map(len, unpaired[0]))}; build it as it was "
@@ -66,7 +68,7 @@ def _optimizers_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[_Saved]:
     """An import leaves each optimizer's groups in the metadata, at the place where it found them."""
     groups = value.get("param_groups") if isinstance(value, Mapping) else None
     if isinstance(groups, list) and all(_has_positions(group) for group in groups):
-        yield _Saved(".".join(path), groups)
+        yield _Saved(".".join(path), groups, value.get("state") == {})
     elif isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _optimizers_in(item, (*path, str(name)))
@@ -87,7 +89,7 @@ def with_state_at(stored: StoredEntry, state: StoredEntry | None, position: Posi
     record = OptimizerRecord(
         kind, from_torch_group(kind, position.group), found.step, slots, found.values, False
     )
-    # An unknown optimizer's arrays may have any shape, but one of them should be made of the parameter's lengths.
+    # An unknown optimizer's arrays may have any shape, but one should have the parameter's lengths.
     arrays_of = [each.shape for each in slots.values() if each.shape]
     is_related = not arrays_of or any(
         {*each} <= {1, *shape} or each == (math.prod(shape),) for each in arrays_of

@@ -87,7 +87,7 @@ def track(requests: Iterable[Request]) -> dict[Hashable, Request]:
 
 
 def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[Hashable, Held]:
-    """Once they have run. With `may_skip`, a large model is spared the time, and `since=` will read it whole."""
+    """Once they have run. With `may_skip` a large model is spared the time, and `since=` reads it whole."""
     if (
         may_skip
         and sum(shard.tensor.nbytes for each in tracked.values() for shard in each.shards) >= _LARGE_BYTES

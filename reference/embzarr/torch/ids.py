@@ -45,12 +45,12 @@ def check_same_ids(everyone: Sequence[Mapping[str, str | None]]) -> None:
 
 @dataclass
 class Followers:
-    """By key or pattern, the keys of the tables to follow: none to stay, and several if they have equal ids."""
+    """By key or pattern, the tables to follow: none to stay, and several if they have equal ids."""
 
     rules: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def leaders_of(self, keys: Sequence[str]) -> tuple[str, ...] | None:
-        """None if nothing names it. Its own key comes before any pattern, and a longer pattern before others."""
+        """None if nothing names it. Its own key comes first, and then the longest pattern."""
         fitting = (rule for rule in self.rules if any(matches(key, rule) for key in keys))
         rule = max(fitting, key=lambda rule: (rule in keys, len(rule)), default=None)
         return None if rule is None else self.rules[rule]

@@ -213,7 +213,7 @@ def agree_on_labels(
     """Collective. Rank 0 decides what a save stores, and every rank keeps that."""
     decided: dict[str, Label] = {}
 
-    def decide(everyone: list[tuple[Mapping[str, str | None], ...]]) -> tuple[dict[str, Label], Followers]:
+    def decide(everyone: list[Any]) -> tuple[dict[str, Label], Followers]:
         labels, followers = current(job, live)
         final = {key: label.record.sha256 for key, label in labels.items() if label.record}
         check_same_ids([of_manager for of_manager, _ in everyone])

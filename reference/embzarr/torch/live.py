@@ -64,10 +64,6 @@ class OptimizerAdapter(ABC):
         """The slots that nothing keeps equal between replicas."""
         return []
 
-    def misfit(self, saved: Entry) -> str | None:
-        """Why the saved slots have no place on this rank, if they have none."""
-        return None
-
     def shard_state(self) -> dict[str, Any]:
         """What it keeps for this rank's shards alone."""
         return {}

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -30,7 +30,8 @@ def is_optimizer(value: Any) -> bool:
     """Some wrappers only act like one."""
     if isinstance(value, torch.optim.Optimizer):
         return True
-    return all(callable(getattr(type(value), name, None)) for name in ("step", "zero_grad", *_METHODS[:2]))
+    methods = (getattr(type(value), name, None) for name in ("step", "zero_grad", *_METHODS[:2]))
+    return not isinstance(value, torch.nn.Module) and all(map(callable, methods))
 
 
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
@@ -96,8 +97,9 @@ class OwnStateDict:
 
     def __init__(self, root: LiveOptimizer, trainers: Sequence[LiveOptimizer]) -> None:
         """`trainers` are those within `root`, itself included, that update parameters themselves."""
-        self.root = root
-        self.value, makers = _state_dict_and_makers(root.optimizer, trainers)
+        self.root, self._optimizers = root, [each.optimizer for each in trainers]
+        with self._without_wrappers_state():
+            self.value, makers = _state_dict_and_makers(root.optimizer, trainers)
         self._places: dict[Path, LiveOptimizer] = {}
         packs = dict(_packs(self.value))
         for trainer in trainers:
@@ -108,6 +110,19 @@ class OwnStateDict:
             for path in made[:1] or (fitting if is_only else []):
                 self._places[path] = trainer
                 _view(trainer, packs[path])
+
+    @contextmanager
+    def _without_wrappers_state(self) -> Iterator[None]:
+        """TorchRec's wrappers keep theirs in the optimizer within, under a parameter that it cannot number."""
+        hidden = []
+        for optimizer in self._optimizers:
+            states = LiveOptimizer.of(optimizer).states
+            hidden += [(optimizer, place, states.pop(place)) for place in made_up_parameters(optimizer)]
+        try:
+            yield
+        finally:
+            for optimizer, place, state in hidden:
+                optimizer.state[place] = state
 
     def rest(self) -> Any:
         """All but the state and groups that have their place."""
@@ -127,13 +142,21 @@ class OwnStateDict:
                 rest, path, {**part_at(rest, path), **_packed(trainer, part_at(self.value, path))}
             )
         before = [(each, dict(vars(each))) for each in others]
-        try:
-            self.root.optimizer.load_state_dict(rest)
-        except Exception as error:
-            message = f"{self.root.name}.load_state_dict() failed: {type(error).__name__}: {error}"
-            raise CheckpointError(message) from error
-        for optimizer, attributes in before:
-            _keep_containers(optimizer, attributes, others)
+        with self._without_wrappers_state():
+            try:
+                self.root.optimizer.load_state_dict(rest)
+            except Exception as error:
+                message = f"{self.root.name}.load_state_dict() failed: {type(error).__name__}: {error}"
+                raise CheckpointError(message) from error
+            for optimizer, attributes in before:
+                _keep_containers(optimizer, attributes, others)
+
+
+def made_up_parameters(optimizer: Any) -> list[torch.Tensor]:
+    """The empty ones that it has state for and does not train."""
+    member = LiveOptimizer.of(optimizer)
+    empty = [place for place in member.states if isinstance(place, torch.Tensor) and not place.numel()]
+    return [place for place in empty if not any(place is each for each in member.parameters)]
 
 
 def _state_dict_and_makers(

@@ -14,7 +14,6 @@ from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, MismatchError, UsageError, raise_first
 from embzarr.format.entries import DENSE, TABLES
-from embzarr.format.geometry import Box
 from embzarr.format.root import Listing, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note, Stopwatch, log
@@ -32,11 +31,11 @@ from embzarr.torch.labels import Label
 from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan
 from embzarr.torch.matching import LoadOptions, Pairing
 from embzarr.torch.model import discover
-from embzarr.torch.optimizer_state import OptimizerPlanner, layouts_of, saved_parts
-from embzarr.torch.optimizers import optimizers_left_out
+from embzarr.torch.optimizer_loader import OptimizerPlanner, saved_parts, unpassed
+from embzarr.torch.optimizer_parts import layouts_of
 from embzarr.torch.replicas import own_replicas
 from embzarr.torch.report import LoadReport, add_findings
-from embzarr.torch.resume import Misfit, RestorePlan, plan_restores, settle
+from embzarr.torch.resume import RestorePlan, plan_restores, settle
 from embzarr.torch.row_changes import RowPlan, RowPlanner
 from embzarr.torch.schedulers import SchedulerPlan, SchedulerView
 from embzarr.torch.shards import row_span
@@ -166,7 +165,7 @@ def _load(
     _unpack(shares, fetched)
     decision.state.opened |= (by_key := _by_key(fetched))
     stored = _paired(decision, by_key)
-    _take_own_replicas(collective, live, stored, decision, options)
+    stored |= own_replicas(collective, live, stored, decision.state, options.weights_only, decision.report)
     optimizers, dropped = _place_optimizers(collective, job, live, stored, decision, options)
     plan, findings = _plan(collective, job, live, views, stored, decision, options)
     optimizers.plan(plan, dropped)
@@ -336,34 +335,6 @@ def _resolve(match: _Match, planner: RowPlanner, options: LoadOptions) -> _Decis
     return match.decision._replace(restores=restores, rows=rows)
 
 
-def _take_own_replicas(
-    collective: Collective,
-    live: LiveModel,
-    stored: dict[str, StoredEntry],
-    decision: _Decision,
-    options: LoadOptions,
-) -> None:
-    """Collective. Where the replicas that saved an entry differed, each rank reads its own one's arrays."""
-    opened = decision.state.opened
-    of_state = {key: opened[key] for key in decision.state.listings if key in opened}
-    places = {key: [Box.whole(each.entry.arrays["value"].stored_shape)] for key, each in of_state.items()}
-    for key, each in live.entries.items():
-        maps = each.entry.id_map, stored[key].entry.id_map if key in stored else None
-        if not (maps[0] and maps[1] and matching.needs_rerouting(maps[0], maps[1])):
-            places[key] = [shard.box for shard in each.shards]
-    views, lacking = own_replicas(collective, decision.state, places, stored | of_state)
-    for key, view in views.items():
-        (stored if key in stored else opened)[key] = view
-    for key, count in lacking.items():
-        note = Note(
-            key, f"its {count} replicas differed, and their number has changed, so all have the first one's"
-        )
-        decision.report.converted.append(note)
-        is_buffer = key not in live.entries or live.entries[key].is_buffer
-        if not options.weights_only and not is_buffer:
-            decision.report.warnings.append(note)
-
-
 def _place_optimizers(
     collective: Collective,
     job: TrainingJob,
@@ -372,7 +343,7 @@ def _place_optimizers(
     decision: _Decision,
     options: LoadOptions,
 ) -> tuple[OptimizerPlanner, list[str]]:
-    """Collective. Only a rank can tell what its own optimizers have no place for. Returns the parts to drop."""
+    """Collective. Only a rank can tell what has no place in its optimizers. Returns the parts to drop."""
     live_keys = {} if options.weights_only else {each.entry.key: key for key, each in stored.items()}
     parts = saved_parts(None if options.weights_only else decision.state, collective)
     planner = OptimizerPlanner(
@@ -380,40 +351,12 @@ def _place_optimizers(
     )
     if options.weights_only:
         return planner, []
-    found = [*planner.misfits(), *_untrained(job, live, stored, decision)]
-    for key, each in live.entries.items():
-        is_restored = each.optimizer and key in decision.restores and decision.restores[key].restore
-        if each.optimizer and is_restored and (text := each.optimizer.misfit(stored[key].entry)):
-            found.append(Misfit(key, text, (key,)))
+    found = [*planner.misfits(stored), *unpassed(job, live, stored, decision.report)]
     misfits = collective.gather_broadcast(
         found, lambda everyone: list(dict.fromkeys(m for each in everyone for m in each))
     )
     settle(misfits, decision.restores, options, decision.report)
     return planner, [each.part for each in misfits if each.part]
-
-
-def _untrained(
-    job: TrainingJob, live: LiveModel, stored: Mapping[str, StoredEntry], decision: _Decision
-) -> list[Misfit]:
-    """The entries whose saved state would be lost only because their optimizer was not passed."""
-    records = {key: each.entry.optimizer for key, each in stored.items() if key in live.entries}
-    records = {
-        key: each
-        for key, each in records.items()
-        if each and each.slots and live.entries[key].wants_optimizer
-    }
-    left_out = optimizers_left_out(job, live, [live.entries[key] for key in records])
-    found = []
-    for key, record in records.items():
-        is_table = live.entries[key].stacked
-        if key in left_out or (record and record.fused and is_table and live.has_fused_optimizer):
-            found.append(
-                Misfit(key, "its saved state has no optimizer to go to. Pass the one that trains it too")
-            )
-        elif is_table and job.optimizer is None and record:
-            text = f"its saved {record.kind} state was not loaded; pass the optimizer that trains it, or weights_only=True"
-            decision.report.warnings.append(Note(key, text))
-    return found
 
 
 def _plan(

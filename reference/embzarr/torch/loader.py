@@ -63,11 +63,11 @@ class Loader:
             strict: Refuse if either side has an entry that the other lacks.
             weights_only: Leave every optimizer as it is.
             reset_optimizer: Start an entry's optimizer afresh where the saved one does not fit it.
-            keep_hyperparameters: Restore state, step and counters, but keep the live lr, eps, betas and so on.
+            keep_hyperparameters: Restore state and counters, but keep the live lr, eps, betas and so on.
             cast: Convert values to the model's types.
-            grow: Fill the first rows of a table that has more rows than were saved, and of all that follows it.
-            evict: Drop the least used ids of a managed-collision table where a shard has no room for them. In a
-                manager's `restore`, also drop the saved ids that the manager's ids lack.
+            grow: Fill the first rows of a table that has more rows than were saved, and of its followers.
+            evict: Drop the least used ids of a managed-collision table where a shard has no room for them.
+                In a manager's `restore`, also drop the saved ids that the manager's ids lack.
             since: The checkpoint that the model was last loaded from. Only what may differ from it is
                 read, and whatever has changed in the model since.
             timeout: The longest wait for another rank, in seconds.

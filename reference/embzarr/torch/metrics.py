@@ -27,12 +27,15 @@ class MetricState(NamedTuple):
         """Between `sync` and `unsync`, `value` is the total."""
         return self.metric._cache[self.name] if self.metric._is_synced else value
 
-    def merged(self, shares: list[Any]) -> Any:
+    def merged(self, shares: list[Any], first: Any) -> Any:
+        """`first` is the first rank's share, whether or not it is among them."""
         assert self.reduce
         if shares:
             return self.reduce(shares)
-        default = self.metric._defaults[self.name]
-        return [] if isinstance(default, list) else default.to(self.metric.device, copy=True)
+        if not isinstance(default := self.metric._defaults[self.name], list):
+            return default.to(self.metric.device, copy=True)
+        # With an empty list a rank would sit out the gather that the others make.
+        return [each.reshape(-1, *each.shape[1:])[:0] for each in first[:1] if isinstance(each, torch.Tensor)]
 
 
 def is_metric(module: nn.Module) -> bool:
@@ -83,13 +86,18 @@ def fits(metric: Any, saved: Mapping[str, Any]) -> bool:
     )
 
 
-def merged(metric: Any, shares: Sequence[Mapping[str, Any]], updates: int) -> dict[str, Any] | None:
+def merged(
+    metric: Any, shares: Sequence[Mapping[str, Any]], first: Mapping[str, Any]
+) -> dict[str, Any] | None:
     """Several ranks' shares as one, or None if there is no such thing."""
     states = states_of(metric, False)
     if not all(each.reduce for each in states.values()):
         return None
-    values = {name: each.merged([share["states"][name] for share in shares]) for name, each in states.items()}
-    return {"updates": sum(share["updates"] for share in shares) or updates, "states": values}
+    values = {
+        name: each.merged([share["states"][name] for share in shares], first["states"][name])
+        for name, each in states.items()
+    }
+    return {"updates": sum(share["updates"] for share in shares) or first["updates"], "states": values}
 
 
 def restore(metric: Any, saved: Mapping[str, Any]) -> None:

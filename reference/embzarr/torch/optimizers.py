@@ -19,6 +19,7 @@ from embzarr.torch.live_optimizer import (
     groups_of,
     is_builtin,
     is_optimizer,
+    made_up_parameters,
 )
 from embzarr.torch.shards import local_shards, shape_of
 from embzarr.torch.tensors import memory_in
@@ -79,6 +80,13 @@ class OptimizerWalk:
             self._attach(entries[identity], member, group)
         self._add_own_state(model, set(entries))
         model.torch_optimizers = members
+        known = {id(live.parameter) for live in model.entries.values()}
+        for member in members:
+            if any(id(each) not in known for each in made_up_parameters(member.optimizer)):
+                raise UsageError(
+                    f"a wrapper such as WarmupOptimizer keeps its state in the {member.name} that was passed; "
+                    "pass the outermost optimizer, so that the state is saved and restored"
+                )
 
     def _flatten(self, optimizer: Any, wrappers: list[Any], first: bool = False) -> None:
         if (
@@ -194,8 +202,8 @@ def _check_parameters(member: LiveOptimizer, known: Collection[int]) -> None:
 def optimizers_left_out(job: TrainingJob, model: LiveModel, entries: Sequence[LiveEntry]) -> dict[str, Any]:
     """By key, for those of the entries that no given optimizer trains: one that the program has for it.
 
-    One that also has a parameter of a given optimizer is left from an earlier phase, and does not count. A call
-    with no optimizer is about weights, but a manager still answers for the tables that a plan has unfused.
+    One that also has a parameter of a given optimizer is left from an earlier phase, and does not count.
+    A call with no optimizer is about weights, but a manager still answers for TorchRec's tables.
     """
     if job.optimizer is None:
         entries = [each for each in entries if each.stacked and job.manager_made_at]

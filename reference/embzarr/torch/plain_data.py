@@ -19,7 +19,7 @@ from embzarr.array.source import ArraySource
 from embzarr.errors import MismatchError, UnsupportedError
 from embzarr.format import dtypes, state
 from embzarr.format.geometry import Shape
-from embzarr.format.rules import MAX_JSON_DEPTH
+from embzarr.format.rules import MAX_JSON_DEPTH, Rule, broken
 from embzarr.format.state import Path
 from embzarr.torch.shards import has_boxes, is_distributed, torch_dtype
 from embzarr.torch.tensors import axis_order, empty_in_order, part_at
@@ -217,6 +217,9 @@ class Decoder:
 
     def _tensor(self, node: Mapping[str, Any], live: Any) -> torch.Tensor:
         saved: SavedTensor = node["value"]
+        stored = saved.source.shape[:-1] if "dtype" in node else saved.source.shape
+        if (stored or (1,)) != (tuple(node["shape"]) or (1,)):
+            raise broken(Rule.STATE_ARRAYS, f"an optimizer's tensor of {node['shape']} is stored as {stored}")
         parameter, shape = self._parameter(node), self.shape_for(node)
         dtype = torch_dtype(node.get("dtype", saved.source.dtype))
         is_reused = isinstance(live, torch.Tensor) and has_boxes(live) and not live.is_sparse

@@ -1,6 +1,6 @@
 """Arrays that several ranks hold and nothing keeps equal: buffers, and the state of 2D replicas.
 
-An entry has the first replica's values. Where the others differ, theirs are in the state node, one below another.
+An entry has the first replica's values. Where the others differ, the state node has theirs.
 """
 
 from collections import Counter
@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 from embzarr.array.source import ArraySource, RunOfRows
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import StoredEntry
-from embzarr.format.entries import StateEntry
+from embzarr.format.entries import STATE, StateEntry
 from embzarr.format.geometry import Box
 from embzarr.format.state import REPLICAS, TENSOR
 from embzarr.format.tagged import Tagged
+from embzarr.messages import Note
 from embzarr.parallel import map_in_order
 from embzarr.torch.collective import Collective
-from embzarr.torch.live import LiveEntry
+from embzarr.torch.live import LiveEntry, LiveModel
+from embzarr.torch.matching import needs_rerouting
+from embzarr.torch.report import LoadReport
 from embzarr.torch.shards import LocalShard
 from embzarr.torch.staging import Staging
 
@@ -43,7 +46,7 @@ def number_replicas(everyone: Sequence[Sequence[Place]]) -> list[dict[Place, Rep
 
 
 def keep_replicas(collective: Collective, entries: list[LiveEntry]) -> tuple[list[LiveEntry], dict[str, Any]]:
-    """Collective. Returns the entries with those of the replicas that differ, and the value that names them."""
+    """Collective. Adds entries for the replicas that differ, and returns the value that names them."""
     if collective.size == 1:
         return entries, {}
     shards = {
@@ -92,36 +95,53 @@ def _differing(everyone: Sequence[Mapping[Place, int]]) -> dict[tuple[str, str],
 
 def own_replicas(
     collective: Collective,
+    live: LiveModel,
+    stored: Mapping[str, StoredEntry],
     state: StoredState,
-    places: Mapping[str, Sequence[Box]],
-    stored: dict[str, StoredEntry],
-) -> tuple[dict[str, StoredEntry], dict[str, int]]:
-    """Collective. Each rank's view of the entries whose replicas differed, and those that have no such view.
+    weights_only: bool,
+    report: LoadReport,
+) -> dict[str, StoredEntry]:
+    """Collective. By live key, this rank's view of the entries whose replicas differed.
 
-    `places` has the boxes that this rank holds of each entry's values, and `stored` is by the same keys. The
-    second result has the number of replicas that were saved.
+    The entries of `state` become such views where they are.
     """
     saved = state.manifest.values.get(REPLICAS, {})
-    keys = [key for key, each in stored.items() if each.entry.key in saved]
-    if not keys:
-        return {}, {}
-    held = [(key, "", box) for key in keys for box in places.get(key, ()) if box.volume]
-    replicas, counts = collective.gather_scatter(held, _with_counts)
-    views, lacking = {}, {}
-    for key in keys:
-        arrays = {
-            path: each
-            for path, each in saved[stored[key].entry.key].items()
-            if path in stored[key].entry.arrays
-        }
-        then = {each["replicas"] for each in arrays.values()}
-        numbers = {replica.number for place, replica in replicas.items() if place[0] == key}
+    of_state = {key: state.opened[key] for key in state.listings if key in state.opened}
+    differed = {key: each for key, each in {**stored, **of_state}.items() if each.entry.key in saved}
+    if not differed:
+        return {}
+    places = [
+        (key, "", box) for key, each in differed.items() for box in _boxes(live, key, each) if box.volume
+    ]
+    replicas, counts = collective.gather_scatter(places, _with_counts)
+    numbers = {key: replica.number for (key, _, _), replica in replicas.items()}
+    views = {}
+    for key, each in differed.items():
+        arrays = {path: array for path, array in saved[each.entry.key].items() if path in each.entry.arrays}
+        then = {array["replicas"] for array in arrays.values()}
         if then and then != counts.get(key):
-            lacking[key] = max(then)
-        elif number := max(numbers, default=0):
-            sources = {path: _source(state, each, number) for path, each in arrays.items()}
-            views[key] = stored[key].with_arrays(sources)
-    return views, lacking
+            note = Note(key, f"its {max(then)} replicas differed, and now all have the first one's values")
+            report.converted.append(note)
+            if not weights_only and key in live.entries and not live.entries[key].is_buffer:
+                report.warnings.append(note)
+        elif number := numbers.get(key):
+            views[key] = each.with_arrays(
+                {path: _source(state, array, number) for path, array in arrays.items()}
+            )
+    state.opened |= {key: view for key, view in views.items() if key in of_state}
+    return {key: view for key, view in views.items() if key not in of_state}
+
+
+def _boxes(live: LiveModel, key: str, stored: StoredEntry) -> list[Box]:
+    """Those that this rank holds, as a replica that can go on from its own saved values."""
+    saved = stored.entry
+    if saved.section == STATE:
+        return [Box.whole(saved.arrays[saved.value_path].stored_shape)]
+    if key not in live.entries:
+        return []
+    ours = live.entries[key].entry.id_map
+    is_rerouted = ours and saved.id_map and needs_rerouting(ours, saved.id_map)
+    return [] if is_rerouted else [shard.box for shard in live.entries[key].shards]
 
 
 def _with_counts(everyone: list[list[Place]]) -> list[tuple[dict[Place, Replica], dict[str, set[int]]]]:

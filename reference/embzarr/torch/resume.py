@@ -153,7 +153,8 @@ def _usable(
         report.initialised.append(
             Note(key, f"{saved.kind}'s state of any new rows, which is zero unless it had made its own")
         )
-    if saved.step is None and saved.slots and saved.uses_step and saved.kind in KINDS:
+    counts_steps = saved.uses_step and saved.kind in KINDS and target.traits.settings is None
+    if saved.step is None and saved.slots and counts_steps:
         report.warnings.append(
             Note(key, f"no step was saved, so {saved.kind} goes on from step {live.step or 0}")
         )
@@ -181,7 +182,7 @@ def _rows_mismatch(entry: Entry, saved: OptimizerRecord) -> str | None:
             or is_by_row(slot.shape, entry.shape)
             or is_free_of_rows(slot.shape, entry.shape)
         ):
-            return f"its rows change, and nothing says which row each value of the saved {name!r} {slot.shape} is for"
+            return f"its rows change, and the saved {name!r} of {slot.shape} does not go by row"
     return None
 
 

@@ -42,7 +42,7 @@ class RowPlan:
     def change_for(
         self, name: str, shape: Shape, live: Shape | None, follows: str | None
     ) -> RowChange | None:
-        """For a tensor of the job's other state, by its dotted name. `live` is the shape that is there now."""
+        """For a tensor of the job's other state, by its dotted name. `live` is its shape now."""
         if not self.changes or not shape:
             return None
         if not self.followers.names([name]):
@@ -69,9 +69,9 @@ class RowPlan:
 
 def _undecided(names: Sequence[str], table: str) -> MismatchError:
     return MismatchError(
-        f"the rows of {table!r} change, and {listed(names)} may follow them, having as many. Say which in ids=: "
-        f"{names[0]!r}: {table!r} moves it alike, {names[0]!r}: None leaves it by row number, and '*': None "
-        "leaves all that are not named"
+        f"the rows of {table!r} change, and {listed(names)} may follow them, having as many. Say which in "
+        f"ids=: {names[0]!r}: {table!r} moves it alike, {names[0]!r}: None leaves it by row number, and "
+        "'*': None leaves all that are not named"
     )
 
 
@@ -168,10 +168,7 @@ class RowPlanner:
                 f"ids= cannot move its rows, as the checkpoint has no ids for it; {remedy} by row number"
             )
             raise MismatchError(message, table=key)
-        if saved.record == ids.record or (saved.record.sha256, saved.count()) == (
-            ids.record.sha256,
-            len(ids),
-        ):
+        if saved.record.has_same_ids(ids.record):
             self._counts[key] = IdCounts(ids.record.count, 0, 0)
             if rows != saved.rows:
                 plan.changes[key] = RowChange(saved.rows, rows, None)
@@ -211,8 +208,9 @@ class RowPlanner:
             raise MismatchError(f"{message}; spell them alike, or leave the table out with skip=", table=key)
         if not self.options.evict or not counts.kept:
             raise MismatchError(
-                f"{counts.dropped:,} of its saved ids are not among the manager's, such as {some}. Make the manager "
-                "with no ids= and take the vocabulary from manager.ids, or pass evict=True to drop their rows",
+                f"{counts.dropped:,} of its saved ids are not among the manager's, such as {some}. Make the "
+                "manager with no ids= and take the vocabulary from manager.ids, or pass evict=True to drop "
+                "their rows",
                 table=key,
             )
 

@@ -69,9 +69,9 @@ class Saver:
             rank_state: Likewise, for objects of which each rank has its own, such as a data loader.
             rng: Save each rank's torch, CUDA, NumPy and Python random generators.
             skip: Patterns of the model's keys to leave out, such as "head" or "towers.*.cache".
-            ids: By table, the real id of each row: strings or integers, and None for a spare row. By any other
-                key, the name of the table whose rows it follows. Only rank 0 has to pass them. A table that
-                is not named keeps the ids of its last load or save.
+            ids: By table, the real id of each row: strings or integers, and None for a spare row. By any
+                other key, the name of the table whose rows it follows. Only rank 0 has to pass them. A table
+                that is not named keeps the ids of its last load or save.
             base: A full checkpoint. Only what differs from it is written, so it must be kept.
             compression: None, "zstd" or "blosc".
             min_file_bytes: Join an array's files up to this size. Ranks then send each other more.
@@ -193,9 +193,9 @@ def _check_optimizers(
         saved = memory_in([each.state_dict() for each in (*job.state.values(), *job.rank_state.values())])
         if lost := [key for key, state in states.items() if saved.isdisjoint(memory_in(state))]:
             raise UsageError(
-                f"a {type(left_out[lost[0]]).__name__} that was not passed has state for {listed(lost, 4)}, which a "
-                "resume would lack. Pass every optimizer, as a list or a CombinedOptimizer; or, if that one is done "
-                "with, delete it or set requires_grad=False"
+                f"a {type(left_out[lost[0]]).__name__} that was not passed has state for {listed(lost, 4)}, "
+                "which a resume would lack. Pass every optimizer, as a list or a CombinedOptimizer; or, if "
+                "that one is done with, delete it or set requires_grad=False"
             )
     if (
         job.optimizer is None

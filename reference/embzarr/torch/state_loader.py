@@ -156,9 +156,7 @@ class StatePlanner:
                 )
                 continue
             if not is_same_world:
-                merged = metrics.merged(
-                    metric, [share[path] for share in shares if path in share], saved["updates"]
-                )
+                merged = metrics.merged(metric, [share[path] for share in shares if path in share], saved)
                 if merged is None:
                     if saved["updates"] and saved["states"]:
                         self._warn_of_world_size(key, METRICS)
@@ -249,14 +247,16 @@ class StatePlanner:
         ranks = range(rank, saved.manifest.world_size, size) if metrics else ()
         shares = [saved.rank_value(name, each, partial(self._unmoved, name, live)) for each in ranks]
         merged = {
-            key: metrics[key].merged([share[key] for share in shares]) for key in first if key in metrics
+            key: metrics[key].merged([share[key] for share in shares], first[key])
+            for key in first
+            if key in metrics
         }
         return merged, {key: value for key, value in first.items() if key not in metrics}
 
     def _in_place(
         self, name: str, target: Any, live: Any, array: Tagged, stored: StoredEntry, path: Path
     ) -> Any:
-        """The tensor that the read will fill from an entry, or None if the object needs it whole and as it is."""
+        """The tensor that the read will fill from an entry, or None if the object needs it as it is."""
         tensor, parameter = tensors.part_at(live, path), _parameter_at(target, path)
         key, shape = stored.entry.key, stored.entry.shape
         if change := self._change(name, live, array, shape, path, stored.entry.follows):

@@ -34,7 +34,7 @@ from embzarr.torch.hooks import HookedModule
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.live import LiveEntry, LiveModel
 from embzarr.torch.model import as_state_object
-from embzarr.torch.optimizer_state import capture_parts
+from embzarr.torch.optimizer_parts import capture_parts
 from embzarr.torch.shards import LocalShard, is_distributed, local_shards, shape_of
 from embzarr.torch.staging import Staging
 

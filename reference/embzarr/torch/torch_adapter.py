@@ -154,6 +154,7 @@ class TorchAdapter(OptimizerAdapter):
         return _checked_copy(values, f"the parameter group of {self._live.entry.key!r}")
 
     def misfit(self, saved: Entry) -> str | None:
+        """Why the saved slots have no place on this rank, if they have none."""
         for name, slot in saved.optimizer.slots.items() if saved.optimizer else ():
             if slot.shape not in ((), saved.shape) and not slot.column_bounds and not self.is_whole:
                 return f"the saved state {name!r} cannot be cut to fit this parameter"

@@ -3,8 +3,8 @@
 import { UnsupportedError } from "./errors.js";
 
 const BEFORE_1_2 = { tables: ["rowwise_quantized", "slot_rows", "from_base"], dense: ["from_base"] };
-// This reader only returns values, so extended_state asks nothing of it.
-const FROM_1_2 = { tables: ["spare_rows", "extended_state"], dense: ["extended_state"] };
+// This reader only returns values, so follows and extended_state ask nothing of it.
+const FROM_1_2 = { tables: ["spare_rows", "follows", "extended_state"], dense: ["follows", "extended_state"] };
 
 /** The features that an entry of this index may have. `version` is that of the schemas that apply. */
 export const knownFeatures = (index, version) => [

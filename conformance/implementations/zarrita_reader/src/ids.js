@@ -92,6 +92,7 @@ export function checkIds(record, { values, offsets, bytes, present, keys, rows, 
 export async function checkFollows({ manifest, node }, checkpoint) {
   const { follows, shape, ids } = manifest;
   if (follows === undefined) return;
+  check(manifest.required_features.includes("follows"), "feature-declared", node, "it uses follows");
   const isTable = (key) => checkpoint.tables.some((item) => item.key === key);
   check(isTable(follows), "ids-follows", node, "what it follows is not the key of a table");
   let leader;
@@ -103,7 +104,7 @@ export async function checkFollows({ manifest, node }, checkpoint) {
   }
   const leads = leader.ids && leader.follows === undefined && leader.shape[0] === shape[0];
   check(leads, "ids-follows", node, "its leader needs ids and as many rows, and may follow nothing");
-  const agrees = !isTable(manifest.key) || ids?.sha256 === leader.ids.sha256;
+  const agrees = !isTable(manifest.key) || ["type", "length", "sha256"].every((n) => ids?.[n] === leader.ids[n]);
   check(agrees, "ids-follows", node, "it does not have its leader's ids");
 }
 

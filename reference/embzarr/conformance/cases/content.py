@@ -203,6 +203,7 @@ def required_features(entry: Json) -> list[str]:
         "rowwise_quantized": entry.get("quantized"),
         "slot_rows": entry.get("id_map"),
         "spare_rows": "count" in entry.get("ids", {}),
+        "follows": entry.get("follows"),
         "extended_state": entry.get("extended_state"),
     }
     return [feature for feature, record in used.items() if record]
@@ -213,5 +214,5 @@ def optional_features(content: Json) -> set[str]:
     features |= {"state"} if "state" in content else set()
     for entry in entries_in(content):
         features |= {array["dtype"] for array in arrays_in(entry)} & {"float16", "bfloat16"}
-        features.update(required_features(entry), entry.keys() & {"ids", "follows"})
+        features.update(required_features(entry), entry.keys() & {"ids"})
     return features

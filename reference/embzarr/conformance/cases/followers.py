@@ -79,6 +79,18 @@ def _invalid() -> Iterator[ReaderCase]:
     }.items():
         yield fault(variant, "tables/second", checkpoint(_leader(), second))
 
+    undeclared: Json = {"dense/bias": {"required_features": []}}
+    content = checkpoint(_leader(), dense=[_bias()])
+    yield invalid(
+        "feature-declared",
+        "follows",
+        manifest_file("dense/bias"),
+        "required_features",
+        content,
+        edits=undeclared,
+        **_V1_2,
+    )
+
     # A delta says by itself which entries there are.
     alone, older = checkpoint(dense=[_bias()]), checkpoint(_leader(), dense=[_bias()])
     layout = on_base(alone, {"bias": Delta(["value"])}, older)

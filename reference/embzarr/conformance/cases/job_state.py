@@ -89,6 +89,22 @@ def _extended_state() -> Iterator[ReaderCase]:
     on_dense = basic() | {"dense": [dense("bias", (3,), extended_state=True), dense("gain", ())]}
     for place, content in {"a-table": basic(extended_state=True), "a-dense-entry": on_dense}.items():
         yield valid("feature-declared", f"extended-state-on-{place}", content, version="1.2")
+    velocity = {
+        ":type": "tensor",
+        "of": key_of("user"),
+        "shape": [3, 2],
+        "value": {"$tensor": {"key": "state:ema/weight"}},
+    }
+    part = {"keys": [key_of("user")], "state": {"by_beta": {"$map": [[0.9, velocity]]}}}
+    names: Json = {
+        ":optimizers": {f"parameter:{key_of('user')}": part, "per_rank": {}},
+        ":state_dict": {
+            key_of("user"): None,
+            "first_row": {"of": key_of("user"), "shape": [2], "strides": [1], "offset": 0},
+        },
+    }
+    content = basic(extended_state=True) | {"state": with_state(**names)["state"]}
+    yield valid("state-arrays", "the-names-of-1.2", content, version="1.2")
 
 
 def _invalid_state() -> Iterator[ReaderCase]:
@@ -141,7 +157,7 @@ def _index_features() -> Iterator[ReaderCase]:
             *place,
         )
         yield replace(case, blocked=(key_of("user"),), needs=("index_features",))
-    of_1_2 = "spare_rows", "extended_state"
+    of_1_2 = "spare_rows", "follows", "extended_state"
     for feature in ("from_base", "slot_rows", *of_1_2):
         version = "1.2" if feature in of_1_2 else "1.1"
         known = {"tables": {"entries[0].required_features": [feature], "entries[0].shape": DROP}}

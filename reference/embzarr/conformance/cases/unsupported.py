@@ -53,6 +53,7 @@ def _features_of_1_2() -> Iterator[ReaderCase]:
         ("spare_rows", "a-table", ["1.0", "1.1"]),
         ("spare_rows", "a-dense-entry", ["1.2"]),
         ("spare_rows", "the-root", ["1.2"]),
+        ("follows", "a-dense-entry", ["1.0", "1.1"]),
         ("extended_state", "a-table", ["1.0", "1.1"]),
         ("extended_state", "a-dense-entry", ["1.0", "1.1"]),
         ("extended_state", "the-root", ["1.2"]),

@@ -1,13 +1,9 @@
-"""What optimizers keep beyond the canonical records: its capture, and how a load places it.
-
-It is saved in parts: one for each parameter that has such state, and one for each optimizer that has any of
-its own. A part that every rank holds alike is shared, and can follow a new plan. Any other is kept per rank.
-"""
+"""Place the saved parts of optimizers' state in the live ones, or say which of them have no place."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,187 +11,23 @@ from embzarr.array.source import InMemory
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import OPTIMIZER_PREFIX
 from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import is_by_row, is_free_of_rows
 from embzarr.format.state import OPTIMIZERS, PER_RANK, TENSOR, Path
 from embzarr.format.tagged import Tagged
+from embzarr.messages import Note
 from embzarr.torch.collective import Collective
-from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan, RowChange
+from embzarr.torch.job import TrainingJob
+from embzarr.torch.live import LiveModel, ReadPlan, RowChange
 from embzarr.torch.live_optimizer import LiveOptimizer, groups_of, is_builtin
-from embzarr.torch.plain_data import TYPE, Decoder, Encoder, SavedTensor, tensors_in
+from embzarr.torch.optimizer_parts import KeyedOptimizers, Part, has_elements, is_cut_up
+from embzarr.torch.optimizers import optimizers_left_out
+from embzarr.torch.plain_data import TYPE, Decoder, SavedTensor, tensors_in
+from embzarr.torch.report import LoadReport
 from embzarr.torch.resume import Misfit, RestorePlan
 from embzarr.torch.shards import local_shards
-from embzarr.torch.tensors import has_leaves, memory_in, on_host, tensors_within
-from embzarr.torch.torch_adapter import TorchAdapter, is_copy_of, other_group_values
-
-Part = dict[str, Any]
-"""As SPEC.md describes it."""
-
-
-class CapturedPart(NamedTuple):
-    shared: Part | None
-    """None if it means something only on this rank."""
-    own: Callable[[], Part]
-    keys: list[str]
-
-
-class _Optimizers:
-    """One rank's torch optimizers, with the keys of their parameters."""
-
-    def __init__(self, live: LiveModel) -> None:
-        self.live = live
-        self.keys = {id(e.parameter): key for key, e in live.entries.items() if e.parameter is not None}
-        self.adapters = {
-            key: each.optimizer
-            for key, each in live.entries.items()
-            if isinstance(each.optimizer, TorchAdapter) and not key.startswith(OPTIMIZER_PREFIX)
-        }
-        self._recorded_groups = {id(g) for each in self.adapters.values() for g in each.param_groups}
-        self.trainers = {each.member for each in self.adapters.values()}
-
-    def layout(self, member: LiveOptimizer) -> list[list[str | None]]:
-        """The key at each position of each group."""
-        return [[self.keys.get(id(each)) for each in group["params"]] for group in member.groups]
-
-    def keys_of(self, member: LiveOptimizer) -> list[str]:
-        """One that trains copies of the weights has no key, and then stands for the whole model."""
-        keys = [key for group in self.layout(member) for key in group if key]
-        return keys or ([] if member.own_dict is None else list(self.keys.values()))
-
-    def is_trainer(self, member: LiveOptimizer, key: str) -> bool:
-        return key in self.adapters and self.adapters[key].member is member
-
-    def own_values(self, member: LiveOptimizer) -> dict[str, Any]:
-        """The members of an optimizer's part that hold anything."""
-        states = dict(member.states.items()) if self._has_own_states(member) else {}
-        loose = {place: value for place, value in states.items() if not isinstance(place, torch.Tensor)}
-        by_key = {self.keys[id(place)]: value for place, value in states.items() if id(place) in self.keys}
-        is_root = member.own_dict is not None and member.own_dict.root is member
-        values = {
-            "state": loose,
-            "by_key": {
-                key: value
-                for key, value in by_key.items()
-                if not self.is_trainer(member, key) and not key.startswith(OPTIMIZER_PREFIX)
-            },
-            "group_values": [self._group_values(member, number) for number in range(len(member.groups))],
-            "state_dict": member.own_dict.rest() if member.own_dict and is_root else None,
-        }
-        return {name: value for name, value in values.items() if value is not None and has_leaves(value)}
-
-    def _has_own_states(self, member: LiveOptimizer) -> bool:
-        """A wrapper may only show another's, or may have put its own in a state dict."""
-        if member in self.trainers:
-            return True
-        held = getattr(member.optimizer, "state", None)
-        if any(getattr(each.optimizer, "state", None) is held for each in self.trainers):
-            return False
-        return not member.own_dict or memory_in(member.own_dict.value).isdisjoint(
-            memory_in(list(member.states.values()))
-        )
-
-    def _group_values(self, member: LiveOptimizer, number: int) -> dict[str, Any]:
-        group, live_group = member.groups[number], member.optimizer.param_groups[number]
-        if id(live_group) in self._recorded_groups:
-            return other_group_values(member, group) if member in self.trainers else {}
-        if member in self.trainers or member.own_dict or not any(self.layout(member)[number]):
-            return {}
-        if all(key not in self.adapters for key in self.layout(member)[number]):
-            return {}  # those of a fused kernel, or of parameters that another optimizer steps first
-        return {name: value for name, value in group.items() if name != "params" and not callable(value)}
-
-    def shards(self, keys: Sequence[str]) -> dict[str, list[Any]]:
-        return {key: self.live.entries[key].boxes for key in keys}
-
-
-def layouts_of(live: LiveModel) -> list[Sequence[Sequence[str | None]]]:
-    """For each optimizer that updates parameters itself, the key at each position of each group."""
-    optimizers = _Optimizers(live)
-    return [optimizers.layout(each) for each in live.torch_optimizers if each in optimizers.trainers]
-
-
-def capture_parts(live: LiveModel, skips: Callable[[str], bool]) -> dict[str, CapturedPart]:
-    """By name."""
-    optimizers, parts = _Optimizers(live), {}
-    first_places: dict[int, tuple[str, str]] = {}
-    for key, adapter in optimizers.adapters.items():
-        state, other = adapter.member.states.get(live.entries[key].parameter, {}), adapter.other_state()
-        same_as = _same_as(key, state, first_places)
-        if not skips(key) and (same_as or not isinstance(other, dict) or other):
-            where = f"the {adapter.member.name} optimizer's state of {key!r}"
-            values = {"state": other} | ({"same_as": same_as} if same_as else {})
-            parts[f"parameter:{key}"] = _captured(optimizers, {}, values, [key], partial(_always, key), where)
-    for member in live.torch_optimizers:
-        keys = [key for key in optimizers.keys_of(member) if not skips(key)]
-        if keys and (values := optimizers.own_values(member)):
-            name = f"optimizer:{member.name}:{keys[0]}"
-            while name in parts:
-                name += "+"
-            head = {"class": member.name, "groups": optimizers.layout(member)}
-            owner = partial(_owner, _owners(optimizers), [live.entries[key] for key in keys])
-            parts[name] = _captured(optimizers, head, values, keys, owner, f"the {member.name} optimizer")
-    return parts
-
-
-def _same_as(key: str, state: Any, first_places: dict[int, tuple[str, str]]) -> dict[str, tuple[str, str]]:
-    """The tensors that are the very ones of an earlier place, as a counter that all parameters share is."""
-    items = state.items() if isinstance(state, dict) else ()
-    places = {n: first_places.setdefault(id(v), (key, n)) for n, v in items if isinstance(v, torch.Tensor)}
-    return {name: place for name, place in places.items() if place != (key, name)}
-
-
-def _always(key: str, tensor: torch.Tensor) -> str:
-    return key
-
-
-def _owners(optimizers: _Optimizers) -> dict[int, str]:
-    """By a tensor's id, the parameter under which any optimizer keeps it."""
-    return {
-        id(tensor): optimizers.keys[id(place)]
-        for member in optimizers.live.torch_optimizers
-        for place, state in member.states.items()
-        if id(place) in optimizers.keys
-        for tensor in tensors_within(state)
-    }
-
-
-def _owner(owners: Mapping[int, str], entries: Sequence[LiveEntry], tensor: torch.Tensor) -> str | None:
-    if id(tensor) in owners:
-        return owners[id(tensor)]
-    alike = [each.entry.key for each in entries if getattr(each.parameter, "shape", None) == tensor.shape]
-    return alike[0] if len(alike) == 1 else None
-
-
-def _captured(
-    optimizers: _Optimizers,
-    head: Part,
-    values: Part,
-    keys: list[str],
-    owner: Callable[[torch.Tensor], str | None],
-    where: str,
-) -> CapturedPart:
-    def encoded(encoder: Encoder) -> Part:
-        return head | {"keys": keys} | {name: encoder.data(value) for name, value in values.items()}
-
-    def own() -> Part:
-        return encoded(Encoder(optimizers.keys, owner, where, as_local=True)) | {
-            "shards": optimizers.shards(keys)
-        }
-
-    shared = encoded(encoder := Encoder(optimizers.keys, owner, where))
-    is_cut = any(_is_cut(optimizers.live.entries[key]) for key in keys)
-    is_local = encoder.is_local or (is_cut and any(map(_has_elements, tensors_in(shared))))
-    return CapturedPart(None if is_local else shared, own, keys)
-
-
-def _is_cut(live: LiveEntry) -> bool:
-    """Whether the optimizer takes this rank's shards for a parameter of their own."""
-    return live.stacked and getattr(live.parameter, "shape", None) != live.entry.shape
-
-
-def _has_elements(node: Mapping[str, Any]) -> bool:
-    return any(length > 1 for length in node["shape"])
+from embzarr.torch.tensors import has_leaves, on_host
+from embzarr.torch.torch_adapter import is_copy_of
 
 
 @dataclass
@@ -247,7 +79,7 @@ class OptimizerPlanner:
     _copies: list[tuple[Any, torch.Tensor, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._optimizers = _Optimizers(self.live)
+        self._optimizers = KeyedOptimizers(self.live)
 
     def _restored(self, saved_keys: Sequence[str]) -> list[str]:
         keys = (self.live_keys.get(key) for key in saved_keys)
@@ -273,8 +105,11 @@ class OptimizerPlanner:
         number = len(name) - len(name.rstrip("+"))
         return alike[number] if number < len(alike) else None
 
-    def misfits(self) -> Iterator[Misfit]:
+    def misfits(self, stored: Mapping[str, StoredEntry]) -> Iterator[Misfit]:
         """What cannot be placed on this rank."""
+        for key, adapter in self._optimizers.adapters.items():
+            if key in stored and self.restores[key].restore and (fault := adapter.misfit(stored[key].entry)):
+                yield Misfit(key, fault, (key,))
         claimed: set[LiveOptimizer] = set()
         for name, saved_keys in self.saved.keys.items():
             if not self._is_wanted(saved_keys):
@@ -350,11 +185,11 @@ class OptimizerPlanner:
         ]
 
     def _tensor_fault(self, name: str, part: Part, keys: Sequence[str]) -> str | None:
-        for node in filter(_has_elements, tensors_in(part)):
+        for node in filter(has_elements, tensors_in(part)):
             for key in keys if not node["of"] else [self.live_keys.get(node["of"])]:
                 if key not in self.live.entries:
                     continue
-                if name not in self.saved.per_rank and _is_cut(self.live.entries[key]):
+                if name not in self.saved.per_rank and is_cut_up(self.live.entries[key]):
                     return "cannot be cut to fit this plan's shards"
                 if key in self.changes and not self._can_follow(name, node, key):
                     return f"does not say which of its values belong to which rows of {key!r}"
@@ -404,7 +239,9 @@ class OptimizerPlanner:
             change = change_for(node)
             if change and is_live and not is_copy_of(tensor, parameters[node["of"]]):
                 plan.before_reading.append(tensor.zero_)
+            first = len(plan.requests)
             plan.read(node["value"].source, local_shards(tensor, member.name), change)
+            plan.cleared.update(range(first, len(plan.requests)) if change else ())
 
         parameters = {key: each.parameter for key, each in entries.items() if each.parameter is not None}
         return Decoder(parameters, shape_for, fill, self._steps)
@@ -447,20 +284,18 @@ class OptimizerPlanner:
         """Copies of the weights that were made before the load would pull the loaded ones back."""
         keys = [key for key in self._optimizers.keys_of(member) if key in self.restores]
         held = getattr(member.optimizer, "state", {})
-        for key in (
-            key
-            for key in keys
-            if not (self.restores[key].has_trained and self._optimizers.is_trainer(member, key))
-        ):
-            parameter = self.live.entries[key].parameter
-            assert parameter is not None
-            state = held.get(parameter, {})
-            names = (
-                [name for name in state if is_copy_of(state[name], parameter)]
-                if isinstance(state, dict)
-                else []
-            )
-            self._copies += [(member.optimizer, parameter, name) for name in names]
+        restored = {
+            key for key in keys if self.restores[key].has_trained and self._optimizers.is_trainer(member, key)
+        }
+        parameters = [self.live.entries[key].parameter for key in keys if key not in restored]
+        states = [
+            (each, held[each]) for each in parameters if each is not None and isinstance(held.get(each), dict)
+        ]
+        # Where the weights are zeros, only another parameter shows whether state of that name is a copy.
+        names = {name for each, state in states for name in state if is_copy_of(state[name], each)}
+        self._copies += [
+            (member.optimizer, each, name) for each, state in states for name in names & state.keys()
+        ]
         has_stepped = any(isinstance(place, torch.Tensor) for place in member.states)
         if keys and has_stepped and not any(self.restores[key].has_trained for key in keys):
             self._steps.append(partial(_forget_if_empty, member))
@@ -510,7 +345,7 @@ def _is_by_position(data: Any) -> bool:
     """Whether it may depend on the order of the parameters, as anything but named numbers may."""
     if isinstance(data, dict) and TYPE in data:
         return data[TYPE] not in ("dtype", "device", "enum", "generator") and (
-            "shape" not in data or _has_elements(data)
+            "shape" not in data or has_elements(data)
         )
     if isinstance(data, dict):
         return any(not isinstance(name, str) or _is_by_position(item) for name, item in data.items())
@@ -522,3 +357,22 @@ def _names(part: Part | None) -> str:
     return (
         f"{', '.join(map(repr, state))} " if isinstance(state, dict) and TYPE not in state and state else ""
     )
+
+
+def unpassed(
+    job: TrainingJob, live: LiveModel, stored: Mapping[str, StoredEntry], report: LoadReport
+) -> Iterator[Misfit]:
+    """The entries whose saved state would be lost only because their optimizer was not passed."""
+    records = {
+        key: record
+        for key, each in live.entries.items()
+        if each.wants_optimizer and key in stored and (record := stored[key].entry.optimizer) and record.slots
+    }
+    left_out = optimizers_left_out(job, live, [live.entries[key] for key in records])
+    for key, record in records.items():
+        is_table = live.entries[key].stacked
+        if key in left_out or (record.fused and is_table and live.has_fused_optimizer):
+            yield Misfit(key, "its saved state has no optimizer to go to. Pass the one that trains it too")
+        elif is_table and job.optimizer is None:
+            advice = "pass the optimizer that trains it, or weights_only=True"
+            report.warnings.append(Note(key, f"its saved {record.kind} state was not loaded; {advice}"))
