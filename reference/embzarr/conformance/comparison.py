@@ -77,7 +77,8 @@ def _entry(expected: Json, actual: Json, where: str, ignored: Collection[str]) -
         _record(expected, actual, where, sharding=_sharding, id_map=_id_map)
     if "ids" in expected and "ids" not in ignored:
         _record(expected, actual, where, ids=_ids)
-    _record(expected, actual, where, follows=_plain)
+    if "follows" not in ignored:
+        _record(expected, actual, where, follows=_plain)
 
 
 def _sharding(expected: Json, actual: Any, where: str) -> None:

@@ -59,7 +59,9 @@ def _check_values(case: ReaderCase, whole: Json, rows: dict[str, Json], features
     sections = ["tables", "dense"] if "dense" in features else ["tables"]
     try:
         expect_status(whole, "read", "ok")
-        check_checkpoint(case.content, whole.get("checkpoint"), sections, blocked, IGNORABLE - set(features))
+        check_checkpoint(
+            case.content, whole.get("checkpoint"), sections, blocked, {*IGNORABLE, "follows"} - set(features)
+        )
         for key, reply in rows.items():
             expect_status(reply, "rows", "unsupported" if key in blocked else "ok")
             _check_rows(case, key, reply)
