@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,7 +40,7 @@ def assert_equal(found, expected):
 
 
 class TwoSided(Elementwise):
-    """Its factors are not laid out in C order, and one has a row and a column for each of the weight's rows."""
+    """Its factors are not in C order, and one has a row and a column for each of the weight's rows."""
 
     def update(self, p, state, group):
         grad = p.grad.reshape(len(p), -1)
@@ -201,6 +202,33 @@ def test_keep_hyperparameters_keeps_settings_and_restores_counters(path):
     load(path, *(job := build(CountsInGroups, lr=0.7)), keep_hyperparameters=True)
     (ours,), (theirs,) = job[1].param_groups, first[1].param_groups
     assert (ours["lr"], ours["k"], ours["total"]) == (0.7, 5, theirs["total"])
+
+
+def test_a_wrappers_counter_in_the_groups_of_torchs_optimizer_is_no_setting(path):
+    first, resumed = build(Lookahead), build(Lookahead, lr=0.7)
+    first[1].param_groups[0]["since_sync"], resumed[1].param_groups[0]["since_sync"] = 2, 0
+    save(path, *first)
+    load(path, *resumed, keep_hyperparameters=True)
+    assert [resumed[1].param_groups[0][name] for name in ("lr", "since_sync")] == [0.7, 2]
+
+
+def test_state_in_one_vector_over_all_parameters_needs_them_as_they_were(path):
+    def lbfgs(order):
+        model, optimizer = build(lambda parameters: torch.optim.LBFGS(parameters[::order], max_iter=3))
+        optimizer.step(lambda: (loss := model.head(model.item.weight).square().sum()).backward() or loss)
+        return model, optimizer
+
+    save(path, *lbfgs(-1), ids={"item": range(20)})
+    load(path, *lbfgs(-1))
+    for order, ids, message in [(1, None, "by position"), (-1, {"item": range(20)[::-1]}, "one vector")]:
+        with pytest.raises(MismatchError, match=f"'LBFGS'.*{message}"):
+            load(path, *lbfgs(order), ids=ids)
+
+
+def test_numpy_numbers_are_recorded_as_hyperparameters(path):
+    save(path, *build(torch.optim.Adam, lr=np.float64(0.5), eps=np.float64(0.25)))
+    checkpoint = embzarr.open(path)
+    assert checkpoint.tables["item"].optimizer.hyperparameters["eps"] == 0.25 and not checkpoint.state
 
 
 def test_an_object_that_would_need_a_pickle_is_refused_by_its_place(path):

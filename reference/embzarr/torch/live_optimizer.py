@@ -50,11 +50,11 @@ def customises_state_dict(optimizer: Any) -> bool:
 
 
 @cache
-def _settings_of(cls: type) -> frozenset[str] | None:
-    if is_builtin(cls):
+def _settings_of(classes: tuple[type, ...]) -> frozenset[str] | None:
+    if all(map(is_builtin, classes)):
         return None
-    constructors = [vars(each)["__init__"] for each in cls.__mro__[:-1] if "__init__" in vars(each)]
-    return _USUAL_SETTINGS.union(*(inspect.signature(each).parameters for each in constructors))
+    bases = [base for cls in classes for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+    return _USUAL_SETTINGS.union(*(inspect.signature(vars(base)["__init__"]).parameters for base in bases))
 
 
 @dataclass(eq=False)
@@ -66,13 +66,19 @@ class LiveOptimizer:
     """By parameter, or by whatever else the optimizer keys state with."""
     groups: list[dict[str, Any]]
     """These two are the optimizer's own, or else a view of its state dict that `own_dict` will load."""
+    settings: frozenset[str] | None
+    """The items of a group that a user chooses, as opposed to counters. None if all are."""
     own_dict: "OwnStateDict | None" = None
     """Of this optimizer, or of one that wraps it."""
 
     @classmethod
-    def of(cls, optimizer: Any) -> "LiveOptimizer":
+    def of(cls, optimizer: Any, wrappers: Sequence[Any] = ()) -> "LiveOptimizer":
+        """A wrapper may count in the groups of the optimizer within."""
         states = getattr(optimizer, "state", None)
-        return cls(optimizer, states if isinstance(states, MutableMapping) else {}, groups_of(optimizer))
+        settings = _settings_of(tuple(map(type, (*wrappers, optimizer))))
+        return cls(
+            optimizer, states if isinstance(states, MutableMapping) else {}, groups_of(optimizer), settings
+        )
 
     @property
     def name(self) -> str:
@@ -81,12 +87,6 @@ class LiveOptimizer:
     @property
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.groups for parameter in group["params"]]
-
-    @property
-    def settings(self) -> frozenset[str] | None:
-        """The items of a group that a user chooses, as opposed to counters. None if all are."""
-        cls: Any = type(self.optimizer)
-        return _settings_of(cls)
 
     def is_setting(self, name: str) -> bool:
         return self.settings is None or name in self.settings
@@ -113,7 +113,7 @@ class OwnStateDict:
 
     @contextmanager
     def _without_wrappers_state(self) -> Iterator[None]:
-        """TorchRec's wrappers keep theirs in the optimizer within, under a parameter that it cannot number."""
+        """TorchRec's wrappers keep theirs in the optimizer within, under a parameter that it lacks."""
         hidden = []
         for optimizer in self._optimizers:
             states = LiveOptimizer.of(optimizer).states

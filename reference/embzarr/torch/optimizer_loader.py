@@ -129,7 +129,7 @@ class OptimizerPlanner:
                 reset = [key for key in keys if member and self._optimizers.is_trainer(member, key)]
                 yield Misfit(name.split(":")[1], f"this optimizer's own state {fault}", tuple(reset), name)
         for member in (each for each in self.live.torch_optimizers if each not in claimed):
-            own = self._optimizers.own_values(member).keys() - {"group_values"}
+            own = self._optimizers.own_values(member).keys() - {"group_values", "is_flat"}
             plans = [self.restores[key] for key in self._optimizers.keys_of(member) if key in self.restores]
             if own and any(plan.restore and plan.has_trained for plan in plans):
                 yield Misfit(
@@ -167,7 +167,12 @@ class OptimizerPlanner:
             return "has no place, as no such optimizer was passed"
         then = [[key and self.live_keys.get(key, "") for key in group] for group in part["groups"]]
         now = self._optimizers.layout(member)
-        if then != now and any(_is_by_position(part.get(each)) for each in ("state", "state_dict")):
+        if "is_flat" in part and any(key in self.changes for key in keys):
+            return "has all its parameters in one vector, and the rows of some have changed"
+        is_by_position = "is_flat" in part or any(
+            _is_by_position(part.get(n)) for n in ("state", "state_dict")
+        )
+        if then != now and is_by_position:
             return "is kept by position, and the parameters that are loaded, or their groups, have changed"
         if any(len(self._groups_for(part, group)) > 1 for group in now):
             return "was kept for groups that have now been joined"

@@ -68,6 +68,7 @@ class KeyedOptimizers:
                 if not self.is_trainer(member, key) and not key.startswith(OPTIMIZER_PREFIX)
             },
             "group_values": [self._group_values(member, number) for number in range(len(member.groups))],
+            "is_flat": _is_flat(member) or None,
             "state_dict": member.own_dict.rest() if member.own_dict and is_root else None,
         }
         return {name: value for name, value in values.items() if value is not None and has_leaves(value)}
@@ -95,6 +96,14 @@ class KeyedOptimizers:
 
     def shards(self, keys: Sequence[str]) -> dict[str, list[Any]]:
         return {key: self.live.entries[key].boxes for key in keys}
+
+
+def _is_flat(member: LiveOptimizer) -> bool:
+    """Whether it keeps the values of all its parameters in one vector, as L-BFGS does under the first."""
+    sizes = [each.numel() for each in member.parameters]
+    total = (sum(sizes),)
+    is_long = total[0] > max(sizes, default=0)
+    return is_long and any(each.shape == total for each in tensors_within(list(member.states.values())))
 
 
 def layouts_of(live: LiveModel) -> list[Sequence[Sequence[str | None]]]:

@@ -70,7 +70,8 @@ class OptimizerWalk:
             for optimizer in [] if live.optimizer else in_backward_optimizers(live.parameter):
                 if hasattr(optimizer, "param_groups") and not self.is_fused(optimizer):
                     self._flatten(optimizer, [], first=True)
-        members = [LiveOptimizer.of(each) for each in self._optimizers if not self._only_forwards(each)]
+        holders = [each for each in self._optimizers if not self._only_forwards(each)]
+        members = [LiveOptimizer.of(each, self._wrappers[id(each)]) for each in holders]
         trainers = self._trainers(members, entries)
         self._open_state_dicts(members, [member for member, _ in trainers.values()])
         untrained = {id(p) for live in model.entries.values() for p in live.untrained_parameters()}
@@ -84,7 +85,7 @@ class OptimizerWalk:
         for member in members:
             if any(id(each) not in known for each in made_up_parameters(member.optimizer)):
                 raise UsageError(
-                    f"a wrapper such as WarmupOptimizer keeps its state in the {member.name} that was passed; "
+                    f"a wrapper such as WarmupOptimizer keeps its state in this {member.name}; "
                     "pass the outermost optimizer, so that the state is saved and restored"
                 )
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from embzarr.format import dtypes, tagged
@@ -145,7 +146,10 @@ class TorchAdapter(OptimizerAdapter):
         return [] if self.is_whole else [name for name, slot in record.slots.items() if not slot.shape]
 
     def _hyperparameters(self) -> dict[str, Any]:
-        group = {name: _numbers(value) if name in _RATES else value for name, value in self.group.items()}
+        group = {
+            name: _numbers(value) if name in _RATES or isinstance(value, np.generic) else value
+            for name, value in self.group.items()
+        }
         values = from_torch_group(
             self._kind, {n: v for n, v in group.items() if n != "params" and is_plain(v)}
         )
@@ -288,7 +292,7 @@ def other_group_values(member: LiveOptimizer, group: Mapping[str, Any]) -> dict[
         name: value
         for name, value in group.items()
         if name != "params"
-        and not (is_plain(value) or callable(value))
+        and not (is_plain(value) or callable(value) or isinstance(value, np.float64 | np.int64 | np.bool_))
         and not (name in _RATES and (is_builtin(type(member.optimizer)) or not is_plain(defaults.get(name))))
     }
 
