@@ -60,3 +60,11 @@ def test_a_url_in_the_wrong_place_is_not_repeated(cli, command, url):
 def test_compression_none(cli, command, tmp_path):
     assert cli(*command.split(), "--compression", "none").status == 0
     assert np.ones(20, np.float32).tobytes() in (tmp_path / "new/tables/t/weight/c.0.0").read_bytes()
+
+
+@pytest.mark.parametrize("before", [["rows", "c"], ["rows", "c", "t"], ["nearest", "c", "t"]])
+def test_a_url_in_the_wrong_place_is_not_repeated_with_its_secrets(cli, tmp_path, monkeypatch, before):
+    monkeypatch.chdir(tmp_path)
+    embzarr.write("c", {"t": np.ones((3, 2))})
+    status, out, err = cli(*before, "http://reader:dummy-secret@127.0.0.1/x?signature=dummy-secret")
+    assert status and "127.0.0.1/x" in err and "dummy-secret" not in out + err
