@@ -63,8 +63,6 @@ def test_compression_none(cli, command, tmp_path):
 
 
 @pytest.mark.parametrize("before", [["rows", "c"], ["rows", "c", "t"], ["nearest", "c", "t"]])
-def test_a_url_in_the_wrong_place_is_not_repeated_with_its_secrets(cli, tmp_path, monkeypatch, before):
-    monkeypatch.chdir(tmp_path)
-    embzarr.write("c", {"t": np.ones((3, 2))})
+def test_a_url_in_the_place_of_a_table_or_an_id_loses_its_secrets(cli, before):
     status, out, err = cli(*before, "http://reader:dummy-secret@127.0.0.1/x?signature=dummy-secret")
     assert status and "127.0.0.1/x" in err and "dummy-secret" not in out + err

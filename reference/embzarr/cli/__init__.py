@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import embzarr
 from embzarr.cli.output import error_json, exit_status, print_json, printable
 from embzarr.errors import CheckpointError, StorageError, UsageError
-from embzarr.storage.urls import without_secrets
+from embzarr.storage.urls import scrubbed, without_secrets
 
 COMMANDS = {
     "archive": (
@@ -141,8 +141,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
             return status
     except CheckpointError as error:
-        for word in arguments:  # a URL in the place of a table or an id is quoted as it was typed
-            error.message = error.message.replace(word, without_secrets(word))
+        for word in arguments:  # a URL in the place of a table or an id is quoted as typed, or cut short
+            if (shown := without_secrets(word)) != word:
+                error.message = scrubbed(error.message.replace(word, shown))
         return _fail(error, as_json)
     except BrokenPipeError:  # as in `embzarr info | head`
         _discard_output()
