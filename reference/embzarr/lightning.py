@@ -87,19 +87,25 @@ class EmbzarrStrategy(DDPStrategy):
         collective = collective_for(None, self._seconds)
         # A name may hold a metric, which differs by rank unless it is logged with sync_dist.
         path, replaced = collective.gather_broadcast(filepath, lambda paths: _where_to_save(paths[0]))
-        save(
-            path,
-            self._module,
-            self.optimizers if is_whole else [],
-            scheduler=[config.scheduler for config in self.lr_scheduler_configs] if is_whole else None,
-            rank_state={_NAME: _TrainerState(checkpoint)},
-            rng=is_whole,
-            skip=self._skip,
-            step=self._module.global_step,
-            metadata={"epoch": self._module.current_epoch},
-            compression=self._compression,
-            timeout=self._seconds,
-        )
+        try:
+            save(
+                path,
+                self._module,
+                self.optimizers if is_whole else [],
+                scheduler=[config.scheduler for config in self.lr_scheduler_configs] if is_whole else None,
+                rank_state={_NAME: _TrainerState(checkpoint)},
+                rng=is_whole,
+                skip=self._skip,
+                step=self._module.global_step,
+                metadata={"epoch": self._module.current_epoch},
+                compression=self._compression,
+                timeout=self._seconds,
+            )
+        except BaseException:
+            if replaced and not collective.rank:
+                with suppress(OSError):
+                    _successor(replaced).rmdir()  # it only lent the save the old folder's permissions
+            raise
         if replaced:
             collective.gather_broadcast(None, lambda _: _finish_replacing(replaced))
 
