@@ -32,7 +32,8 @@ def arrays_and_records(path):
             (key, name): slot[...]
             for name, slot in (entry.optimizer.state if entry.optimizer else {}).items()
         }
-    manifests = [(file.read_bytes(), file.parts[-3]) for file in path.glob("*/*/zarr.json")]
+    files = [file for section in ("tables", "dense") for file in path.glob(f"{section}/*/zarr.json")]
+    manifests = [(file.read_bytes(), file.parts[-3]) for file in files]
     return arrays, {entry.key: entry.optimizer for entry, _ in (parse_entry(*each) for each in manifests)}
 
 

@@ -57,11 +57,12 @@ def test_on_the_same_ranks_it_equals_the_unbroken_run(folder, tmp_path):
     steps = start + FURTHER
 
     def resume():
-        job = job_in(folder)
+        job, batches = job_in(folder), []
+        job.accuracy.update = lambda *values, update=job.accuracy.update: batches.append(update(*values))
         job.run(steps)
-        return job.accuracy._update_count
+        return len(batches), job.accuracy._update_count
 
-    assert ranks.run(2, resume) == [FURTHER] * 2
+    assert ranks.run(2, resume) == [(FURTHER, steps)] * 2
     # The unbroken run is the script itself, as a user starts it.
     torchrun = runpy.run_path(str(SCRIPT.with_name("launch.py")))["torchrun"]
     assert "accuracy so far" in torchrun(2, SCRIPT.name, tmp_path / "whole", "--steps", steps)

@@ -298,7 +298,7 @@ def other_group_values(member: LiveOptimizer, group: Mapping[str, Any]) -> dict[
 
 
 def is_copy_of(value: Any, parameter: torch.Tensor) -> bool:
-    if not isinstance(value, torch.Tensor) or value.is_sparse or not has_boxes(value):
+    if not isinstance(value, torch.Tensor) or value.is_sparse or value.is_complex() or not has_boxes(value):
         return False
     ours, theirs = local_shards(value, ""), local_shards(parameter, "")
     return [each.box for each in ours] == [each.box for each in theirs] and all(
