@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
-from embzarr.parallel import SMALL_BYTES, THREADS, map_in_order
+from embzarr.parallel import THREADS, map_in_order
 from embzarr.storage.base import Store
 from embzarr.torch.shards import LocalShard, row_span
-from embzarr.torch.staging import Request, RowMoves, Staging
+from embzarr.torch.staging import SLAB_BYTES, Request, RowMoves, Staging
 
 _BLOCK_BYTES = 2**18
 """Of live memory, for each checksum."""
@@ -130,14 +131,23 @@ def _lineage(request: Request) -> tuple[Hashable, NDArray]:
     return lineage.whole, lineage.patched(*row_span(request.shards))
 
 
-def _blocks(request: Request) -> list[tuple[LocalShard, Box]]:
-    def height(shard: LocalShard) -> int:
-        return max(1, _BLOCK_BYTES // (shard.tensor.itemsize * math.prod(shard.box.sizes[1:])))
+def _block_height(shard: LocalShard) -> int:
+    return max(1, _BLOCK_BYTES // (shard.tensor.itemsize * math.prod(shard.box.sizes[1:])))
 
-    return [(each, box) for each in request.shards if each.box.volume for box in each.box.slabs(height(each))]
+
+def _blocks(request: Request, at_once: int = 1) -> list[tuple[LocalShard, Box]]:
+    shards = [shard for shard in request.shards if shard.box.volume]
+    return [
+        (shard, box)
+        for shard in shards
+        for box in shard.box.slabs(at_once * _block_height(shard), shard.box.offsets[0])
+    ]
 
 
 def _checksums(request: Request, staging: Staging) -> NDArray:
-    blocks = _blocks(request)
-    threads = THREADS if len(blocks) * _BLOCK_BYTES > SMALL_BYTES else 1
-    return np.array(map_in_order(lambda block: staging.checksum(*block), blocks, threads), np.uint64)
+    def of_slab(slab: tuple[LocalShard, Box]) -> list[int]:
+        return staging.checksums(*slab, _block_height(slab[0]))
+
+    slabs = _blocks(request, at_once=SLAB_BYTES // _BLOCK_BYTES)
+    found = map_in_order(of_slab, slabs, THREADS if len(slabs) > 1 else 1)
+    return np.fromiter(chain.from_iterable(found), np.uint64)

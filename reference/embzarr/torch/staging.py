@@ -65,6 +65,11 @@ class Staging:
             crc = crc64.xz(byte_view(np.ascontiguousarray(self.read(shard, dtype, slab))), crc)
         return crc
 
+    def checksums(self, shard: LocalShard, slab: Box, height: int) -> list[int]:
+        """Of each `height` rows of a slab."""
+        values = np.ascontiguousarray(self.read(shard, dtypes.logical_name(shard.tensor.dtype, ""), slab))
+        return [crc64.xz(byte_view(values[row : row + height])) for row in range(0, len(values), height)]
+
     @contextmanager
     def writing(self, shard: LocalShard, dtype: str, box: Box) -> Iterator[NDArray]:
         """An array for the caller to fill with a box of `dtype` values, which then are in the shard."""
