@@ -11,6 +11,7 @@ from itertools import accumulate
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import torchrec
@@ -29,6 +30,12 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import embzarr
 from embzarr.torchrec import load, save
+
+_COUNTER_UPDATE = "split_embedding_backward_codegen_rowwise_adagrad_with_counter_unweighted_pt2_wrapper"
+trains_a_counter = pytest.mark.skipif(
+    not hasattr(torch.ops.fbgemm, _COUNTER_UPDATE),
+    reason="this FBGEMM cannot train counter-based Adagrad on CPU",
+)
 
 SHARDINGS = [
     "data_parallel",

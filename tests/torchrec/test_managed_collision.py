@@ -215,7 +215,9 @@ def quantized_by_default(model, bits):
 
 def quantized_explicitly(model, bits):
     wrapper = type(model.sparse)
-    mapping = {wrapper: getattr(quant_modules, f"Quant{wrapper.__name__}")}
+    if not hasattr(quant_modules, name := f"Quant{wrapper.__name__}"):
+        pytest.skip(f"this TorchRec has no {name}")
+    mapping = {wrapper: getattr(quant_modules, name)}
     return quantize_embeddings(
         model, TYPES[bits], True, additional_qconfig_spec_keys=[wrapper], additional_mapping=mapping
     )

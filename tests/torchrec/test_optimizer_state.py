@@ -17,15 +17,9 @@ import embzarr
 from embzarr import CheckpointWarning, MismatchError
 from embzarr.torchrec import CheckpointManager, load, save
 from tests.support import optimizers
-from tests.support.models import Job, Table, assert_same, place
+from tests.support.models import Job, Table, assert_same, place, trains_a_counter
 from tests.support.optimizers import UNUSUAL
 from tests.support.ranks import on_ranks
-
-_COUNTER_UPDATE = "split_embedding_backward_codegen_rowwise_adagrad_with_counter_unweighted_pt2_wrapper"
-trains_a_counter = pytest.mark.skipif(
-    not hasattr(torch.ops.fbgemm, _COUNTER_UPDATE),
-    reason="this FBGEMM cannot train counter-based Adagrad on CPU",
-)
 
 
 def record(path, table="t"):

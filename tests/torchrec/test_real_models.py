@@ -26,7 +26,18 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 import embzarr
 from embzarr import UnsupportedError, UsageError
 from embzarr.torchrec import load, save
-from tests.support.models import Job, Net, Table, assemble, assert_same, local_shards, place, rng, shard_plan
+from tests.support.models import (
+    Job,
+    Net,
+    Table,
+    assemble,
+    assert_same,
+    local_shards,
+    place,
+    rng,
+    shard_plan,
+    trains_a_counter,
+)
 from tests.support.ranks import on_ranks, run
 
 CPU = torch.device("cpu")
@@ -167,6 +178,7 @@ def sync(job, replicas):
             tensor /= 2
 
 
+@trains_a_counter
 def test_each_replica_gets_back_the_state_that_sync_leaves_unequal(tmp_path):
     counter = fbgemm.CounterBasedRegularizationDefinition(counter_halflife=4)
     options = {"weight_decay_mode": fbgemm.WeightDecayMode.COUNTER, "counter_based_regularization": counter}
