@@ -19,7 +19,7 @@ from embzarr.checkpoint.builder import Builder
 from embzarr.cli import COMMANDS, main, parser_for
 from embzarr.conformance.reference import answer
 from embzarr.format.entries import IdMap
-from embzarr.format.root import Run
+from embzarr.format.root import RunRecord
 from embzarr.torchrec import save
 from tests.importers.sources import USER, save_with
 from tests.support.models import Job, Table
@@ -43,7 +43,7 @@ def write_other_inputs():
     np.save("items.npy", VALUES)
     safetensors.numpy.save_file({"wte.weight": VALUES}, "model.safetensors")
     id_map = IdMap("hashed", (0, 2), FREE, {"raw_ids": "int64"}, {"hashes_input": False})
-    with Builder("search", Run.checked(None, None)) as builder:
+    with Builder("search", RunRecord.checked(None, None)) as builder:
         add(builder, "query", VALUES, more={"id_map/raw_ids": np.array([-7, 8812734401])}, id_map=id_map)
 
 

@@ -17,6 +17,7 @@ LAYERS = [
     ["storage"],
     ["array"],
     ["checkpoint"],
+    ["run"],
     ["torch"],
     ["torchrec", "lightning", "importers", "tools"],
     ["exporters"],

@@ -35,8 +35,9 @@ from benchmarks.killed_job import (
     run_rank,
     values_at,
 )
+from embzarr.run.folder import Folder
+from embzarr.run.listing import list_run
 from embzarr.storage import open_store
-from embzarr.tools.runs import list_run
 from embzarr.torch import CheckpointManager
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def in_child(function: Callable[..., T], *arguments: Any) -> T:
 def check_folder(folder: str, acknowledged: int) -> list[Saved]:
     """Returns the checkpoints that are not abandoned, the oldest first."""
     found = []
-    for row in list_run(open_store(folder), quick=False).rows:
+    for row in list_run(Folder(folder), quick=False).checkpoints:
         require(
             row.state in ("whole", "abandoned", "unfinished"), f"{row.name} is {row.state}: {row.problem}"
         )

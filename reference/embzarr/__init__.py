@@ -22,12 +22,14 @@ from embzarr.version import __version__ as __version__
 if TYPE_CHECKING:
     from embzarr.exporters import convert
     from embzarr.importers import import_checkpoint
+    from embzarr.run.run import Run
     from embzarr.tools.diff import diff
     from embzarr.tools.export import export
     from embzarr.tools.rewrite import archive, quantize
     from embzarr.tools.stats import stats
 
 _ON_FIRST_USE = {
+    "Run": "run.run",
     "archive": "tools.rewrite",
     "convert": "exporters",
     "diff": "tools.diff",
@@ -46,6 +48,7 @@ __all__ = [
     "InvalidCheckpointError",
     "MismatchError",
     "OptimizerState",
+    "Run",
     "StorageError",
     "Table",
     "UnsupportedError",

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Iterable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from embzarr.errors import CheckpointWarning, UnknownNameError, UnsupportedError
 from embzarr.errors import printable as printable
@@ -26,6 +26,21 @@ def _spell_out(record: logging.LogRecord) -> bool:
 
 log = logging.getLogger("embzarr")
 log.addFilter(_spell_out)
+
+OVERWRITTEN = "the model is now partly overwritten, so load another checkpoint before using it"
+
+
+class Event(NamedTuple):
+    """Its fields become the attributes of a log record."""
+
+    event: Literal["saved", "loaded", "pruned", "failed"]
+    path: str
+    step: int | None
+    bytes: int | None
+    seconds: float
+
+    def log(self, message: str, level: int = logging.INFO) -> None:
+        log.log(level, "%s", message, extra=self._asdict())
 
 
 class Note(NamedTuple):
@@ -67,6 +82,10 @@ class Stopwatch:
         now = time.monotonic()
         self._phases.append(f"{phase} {now - self._last:.2f} s")
         self._last = now
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
 
     def __str__(self) -> str:
         return f"{self._last - self._start:.2f} s ({', '.join(self._phases)})"

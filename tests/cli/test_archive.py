@@ -85,7 +85,7 @@ def test_weights_are_salvaged_where_only_the_jobs_state_is_damaged(cli, path, tm
 def test_copies_of_the_weights_keep_the_models_state_and_nothing_for_training(path, tmp_path):
     names = [":model", ":state_dict", ":optimizers", ":replicas", ":shards", "ema"]
     state = JobState(values={name: {"held": Tagged("$tensor", {"key": f"state:{name}"})} for name in names})
-    with Builder(path, root.Run.checked(None, None), state=state) as builder:
+    with Builder(path, root.RunRecord.checked(None, None), state=state) as builder:
         add(builder, "t", np.ones((2, 4), np.float32), has_extended_state=True)
         for name in names:
             entry = StateEntry(key=f"state:{name}", shape=(2,), dtype="int64")

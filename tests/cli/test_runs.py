@@ -11,7 +11,7 @@ import pytest
 
 import embzarr
 from embzarr.checkpoint.builder import Builder
-from embzarr.format.root import Run
+from embzarr.format.root import RunRecord
 from tests.support.damage import flip_bit
 from tests.support.tables import add
 
@@ -21,7 +21,7 @@ CHUNKS = "tables/t/weight/c.0.0"
 
 
 def saved(folder, name, step, values=VALUES, **fields):
-    with Builder(f"{folder}/{name}", Run(step, managed_as=name, **fields)) as builder:
+    with Builder(f"{folder}/{name}", RunRecord(step, managed_as=name, **fields)) as builder:
         add(builder, "t", values)
 
 

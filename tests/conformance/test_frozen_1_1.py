@@ -94,9 +94,11 @@ def test_a_manager_carries_on_with_the_run(tmp_path):
         with CheckpointManager(run, job.model, job.optimizer, incremental=True, keep_last=None) as manager:
             assert manager.restore().step == 4
             assert_holds(job, "run/step-4")
-            manager.save(5)
+            manager.save(5)  # a base, as the run has had no spare
+            manager.save(6)
 
-    assert manifest(json.loads((run / "step-5/run/zarr.json").read_bytes()))["base"]["path"] == "../step-1"
+    found = [(each.state, each.base) for each in embzarr.Run(run).checkpoints]
+    assert found[2:] == [("abandoned", "step-1"), ("whole", "step-1"), ("whole", None), ("whole", "step-5")]
 
 
 def test_together_they_cover_what_the_version_adds():

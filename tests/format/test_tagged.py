@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from embzarr import InvalidCheckpointError, UsageError
 from embzarr.format import tagged
-from embzarr.format.root import Run
+from embzarr.format.root import RunRecord
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
 KEYS = st.text() | st.sampled_from(["$int", "$map"]) | st.integers() | st.tuples(st.integers())
@@ -59,13 +59,13 @@ def test_a_nan_key_is_refused_before_it_is_written(key):
 
 def test_metadata_may_nest_as_deep_as_the_format_allows():
     deepest = {"a": json.loads("[" * 60 + "]" * 60)}
-    assert Run.checked(0, deepest).metadata == deepest
+    assert RunRecord.checked(0, deepest).metadata == deepest
     with pytest.raises(UsageError, match="limit-depth"):
-        Run.checked(0, {"a": [deepest["a"]]})
+        RunRecord.checked(0, {"a": [deepest["a"]]})
 
 
 def test_metadata_that_contains_itself():
     loop = {}
     loop["again"] = loop
     with pytest.raises(UsageError, match="contains itself"):
-        Run.checked(0, loop)
+        RunRecord.checked(0, loop)

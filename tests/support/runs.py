@@ -18,7 +18,8 @@ def advance(manager, model, steps, metadata=lambda step: None):
     manager.wait()
 
 
-def run_steps(folder, steps, restore=None, **options):
+def run_steps(folder, steps, restore={}, **options):  # noqa: B006
+    """With `restore=None` the job does not restore."""
     model = counter()
     with CheckpointManager(folder, model, **options) as manager:
         if restore is not None:

@@ -8,7 +8,7 @@ from embzarr.array.source import InMemory
 from embzarr.checkpoint.arguments import UserArray, table_entry, with_optimizer
 from embzarr.checkpoint.builder import Builder
 from embzarr.format.entries import IdMap
-from embzarr.format.root import Run
+from embzarr.format.root import RunRecord
 
 FREE = 2**63 - 1
 # Two shards of four rows. Raw ids 0 and 1 are also valid slots, but live in others.
@@ -33,7 +33,7 @@ def write_slots(path, raw_ids=RAW_IDS, rows=MAP_ROWS, bounds=(0, 4, 8), weight=S
     scheme = "hashed" if rows is None else "sorted"
     id_map = IdMap(scheme, bounds, options.pop("free_id", FREE), dict.fromkeys(arrays, "int64"), parameters)
     more = {f"id_map/{name}": np.asarray(values, np.int64) for name, values in arrays.items()}
-    with Builder(path, Run.checked(None, None)) as builder:
+    with Builder(path, RunRecord.checked(None, None)) as builder:
         add(builder, "t", weight, more=more, id_map=id_map, **options)
     return path
 
@@ -47,6 +47,6 @@ def write_quantized(path, bits, rows=40, dim=7):
     for column in range(dim):
         codes[:, column * bits // 8] |= (levels[:, column] << (column * bits % 8)).astype(np.uint8)
     values = levels.astype(np.float32) * scale[:, None] + bias[:, None]
-    with Builder(path, Run.checked(None, None)) as builder:
+    with Builder(path, RunRecord.checked(None, None)) as builder:
         add(builder, "t", values, more={"codes": codes, "scale": scale, "bias": bias}, bits=bits)
     return values

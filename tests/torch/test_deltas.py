@@ -196,13 +196,13 @@ def test_entries_that_do_not_fit_the_base_are_copied_and_equal_ids_are_not(tmp_p
 
 def test_on_an_object_store(s3):
     manager = CheckpointManager(s3.url, model := build(), incremental=True, keep_last=1)
-    for step in (1, 2, 3):
+    for step in (1, 2, 3, 4):
         model.user.weight.data[step] += 1
         manager.save(step)
     manager.wait()
-    assert {name.partition("/")[0] for name in s3.names()} == {"step-1", "step-3"}
-    assert embzarr.open(f"{s3.url}/step-3").base == f"{s3.url}/step-1"
-    assert_holds(f"{s3.url}/step-3", model)
+    assert {name.partition("/")[0] for name in s3.names()} == {"step-1", "step-2", "step-4"}
+    assert embzarr.open(f"{s3.url}/step-4").base == f"{s3.url}/step-2"
+    assert_holds(f"{s3.url}/step-4", model)
 
 
 def managed(folder, steps, changed=400, **options):
@@ -221,44 +221,44 @@ def needs(cli, folder):
 
 def test_a_manager_takes_a_new_base_when_a_delta_would_pass_the_average_also_after_a_restart(tmp_path, cli):
     # In shares of a full save: 1, then deltas of about 0.2 and 0.4, and 0.6 would pass their average of 0.53.
-    for steps in (2, 5):
+    for steps in (3, 6):
         managed(tmp_path, steps, keep_last=None)
-    expected = {"step-1": None, "step-2": "step-1", "step-3": "step-1", "step-4": None, "step-5": "step-4"}
-    assert needs(cli, tmp_path) == expected
+    assert list(needs(cli, tmp_path).values()) == [None, None, "step-2", "step-2", None, "step-5"]
 
 
 @pytest.mark.parametrize(
     ("options", "kept"),
     [
-        ({"keep_last": 1}, {7, 9}),
-        ({"keep_last": 2}, {4, 7, 8, 9}),
-        ({"keep_last": 1, "keep_every": 5}, {4, 5, 7, 9}),
+        ({"keep_last": 1}, {5, 8, 10}),
+        ({"keep_last": 2}, {5, 8, 9, 10}),
+        ({"keep_last": 1, "keep_every": 4}, {2, 4, 5, 8, 10}),
     ],
 )
 def test_a_manager_keeps_the_bases_that_are_needed_and_the_one_before(tmp_path, options, kept):
-    managed(tmp_path, 9, **options)
+    managed(tmp_path, 10, **options)
     assert names(tmp_path) == {f"step-{step}" for step in kept}
 
 
 def test_a_base_stays_for_a_delta_that_the_user_has_copied(tmp_path):
-    _, model = managed(tmp_path, 2, keep_last=1)
-    shutil.copytree(tmp_path / "step-2", tmp_path / "best")
-    managed(tmp_path, 5, keep_last=1)
+    _, model = managed(tmp_path, 3, keep_last=1)
+    shutil.copytree(tmp_path / "step-3", tmp_path / "best")
+    managed(tmp_path, 9, keep_last=1)
+    assert embzarr.open(tmp_path / "best").base
     assert_holds(tmp_path / "best", model)
 
 
 def test_a_damaged_base_is_fallen_back_from_and_replaced(tmp_path, cli):
-    manager, model = managed(tmp_path, 6, keep_last=2, background=False)
-    (tmp_path / "step-4" / WEIGHT).unlink()
+    manager, model = managed(tmp_path, 7, keep_last=2, background=False)
+    (tmp_path / "step-5" / WEIGHT).unlink()
     with pytest.warns(CheckpointWarning, match="is damaged"):
-        assert CheckpointManager(tmp_path, build()).restore(fallback=True).step == 1
-    with pytest.warns(CheckpointWarning, match="base is damaged, so step-7 is a new one"):
-        manager.save(7)
-    assert needs(cli, tmp_path) == {"step-1": None, "step-7": None}
-    pending = [tmp_path / "step-7" / WEIGHT]
-    with at("writing_manifests", lambda: pending and pending.pop().unlink()), pytest.warns(CheckpointWarning):
+        assert CheckpointManager(tmp_path, build()).restore(fallback=True).step == 2
+    with pytest.warns(CheckpointWarning, match="base is damaged, so step-8 is a new one"):
         manager.save(8)
-    assert_holds(tmp_path / "step-8", model)
+    assert needs(cli, tmp_path) == {"step-2": None, "step-8": None}
+    pending = [tmp_path / "step-8" / WEIGHT]
+    with at("writing_manifests", lambda: pending and pending.pop().unlink()), pytest.warns(CheckpointWarning):
+        manager.save(9)
+    assert_holds(tmp_path / "step-9", model)
 
 
 def test_a_failed_save_loses_no_change(tmp_path):

@@ -1,5 +1,4 @@
 import logging
-import re
 import shutil
 import time
 
@@ -71,7 +70,9 @@ def test_a_damaged_latest_is_reported_and_skipped_only_on_request(tmp_path, dama
     damage(tmp_path / "step-1")
     with pytest.warns(CheckpointWarning), pytest.raises(InvalidCheckpointError, match="none is older"):
         restored(tmp_path, fallback=True)
-    run_steps(tmp_path, [2])
+    with CheckpointManager(tmp_path, model := counter()) as manager:
+        manager.take_over()
+        advance(manager, model, [2])
     assert restored(tmp_path) == 2 and "step-2.1" in names(tmp_path)
 
 
@@ -83,9 +84,10 @@ def test_a_mismatch_is_no_reason_to_fall_back(tmp_path):
 
 def test_after_a_rollback_the_latest_is_the_last_saved(tmp_path):
     run_steps(tmp_path, [10, 20, 30])
-    with pytest.warns(CheckpointWarning, match=r"step-15\.1 is behind step-30"):
-        run_steps(tmp_path, [15], keep_last=2)
-    assert (names(tmp_path), restored(tmp_path)) == ({"step-30", "step-15.1"}, 15)
+    load(tmp_path / "step-10", model := counter())
+    with pytest.warns(CheckpointWarning, match=r"step-15\.1 is behind step-30.*is abandoned"):
+        advance(CheckpointManager(tmp_path, model, keep_last=2), model, [15])
+    assert (names(tmp_path), restored(tmp_path)) == ({"step-10", "step-15.1"}, 15)
     run_steps(tmp_path, [25], keep_last=2)
     assert (names(tmp_path), restored(tmp_path)) == ({"step-15.1", "step-25.1"}, 25)
 
@@ -175,14 +177,9 @@ def test_keep_best(tmp_path, mode, best):
     losses = {1: 9, 2: 0.5, 3: float("nan"), 4: 8, 5: 0.7, 6: 0.7, 7: None, 8: 3}
     for steps in ([1, 2, 3, 4], [5, 6, 7, 8]):
         manager = CheckpointManager(tmp_path, model := counter(), keep_last=1, keep_best=("loss", mode, 2))
+        manager.restore()
         advance(manager, model, steps, lambda step: {"loss": losses[step]})
     assert names(tmp_path) == {f"step-{step}" for step in {8, *best}}
-
-
-def test_keep_best_says_when_its_name_is_not_in_the_metadata(tmp_path):
-    with pytest.warns(CheckpointWarning, match="no number 'los'") as warnings:
-        run_steps(tmp_path, [1, 2], keep_best=("los", "min", 1))
-    assert len(warnings) == 1
 
 
 def test_pruning_follows_no_link_out_of_a_checkpoint(tmp_path):
@@ -257,18 +254,50 @@ def test_restore_does_not_go_back_in_silence(tmp_path, upset, message, step):
         restored(tmp_path, required=True)
 
 
-def test_restore_does_not_start_over_in_silence(tmp_path, caplog):
-    run_steps(tmp_path / "run", [1])
-    (tmp_path / "link").symlink_to("unmounted")
-    for folder, message in [
-        ("run/step-1", "itself a checkpoint"),
-        ("", "holds checkpoints"),
-        ("link", "a link"),
-    ]:
+def link_to_a_missing_volume(folder):
+    folder.symlink_to("unmounted")
+
+
+def step_that_is_cut_short(folder):
+    run_steps(folder, [2])
+    cut_short(folder)
+
+
+@pytest.mark.parametrize(
+    ("upset", "message"),
+    [
+        (link_to_a_missing_volume, "a link to a folder that does not exist"),
+        (lambda folder: save(folder, counter()), "itself a checkpoint"),
+        (lambda folder: save(folder / "best", counter(), step=5), "'best' is a checkpoint"),
+        (lambda folder: save(folder / "ckpt-5000", counter()), "'ckpt-5000' is a checkpoint"),
+        (lambda folder: (folder.mkdir(), dcp(folder / "epoch_3")), "'epoch_3' is a DCP checkpoint"),
+        (dcp, "it is a DCP checkpoint"),
+        (step_that_is_cut_short, "step-2 is cut short"),
+    ],
+)
+def test_restore_does_not_start_afresh_against_the_evidence(tmp_path, cli, upset, message):
+    upset(folder := tmp_path / "run")
+    manager = CheckpointManager(folder, model := counter())
+    for call in (manager.restore, embzarr.Run(folder).latest):
+        with pytest.raises(InvalidCheckpointError, match=f"{message}.*take_over"):
+            call()
+    result = cli("ls", folder)
+    assert result.status or "restore() would refuse to start" in result.out
+    manager.take_over()
+    assert manager.restore().step == 0
+    advance(manager, model, [3])
+    assert embzarr.open(folder / "step-3").step == 3
+
+
+def test_a_weaker_sign_is_a_warning_and_an_empty_folder_is_a_clean_start(tmp_path, caplog):
+    run_steps(tmp_path / "outer/run", [1])
+    save(tmp_path / "tuned/glove-50", counter())
+    for folder, message in [("outer", "holds checkpoints"), ("tuned", "'glove-50' is a checkpoint")]:
         with pytest.warns(CheckpointWarning, match=message):
             assert restored(tmp_path / folder) == 0
+    (tmp_path / "emptied/step-4").mkdir(parents=True)
     with caplog.at_level(logging.INFO, "embzarr"):
-        assert restored(tmp_path / "new") == 0
+        assert restored(tmp_path / "new") == restored(tmp_path / "emptied") == 0
     assert "starts afresh" in caplog.text
     with pytest.raises(InvalidCheckpointError, match="no checkpoint, and required=True"):
         restored(tmp_path / "new", required=True)
@@ -298,15 +327,3 @@ def test_a_folder_that_changes_under_a_restore(tmp_path, keep_last, step):
         pytest.warns(CheckpointWarning, match="changed while it was read"),
     ):
         assert restored(tmp_path / "run") == step
-
-
-def test_a_save_and_a_load_log_one_line_each(path, caplog):
-    with caplog.at_level(logging.INFO, "embzarr"):
-        save(path, counter())
-        load(path, counter())
-    size = (path / "dense/value/value/c.0").stat().st_size
-    saved, loaded = caplog.messages
-    assert re.fullmatch(
-        rf"saved {path}: {size} bytes in .* s \(capture .*, plan .*, write .*, commit .*\)", saved
-    )
-    assert re.fullmatch(rf"loaded {path}: {size} bytes in .* s \(check .*, read .*\)", loaded)

@@ -107,7 +107,7 @@ def test_an_interrupted_call_commits_nothing(path, request):
             async_save(path, model := build(), max_memory=0)
         left.set()
         with pytest.raises(CheckpointError, match="interrupted while the model was still being read"):
-            save(path, model)
+            save(path.with_name("next"), model)
     assert not path.exists()
 
 

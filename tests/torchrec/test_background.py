@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import embzarr
-from embzarr import CheckpointError, StorageError, UsageError
+from embzarr import StorageError, UsageError
 from embzarr.torch import host_copy
 from embzarr.torchrec import async_save, release_memory
 from tests.support.models import Job, Table, assert_same
@@ -75,9 +75,10 @@ def test_a_failure_surfaces_on_every_rank(tmp_path):
         if dist.get_rank() == 0:
             with pytest.raises(StorageError):
                 pending.result()
-        with pytest.raises(CheckpointError, match="previous background save failed.*already exists"):
+        with pytest.raises(StorageError, match="previous background save failed.*already exists"):
             job.save(tmp_path / "x")
-        job.save(tmp_path / "x")
+        assert embzarr.verify(tmp_path / "x").ok
+        job.save(tmp_path / "y")
 
 
 def test_exit_waits_for_the_save_and_reports_its_failure(path):

@@ -19,7 +19,7 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, STATE, TABLES, Entry, parse_entry
 from embzarr.format.grid import Grid, plain_grid
 from embzarr.format.names import Folders
-from embzarr.format.root import Listing, Root, Run, index_bytes, parse_index, parse_state
+from embzarr.format.root import Listing, Root, RunRecord, index_bytes, parse_index, parse_state
 from embzarr.format.state import JobState
 from embzarr.parallel import Meter, Task, run_tasks
 from embzarr.storage import Location, open_store
@@ -92,7 +92,7 @@ class EntryWriter:
 
 
 def write_top(
-    draft: Draft, save_id: str, run: Run, listings: Sequence[Listing], state: JobState | None
+    draft: Draft, save_id: str, run: RunRecord, listings: Sequence[Listing], state: JobState | None
 ) -> bytes:
     """Write the run and the indexes, and return the root that commits them."""
     children = {"run": _put(draft, "run", run.to_bytes(save_id))}
@@ -126,7 +126,7 @@ class Builder:
     def __init__(
         self,
         path: Location,
-        run: Run,
+        run: RunRecord,
         *,
         state: JobState | None = None,
         compression: str | None = None,

@@ -22,7 +22,7 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, QUANTIZED, TABLES, Sharding, TableEntry
 from embzarr.format.names import is_extra_state
 from embzarr.format.optimizer import OptimizerRecord
-from embzarr.format.root import Listing, Origin, Run
+from embzarr.format.root import Listing, Origin, RunRecord
 from embzarr.format.state import MODEL, TENSOR
 from embzarr.format.tagged import Tagged
 from embzarr.messages import import_extra, printable
@@ -48,7 +48,7 @@ class Checkpoint:
         """Different for every save."""
 
     @cached_property
-    def _run(self) -> Run:
+    def _run(self) -> RunRecord:
         return self._tree.run()
 
     @property

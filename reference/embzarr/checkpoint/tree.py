@@ -28,7 +28,7 @@ from embzarr.format.entries import (
     parse_entry,
     sharding_of_type,
 )
-from embzarr.format.root import Listing, Root, Run, parse_index, parse_state
+from embzarr.format.root import Listing, Root, RunRecord, parse_index, parse_state
 from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
 from embzarr.format.state import JobState
 from embzarr.parallel import map_in_order, run_tasks
@@ -44,6 +44,14 @@ class _Link(NamedTuple):
     sha256: str
     parent: str = ""
     key: str = ""
+
+
+class StoredFile(NamedTuple):
+    path: str
+    sha256: str | None
+    """If that is recorded."""
+    chunk_bytes: int = 0
+    """Its size, if it is a chunk file."""
 
 
 class StoredEntry:
@@ -258,8 +266,10 @@ class Tree:
         )
         run_tasks(checks, self.store.threads_for_small_io)
 
-    def run(self) -> Run:
-        return self._manifest(_Link("run", self.root.children["run"]), partial(Run.parse, root=self.root))
+    def run(self) -> RunRecord:
+        return self._manifest(
+            _Link("run", self.root.children["run"]), partial(RunRecord.parse, root=self.root)
+        )
 
     def index(self, section: str) -> list[Listing]:
         return self._manifest(
@@ -309,18 +319,18 @@ class Tree:
                 self.store, link.path, manifest, link.key, self.root_sha256, self._is_base
             )
 
-    def files(self) -> Iterator[tuple[str, str | None]]:
-        """Every file below the root's manifest, with its SHA-256 if that is recorded."""
+    def files(self) -> Iterator[StoredFile]:
+        """Every file below the root's manifest."""
         for name in self.nodes:
-            yield f"{name}/{MANIFEST_NAME}", self.root.children[name]
+            yield StoredFile(f"{name}/{MANIFEST_NAME}", self.root.children[name])
         for listing in self.listings() + self.state()[1]:
             stored = self.entry(listing)
-            yield f"{stored.path}/{MANIFEST_NAME}", listing.sha256
+            yield StoredFile(f"{stored.path}/{MANIFEST_NAME}", listing.sha256)
             for name in [*stored.own.groups, *stored.own.arrays]:
-                yield f"{stored.path}/{name}/{MANIFEST_NAME}", stored.children[name]
+                yield StoredFile(f"{stored.path}/{name}/{MANIFEST_NAME}", stored.children[name])
             for reader in map(stored.reader, stored.own.arrays):
                 for file, record in enumerate(reader.manifest.files):
-                    yield reader.file_path(file), record.sha256
+                    yield StoredFile(reader.file_path(file), record.sha256, record.size)
 
     def check_group(self, stored: StoredEntry, name: str) -> None:
         def parse(data: bytes) -> object:

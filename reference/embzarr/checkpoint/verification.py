@@ -1,7 +1,7 @@
 """Check a whole checkpoint and list everything that is wrong with it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,6 +39,9 @@ from embzarr.storage import Location, open_store
 from embzarr.storage.base import Store
 
 _ONLY_SIZES = " (quick: manifests and sizes only, and no values were read)"
+
+Files = Set[tuple[str, str]]
+"""Each by its checkpoint's location, and its path there."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,11 @@ def verify_store(store: Store, quick: bool, finite: bool = False, meter: Meter |
         return VerifyReport([error, *error.related], 0, 0, quick=quick)
 
 
-def verify_tree(tree: Tree, quick: bool = False, meter: Meter | None = None) -> VerifyReport:
-    walk = _Walk(quick, meter or Meter(None))
+def verify_tree(
+    tree: Tree, quick: bool = False, meter: Meter | None = None, suspects: Files = frozenset()
+) -> VerifyReport:
+    """Even a quick check reads the `suspects`."""
+    walk = _Walk(quick, meter or Meter(None), suspects)
     run_tasks(walk.tasks(tree), max(THREADS, tree.store.threads_for_small_io))
     problems = sorted(walk.problems, key=lambda problem: problem.file or "")
     return VerifyReport(problems, walk.files, walk.bytes, tuple(walk.unchecked), quick)
@@ -175,11 +181,11 @@ def _why_it_cannot_follow(own: _FirstAxis, leader: _FirstAxis | None, is_table: 
 
 
 class _Walk:
-    def __init__(self, quick: bool, meter: Meter) -> None:
+    def __init__(self, quick: bool, meter: Meter, suspects: Files) -> None:
         self.problems: list[CheckpointError] = []
         self.unchecked: list[str] = []
         self.files = self.bytes = 0
-        self._quick, self._meter = quick, meter
+        self._quick, self._meter, self._suspects = quick, meter, suspects
         self._said: set[str] = set()
         self._axes: dict[Listing, _FirstAxis] = {}
         self._lock = threading.Lock()
@@ -265,7 +271,8 @@ class _Walk:
 
     def _check_file(self, reader: ArrayReader, file: int) -> None:
         with self._noting():
-            (reader.check_size if self._quick else reader.check_contents)(file)
+            is_suspect = self._suspects and (reader.store.location, reader.file_path(file)) in self._suspects
+            (reader.check_size if self._quick and not is_suspect else reader.check_contents)(file)
             size = reader.manifest.files[file].size
             with self._lock:
                 self.files, self.bytes = self.files + 1, self.bytes + size

@@ -23,7 +23,7 @@ from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import TABLES, Entry, TableEntry
 from embzarr.format.names import short_name
-from embzarr.format.root import Run, check_step
+from embzarr.format.root import RunRecord, check_step
 from embzarr.format.tagged import check_text
 from embzarr.storage import Location
 
@@ -118,7 +118,7 @@ def write(
     if not isinstance(tables, Mapping):
         raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")
     names = [(TABLES, short_name(check_text(key, "a table's key"))) for key in tables]
-    run, named_ids = Run.checked(step, metadata), NamedIds(ids)
+    run, named_ids = RunRecord.checked(step, metadata), NamedIds(ids)
     entries = []
     for key, weight in tables.items():
         source = UserArray(weight, key)
@@ -156,7 +156,7 @@ class Writer:
         self._ids = NamedIds(ids)
         self._builder = Builder(
             path,
-            Run.checked(step, metadata),
+            RunRecord.checked(step, metadata),
             compression=compression,
             chunk_bytes=chunk_bytes,
             discard_incomplete=discard_incomplete,

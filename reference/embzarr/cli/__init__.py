@@ -35,6 +35,7 @@ COMMANDS = {
     "info": ("inspect", "Show a checkpoint's tables, sharding and optimizers."),
     "ls": ("runs", "List a run's checkpoints with their state, and say which one restore() would take."),
     "nearest": ("rows", "Find the rows of a table that are nearest to a row."),
+    "pin": ("runs", "Keep every manager from deleting a checkpoint of a run."),
     "quantize": (
         "rewrite",
         "Copy a checkpoint with its tables quantized for serving, and without optimizer state.",
@@ -44,6 +45,7 @@ COMMANDS = {
         "analyze",
         "Find NaN and infinite values, the spread of row norms, and rows that the optimizer never touched.",
     ),
+    "unpin": ("runs", "Remove a checkpoint's pin, so that a manager may delete it."),
     "verify": ("inspect", "Check checkpoints against the format, and list every problem."),
 }
 """For each command, the module that has its `add_NAME(parser)`, and its help."""

@@ -21,9 +21,9 @@ from embzarr.format import tagged
 from embzarr.format.delta import Delta
 from embzarr.messages import byte_size
 from embzarr.parallel import Meter
-from embzarr.storage import open_store
+from embzarr.run.folder import Folder
+from embzarr.run.listing import checkpoints_in
 from embzarr.tools.info import EntryInfo, InfoReport, info
-from embzarr.tools.runs import checkpoints_in
 from embzarr.tools.stats_report import counted
 
 
@@ -117,9 +117,9 @@ def add_verify(parser: ArgumentParser) -> None:
 
 
 def _verify(options: Namespace) -> int:
-    given = [open_store(path) for path in options.paths]
-    stores = [each for store in given for each in checkpoints_in(store) or [store]]
-    is_single = stores == given[:1]
+    given = list(map(Folder, options.paths))
+    stores = [each for folder in given for each in checkpoints_in(folder) or [folder.store]]
+    is_single = stores == [given[0].store]
     reports, documents = [], []
     for store in stores:
         with progress_bar("verifying") as progress:

@@ -1,4 +1,4 @@
-"""The commands for a run's folder: `ls` and `clean`."""
+"""The commands for a run's folder: `ls`, `pin`, `unpin` and `clean`."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -6,13 +6,22 @@ from contextlib import suppress
 
 from embzarr.cli import LOCATION
 from embzarr.cli.output import Exit, print_json, print_line, print_table
-from embzarr.errors import UsageError
+from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.messages import byte_size
-from embzarr.storage import open_store
+from embzarr.run.folder import Folder
+from embzarr.run.leftovers import leftovers
+from embzarr.run.listing import DAMAGED, RunReport, contents_of_run, list_run
+from embzarr.run.run import Run
 from embzarr.storage.base import DEFAULT_TIMEOUT
-from embzarr.tools.runs import DAMAGED, RunReport, leftovers, list_run
 
 _FOLDER = f"the folder of a run's checkpoints: {LOCATION}"
+
+
+def _existing(location: str) -> Folder:
+    folder = Folder(location)
+    if reason := folder.store.why_no_checkpoint():
+        raise InvalidCheckpointError(f"{folder.location} {reason.partition(', and')[0]}")
+    return folder
 
 
 def add_ls(parser: ArgumentParser) -> None:
@@ -23,19 +32,24 @@ def add_ls(parser: ArgumentParser) -> None:
 
 
 def _ls(options: Namespace) -> int:
-    store = open_store(options.folder)
-    report = list_run(store, quick=not options.verify)
+    folder = _existing(options.folder)
+    report = list_run(folder, quick=not options.verify)
     if options.json:
-        rows = [row._asdict() | {"time": row.time and row.time.isoformat()} for row in report.rows]
+        rows = [row._asdict() | {"time": row.time and row.time.isoformat()} for row in report.checkpoints]
         outcome = {"restore": report.restore, "fallback": report.fallback, "warnings": report.warnings}
-        print_json({"folder": store.location, "quick": not options.verify, "checkpoints": rows, **outcome})
+        outcome |= {"refusal": report.refusal}
+        print_json({"folder": folder.location, "quick": not options.verify, "checkpoints": rows, **outcome})
     else:
         _print_run(report)
-    return Exit.INVALID if options.verify and any(row.state == DAMAGED for row in report.rows) else Exit.FINE
+    return (
+        Exit.INVALID
+        if options.verify and any(row.state == DAMAGED for row in report.checkpoints)
+        else Exit.FINE
+    )
 
 
 def _print_run(report: RunReport) -> None:
-    if report.rows:
+    if report.checkpoints:
         header = ["checkpoint", "step", "time (UTC)", "size", "state", "needs"]
         cells = [
             [
@@ -43,26 +57,70 @@ def _print_run(report: RunReport) -> None:
                 row.step,
                 row.time and f"{row.time:%Y-%m-%d %H:%M:%S}",
                 byte_size(row.bytes),
-                row.state,
+                f"{row.state}, pinned" if row.pinned else row.state,
                 row.base,
             ]
-            for row in report.rows
+            for row in report.checkpoints
         ]
-        shown = slice(None if any(row.base for row in report.rows) else -1)
+        shown = slice(None if any(row.base for row in report.checkpoints) else -1)
         print_table(header[shown], [row[shown] for row in cells], right=["step", "size"])
         print()
-    for row in report.rows:
+    for row in report.checkpoints:
         if row.problem:
             print_line(f"{row.name}: {row.problem}")
-    for warning in report.warnings:
+        if row.pinned:
+            print_line(f"{row.name} is pinned" + (f", as {row.pin_reason}" if row.pin_reason else ""))
+    for warning in [] if report.refusal else report.warnings:
         print_line(f"restore() would warn: {warning}")
-    if not report.restore:
+    if report.refusal:
+        print_line(f"restore() would refuse to start {report.refusal}")
+    elif not report.restore:
         print("restore() would find no checkpoint, and start at step 0.")
     elif report.fallback == report.restore:
         print(f"restore() would take {report.restore}.")
     else:
         rescue = f"with fallback=True it would take {report.fallback}" if report.fallback else "none is older"
         print(f"restore() would fail on {report.restore}; {rescue}.")
+
+
+def _add_step(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help=_FOLDER)
+    parser.add_argument("step", type=_step, metavar="STEP", help="a step, or a name such as step-200.1")
+    parser.add_argument("--json", action="store_true", help="print what was done as JSON")
+
+
+def _step(text: str) -> int | str:
+    return int(text) if text.isascii() and text.isdecimal() else text.rstrip("/")
+
+
+def add_pin(parser: ArgumentParser) -> None:
+    _add_step(parser)
+    parser.set_defaults(run=_pin)
+
+
+def _pin(options: Namespace) -> int:
+    run = Run(_existing(options.folder).location)
+    name = run.pin(options.step)
+    if options.json:
+        print_json({"folder": run.path, "pinned": [name]})
+    else:
+        print(f"Pinned {name}.")
+    return Exit.FINE
+
+
+def add_unpin(parser: ArgumentParser) -> None:
+    _add_step(parser)
+    parser.set_defaults(run=_unpin)
+
+
+def _unpin(options: Namespace) -> int:
+    run = Run(_existing(options.folder).location)
+    names = run.unpin(options.step)
+    if options.json:
+        print_json({"folder": run.path, "unpinned": names})
+    else:
+        print(f"Unpinned {', '.join(names)}." if names else "It was not pinned.")
+    return Exit.FINE
 
 
 def add_clean(parser: ArgumentParser) -> None:
@@ -83,8 +141,8 @@ def add_clean(parser: ArgumentParser) -> None:
 def _clean(options: Namespace) -> int:
     if not options.timeout >= 0:
         raise UsageError(f"--timeout must not be negative, and is {options.timeout:g}")
-    store = open_store(options.folder)
-    found = leftovers(store, options.timeout)
+    contents_of_run(folder := _existing(options.folder))
+    found = leftovers(folder, options.timeout)
     doomed = [each for each in found if each.remove]
     if found and not options.json:
         rows = [
@@ -99,7 +157,7 @@ def _clean(options: Namespace) -> int:
         each.remove()
     if options.json:
         items = [{"name": e.name, "bytes": e.bytes, "why": e.why, "removed": e in removed} for e in found]
-        print_json({"folder": store.location, "leftovers": items})
+        print_json({"folder": folder.location, "leftovers": items})
     elif removed:
         print(f"Removed {len(removed)}, which held {byte_size(sum(each.bytes for each in removed))}.")
     else:

@@ -21,7 +21,7 @@ from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, TABLES, Entry, IdMap, Sharding, StateEntry, TableEntry
 from embzarr.format.ids import IdsRecord
 from embzarr.format.optimizer import OptimizerRecord
-from embzarr.format.root import Run
+from embzarr.format.root import RunRecord
 from embzarr.format.state import JobState
 from embzarr.storage import open_store
 
@@ -100,7 +100,7 @@ def _table(table: reader.Table) -> Json:
 
 def write_checkpoint(path: str, content: Json) -> None:
     extra_state = tagged.decode_each(content["extra_state"], "extra_state")
-    run = Run.checked(content["step"], tagged.decode(content["metadata"], "metadata"), extra_state)
+    run = RunRecord.checked(content["step"], tagged.decode(content["metadata"], "metadata"), extra_state)
     state = content.get("state")
     entries = [(given, _given_entry(given, Entry)) for given in content["tables"] + content["dense"]]
     entries += [(given, _given_entry(given, StateEntry)) for given in (state["entries"] if state else ())]

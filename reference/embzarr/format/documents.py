@@ -43,14 +43,19 @@ _NEW_IN_1_1 = {
     "table": ("ids", "delta"),
     "dense-entry": ("delta",),
 }
+_NEW_IN_1_2 = {
+    "run": ("run_id", "retention", "damaged", "not_finite"),
+    "table": ("follows",),
+    "dense-entry": ("follows",),
+}
 
 
 def _drop_later_fields(manifest: Any, schema: str, version: str) -> None:
     """In an earlier format these names were free, so they may hold anything and mean nothing."""
     if not isinstance(manifest, dict) or version not in BEFORE_1_2:
         return
-    if schema in ("table", "dense-entry"):
-        manifest.pop("follows", None)
+    for name in _NEW_IN_1_2.get(schema, ()):
+        manifest.pop(name, None)
     if schema == "table" and isinstance(ids := manifest.get("ids"), dict):
         manifest["ids"] = {name: ids[name] for name in ids if name not in ("length", "count")}
     if version == "1.1":

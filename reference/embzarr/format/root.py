@@ -33,6 +33,7 @@ from embzarr.format.entries import DENSE, STATE, TABLES, Entry, known_features
 from embzarr.format.geometry import Shape
 from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
+from embzarr.format.run import UNNAMED, DamagedFile, NotFinite, Retention, RunId
 from embzarr.format.state import JobState
 from embzarr.version import __version__
 
@@ -113,7 +114,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     step: int | None = None
     metadata: Mapping[Any, Any] = field(default_factory=dict)
     extra_state: Mapping[str, Any] = field(default_factory=dict)
@@ -128,6 +129,12 @@ class Run:
     """In a manager's first save after a load: the name of the checkpoint that was loaded."""
     abandoned: tuple[tuple[str, str], ...] = ()
     """The first and last name of each range of the manager's checkpoints that the job has gone back on."""
+    damaged: tuple[DamagedFile, ...] = ()
+    """Of the manager's other checkpoints."""
+    retention: Retention | None = None
+    run_id: RunId | None = None
+    not_finite: NotFinite | None = None
+    """None if the writer did not look."""
     origin: Origin | None = None
     """As read. A save always records its own."""
     source: Origin | None = None
@@ -136,6 +143,11 @@ class Run:
     @property
     def managed_name(self) -> str | None:
         return self.managed_as or self.managed_base_as
+
+    @property
+    def run(self) -> RunId | None:
+        """The run that it belongs to, if any."""
+        return self.run_id or (UNNAMED if self.managed_name else None)
 
     @classmethod
     def checked(cls, step: Any, metadata: Any, extra_state: Mapping[str, Any] | None = None) -> Self:
@@ -165,6 +177,10 @@ class Run:
             | ({"spent": self.spent._asdict()} if self.spent else {})
             | ({"resumed_from": self.resumed_from} if self.resumed_from else {})
             | ({"abandoned": [list(names) for names in self.abandoned]} if self.abandoned else {})
+            | ({"damaged": [list(each) for each in self.damaged]} if self.damaged else {})
+            | ({"retention": self.retention.to_json()} if self.retention else {})
+            | ({"run_id": self.run_id.to_json()} if self.run_id else {})
+            | ({"not_finite": self.not_finite._asdict()} if self.not_finite else {})
             | ({"source": self.source.to_json()} if self.source else {})
         )
 
@@ -193,6 +209,10 @@ class Run:
             else None,
             resumed_from=manifest.get("resumed_from"),
             abandoned=tuple((first, last) for first, last in manifest.get("abandoned", ())),
+            damaged=tuple(DamagedFile(*each) for each in manifest.get("damaged", ())),
+            retention=Retention.from_json(manifest["retention"]) if "retention" in manifest else None,
+            run_id=RunId.from_json(manifest["run_id"]) if "run_id" in manifest else None,
+            not_finite=NotFinite.from_json(manifest["not_finite"]) if "not_finite" in manifest else None,
             origin=Origin.from_json(manifest, ""),
             source=source,
         )

@@ -18,7 +18,7 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import Entry, TableEntry
 from embzarr.format.geometry import Box
 from embzarr.format.names import short_name
-from embzarr.format.root import Run
+from embzarr.format.root import RunRecord
 from embzarr.importers.contents import Contents, ForeignArray, Leaves, dotted, nest
 from embzarr.importers.files import located
 from embzarr.importers.id_maps import check_id_maps, read_id_map
@@ -201,13 +201,13 @@ def _arrays(entry: Entry, value: ForeignArray, state: ParamState | None) -> dict
 
 def _run(
     contents: Contents, others: Leaves, extra_state: dict[str, Any], step: int | None, report: ImportReport
-) -> Run:
+) -> RunRecord:
     values = {}
     for path, copies in others.items():
         values[path] = every_value(dotted(path), copies, report)
         report.notes.add(dotted(path[:2]), "kept in metadata")
     try:
-        return Run.checked(step, {**contents.metadata, **nest(values)}, extra_state)
+        return RunRecord.checked(step, {**contents.metadata, **nest(values)}, extra_state)
     except CheckpointError as error:
         message = f"its other values do not fit in metadata: {error.message}; leave some out with --skip"
         raise UnsupportedError(message, file=contents.index_file) from None

@@ -1,7 +1,7 @@
 """What the layers above need from storage. Paths are relative to the checkpoint and use `/`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import NamedTuple, NoReturn
@@ -131,6 +131,15 @@ class Store(ABC):
         with self.open(path) as source:
             return source.size
 
+    def has(self, path: str) -> bool:
+        try:
+            self.size(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise StorageError(f"cannot read: {error}", file=path) from error
+        return True
+
     @abstractmethod
     def why_no_checkpoint(self) -> str | None:
         """A reason that the location cannot hold a checkpoint, whatever its root says."""
@@ -171,8 +180,19 @@ class Store(ABC):
         return True
 
     @abstractmethod
-    def delete(self, paths: Sequence[str]) -> None:
-        """Durably delete any root, then these files and our own traces, and leave any other file."""
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
+        """Durably delete any root, then these files and our own traces, and leave any other file.
+
+        `is_spared` is asked once others can see `DELETING`. If it says yes, all is put back as it was.
+        """
+
+    @abstractmethod
+    def put(self, name: str, data: bytes) -> None:
+        """Durably write a small file that belongs to no checkpoint."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Undo a `put`, if there was one."""
 
 
 def fail_reading(error: Exception, path: str, if_missing: Rule) -> NoReturn:

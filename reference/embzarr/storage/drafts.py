@@ -26,6 +26,10 @@ class DraftFolder(NamedTuple):
     destination: str
     """The name that it would have taken."""
 
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
     def is_dead(self, quiet_seconds: float) -> bool:
         """A live save holds a lock on its draft. Other hosts' locks may not show, so there we go by age."""
         is_locked = syscalls.is_locked(self.path)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
+from pathlib import Path
 
 from embzarr.errors import StorageError
 from embzarr.format.documents import MANIFEST_NAME
@@ -298,12 +299,17 @@ class LocalStore(Store):
         # Saves appear here whole, so a folder that has a run but no root has been damaged.
         return Remains.LOST_ROOT if f"run/{MANIFEST_NAME}" in files else Remains.CUT_SHORT
 
-    def delete(self, paths: Sequence[str]) -> None:
-        mark = f"{self.location}/{DELETING}"
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
+        root, mark = f"{self.location}/{MANIFEST_NAME}", f"{self.location}/{DELETING}"
         with writing(self.location):
             with suppress(FileNotFoundError):
-                os.rename(f"{self.location}/{MANIFEST_NAME}", mark)  # needs no space on a full disk
+                os.rename(root, mark)  # needs no space on a full disk
                 syscalls.sync_folder(self.location)
+            if is_spared():
+                with suppress(FileNotFoundError):
+                    os.rename(mark, root)
+                    syscalls.sync_folder(self.location)
+                return False
             reached(Stage.ROOT_DELETED)
             for path in self.files().keys() & paths:  # the listing holds nothing that is behind a link
                 with suppress(FileNotFoundError):
@@ -314,6 +320,21 @@ class LocalStore(Store):
                 os.unlink(mark)
         with suppress(OSError):  # it holds a file of the user's
             os.rmdir(self.location)
+        return True
+
+    def has(self, path: str) -> bool:
+        file_systems.refresh(f"{self.location}/{path}")
+        return super().has(path)
+
+    def put(self, name: str, data: bytes) -> None:
+        with writing(self.location, name):
+            Path(self.location, name).write_bytes(data)
+            syscalls.sync_file(f"{self.location}/{name}")
+            syscalls.sync_folder(self.location)
+
+    def remove(self, name: str) -> None:
+        with writing(self.location, name):
+            Path(self.location, name).unlink(missing_ok=True)
 
 
 def _remove_empty_folders(top: str) -> None:

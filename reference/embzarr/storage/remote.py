@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import add
@@ -295,15 +295,29 @@ class RemoteStore(Store):
                 self._bucket.put(path, group_bytes({"save_id": "0" * 32}))
             return self._bucket.get_or_none(MANIFEST_NAME) is None
 
-    def delete(self, paths: Sequence[str]) -> None:
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
         with writing(self.location):
             with suppress(OSError):  # a store that is over its quota must still be pruned
                 self._bucket.put(DELETING, b"")
+            if is_spared():
+                self._bucket.delete([DELETING])
+                return False
             self._bucket.delete([MANIFEST_NAME])
             reached(Stage.ROOT_DELETED)
             # The claims go late, so that no save takes the path while its old files are being deleted.
             for batch in (paths, [*self._bucket.objects(CLAIMS), CLAIM_1_0], [DELETING]):
                 self._bucket.delete(batch)
+        return True
+
+    def put(self, name: str, data: bytes) -> None:
+        self._refuse_web("write to")
+        with writing(self.location, name):
+            self._bucket.put(name, data)
+
+    def remove(self, name: str) -> None:
+        self._refuse_web("write to")
+        with writing(self.location, name):
+            self._bucket.delete([name])
 
     def _refuse_web(self, action: str) -> None:
         if self.location.startswith("http"):

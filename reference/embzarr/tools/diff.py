@@ -18,7 +18,7 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX, RAW_IDS, ROWS, TABLES, Entry
 from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import OptimizerRecord, same_value
-from embzarr.format.root import Listing, Run
+from embzarr.format.root import Listing, RunRecord
 from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
@@ -93,7 +93,7 @@ def _in_section(finding: Note | Difference, section: str) -> Note | Difference:
     return replace(finding, section=section) if isinstance(finding, Difference) else finding
 
 
-def _compare_runs(a: Run, b: Run) -> _Findings:
+def _compare_runs(a: RunRecord, b: RunRecord) -> _Findings:
     if a.step != b.step:
         yield Note("run", f"the steps are {a.step} and {b.step}")
     if tagged.fingerprint(a.metadata) != tagged.fingerprint(b.metadata):

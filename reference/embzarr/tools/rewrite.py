@@ -21,7 +21,7 @@ from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError,
 from embzarr.format import dtypes, quantized
 from embzarr.format.documents import MANIFEST_NAME, bundled, digest
 from embzarr.format.entries import OPTIMIZER_PREFIX, Entry, TableEntry
-from embzarr.format.root import Listing, Run
+from embzarr.format.root import Listing, RunRecord
 from embzarr.format.rules import Rule
 from embzarr.format.state import MODEL, STATE_DICT, JobState
 from embzarr.messages import Note
@@ -55,7 +55,7 @@ class _Original:
         for tree in [self.tree, self.tree.base] if run.base else [self.tree]:
             if f"{open_store(destination).location}/".startswith(f"{tree.store.location}/"):
                 raise UsageError("the destination must lie outside the source, which never changes")
-        self.run = Run(run.step, run.metadata, run.extra_state, source=run.origin)
+        self.run = RunRecord(run.step, run.metadata, run.extra_state, run_id=run.run_id, source=run.origin)
         self._weights_only, self._listings = weights_only or discard_state, self.tree.listings()
         if self._weights_only:
             self._listings = [each for each in self._listings if not each.key.startswith(OPTIMIZER_PREFIX)]
@@ -153,7 +153,7 @@ def _copying_threads(*stores: Store) -> int:
 
 
 def _add_documents(draft: Draft, written: Tree, root: bytes) -> None:
-    sums = {MANIFEST_NAME: digest(root)} | dict(written.files())
+    sums = {MANIFEST_NAME: digest(root)} | {file.path: file.sha256 for file in written.files()}
     schemas = (f"schema/{file.parent.name}/{file.name}" for file in bundled("schema").glob("*/*.json"))
     for path in ["SPEC.md", *schemas]:
         data = bundled(path).read_bytes()

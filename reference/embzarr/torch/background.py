@@ -1,6 +1,7 @@
 """The one background save that a process may have."""
 
 import atexit
+import copy
 import multiprocessing.util
 import os
 import sys
@@ -9,9 +10,9 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from embzarr.errors import CheckpointError
-from embzarr.messages import log, warn
+from embzarr.messages import warn
 from embzarr.torch import host_copy
-from embzarr.torch.collective import Collective
+from embzarr.torch.collective import Collective, portable
 from embzarr.torch.delta import forget_fingerprints
 from embzarr.torch.host_copy import Loan
 
@@ -36,6 +37,12 @@ class PendingSave:
         self._work.emit_warnings()
 
 
+def finish(pending: PendingSave) -> None:
+    """As `result`, but for a failure that a later call has raised already."""
+    if not pending._work.reported:
+        pending.result()
+
+
 class _Work(threading.Thread):
     def __init__(self, collective: Collective, write: Callable[[], list[str]], loan: Loan | None) -> None:
         super().__init__(name="embzarr-save", daemon=False)  # so that a normal exit waits for it
@@ -49,7 +56,6 @@ class _Work(threading.Thread):
         try:
             self._warnings = self._write.pop()()  # lets go of the host copy, which may then be released
         except BaseException as failure:
-            log.error("a background save failed: %s", failure)
             self.failure = failure
         if self._loan:
             self._loan.end()
@@ -86,17 +92,23 @@ def wait() -> None:
     """Call before using a collective, which the background save may be using."""
     if work := _state.work:
         work.join()
-        if work.collective.broken:
-            raise_unreported_failure()  # now, as connecting again would wait long for a dead rank
+        if work.collective.broken and (failure := take_failure()):
+            raise failure  # now, as connecting again would wait long for a dead rank
         work.emit_warnings()
 
 
-def raise_unreported_failure() -> None:
-    """Call after `wait`, inside a collective, so that every rank raises even if only some had not heard."""
+def take_failure() -> CheckpointError | None:
+    """That of the last background save, if it has not been raised here. Call after `wait`."""
     work, _state.work = _state.work, None
-    if work and work.failure and not work.reported:
-        work.reported = True
-        raise CheckpointError(f"the previous background save failed: {work.failure}") from work.failure
+    if not work or not work.failure or work.reported:
+        return None
+    work.reported = True
+    failure = copy.copy(portable(work.failure))
+    failure.message, failure.__cause__ = (
+        f"the previous background save failed: {failure.message}",
+        work.failure,
+    )
+    return failure
 
 
 def release_memory() -> None:
@@ -111,7 +123,8 @@ def release_memory() -> None:
 def _fail_the_process_if_a_save_failed_unseen() -> None:
     try:
         wait()
-        raise_unreported_failure()
+        if failure := take_failure():
+            raise failure
     except CheckpointError as error:
         print(f"embzarr: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()

@@ -22,6 +22,15 @@ T = TypeVar("T")
 
 @contextmanager
 def collective_call(name: str, model: nn.Module, process_group: Any, timeout: float) -> Iterator[Collective]:
+    """As `connected`, for a call that a failed background save stops."""
+    with connected(name, model, process_group, timeout) as collective:
+        if failure := background.take_failure():
+            raise failure
+        yield collective
+
+
+@contextmanager
+def connected(name: str, model: nn.Module, process_group: Any, timeout: float) -> Iterator[Collective]:
     """An error in the block, which must end with a round, is raised on every rank."""
     was_collecting = gc.isenabled()
     gc.disable()  # our many short-lived objects would set off full collections, slow on a large model
@@ -30,7 +39,6 @@ def collective_call(name: str, model: nn.Module, process_group: Any, timeout: fl
         collective = collective_for(process_group or process_group_of(model), timeout)
         collective.call = f"{name}()"
         with collective.sharing_errors():
-            background.raise_unreported_failure()
             yield collective
     finally:
         if was_collecting:

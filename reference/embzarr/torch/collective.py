@@ -90,6 +90,15 @@ class Collective:
         result: R = self._round(value, combine)
         return result
 
+    def on_rank_0(self, look: Callable[[], R], arguments: dict[str, Any]) -> R:
+        """All get its result, if all have passed the same arguments."""
+
+        def combine(everyone: list[dict[str, Any]]) -> R:
+            check_same_arguments(everyone)
+            return look()
+
+        return self.gather_broadcast(arguments, combine)
+
     def gather_scatter(self, value: T, combine: Callable[[list[T]], list[R]]) -> R:
         """As `gather_broadcast`, but `combine` returns one result for each rank."""
         results: list[R] = []
@@ -105,7 +114,7 @@ class Collective:
     ) -> Any:
         if self.size == 1:
             return combine([value])
-        mine, cause = pickle.dumps((self.call, own_failure and _portable(own_failure), value)), own_failure
+        mine, cause = pickle.dumps((self.call, own_failure and portable(own_failure), value)), own_failure
         try:
             if self.rank:
                 self._send_to({0: mine})
@@ -115,7 +124,7 @@ class Collective:
                 try:
                     reply = pickle.dumps(_outcome(everyone, combine))
                 except Exception as error:
-                    cause, reply = error, pickle.dumps((_portable(error), None))
+                    cause, reply = error, pickle.dumps((portable(error), None))
             first_child = self.rank * _FAN_OUT + 1
             self._send_to(dict.fromkeys(range(first_child, min(first_child + _FAN_OUT, self.size)), reply))
         except BaseException:
@@ -205,7 +214,7 @@ def _outcome(
     return failure, None
 
 
-def _portable(error: Exception) -> CheckpointError:
+def portable(error: BaseException) -> CheckpointError:
     """Other exceptions need not survive a pickle."""
     if isinstance(error, CheckpointError):
         return error

@@ -23,6 +23,7 @@ from embzarr.format.delta import MOST_STEPS_DOWN, MOST_STEPS_UP, PATCH_ROWS, Bas
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import Entry
 from embzarr.format.geometry import Box
+from embzarr.format.run import NotFinite
 from embzarr.parallel import SMALL_BYTES, THREADS, Task, run_tasks
 from embzarr.storage.base import Store
 from embzarr.torch import fingerprints
@@ -30,6 +31,7 @@ from embzarr.torch.collective import Collective, check_same_arguments
 from embzarr.torch.fingerprints import Fingerprints, Span, Unit, patchable, units_of
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
 from embzarr.torch.live import LiveEntry
+from embzarr.torch.read_back import read_back
 from embzarr.torch.shards import LocalShard, PickedRows
 from embzarr.torch.staging import Staging
 
@@ -43,6 +45,8 @@ class _Remembered:
     base: str
     """The digest of its root."""
     units: dict[tuple[Any, ...], Fingerprints] = field(default_factory=dict)
+    turn: int = 0
+    """Of reading the base back."""
 
 
 _remembered: "weakref.WeakKeyDictionary[nn.Module, _Remembered]" = weakref.WeakKeyDictionary()
@@ -74,6 +78,8 @@ class Changes(NamedTuple):
     """By key. Other entries are copied in full."""
     rows: dict[tuple[str, Span], tuple[int, NDArray]]
     """For each of this rank's runs of rows: its first place in the patch, and its changed rows."""
+    not_finite: NotFinite | None
+    """The base's."""
 
     @property
     def bytes(self) -> int:
@@ -96,7 +102,9 @@ def find_changes(
 ) -> Changes:
     """Runs on every rank."""
 
-    def open_base(everyone: list[tuple[dict[str, Any], LocalPlan]]) -> tuple[Tree, GlobalPlan]:
+    def open_base(
+        everyone: list[tuple[dict[str, Any], LocalPlan]],
+    ) -> tuple[Tree, GlobalPlan, NotFinite | None]:
         check_same_arguments([arguments for arguments, _ in everyone])
         plan, tree = merge_plans([plan for _, plan in everyone]), Tree(base, is_base=True)
         run, _ = tree.run(), tree.by_key  # read once, and sent to all
@@ -107,12 +115,12 @@ def find_changes(
                 f"a CheckpointManager may delete {base.location}, so it cannot be a base; pass "
                 "incremental=True to the manager, or copy it with `embzarr archive`"
             )
-        return tree, plan
+        return tree, plan, run.not_finite
 
     with collective.sharing_errors():
         path = path_to(base, destination)
         proposal = {"base": base.location}, local_plan(entries)
-        tree, plan = collective.gather_broadcast(proposal, open_base)
+        tree, plan, not_finite = collective.gather_broadcast(proposal, open_base)
 
         tree.store.await_commit()
         share = _fetch(tree, plan.entries[collective.rank :: collective.size])
@@ -123,7 +131,8 @@ def find_changes(
         # A rank that holds none of a table may not know of its optimizer or its ids.
         ours = [replace(each, entry=plan.entries[merged[each.entry.key]]) for each in entries]
         units = [unit for each in ours if each.entry.key in stored for unit in units_of(each)]
-        differs = _compare(model, tree, stored, units)
+        turn = _read_back(collective, model, tree, stored)
+        differs = _compare(model, tree, stored, units, turn)
         report = _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
         deltas, placed = collective.gather_scatter(report, partial(_decide, plan, stored))
 
@@ -134,7 +143,8 @@ def find_changes(
         rows[key, span] = first, span[0] + np.flatnonzero(changed)
     needed = ((each, deltas[each.entry.key]) for each in share if each.entry.key in deltas)
     readers = [each.reader(path) for each, delta in needed for path in (*delta.inherited, *delta.patched)]
-    return Changes(Base(path, tree.root.save_id, tree.root_sha256), tree, readers, plan, deltas, rows)
+    named = Base(path, tree.root.save_id, tree.root_sha256)
+    return Changes(named, tree, readers, plan, deltas, rows, not_finite)
 
 
 def path_to(base: Store, destination: Store) -> str:
@@ -182,8 +192,22 @@ def _layout(entry: Entry) -> object:
     return entry.shape, entry.dtype, entry.bits, optimizer, id_map
 
 
+def _read_back(
+    collective: Collective, model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry]
+) -> int:
+    """Returns the next turn."""
+    arrays = [(path, each.reader(path)) for each in stored.values() for path in each.entry.arrays]
+    memory = _remembered.get(model)
+    if memory and memory.base == tree.root_sha256:
+        read_back(collective, [reader for _, reader in arrays], memory.turn)
+        return memory.turn + 1
+    # All the rest is about to be read for its fingerprints.
+    read_back(collective, [reader for path, reader in arrays if path.startswith("ids/")], None)
+    return 0
+
+
 def _compare(
-    model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry], units: Sequence[Unit]
+    model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry], units: Sequence[Unit], turn: int
 ) -> dict[tuple[Any, ...], NDArray]:
     """For each unit, a mask of the rows or slabs that differ from the base's."""
     memory = _remembered.pop(model, None)
@@ -196,7 +220,7 @@ def _compare(
         lambda unit: known[unit.name].filling(unit, fingerprints.of_stored(stored[unit.key].reader)),
         tree.store,
     )
-    _remembered[model] = _Remembered(tree.root_sha256, known)
+    _remembered[model] = _Remembered(tree.root_sha256, known, turn)
 
     differs = {name: np.empty(len(each), bool) for name, each in known.items()}
     source = fingerprints.of_live(Staging())

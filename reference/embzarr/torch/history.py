@@ -1,9 +1,9 @@
-"""What each live model was last loaded from, and what a load with `since=` can therefore leave unread."""
+"""What each live model descends from, and what a load with `since=` can therefore leave unread."""
 
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
 from embzarr.parallel import THREADS, map_in_order
+from embzarr.run.descent import Descent
 from embzarr.storage.base import Store
 from embzarr.torch.shards import LocalShard, row_span
 from embzarr.torch.staging import SLAB_BYTES, Request, RowMoves, Staging
@@ -37,17 +38,19 @@ class Held(NamedTuple):
 class LastLoad:
     location: str
     save_id: str
-    is_whole: bool
-    """False if options chose only some of the entries."""
     options: Mapping[str, Any]
     held: Mapping[Hashable, Held] | None
     """None once a later load has failed."""
-    continued_in: set[str] = field(default_factory=set)
-    """The folders in which a manager has since committed a save of the model."""
 
 
 last_loads: "weakref.WeakKeyDictionary[nn.Module, LastLoad]" = weakref.WeakKeyDictionary()
 """A load that failed after it had begun to change the model leaves none."""
+descents: "weakref.WeakKeyDictionary[nn.Module, Descent]" = weakref.WeakKeyDictionary()
+"""By the module inside any wrappers."""
+
+
+def descent_of(module: nn.Module) -> Descent:
+    return descents.setdefault(module, Descent())
 
 
 def _was_of(last: LastLoad, checkpoint: Store) -> bool:

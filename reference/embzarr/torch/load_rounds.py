@@ -2,35 +2,38 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from operator import call
 from typing import Any, NamedTuple
 
 import torch
 
+from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, MismatchError, UsageError, raise_first
-from embzarr.format.entries import DENSE, TABLES
-from embzarr.format.root import Listing, check_keys
+from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX, TABLES
+from embzarr.format.root import Listing, RunRecord, check_keys
 from embzarr.format.state import SCHEDULERS
-from embzarr.messages import Note, Stopwatch, log
-from embzarr.parallel import map_in_order
+from embzarr.messages import OVERWRITTEN, Event, Note, Stopwatch
+from embzarr.parallel import map_in_order, run_tasks
+from embzarr.run.descent import Descent
+from embzarr.run.names import StepName
 from embzarr.stages import Stage, reached
 from embzarr.storage import open_store
 from embzarr.storage.base import Store
 from embzarr.torch import by_position, history, ids, labels, matching, schedulers
 from embzarr.torch.by_position import Layout, Position
 from embzarr.torch.collective import Collective, check_same_arguments
-from embzarr.torch.history import LastLoad, check_since, last_loads
+from embzarr.torch.history import LastLoad, check_since, descent_of, descents, last_loads
 from embzarr.torch.ids import Followers
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.labels import Label
 from embzarr.torch.live import LiveEntry, LiveModel, ReadPlan
 from embzarr.torch.matching import LoadOptions, Pairing
-from embzarr.torch.model import discover
+from embzarr.torch.model import discover, unwrapped
 from embzarr.torch.optimizer_loader import OptimizerPlanner, saved_parts, unpassed
 from embzarr.torch.optimizer_parts import layouts_of
 from embzarr.torch.replicas import own_replicas
@@ -43,8 +46,6 @@ from embzarr.torch.shared_reads import SharedRead, SharedReads, Want, group_want
 from embzarr.torch.staging import run_requests
 from embzarr.torch.state_loader import ModelKeys, StatePlanner, check_model_keys, match_names
 from embzarr.torch.tensors import on_host
-
-_OVERWRITTEN = "the model is now partly overwritten, so load another checkpoint before using it"
 
 
 class _ModelView(NamedTuple):
@@ -82,7 +83,9 @@ class _Match(NamedTuple):
 class _Decision(NamedTuple):
     pairing: Pairing
     state: StoredState
-    extra_state: Mapping[str, Any]
+    record: RunRecord
+    saved_keys: set[str]
+    live_keys: set[str]
     schedulers: list[SchedulerPlan]
     positions: dict[str, Position]
     report: LoadReport
@@ -98,21 +101,46 @@ class _Findings(NamedTuple):
     report: LoadReport
 
 
+class Restore(NamedTuple):
+    """What a manager asks of a load."""
+
+    location: str
+    """In the manager's folder, though it may be a link."""
+    reads_twice: bool
+    """Check every byte before the model is touched."""
+
+
 def load_checkpoint(
-    collective: Collective, store: Store, job: TrainingJob, options: LoadOptions, embeddings_are_tables: bool
+    collective: Collective,
+    store: Store,
+    job: TrainingJob,
+    options: LoadOptions,
+    embeddings_are_tables: bool,
+    restore: Restore | None = None,
 ) -> LoadReport:
     """Runs on every rank. The caller emits the report's warnings."""
+    watch = Stopwatch()
     try:
         with collective.sharing_errors():
-            return _load(collective, store, job, options, embeddings_are_tables)
+            return _load(collective, store, job, options, embeddings_are_tables, restore)
     except BaseException as error:
         if not isinstance(error, UsageError) and (last := last_loads.get(job.model)):
             last.held = None
+        descent_of(unwrapped(job.model)).note_damage(error)
+        if not collective.rank:
+            place = StepName.parse(store.location.rpartition("/")[2])
+            event = Event("failed", store.location, place and place.step, None, watch.seconds)
+            event.log(f"failed to load {event.path}: {error}")
         raise
 
 
 def _load(
-    collective: Collective, store: Store, job: TrainingJob, options: LoadOptions, embeddings_are_tables: bool
+    collective: Collective,
+    store: Store,
+    job: TrainingJob,
+    options: LoadOptions,
+    embeddings_are_tables: bool,
+    restore: Restore | None,
 ) -> LoadReport:
     watch = Stopwatch()
     choices = {name: value for name, value in vars(options).items() if name != "since"}
@@ -175,8 +203,13 @@ def _load(
     shared = SharedReads(collective, store, plan.requests, stored.values())
     found, groups = collective.gather_broadcast((findings, shared.wants), check)
     plan.requests = shared.take_over(groups)
+    if restore and restore.reads_twice:
+        _check_bytes(collective, store, by_key.values())
     watch.lap("check")
 
+    descent = _descent_after(job, live, store, decision, options, restore)
+    if descent is not descent_of(live.module):
+        descents[live.module] = descent.overwritten()
     last_loads.pop(job.model, None)
     learnt = planners[0].labels if planners else labels.with_held_ids(decision.rows.labels, job, live)
     labels.keep(live, labels.while_changing(held_labels, learnt))
@@ -186,10 +219,10 @@ def _load(
         held = history.with_checksums(tracked, may_skip=is_resuming and not options.since)
         _install(live, job.optimizer, stored, decision.restores, optimizers, plan)
     except CheckpointError as error:
-        error.message += f"; {_OVERWRITTEN}"
+        error.message += f"; {OVERWRITTEN}"
         raise
     except BaseException as error:
-        error.add_note(_OVERWRITTEN)
+        error.add_note(OVERWRITTEN)
         raise
     labels.keep(live, learnt)
     report = decision.report
@@ -201,16 +234,46 @@ def _load(
     fits = _schedulers_in_metadata(job, live, options, report)
     report.warnings += collective.gather_broadcast(fits, _check_schedulers_in_metadata)
     watch.lap("read")
-    last_loads[job.model] = LastLoad(
-        store.location, tree.root.save_id, options.tables is None and options.dense, choices, held
-    )
+    last_loads[job.model] = LastLoad(store.location, tree.root.save_id, choices, held)
+    descents[live.module] = descent
     if not collective.rank:
-        opened = (each for stored in by_key.values() for each in (stored, stored.base) if each)
-        files = (
-            file for each in opened for reader in each.readers.values() for file in reader.manifest.files
-        )
-        log.info("loaded %s: %s bytes in %s", store.location, f"{sum(file.size for file in files):,}", watch)
+        size = sum(file.size for reader in _readers(by_key.values()) for file in reader.manifest.files)
+        event = Event("loaded", store.location, report.step, size, watch.seconds)
+        event.log(f"loaded {event.path}: {size:,} bytes in {watch}")
     return report
+
+
+def _readers(fetched: Iterable[StoredEntry]) -> list[ArrayReader]:
+    opened = (each for stored in fetched for each in (stored, stored.base) if each)
+    return [reader for each in opened for reader in each.readers.values()]
+
+
+def _check_bytes(collective: Collective, store: Store, fetched: Iterable[StoredEntry]) -> None:
+    """Collective. Each file is read by one rank."""
+    readers = sorted(_readers(fetched), key=lambda reader: (reader.store.location, reader.path))
+    files = [(reader, file) for reader in readers for file in range(reader.grid.file_count)]
+    share = files[collective.rank :: collective.size]
+    run_tasks((partial(reader.read_file, file, hashing=False) for reader, file in share), store.threads)
+    collective.barrier()
+
+
+def _descent_after(
+    job: TrainingJob,
+    live: LiveModel,
+    store: Store,
+    decision: _Decision,
+    options: LoadOptions,
+    restore: Restore | None,
+) -> Descent:
+    """A load of only a part, such as of a frozen table, leaves the model in its run and at its place."""
+    descent, filled = descent_of(live.module), {*decision.pairing.listings, *decision.pairing.left_to_hooks}
+    if restore:
+        return descent.loaded(restore.location, decision.record, filled, is_restored=True)
+    is_whole = options.tables is None and options.dense
+    live_keys = decision.live_keys.union(filter(job.skips, descent.keys))
+    if descent.is_replaced_by(decision.record, filled, decision.saved_keys, live_keys, is_whole):
+        return descent.loaded(store.location, decision.record, filled, is_restored=False)
+    return descent
 
 
 def _describe(
@@ -273,7 +336,8 @@ def _match(
     to_fetch = [*pairing.listings.values(), *(listing for listing in saved if listing.key in hooked_keys)]
     to_fetch += [state.listings[key] for name in names for key in state.manifest.keys_of(name)]
     to_fetch += [each.listing for each in positions.values() if each.listing]
-    decision = _Decision(pairing, state, run.extra_state, plans, positions, report)
+    live_keys = {key for key in entries if not key.startswith(OPTIMIZER_PREFIX)}
+    decision = _Decision(pairing, state, run, set(saved_keys), live_keys, plans, positions, report)
     groups = [keys for view in views for keys in view.groups]
     return _Match(entries, groups, list(dict.fromkeys(to_fetch)), new_ids, followers, decision)
 
@@ -376,7 +440,7 @@ def _plan(
             plan.cleared.update(range(first + len(each.shards), len(plan.requests)))
     planner = StatePlanner(collective, decision.state, job, options, decision.rows, plan)
     planner.plan_shards(live, stored, decision.restores)
-    model_keys = planner.plan_model(live, decision.extra_state, decision.pairing)
+    model_keys = planner.plan_model(live, decision.record.extra_state, decision.pairing)
     for scheduler, scheduler_plan, view in zip(job.schedulers, decision.schedulers, views, strict=False):
         plan.objects.append(
             partial(schedulers.restore, scheduler, schedulers.state_for(scheduler_plan, view))

@@ -13,16 +13,19 @@ from embzarr.errors import UsageError
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.delta import Spent
 from embzarr.format.documents import digest
-from embzarr.format.entries import STATE
+from embzarr.format.entries import STATE, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.grid import Grid
-from embzarr.format.root import Listing, Run
+from embzarr.format.root import Listing, Origin, RunRecord
+from embzarr.format.run import NotFinite
 from embzarr.format.state import JobState
 from embzarr.format.tagged import fingerprint
-from embzarr.messages import Stopwatch, log
+from embzarr.messages import Event, Stopwatch
 from embzarr.parallel import map_in_order
+from embzarr.run.descent import Descent
 from embzarr.stages import Stage, reached
 from embzarr.storage.base import Draft, Store
+from embzarr.torch import finite
 from embzarr.torch.collective import Collective, check_same_arguments
 from embzarr.torch.delta import Changes, cut_down
 from embzarr.torch.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
@@ -41,11 +44,12 @@ class Snapshot(NamedTuple):
     """One rank's state at one moment."""
 
     entries: list[LiveEntry]
-    run: Run
+    run: RunRecord
     state: JobState
     watch: Stopwatch
     labels: Mapping[str, Label]
     """The model's, by the keys that are saved."""
+    descent: Descent
     changes: Changes | None = None
     """Set once it has been cut down to a delta."""
     loan: Loan | None = None
@@ -56,8 +60,10 @@ class Snapshot(NamedTuple):
         if not changes.deltas:
             return self
         entries = cut_down(self.entries, changes)
+        not_finite = finite.beyond_patches(self.entries, changes.not_finite)
         self.watch.lap("compare")
-        return self._replace(entries=entries, run=replace(self.run, base=changes.base), changes=changes)
+        run = replace(self.run, base=changes.base, not_finite=not_finite)
+        return self._replace(entries=entries, run=run, changes=changes)
 
 
 class Destination(NamedTuple):
@@ -67,22 +73,33 @@ class Destination(NamedTuple):
     min_file_bytes: int = 0
 
 
-def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> str:
-    """Runs on every rank, and returns the digest of the root."""
+class Committed(NamedTuple):
+    save_id: str
+    root: str
+    """Its digest."""
+    record: RunRecord
+    """Only rank 0's is as it was written."""
+    entries: Sequence[Entry]
+
+
+def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> Committed:
+    """Runs on every rank."""
     store, watch = destination.store, snapshot.watch
     begun: list[_Begun] = []
     sizes: list[int] = []
 
-    def share_out(everyone: list[Records]) -> list[Records]:
-        sizes.extend(record.size for records in everyone for record in records.values())
-        return _records_by_rank(plan, everyone)
+    def share_out(everyone: list[tuple[Records, NotFinite]]) -> list[Records]:
+        sizes.extend(record.size for records, _ in everyone for record in records.values())
+        run = replace(begun[0].run, not_finite=finite.merged(found for _, found in everyone))
+        begun[0] = begun[0]._replace(run=run)
+        return _records_by_rank(plan, [records for records, _ in everyone])
 
     def begin(proposals: list[_Proposal]) -> tuple[str, GlobalPlan]:
         plan, run = _agree(proposals)
         save_id = new_save_id()
         draft = store.draft(save_id, destination.discard_incomplete)
         draft.begin()
-        begun.append(_Begun(draft, save_id, run, snapshot.state))
+        begun.append(_Begun(draft, save_id, replace(run, origin=Origin(save_id)), snapshot.state))
         reached(Stage.DRAFT_BEGUN)
         return save_id, plan
 
@@ -90,6 +107,7 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
         with collective.sharing_errors():
             reached(Stage.SAVE_STARTED)
             save_id, plan = collective.gather_broadcast(_propose(collective, destination, snapshot), begin)
+            snapshot.descent.save_ids.add(save_id)
 
             reached(Stage.PLANNING)
             draft, threads = begun[0].draft if begun else store.draft(save_id), store.threads_for_small_io
@@ -107,8 +125,10 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
             watch.lap("plan")
 
             reached(Stage.WRITING_FILES)
-            records = FileWriter(collective, draft, arrays, store, snapshot.loan).run(write_plan.jobs)
-            records = collective.gather_scatter(records, share_out)
+            file_writer = FileWriter(collective, draft, arrays, store, snapshot.loan)
+            records = file_writer.run(write_plan.jobs)
+            not_finite = _not_finite(plan, snapshot, file_writer.not_finite)
+            records = collective.gather_scatter((records, not_finite), share_out)
             watch.lap("write")
 
             reached(Stage.WRITING_MANIFESTS)
@@ -124,15 +144,16 @@ def write_checkpoint(collective: Collective, destination: Destination, snapshot:
         raise
     watch.lap("commit")
     if not collective.rank:
-        log.info("saved %s: %s bytes in %s", store.location, f"{sum(sizes):,}", watch)
+        event = Event("saved", store.location, snapshot.run.step, sum(sizes), watch.seconds)
+        event.log(f"saved {event.path}: {event.bytes:,} bytes in {watch}")
     for key, label in snapshot.labels.items():
         label.saved_in = store, key
-    return root
+    return Committed(save_id, root, begun[0].run if begun else snapshot.run, plan.entries)
 
 
 class _Proposal(NamedTuple):
     arguments: dict[str, Any]
-    run: Run
+    run: RunRecord
     plan: LocalPlan
 
 
@@ -141,7 +162,7 @@ class _Begun(NamedTuple):
 
     draft: Draft
     save_id: str
-    run: Run
+    run: RunRecord
     state: JobState
 
 
@@ -159,7 +180,7 @@ def _propose(collective: Collective, destination: Destination, snapshot: Snapsho
     return _Proposal(arguments, run, local_plan(snapshot.entries))
 
 
-def _agree(proposals: list[_Proposal]) -> tuple[GlobalPlan, Run]:
+def _agree(proposals: list[_Proposal]) -> tuple[GlobalPlan, RunRecord]:
     check_same_arguments([proposal.arguments for proposal in proposals])
     plan = merge_plans([proposal.plan for proposal in proposals])
     extra_state = {key: value for p in reversed(proposals) for key, value in p.run.extra_state.items()}
@@ -247,6 +268,14 @@ def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> None:
                 table=key,
                 rows=rows,
             )
+
+
+def _not_finite(plan: GlobalPlan, snapshot: Snapshot, written: Sequence[tuple[int, str]]) -> NotFinite:
+    """What this rank knows. It holds a part of each file that it has written."""
+    held = {live.entry.key: live for live in snapshot.entries}
+    places = ((*plan.names[number], worst) for number, worst in written)
+    found = finite.classified((held[plan.entries[index].key], path, worst) for index, path, worst in places)
+    return finite.merged([found, snapshot.run.not_finite])
 
 
 def _records_by_rank(plan: GlobalPlan, everyone: list[Records]) -> list[Records]:

@@ -1,24 +1,28 @@
 """`save` and `async_save`, which take a snapshot of the job and have it written."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from embzarr.errors import UnsupportedError, UsageError
+from embzarr.errors import CheckpointError, UnsupportedError, UsageError
 from embzarr.format.grid import MOST_MIN_FILE_BYTES
-from embzarr.format.root import Run
+from embzarr.format.root import RunRecord
 from embzarr.format.state import REPLICAS
-from embzarr.messages import Stopwatch, listed, log
+from embzarr.messages import Event, Stopwatch, listed, log, warn
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import DEFAULT_TIMEOUT
+from embzarr.storage.urls import without_secrets
 from embzarr.torch import background, host_copy
 from embzarr.torch.background import PendingSave
-from embzarr.torch.call import collective_call, exclusive
+from embzarr.torch.call import connected, exclusive
 from embzarr.torch.collective import Collective
 from embzarr.torch.delta import find_changes
+from embzarr.torch.history import descent_of
 from embzarr.torch.host_copy import Loan
 from embzarr.torch.job import TrainingJob
 from embzarr.torch.labels import agree_on_labels, with_labels, with_leaders
@@ -29,6 +33,57 @@ from embzarr.torch.replicas import keep_replicas
 from embzarr.torch.save_rounds import Destination, Snapshot, write_checkpoint
 from embzarr.torch.state_saver import capture_state
 from embzarr.torch.tensors import memory_in
+
+
+class Call(NamedTuple):
+    name: str
+    model: nn.Module
+    process_group: Any
+    timeout: float
+    in_background: bool = False
+    max_memory: int | None = None
+
+
+class Target(Protocol):
+    """Where one save goes. Each method runs on every rank."""
+
+    location: str
+
+    def prepare(self, collective: Collective, model: nn.Module, snapshot: Snapshot) -> Snapshot:
+        """Returns what to write, which may be a delta."""
+
+    def write(self, collective: Collective, snapshot: Snapshot, in_background: bool) -> None: ...
+
+    def finish(self, collective: Collective) -> list[str]:
+        """After the commit, with no further round. Returns warnings."""
+
+
+class _Path:
+    """The target of `save` and `async_save`."""
+
+    def __init__(
+        self, path: Location, base: Location | None, compression: str | None, discard: bool, file_bytes: int
+    ) -> None:
+        self.location = without_secrets(str(path))
+        self._path, self._base = path, base
+        self._options = compression, discard, file_bytes
+
+    def prepare(self, collective: Collective, model: nn.Module, snapshot: Snapshot) -> Snapshot:
+        store, (compression, discard, file_bytes) = open_store(self._path), self._options
+        self.location = store.location
+        self._destination = Destination(store, compression, discard, checked_file_bytes(file_bytes))
+        if self._base is None:
+            return snapshot
+        collective.call += " with base="  # ranks that disagree would take different rounds
+        return snapshot.as_delta(
+            find_changes(collective, model, snapshot.entries, store, open_store(self._base))
+        )
+
+    def write(self, collective: Collective, snapshot: Snapshot, in_background: bool) -> None:
+        write_checkpoint(collective, self._destination, snapshot)
+
+    def finish(self, collective: Collective) -> list[str]:
+        return []
 
 
 @dataclass(frozen=True)
@@ -78,14 +133,13 @@ class Saver:
             discard_incomplete: On an object store, asserts that whoever left an unfinished save here is dead.
             timeout: The longest wait for another rank, in seconds.
         """
-        with collective_call("save", model, process_group, timeout) as collective:
-            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
-            snapshot = self.capture(collective, job, step, metadata)
-            destination = Destination(
-                open_store(path), compression, discard_incomplete, checked_file_bytes(min_file_bytes)
-            )
-            snapshot = _against(base, collective, model, snapshot, destination)
-            write_checkpoint(collective, destination, snapshot)
+        self.perform(
+            Call("save", model, process_group, timeout),
+            partial(TrainingJob.checked, model, optimizer, scheduler, state, rank_state, rng, skip, ids),
+            _Path(path, base, compression, discard_incomplete, min_file_bytes),
+            step,
+            metadata,
+        )
 
     @exclusive
     def async_save(
@@ -112,25 +166,71 @@ class Saver:
     ) -> PendingSave:
         """As `save`, but return once the state is copied to host memory, and write while training goes on.
 
-        A failure is raised by `.result()`, or else by the next call, or else ends the process at exit.
+        A failure is raised by `.result()`, or else by the next call, or else ends the process at exit. If
+        that call is a save, it commits first.
 
         Args:
             max_memory: The most bytes that a rank copies. The rest is written before the call returns.
         """
-        with collective_call("async_save", model, process_group, timeout) as collective:
-            job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, ids)
-            snapshot = self.capture(collective, job, step, metadata)
-            destination = Destination(
-                open_store(path), compression, discard_incomplete, checked_file_bytes(min_file_bytes)
-            )
-            snapshot = _against(base, collective, model, snapshot, destination)
-            snapshot = copy_to_host(collective, snapshot, checked_memory(max_memory))
+        pending = self.perform(
+            Call("async_save", model, process_group, timeout, in_background=True, max_memory=max_memory),
+            partial(TrainingJob.checked, model, optimizer, scheduler, state, rank_state, rng, skip, ids),
+            _Path(path, base, compression, discard_incomplete, min_file_bytes),
+            step,
+            metadata,
+        )
+        assert pending
+        return pending
 
-        def write() -> list[str]:
-            write_checkpoint(collective, destination, snapshot)
-            return []
+    def perform(
+        self, call: Call, make_job: Callable[[], TrainingJob], target: Target, step: Any, metadata: Any
+    ) -> PendingSave | None:
+        """Every save. If a background save has failed, this one commits before that failure is raised."""
+        watch, old, is_rank_0 = Stopwatch(), None, False
 
-        return background.start(collective, write, snapshot.loan)
+        def log_failure(error: BaseException, level: int) -> None:
+            event = Event("failed", target.location, step, None, watch.seconds)
+            if is_rank_0:
+                event.log(f"failed to save {event.path}: {error}", level)
+            elif level > logging.INFO:  # rank 0 may be dead
+                log.log(level, "failed to save %s: %s", event.path, error)
+
+        def write_in_background(snapshot: Snapshot) -> list[str]:
+            try:
+                target.write(collective, snapshot, in_background=True)
+            except BaseException as error:
+                log_failure(error, logging.ERROR)
+                raise
+            return target.finish(collective)
+
+        try:
+            with connected(call.name, call.model, call.process_group, call.timeout) as collective:
+                is_rank_0 = not collective.rank
+                old = collective.gather_broadcast(background.take_failure(), _first)
+                job, max_memory = make_job(), checked_memory(call.max_memory)
+                snapshot = target.prepare(
+                    collective, job.model, self.capture(collective, job, step, metadata)
+                )
+                if in_background := call.in_background and not old:
+                    snapshot = copy_to_host(collective, snapshot, max_memory)
+                else:
+                    target.write(collective, snapshot, in_background=False)
+        except BaseException as error:
+            log_failure(error, logging.INFO)
+            if old:
+                error.add_note(f"Before this, {old}")
+            raise
+        if in_background:
+            return background.start(collective, partial(write_in_background, snapshot), snapshot.loan)
+        warnings = target.finish(collective)
+        try:
+            for message in warnings:
+                warn(message)
+        finally:
+            if old:
+                old.message += f"; but {target.location} has now been saved"
+                raise old
+        return None
 
     def capture(self, collective: Collective, job: TrainingJob, step: int | None, metadata: Any) -> Snapshot:
         """Collective."""
@@ -144,7 +244,9 @@ class Saver:
         _check_optimizers(job, live, entries, is_rank_0=not collective.rank)
         state = capture_state(collective, job, live)
         job.check_skip([*live.entries, *live.skipped])
-        run = Run.checked(step, metadata, state.extra_state)
+        descent = descent_of(live.module)
+        run = RunRecord.checked(step, metadata, state.extra_state)
+        run = replace(run, run_id=descent.run if descent.run and descent.run.id else None)
         labels, followers = agree_on_labels(collective, job, live)
         entries = [
             _extended(each.captured()) if each.entry.key in state.extended else each.captured()
@@ -160,27 +262,17 @@ class Saver:
             else state.manifest
         )
         watch.lap("capture")
-        return Snapshot(
-            entries, run, manifest, watch, {key: labels[key] for key in labels if not job.skips(key)}
-        )
+        saved_labels = {key: labels[key] for key in labels if not job.skips(key)}
+        return Snapshot(entries, run, manifest, watch, saved_labels, descent)
 
 
 def _extended(live: LiveEntry) -> LiveEntry:
     return replace(live, entry=replace(live.entry, has_extended_state=True))
 
 
-def _against(
-    base: Location | None,
-    collective: Collective,
-    model: nn.Module,
-    snapshot: Snapshot,
-    destination: Destination,
-) -> Snapshot:
-    store = None if base is None else open_store(base)
-    collective.call += " with base=" * bool(store)  # ranks that disagree would take different rounds
-    if not store:
-        return snapshot
-    return snapshot.as_delta(find_changes(collective, model, snapshot.entries, destination.store, store))
+def _first(failures: list[CheckpointError | None]) -> CheckpointError | None:
+    """Some ranks may have heard of it already, from `result()`."""
+    return next(filter(None, failures), None)
 
 
 def _check_optimizers(

@@ -21,6 +21,7 @@ from embzarr.parallel import Failures, Task, run_tasks
 from embzarr.storage.base import Draft, Store
 from embzarr.torch import host_copy
 from embzarr.torch.collective import Collective
+from embzarr.torch.finite import Watched
 from embzarr.torch.host_copy import Loan, ShardPart
 from embzarr.torch.planner import Job, Transfer
 from embzarr.torch.shards import LocalShard, torch_dtype
@@ -57,6 +58,8 @@ class FileWriter:
         self._small_writes = threading.Semaphore(store.threads_for_small_io)
         self._failures = Failures()
         self._records: Records = {}
+        self.not_finite: list[tuple[int, str]] = []
+        """The arrays that have a NaN or an infinity in a file of this rank's, and which."""
 
     def run(self, jobs: list[Job]) -> Records:
         try:
@@ -138,8 +141,9 @@ class FileWriter:
         if self._loan:
             self._loan.check()
         plan, shards = self._arrays[array]
-        source = self._source(array, self._copies.get((array, file)) or [*shards, *received])
+        source = Watched(self._source(array, self._copies.get((array, file)) or [*shards, *received]))
         self._records[array, file] = write_file(self._draft, plan, file, source)
+        self.not_finite += [(array, worst) for worst in source.found]
 
     def _source(self, array: int, shards: Sequence[LocalShard]) -> ShardSource:
         plan = self._arrays[array].plan

@@ -53,11 +53,26 @@ def cases() -> Iterator[ReaderCase]:
     managed = {"managed_base_as": "step-100", "spent": {"saves": 1, "bytes": 204}, "resumed_from": "step-50"}
     managed_run = {"run": managed | {"abandoned": [["step-60", "step-90"]]}}
     yield valid("read-unknown-fields", "a-managers-fields", version="1.1", edits=managed_run)
+    yield from _of_a_run()
     yield _free_names_in_1_0()
     yield from _free_names_before_1_2()
     yield from _extended_state()
     yield from _invalid_state()
     yield from _index_features()
+
+
+def _of_a_run() -> Iterator[ReaderCase]:
+    best = {"name": "loss", "mode": "min", "number": 2}
+    fields: Json = {
+        "run_id": {"id": "1" * 32, "began_unnamed": True},
+        "retention": {"keep_last": 3, "keep_every": None, "keep_best": best},
+        "damaged": [["step-50", "tables/user/weight/c.0.0"]],
+        "not_finite": {"parameters": {}, "others": {}},
+    }
+    yield valid("read-unknown-fields", "the-fields-of-a-run", version="1.2", edits={"run": fields})
+    for version in ("1.0", "1.1"):
+        edits = {"run": dict.fromkeys(fields, 7)}
+        yield valid("read-unknown-fields", f"fields-of-a-run-in-{version}", version=version, edits=edits)
 
 
 def _free_names_in_1_0() -> ReaderCase:

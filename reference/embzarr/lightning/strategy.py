@@ -1,41 +1,34 @@
-"""A PyTorch Lightning strategy whose checkpoints are embzarr's, and resume on any number of processes."""
+"""`EmbzarrStrategy`, and what it makes of Lightning's checkpoint dict."""
 
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+
+import lightning
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 
 from embzarr import stack
 from embzarr.array.codecs import check_compression
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import Tree
-from embzarr.errors import CheckpointError, MismatchError, UnsupportedError, UsageError
+from embzarr.errors import MismatchError, UnsupportedError, UsageError
 from embzarr.format.state import to_tagged
 from embzarr.format.tagged import Tagged
+from embzarr.lightning import paths
+from embzarr.lightning.requeue import Requeue
 from embzarr.messages import listed, warn
-from embzarr.storage import Location, open_store
-from embzarr.storage.access import make_folder_like
-from embzarr.storage.base import DEFAULT_TIMEOUT, writing
-from embzarr.storage.local import LocalStore
-from embzarr.storage.syscalls import sync_folder
-from embzarr.storage.urls import without_secrets
+from embzarr.storage import Location
+from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch import load, save
 from embzarr.torch.collective import collective_for
-from embzarr.torch.job import patterns
+from embzarr.torch.job import TrainingJob, patterns
+from embzarr.torch.model import discover
 from embzarr.torch.tensors import ARRAY_TYPES, on_host
-
-try:
-    from lightning.pytorch import LightningModule, Trainer
-    from lightning.pytorch.strategies import DDPStrategy
-except ImportError as error:
-    message = f"embzarr.lightning needs Lightning: pip install 'embzarr[lightning]' ({error})"
-    raise stack.StackError(message) from error
-
-__all__ = ["EmbzarrStrategy"]
 
 _NAME = "lightning"
 """In `rank_state`, of what is left of Lightning's checkpoint dict."""
+_WIDER = {"float16": ("float32", "float64"), "bfloat16": ("float32", "float64"), "float32": ("float64",)}
 
 
 class EmbzarrStrategy(DDPStrategy):
@@ -43,12 +36,15 @@ class EmbzarrStrategy(DDPStrategy):
 
     Args:
         compression, skip: As for `embzarr.torch.save`.
+        cast: Load values that the module's type, under the Trainer's precision, cannot hold exactly.
     """
 
-    def __init__(self, *, compression: str | None = None, skip: Iterable[str] = (), **options: Any) -> None:
+    def __init__(
+        self, *, compression: str | None = None, skip: Iterable[str] = (), cast: bool = False, **options: Any
+    ) -> None:
         super().__init__(**options)
         check_compression(compression)
-        self._compression, self._skip = compression, patterns(skip)
+        self._compression, self._skip, self._cast = compression, patterns(skip), cast
         self._resuming: _Resuming | None = None
 
     @property
@@ -66,6 +62,13 @@ class EmbzarrStrategy(DDPStrategy):
             tensors = [*self._module.named_parameters(), *self._module.named_buffers()]
             vars(self._module)["_ddp_params_and_buffers_to_ignore"] = [key for key, _ in tensors]
         super().setup(trainer)
+        Requeue.attach(trainer, self._seconds)
+        for logger in trainer.loggers if self.is_global_zero and self._is_fitting else ():
+            if getattr(logger, "_log_model", False):
+                warn(
+                    f"{type(logger).__name__}(log_model=) uploads only files, and these checkpoints are "
+                    "folders, so it will upload none; upload them yourself, or save to an object store"
+                )
 
     def configure_ddp(self) -> None:
         if not _shards_itself(self._module):
@@ -86,7 +89,7 @@ class EmbzarrStrategy(DDPStrategy):
         is_whole = "optimizer_states" in checkpoint
         collective = collective_for(None, self._seconds)
         # A name may hold a metric, which differs by rank unless it is logged with sync_dist.
-        path, replaced = collective.gather_broadcast(filepath, lambda paths: _where_to_save(paths[0]))
+        path, replaced = collective.gather_broadcast(filepath, lambda given: paths.where_to_save(given[0]))
         try:
             save(
                 path,
@@ -104,26 +107,28 @@ class EmbzarrStrategy(DDPStrategy):
         except BaseException:
             if replaced and not collective.rank:
                 with suppress(OSError):
-                    _successor(replaced).rmdir()  # it only lent the save the old folder's permissions
+                    paths.successor(replaced).rmdir()  # it only lent the save the old folder's permissions
             raise
         if replaced:
-            collective.gather_broadcast(None, lambda _: _finish_replacing(replaced))
+            collective.gather_broadcast(None, lambda _: paths.finish_replacing(replaced))
 
     def remove_checkpoint(self, filepath: Location) -> None:
         if self.is_global_zero:
-            _remove(filepath)
+            paths.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Location, weights_only: bool | None = None) -> dict[str, Any]:
         """Lightning's `weights_only` restricts unpickling, of which there is none."""
         collective = collective_for(None, self._seconds)
         with collective.sharing_errors():
-            tree = collective.gather_broadcast(checkpoint_path, lambda paths: _open(paths[0]))
+            tree = collective.gather_broadcast(checkpoint_path, lambda given: _open(given[0]))
+            if not tree:
+                return _NoCheckpoint({"pytorch-lightning_version": lightning.__version__})
             tree.store.await_commit()
             saved = RankValues(StoredState(tree), _NAME, on_host)
             same_ranks = len(saved) == collective.size
             checkpoint: dict[str, Any] = saved[collective.rank if same_ranks else 0]
             collective.barrier()
-        self._resuming = _Resuming(tree.store.location, same_ranks)
+        self._resuming = _Resuming(tree, same_ranks)
         fit_loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if not same_ranks and fit_loop.pop("combined_loader", None) and self._is_fitting:
             warn(
@@ -141,6 +146,8 @@ class EmbzarrStrategy(DDPStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         _check_in_place(checkpoint.get("state_dict"))
+        # Lightning would do this only after the load, by when a type too narrow has rounded the values.
+        self.precision_plugin.convert_module(self._module)
         self._load(strict=strict, weights_only=True)
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
@@ -157,13 +164,57 @@ class EmbzarrStrategy(DDPStrategy):
 
     def _load(self, **options: Any) -> None:
         assert self._resuming
-        # Lightning gives a module its precision only after the weights have loaded, hence the cast.
-        load(self._resuming.path, self._module, skip=self._skip, cast=True, timeout=self._seconds, **options)
+        path, cast = (
+            self._resuming.tree.store.location,
+            self._cast or self._needs_widening(self._resuming.tree),
+        )
+        try:
+            load(path, self._module, skip=self._skip, cast=cast, timeout=self._seconds, **options)
+        except MismatchError as error:
+            error.message = error.message.replace("strict=False", "strict_loading = False on the module")
+            raise
+
+    def _needs_widening(self, tree: Tree) -> bool:
+        """Collective. Refuses any other change of type."""
+        collective = collective_for(None, self._seconds)
+
+        def compare(everyone: list[dict[str, str]]) -> bool:
+            live = {key: dtype for types in everyone for key, dtype in types.items()}
+            changed = [each for each in tree.listings() if live.get(each.key, each.dtype) != each.dtype]
+            for saved in (each for each in changed if live[each.key] not in _WIDER.get(each.dtype, ())):
+                raise MismatchError(
+                    f"it was saved as {saved.dtype}, which the module's {live[saved.key]} cannot hold. "
+                    "Give the Trainer the precision that it had, or pass EmbzarrStrategy(cast=True)",
+                    table=saved.key,
+                )
+            return bool(changed)
+
+        with collective.sharing_errors():
+            job = TrainingJob(self._module, skip=self._skip)
+            entries = discover(job, collective.size, embeddings_are_tables=True, loading=True).entries
+            types = {key: each.entry.dtype for key, each in entries.items() if not job.skips(key)}
+            return collective.gather_broadcast(types, compare)
 
 
 class _Resuming(NamedTuple):
-    path: str
+    tree: Tree
     same_ranks: bool
+
+
+class _NoCheckpoint(dict[str, Any]):
+    """Lightning reads the version from any checkpoint, and then restores nothing from one that is false."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def _open(path: Location) -> Tree | None:
+    tree = paths.open_tree(path)
+    if tree and _NAME not in StoredState(tree).manifest.rank_values:
+        raise MismatchError(
+            f"no Trainer saved {tree.store.location}; load it into the module with embzarr.torch.load()"
+        )
+    return tree
 
 
 def _shards_itself(module: LightningModule) -> bool:
@@ -235,80 +286,3 @@ def _hyperparameter(name: str, value: Any) -> Any:
         warn(f"the hyperparameter {name!r} is saved as text, as a checkpoint holds no pickles")
         return str(value)
     return value
-
-
-def _local(path: Location) -> Path | None:
-    """A link stands for itself, and not for the checkpoint that it leads to."""
-    store = open_store(path)
-    if not isinstance(store, LocalStore):
-        return None
-    return Path(path if os.path.islink(path) else store.location)
-
-
-def _successor(path: Path) -> Path:
-    """Under this name `ckpt_path="last"` finds it too, should the job die before it has taken its place."""
-    return path.with_name(f"{path.stem}.embzarr-new{path.suffix}")
-
-
-def _has_successor(path: Path) -> bool:
-    return _successor(path).is_dir() and any(_successor(path).iterdir())
-
-
-def _where_to_save(path: Location) -> tuple[Location, Path | None]:
-    """And the path that the new checkpoint is then to take, if another has it."""
-    local = _local(path)
-    if local and _has_successor(local):
-        _finish_replacing(local)
-    if local and _is_replaceable(local):
-        with writing(str(local)), suppress(FileExistsError):
-            make_folder_like(str(_successor(local)), str(local))
-        return _successor(local), local
-    return path, None
-
-
-def _is_replaceable(path: Path) -> bool:
-    try:
-        return path.is_symlink() or bool(Tree(open_store(path), explain=False))
-    except CheckpointError:
-        return False
-
-
-def _finish_replacing(path: Path) -> None:
-    save_id = Tree(open_store(_successor(path))).root.save_id
-    old = path.with_name(f".{path.name}.{save_id}.replaced")
-    with writing(str(path)):
-        if _is_replaceable(path):
-            path.rename(old)
-        _successor(path).rename(path)
-        sync_folder(str(path.parent))
-    _remove(old)
-
-
-def _remove(path: Location) -> None:
-    """Only ever a checkpoint's own files. A failure is no reason to stop training."""
-    local = _local(path)
-    try:
-        if local and local.is_symlink():
-            local.unlink()
-        elif not local or local.exists():
-            tree = Tree(open_store(path), explain=False)
-            tree.store.delete([file for file, _ in tree.files()])
-            if local and local.exists():
-                warn(f"{path} is left, with the files in it that were not the checkpoint's")
-    except (CheckpointError, OSError) as error:
-        warn(f"{without_secrets(str(path))} was not removed: {error}")
-
-
-def _open(path: Location) -> Tree:
-    local = _local(path)
-    if local and local.is_file():
-        raise UnsupportedError(
-            f"{path} is a file, and EmbzarrStrategy loads no pickles; to start from the weights in one of "
-            "Lightning's own checkpoints, build the module with load_from_checkpoint()"
-        )
-    tree = Tree(open_store(_successor(local) if local and _has_successor(local) else path))
-    if _NAME not in StoredState(tree).manifest.rank_values:
-        raise MismatchError(
-            f"no Trainer saved {tree.store.location}; load it into the module with embzarr.torch.load()"
-        )
-    return tree

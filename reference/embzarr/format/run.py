@@ -1,0 +1,86 @@
+"""What a checkpoint records of the run that it belongs to. No reader needs any of it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from embzarr.format.documents import Json
+
+INFINITY, NAN = "infinity", "nan"
+
+
+class RunId(NamedTuple):
+    id: str
+    """Empty for a run whose checkpoints are older than format 1.2."""
+    began_unnamed: bool = False
+    """The run's first checkpoints are of that age."""
+
+    def matches(self, other: "RunId") -> bool:
+        if self.id and other.id:
+            return self.id == other.id
+        return self.began_unnamed and other.began_unnamed
+
+    def to_json(self) -> Json:
+        return {"id": self.id} | ({"began_unnamed": True} if self.began_unnamed else {})
+
+    @classmethod
+    def from_json(cls, record: Json) -> "RunId":
+        return cls(record["id"], record.get("began_unnamed", False))
+
+
+UNNAMED = RunId("", began_unnamed=True)
+
+
+class Best(NamedTuple):
+    name: str
+    mode: str
+    number: int
+
+    def score(self, metadata: Mapping[Any, Any]) -> float | None:
+        """Lower is better."""
+        value = metadata.get(self.name)
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return None
+        if isinstance(value, float) and not math.isfinite(value):
+            return math.inf
+        return value if self.mode == "min" else -value
+
+
+class Retention(NamedTuple):
+    """The rules by which a manager keeps checkpoints."""
+
+    keep_last: int | None = 3
+    keep_every: int | None = None
+    keep_best: Best | None = None
+
+    def to_json(self) -> Json:
+        return self._asdict() | {"keep_best": self.keep_best and self.keep_best._asdict()}
+
+    @classmethod
+    def from_json(cls, record: Json) -> "Retention":
+        last, every, best = (record[name] for name in cls._fields)
+        return cls(
+            last and int(last),
+            every and int(every),
+            best and Best(best["name"], best["mode"], int(best["number"])),
+        )
+
+
+class NotFinite(NamedTuple):
+    """By key, `NAN` if an entry of the model has one, and else `INFINITY` if it has one."""
+
+    parameters: Mapping[str, str]
+    others: Mapping[str, str]
+    """Buffers, and the slots of optimizers."""
+
+    @classmethod
+    def from_json(cls, record: Json) -> "NotFinite":
+        return cls(record["parameters"], record["others"])
+
+
+class DamagedFile(NamedTuple):
+    """One in which a read has met damage that its size does not show."""
+
+    checkpoint: str
+    """Its name in the run's folder."""
+    file: str
