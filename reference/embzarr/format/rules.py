@@ -80,6 +80,7 @@ class Rule(StrEnum):
     COMMIT_IMMUTABLE = "commit-immutable"
     COMMIT_EXCLUSIVE = "commit-exclusive"
     DELETE_ORDER = "delete-order"
+    DELETE_OWN = "delete-own"
     CLEAR_FAILED = "clear-failed"
     REWRITE_MINOR = "rewrite-minor"
     READ_UNKNOWN_FIELDS = "read-unknown-fields"

@@ -45,6 +45,7 @@ RULES_WITHOUT_CASES = {
     "commit-order": "a finished checkpoint does not show in which order its files became durable",
     "commit-exclusive": "it takes a race between saves, which the protocol cannot force",
     "delete-order": "a deletion leaves nothing to look at",
+    "delete-own": "it binds managers, which the protocol does not drive",
     "clear-failed": "it binds whatever clears a failed save, not readers or writers",
     "rewrite-minor": "it binds tools that rewrite checkpoints, not readers or writers",
     "version-minor": "it binds later versions of the format, and writers that add fields of their own",

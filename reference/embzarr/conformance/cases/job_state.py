@@ -73,6 +73,10 @@ def _of_a_run() -> Iterator[ReaderCase]:
     for version in ("1.0", "1.1"):
         edits = {"run": dict.fromkeys(fields, 7)}
         yield valid("read-unknown-fields", f"fields-of-a-run-in-{version}", version=version, edits=edits)
+    for name in fields:
+        yield edited(
+            "manifest-schema", f"{name.replace('_', '-')}-is-a-number", "run", {name: 7}, version="1.2"
+        )
 
 
 def _free_names_in_1_0() -> ReaderCase:
