@@ -114,10 +114,9 @@ def trainer_for(*callbacks, strategy=None, **options):
         strategy=strategy or EmbzarrStrategy(),
         callbacks=list(callbacks),
         enable_checkpointing=any(isinstance(each, pl.callbacks.ModelCheckpoint) for each in callbacks),
-        logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"max_epochs": EPOCHS} | options,
+        **{"max_epochs": EPOCHS, "logger": False} | options,
     )
 
 
@@ -253,7 +252,7 @@ def test_weights_only_skip_and_hyperparameters(on, path):
         assert hyperparameters == {"dim": 6, "dropout": 0.0, "note": "data"}
 
         model = Ratings(**hyperparameters)
-        with pytest.raises(embzarr.MismatchError, match="head.bias"):
+        with pytest.raises(embzarr.MismatchError, match="head.bias.*strict_loading = False"):
             trainer_for().validate(model, loader(), ckpt_path=path)
         model.strict_loading = False
         trainer_for(precision="64-true").validate(model, loader(), ckpt_path=path, verbose=False)
@@ -262,6 +261,35 @@ def test_weights_only_skip_and_hyperparameters(on, path):
             trainer_for().fit(model, loader(), ckpt_path=path)
 
     on(2, job)
+
+
+def test_a_load_narrows_no_type_unless_it_is_asked_to(on, path):
+    def job():
+        trainer = fitted(precision="64-true")
+        trainer.save_checkpoint(path)
+        weight = trainer.lightning_module.user.weight
+        assert not torch.equal(weight, weight.float().double())
+
+        trainer_for(precision="64-true").validate(model := Ratings(), loader(), ckpt_path=path, verbose=False)
+        assert torch.equal(model.user.weight, weight)
+        with pytest.raises(embzarr.MismatchError, match=r"float64.*float32.*EmbzarrStrategy\(cast=True\)"):
+            trainer_for().fit(Ratings(), loader(), ckpt_path=path)
+        narrow = trainer_for(strategy=EmbzarrStrategy(cast=True))
+        narrow.validate(model := Ratings(), loader(), ckpt_path=path, verbose=False)
+        assert torch.equal(model.user.weight, weight.float())
+
+    on(2, job)
+
+
+def test_a_logger_that_would_upload_nothing_is_warned_of(on, tmp_path):
+    def job():
+        logger = pl.loggers.CSVLogger(tmp_path)
+        fitted(logger=logger)
+        logger._log_model = True  # as the W&B and MLflow loggers keep `log_model=`
+        with pytest.warns(embzarr.CheckpointWarning, match="will upload none"):
+            fitted(logger=logger)
+
+    on(1, job)
 
 
 def test_names_that_differ_by_rank_and_a_linked_last(on, tmp_path):
