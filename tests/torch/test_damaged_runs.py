@@ -1,9 +1,12 @@
 """What one damaged file, or one failed save, may cost a run."""
 
 import copy
+import os
 import random
+import resource
 import signal
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -80,6 +83,22 @@ def test_each_rank_reads_its_share_back(tmp_path):
 
     first, second = run(2, job)
     assert first == second and max(first) <= 20
+
+
+def test_the_read_back_reaches_the_disk(tmp_path):
+    def bytes_from_disk(action):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        action()
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) * 512
+
+    save(tmp_path / "base", model := build())
+    with open(tmp_path / "base" / WEIGHT, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if not bytes_from_disk(file.read):
+            pytest.skip("this file system does not count what it reads from its disk")
+    saves = [partial(save, tmp_path / str(number), model, base=tmp_path / "base") for number in range(21)]
+    saves[0]()
+    assert sum(map(bytes_from_disk, saves[1:])) >= model.user.weight.nbytes
 
 
 def test_a_delta_reads_back_about_a_twentieth_and_a_plain_one_raises(tmp_path, monkeypatch):

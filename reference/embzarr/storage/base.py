@@ -131,6 +131,9 @@ class Store(ABC):
         with self.open(path) as source:
             return source.size
 
+    def drop_cache(self, path: str) -> None:  # noqa: B027
+        """So that the next read of a file gets what is stored, and not this host's copy of it."""
+
     def has(self, path: str) -> bool:
         try:
             self.size(path)

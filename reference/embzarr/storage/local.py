@@ -322,6 +322,9 @@ class LocalStore(Store):
             os.rmdir(self.location)
         return True
 
+    def drop_cache(self, path: str) -> None:
+        syscalls.drop_cache(f"{self.location}/{path}")
+
     def has(self, path: str) -> bool:
         file_systems.refresh(f"{self.location}/{path}")
         return super().has(path)

@@ -62,6 +62,12 @@ def read_further_ahead(fd: int) -> None:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
 
+def drop_cache(path: str) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def write_fully(fd: int, buffers: Sequence[Buffer]) -> int:
     total = remaining = sum(map(len, buffers))
     while remaining:

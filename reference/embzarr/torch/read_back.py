@@ -7,7 +7,7 @@ from functools import partial
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import TASK_BYTES
-from embzarr.format.geometry import ceil_div
+from embzarr.format.geometry import Box, ceil_div
 from embzarr.parallel import Task, run_tasks
 from embzarr.torch.collective import Collective
 
@@ -36,4 +36,10 @@ def _reads(array: ArrayReader, turn: int | None) -> Iterator[Task]:
         start, stop = (min(array.shape[0], chunks * each // pieces * height) for each in (piece, piece + 1))
         whole = whole.with_rows(start, stop)
     for slab in array.slabs(whole, TASK_BYTES // 4) if whole.volume else ():
-        yield partial(array.read, slab)
+        yield partial(_read_from_storage, array, slab)
+
+
+def _read_from_storage(array: ArrayReader, slab: Box) -> None:
+    for file in array.grid.files_touching(slab):
+        array.store.drop_cache(array.file_path(file))
+    array.read(slab)
