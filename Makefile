@@ -42,7 +42,7 @@ quick: $(ENVIRONMENT)
 	$(MAKE) --no-print-directory --jobs=2 quick-core quick-torch
 
 quick-core:
-	$(RUN) -m pytest -q --without-torch -m 'not slow' tests/format tests/array tests/checkpoint tests/importers \
+	$(RUN) -m pytest -q --without-torch -m 'not slow' tests/format tests/array tests/checkpoint tests/run tests/importers \
 		tests/tools tests/cli tests/storage/test_local.py tests/test_layers.py tests/test_spec.py $(ARGS)
 
 quick-torch:

@@ -100,9 +100,15 @@ def damage(folder: str, name: str, flip: bool) -> None:
 def check_last_save(folder: str) -> None:
     """On a store, failed saves go only after `timeout`, so this save has a short one."""
     time.sleep(3)
+    run = embzarr.Run(folder)
     with CheckpointManager(folder, torch.nn.Module(), keep_last=KEEP_LAST, timeout=1) as manager:
+        manager.take_over()
         for step in range(2**40, 2**40 + 20):
             manager.save(step)
+            manager.wait()
+            # This model has no tables, so the last checkpoints that have them are pinned in turn.
+            for pinned in (each for each in run.checkpoints if each.pinned):
+                run.unpin(pinned.name)
     left = {path.partition("/")[0] for path in open_store(folder).files()}
     require(len(left) == KEEP_LAST, f"{sorted(left)} are left")
 

@@ -1,12 +1,8 @@
 """Release 0.1.0, taken from the history, against today's checkpoints and today's kit."""
 
-import io
 import json
 import os
 import subprocess
-import sys
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +11,7 @@ import torch
 import embzarr
 from embzarr.conformance.runner import Settings, run_kit
 from embzarr.torch import CheckpointManager, save
+from tests.compatibility.releases import python_of
 
 pytestmark = pytest.mark.slow
 COMMIT = "197dc24"
@@ -39,16 +36,7 @@ for path in sys.argv[1:]:
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """The command that runs Python with that release."""
-    command = ["git", "archive", COMMIT, "reference/embzarr", "schema", "SPEC.md"]
-    try:
-        done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"needs git, and a clone that has the commit {COMMIT}")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(folder, filter="data")
-    return ["env", f"PYTHONPATH={folder / 'reference'}", sys.executable]
+    return python_of(COMMIT, tmp_path_factory.mktemp("release"))
 
 
 def read_by(release, *paths):

@@ -5,6 +5,8 @@ import pytest
 from tests.compatibility.surface import CURRENT, surface
 
 pytestmark = pytest.mark.slow
+CHANGED = {f"embzarr.torchrec.CheckpointManager takes {rule}" for rule in ("keep_last=3", "keep_every=None")}
+"""CHANGELOG.md has the upgrade step of each."""
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +27,6 @@ def test_whatever_a_release_had_is_still_there(today, release):
     released = set(CURRENT.with_name(f"surface-{release}.txt").read_text().splitlines())
     # What was required may have become optional.
     relaxed = {line.replace(" takes ", " requires ").partition("=")[0] for line in today}
-    assert released - set(today) - relaxed == set()
+    assert released - set(today) - relaxed == CHANGED
     newly_required = {line for line in today if " requires " in line} - released
     assert {line for line in newly_required if line.partition(" requires ")[0] in released} == set()

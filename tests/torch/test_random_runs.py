@@ -262,7 +262,7 @@ class Night:
         if names := [each.name for each in self.run.checkpoints if each.pinned]:
             self.run.unpin(name := self.random.choice(names))
             self.unpinned |= {each for each in self.present() if each.name == name}
-            self.pinned -= self.unpinned
+            self.pinned = {each for each in self.pinned if each.name != name}
 
     def damage(self):
         """One file at a time, of any kind."""
