@@ -18,7 +18,7 @@ MODULES = {
     embzarr.torch: "`embzarr.torchrec` has the same names, with the same arguments.",
     embzarr.lightning: "It needs the `lightning` extra.",
 }
-MADE_BY_USERS = ("CheckpointManager", "EmbzarrStrategy", "OptimizerState", "Writer")
+MADE_BY_USERS = ("CheckpointManager", "EmbzarrStrategy", "OptimizerState", "Run", "Writer")
 
 
 def signature(name: str, function: Any) -> str:

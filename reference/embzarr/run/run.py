@@ -29,7 +29,10 @@ class Run:
 
     @property
     def checkpoints(self) -> list[RunCheckpoint]:
-        """What `embzarr ls` shows, in the order of saving."""
+        """What `embzarr ls` shows, in the order of saving.
+
+        Each has a `name`, `step`, `time`, `bytes`, `base`, `state`, `problem`, `pinned` and `pin_reason`.
+        """
         return list_run(self._folder, quick=True).checkpoints
 
     def latest(self) -> Checkpoint | None:
