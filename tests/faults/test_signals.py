@@ -27,12 +27,14 @@ def kill_and_restart(folder, environment, stage, victims, background):
         reach(environment)
         with manager_of(job_at(1), folder) as manager:
             manager.save(1)
+        (manager := manager_of(job := job_at(0), folder, background=background)).restore()
+        job.model.load_state_dict(job_at(2).model.state_dict())
         dist.barrier()
         pids = pids if dist.get_rank() == 0 else []
         try:
             with (
                 at(stage, lambda: [os.kill(pids.pop(), signal.SIGKILL) for _ in list(pids)]),
-                manager_of(job_at(2), folder, background=background) as manager,
+                manager,
             ):
                 manager.save(2)
         except CheckpointError as error:
