@@ -19,15 +19,15 @@ LAYERS = [
     ["checkpoint"],
     ["run"],
     ["torch"],
-    ["torchrec", "lightning", "importers", "tools"],
-    ["exporters"],
+    ["torchrec", "lightning", "analysis"],
+    ["rewrite", "foreign"],
     ["conformance"],
     ["cli", "__init__", "__main__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 WITH_TORCH = {"torch", "torchrec", "lightning"}
 ONLY_IN = {
-    "torch": {*WITH_TORCH, "exporters/dcp.py"},
+    "torch": {*WITH_TORCH, "foreign/converting/dcp.py"},
     "torchrec": {"torchrec"},
     "fbgemm_gpu": {"torchrec"},
     "lightning": {"lightning"},

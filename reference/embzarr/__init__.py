@@ -20,23 +20,23 @@ from embzarr.errors import (
 from embzarr.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from embzarr.exporters import convert
-    from embzarr.importers import import_checkpoint
+    from embzarr.analysis.diff import diff
+    from embzarr.analysis.export import export
+    from embzarr.analysis.stats import stats
+    from embzarr.foreign.converting import convert
+    from embzarr.foreign.importing import import_checkpoint
+    from embzarr.rewrite.engine import archive, quantize
     from embzarr.run.run import Run
-    from embzarr.tools.diff import diff
-    from embzarr.tools.export import export
-    from embzarr.tools.rewrite import archive, quantize
-    from embzarr.tools.stats import stats
 
 _ON_FIRST_USE = {
     "Run": "run.run",
-    "archive": "tools.rewrite",
-    "convert": "exporters",
-    "diff": "tools.diff",
-    "export": "tools.export",
-    "import_checkpoint": "importers",
-    "quantize": "tools.rewrite",
-    "stats": "tools.stats",
+    "archive": "rewrite.engine",
+    "convert": "foreign.converting",
+    "diff": "analysis.diff",
+    "export": "analysis.export",
+    "import_checkpoint": "foreign.importing",
+    "quantize": "rewrite.engine",
+    "stats": "analysis.stats",
 }
 """The module of each tool. They are imported late so that every command starts quickly."""
 

@@ -14,7 +14,7 @@ from embzarr.format import root
 from embzarr.format.entries import StateEntry
 from embzarr.format.state import JobState
 from embzarr.format.tagged import Tagged
-from embzarr.tools import checked_copy
+from embzarr.rewrite import checked_copy
 from tests.support.damage import edit_manifest, flip_bit, manifest
 from tests.support.tables import add
 
@@ -209,7 +209,7 @@ def test_slabs_are_quantized_in_order_and_the_first_bad_row_is_named(tmp_path, m
     values = np.random.default_rng(0).random((3000, 8), np.float32)
     embzarr.write(tmp_path / "good", {"t": values}, chunk_bytes=1024)
     whole = embzarr.quantize(tmp_path / "good", tmp_path / "whole", bits=4)
-    monkeypatch.setattr("embzarr.tools.quantizer._SLAB_VALUES", 100)
+    monkeypatch.setattr("embzarr.rewrite.quantizer._SLAB_VALUES", 100)
     in_slabs = embzarr.quantize(tmp_path / "good", tmp_path / "slabs", bits=4)
     assert contents(tmp_path / "whole", "c.*") == contents(tmp_path / "slabs", "c.*")
     assert in_slabs.tables[0].relative_error == pytest.approx(whole.tables[0].relative_error, rel=1e-5)

@@ -21,8 +21,8 @@ each_format = pytest.mark.parametrize("suffix", [".npy", ".parquet", ".safetenso
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr("embzarr.tools.selection.BATCH_BYTES", 2000)
-    monkeypatch.setattr("embzarr.tools.export.ROW_GROUP_BYTES", 5000)
+    monkeypatch.setattr("embzarr.analysis.selection.BATCH_BYTES", 2000)
+    monkeypatch.setattr("embzarr.analysis.export.ROW_GROUP_BYTES", 5000)
 
 
 @pytest.fixture

@@ -117,7 +117,7 @@ def test_a_line_with_two_meanings_is_refused(path, tmp_path, content):
 
 @pytest.mark.parametrize(("ids", "places"), [(None, range(11)), (["é", "7", "é"], [6, 1, 6]), ([], [])])
 def test_exports_have_the_ids(saved, tmp_path, monkeypatch, ids, places):
-    monkeypatch.setattr("embzarr.tools.selection.MOST_STRINGS", 2)
+    monkeypatch.setattr("embzarr.analysis.selection.MOST_STRINGS", 2)
     names, values = [NAMES[place] for place in places], VALUES[list(places)].tolist()
     assert embzarr.export(saved, "t", tmp_path / "a.parquet", ids, id_kind="raw").shape == (len(names), 2)
     assert pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pydict() == {"id": names, "weight": values}
@@ -204,7 +204,7 @@ def test_nearest(cli, saved):
 
 
 def test_diff_pairs_rows_by_id_under_a_new_vocabulary(cli, saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("embzarr.tools.row_differences.IDS_PER_PASS", 3)
+    monkeypatch.setattr("embzarr.analysis.row_differences.IDS_PER_PASS", 3)
     values = np.vstack([VALUES[:0:-1], VALUES[:2]])
     values[4] += [3, 4]
     values[9, 0] += 1

@@ -147,7 +147,7 @@ assert main(["rows", {str(saved)!r}, "user", "5"]) == main(["stats", {str(saved)
 for name in "a.npy", "a.safetensors":
     assert main(["export", {str(saved)!r}, "user", name]) == 0
 assert not {{"torch", "pyarrow", "pandas", "dask", "xarray", "safetensors", "zarr"}} & set(sys.modules)
-assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.importers"}} & set(sys.modules)
+assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.foreign"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, capture_output=True)
 
@@ -155,7 +155,7 @@ assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.importers"}} & se
 @pytest.mark.parametrize("command", [["rows", "--format", "csv"], ["export", "a.npy"]])
 def test_scattered_rows_read_each_chunk_once(cli, path, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("embzarr.tools.selection.BATCH_BYTES", 2**12)
+    monkeypatch.setattr("embzarr.analysis.selection.BATCH_BYTES", 2**12)
     embzarr.write(path, {"t": np.ones((20_000, 4), np.float32)})
     ids, chunks, read = np.random.default_rng(0).integers(0, 20_000, 3000), [], FileReader.read
     monkeypatch.setattr(FileReader, "read", lambda *call: chunks.extend(call[1]) or read(*call))

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import embzarr
-from embzarr.exporters import convert
-from embzarr.importers import import_checkpoint
+from embzarr.foreign.converting import convert
+from embzarr.foreign.importing import import_checkpoint
 from embzarr.torch import save
 from tests.importers.common import USER, assert_refused
 from tests.importers.test_id_maps import filled
@@ -53,7 +53,7 @@ class Model(nn.Module):
 @pytest.fixture
 def small_pieces(monkeypatch):
     for name in ("dcp.CHUNK_BYTES", "dcp.FILE_BYTES", "safetensors._SLAB_BYTES", "safetensors.PART_BYTES"):
-        monkeypatch.setattr(f"embzarr.exporters.{name}", 1024)
+        monkeypatch.setattr(f"embzarr.foreign.converting.{name}", 1024)
 
 
 def read_safetensors(path):

@@ -12,9 +12,9 @@ from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import embzarr
+from embzarr.foreign.importing import import_checkpoint
 from embzarr.format.entries import TableEntry, parse_entry
 from embzarr.format.optimizer import same_value
-from embzarr.importers import import_checkpoint
 from tests.importers.common import USER, assert_refused
 from tests.importers.sources import TOOLS, save_job, save_with
 from tests.support.models import SHARDINGS, Job, Table, assert_same, shard_plan

@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 import embzarr
-from embzarr.tools import export, selection
+from embzarr.analysis import export, selection
 
 
 @pytest.mark.parametrize("suffix", export.WRITERS)

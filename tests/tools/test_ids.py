@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embzarr import UsageError
-from embzarr.tools.ids import IdFile, read_integers
+from embzarr.analysis.ids import IdFile, read_integers
 
 
 @pytest.fixture

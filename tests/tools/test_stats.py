@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import embzarr
+from embzarr.analysis.stats import squared_gradients, stats, why_untouched_is_unknown
 from embzarr.format import grid
 from embzarr.format.optimizer import KINDS, OptimizerRecord, Slot
-from embzarr.tools.stats import squared_gradients, stats, why_untouched_is_unknown
 from tests.support.tables import write_quantized
 
 MOMENTS = dict.fromkeys(["exp_avg", "exp_avg_sq"], Slot((1, 1), "float32"))
@@ -21,7 +21,7 @@ MOMENTS = dict.fromkeys(["exp_avg", "exp_avg_sq"], Slot((1, 1), "float32"))
 @pytest.fixture
 def small_slabs(monkeypatch):
     monkeypatch.setattr(grid, "CHUNK_BYTES", 64)
-    monkeypatch.setattr("embzarr.tools.stats.SLAB_BYTES", 300)
+    monkeypatch.setattr("embzarr.analysis.stats.SLAB_BYTES", 300)
 
 
 def report_of(path):
@@ -124,7 +124,7 @@ def test_untouched_rows_are_unknown_where_the_state_cannot_tell(kind, fields, sl
 
 
 def test_a_scan_holds_little_of_the_table_and_counts_its_bytes(path, monkeypatch):
-    monkeypatch.setattr("embzarr.tools.stats.SLAB_BYTES", 2**16)
+    monkeypatch.setattr("embzarr.analysis.stats.SLAB_BYTES", 2**16)
     values, calls = np.ones((2**15, 64), np.float32), []
     with embzarr.Writer(path) as writer:
         writer.add_table("t", values, optimizer=embzarr.OptimizerState("adagrad", {"sum": values}))

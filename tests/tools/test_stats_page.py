@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+from embzarr.analysis import stats_page
 from embzarr.format.entries import Sharding
 from embzarr.format.geometry import ShardTable
-from embzarr.tools import stats_page
 from tests.support.layouts import partitions
 
 

@@ -35,7 +35,7 @@ def test_the_checkpoint_is_the_state_at_the_call_while_training_goes_on(tmp_path
             pending.result()
         assert pending.done()
 
-    from embzarr.tools.diff import diff
+    from embzarr.analysis.diff import diff
 
     result = diff(tmp_path / "sync", tmp_path / "async")
     assert (result.differences, result.entries) == ([], 5)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import embzarr
-from embzarr.tools.diff import diff
+from embzarr.analysis.diff import diff
 from tests.support import ranks
 
 ROOT = Path(__file__).parents[2]

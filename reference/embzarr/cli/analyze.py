@@ -2,6 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
+from embzarr.analysis.diff import diff
+from embzarr.analysis.stats import stats
+from embzarr.analysis.stats_report import COLUMNS, StatsReport, cells
 from embzarr.cli import CHECKPOINT, LOCATION
 from embzarr.cli.output import (
     Exit,
@@ -10,9 +13,6 @@ from embzarr.cli.output import (
     print_table,
     progress_bar,
 )
-from embzarr.tools.diff import diff
-from embzarr.tools.stats import stats
-from embzarr.tools.stats_report import COLUMNS, StatsReport, cells
 
 
 def add_diff(parser: ArgumentParser) -> None:

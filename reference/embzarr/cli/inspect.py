@@ -5,6 +5,8 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
+from embzarr.analysis.info import EntryInfo, InfoReport, info
+from embzarr.analysis.stats_report import counted
 from embzarr.checkpoint.verification import VerifyReport, verify_store
 from embzarr.cli import CHECKPOINT, LOCATION
 from embzarr.cli.output import (
@@ -23,8 +25,6 @@ from embzarr.messages import byte_size
 from embzarr.parallel import Meter
 from embzarr.run.folder import Folder
 from embzarr.run.listing import checkpoints_in
-from embzarr.tools.info import EntryInfo, InfoReport, info
-from embzarr.tools.stats_report import counted
 
 
 def add_info(parser: ArgumentParser) -> None:

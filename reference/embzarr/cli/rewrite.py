@@ -13,8 +13,8 @@ from embzarr.cli.output import (
     progress_bar,
 )
 from embzarr.messages import byte_size
+from embzarr.rewrite.engine import archive, quantize
 from embzarr.storage import open_store
-from embzarr.tools.rewrite import archive, quantize
 
 
 def add_archive(parser: ArgumentParser) -> None:

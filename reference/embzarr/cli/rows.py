@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 import embzarr
+from embzarr.analysis.export import WRITERS, export, export_selection, writer_for
+from embzarr.analysis.ids import EXACT_IN_FLOAT64, IdFile, Ids, id_in_json, parse_list
+from embzarr.analysis.selection import ID_COLUMNS, Batch, Selection, Selector
+from embzarr.analysis.string_ids import as_csv_cell
 from embzarr.array.source import WIDE_ROW
 from embzarr.checkpoint.neighbours import METRICS
 from embzarr.cli import CHECKPOINT, literal, local_path
 from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.tools.export import WRITERS, export, export_selection, writer_for
-from embzarr.tools.ids import EXACT_IN_FLOAT64, IdFile, Ids, id_in_json, parse_list
-from embzarr.tools.selection import ID_COLUMNS, Batch, Selection, Selector
-from embzarr.tools.string_ids import as_csv_cell
 
 _BATCH_BYTES = 2**18
 _CELLS = 2**16

@@ -1,0 +1,264 @@
+"""The rows that ids name, for `rows` and `export`. Every id is checked before a value is read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embzarr.analysis.changes import changes_by_id, changes_by_row
+from embzarr.analysis.ids import IdFile, Ids, read_integers
+from embzarr.analysis.string_ids import read_strings
+from embzarr.array.source import WIDE_ROW, ArraySource, Rows, column_blocks, read_chosen
+from embzarr.checkpoint import reader
+from embzarr.checkpoint.arrow import MOST_STRINGS
+from embzarr.checkpoint.given_ids import as_ids
+from embzarr.checkpoint.indexing import check_row
+from embzarr.checkpoint.stored_ids import RowIds, RowNumbers, as_array
+from embzarr.checkpoint.tree import StoredEntry
+from embzarr.errors import OutOfRangeError, UsageError
+from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import Entry
+from embzarr.messages import Note, unknown_name
+from embzarr.parallel import map_ahead
+from embzarr.storage import Location
+
+BATCH_BYTES = 2 * 2**20
+GATHER_BYTES = 128 * 2**20
+"""Scattered rows are fetched this much at a time, as each fetch may read most of the table's chunks."""
+ID_COLUMNS = {"row": "row", "raw": "id", "hashed": "hashed_id"}
+"""For each kind of id, the name of its column where rows have ids."""
+_SHORT_RANGE = 1024
+_IN_PYTHON = "(id_kind= in Python)"
+
+_Part = tuple[Rows, Rows]
+"""Ids and their rows."""
+
+
+class Batch(NamedTuple):
+    ids: NDArray
+    values: NDArray
+    """One row per id, in the stored type. A very wide row comes in several batches."""
+    first_column: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Rows of a table's weight or of one optimizer slot, read a batch at a time."""
+
+    table: StoredEntry
+    name: str
+    """The slot's name, or "weight"."""
+    source: ArraySource
+    id_name: str
+    parts: list[_Part] | RowIds
+    """A table's ids stand for every one of them."""
+    are_strings: bool
+    is_whole: bool
+    """Whether it is every row in order, and so needs no ids beside it."""
+    notes: list[Note]
+
+    @property
+    def width(self) -> int:
+        return self.source.width
+
+    @cached_property
+    def count(self) -> int:
+        if isinstance(self.parts, RowIds):
+            return self.parts.count()
+        return sum(len(ids) for ids, _ in self.parts)
+
+    def ids(self) -> Iterator[NDArray]:
+        return (as_array(ids) for ids, _ in self._cut(MOST_STRINGS, MOST_STRINGS))
+
+    def rows(self) -> Iterator[NDArray]:
+        return (as_array(rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
+
+    def batches(self, max_bytes: int | None = None, whole_rows: bool = False) -> Iterator[Batch]:
+        if self.width > WIDE_ROW and not whole_rows:
+            yield from self._pieces_of_rows()
+            return
+        row_bytes = 8 + self.width * dtypes.readable(self.source.dtype).itemsize
+        height = max(1, min((max_bytes or BATCH_BYTES) // row_bytes, MOST_STRINGS))
+        parts = self._cut(max(1, BATCH_BYTES // row_bytes), max(1, GATHER_BYTES // row_bytes))
+        for is_large, run in groupby(parts, lambda part: len(part[0]) * row_bytes > BATCH_BYTES):
+            for ids, values, _ in map(self._read, run) if is_large else map_ahead(self._read, run):
+                for start in range(0, len(ids), height):
+                    yield Batch(ids[start : start + height], values[start : start + height].copy())
+                del values  # or two fetches would be held at once
+
+    def readable(self, batch: Batch) -> NDArray:
+        return dtypes.to_readable(batch.values, self.source.dtype)
+
+    def _cut(self, in_order: int, scattered: int) -> Iterator[_Part]:
+        """Into parts of up to that many rows."""
+        if isinstance(self.parts, RowIds):
+            yield from self.parts.in_row_order(in_order)
+            return
+        for ids, rows in self.parts:
+            height = in_order if isinstance(rows, range) else scattered
+            for start in range(0, len(ids), height):
+                yield ids[start : start + height], rows[start : start + height]
+
+    def _read(self, part: _Part) -> Batch:
+        ids, rows = part
+        stored = np.ascontiguousarray(read_chosen(self.source, rows), dtypes.stored(self.source.dtype))
+        return Batch(as_array(ids), stored.reshape(len(ids), self.width))
+
+    def _pieces_of_rows(self) -> Iterator[Batch]:
+        for ids, (row,) in self._cut(1, 1):
+            for block in column_blocks(self.source.whole.with_rows(int(row), int(row) + 1)):
+                values = np.ascontiguousarray(self.source.read(block), dtypes.stored(self.source.dtype))
+                yield Batch(as_array(ids), values, block.offsets[1])
+
+
+class Selector:
+    """Gathers the ids of the rows to select, in order."""
+
+    def __init__(self, path: Location, table: str, slot: str | None, id_kind: str | None) -> None:
+        stored = self._stored = reader.open(path).tables[table].__embzarr_entry__()
+        _check_id_kind(stored.entry, id_kind)
+        self._source, self._slot, self._id_kind = _source(stored, slot), slot, id_kind
+        row_ids = self._row_ids = None if id_kind == "row" else stored.row_ids()
+        self._wanted: Ids = []
+        self._notes: list[Note] = []
+        self.takes_strings = bool(row_ids and (row_ids.are_strings or not row_ids.has_kind))
+        self.limit = 2**63 if row_ids else stored.entry.shape[0]
+        """No valid integer id reaches it."""
+
+    def add(self, ids: Any) -> None:
+        """A list, an array, or a slice of integers. Each value is one id, just as it is."""
+        entry = self._stored.entry
+        known = self._row_ids or RowNumbers(entry.shape[0], entry.key)
+        if isinstance(ids, slice) and ids.step in (None, 1) and not known.are_strings:
+            if not all(isinstance(end, int | np.integer | None) for end in (ids.start, ids.stop)):
+                raise UsageError(f"a slice of ids must be of integers, not {ids!r:.80}", table=entry.key)
+            self._wanted.append(ids)
+        else:
+            self._wanted.append(known.checked(as_ids(ids, entry.key).reshape(-1)))
+
+    def add_file(self, file: IdFile) -> None:
+        if self._row_ids and self.takes_strings:
+            strings, notes = read_strings(file, self._row_ids, self._stored.entry.short_name)
+            self._wanted.append(strings)
+        else:
+            ids, notes = read_integers(file, self.limit)
+            self._wanted += ids
+        self._notes += notes
+
+    def selection(self) -> Selection:
+        """If nothing was added, all that the table has."""
+        entry, row_ids, wanted = self._stored.entry, self._row_ids, self._wanted
+        parts: list[_Part] | RowIds
+        if not row_ids:
+            checked = [_checked_rows(part, entry) for part in wanted or [slice(None)]]
+            parts = [(rows, rows) for rows in _joined(checked)]
+        elif not wanted:
+            parts = row_ids
+        else:
+            raw_ids = _spelled_out(wanted, entry)
+            parts = [(raw_ids, row_ids.rows_of(raw_ids))]
+        name, id_name = "weight" if self._slot is None else self._slot, _id_name(entry, self._id_kind)
+        are_strings, is_whole = bool(row_ids and row_ids.are_strings), not wanted and not row_ids
+        return Selection(self._stored, name, self._source, id_name, parts, are_strings, is_whole, self._notes)
+
+
+def select_changes(
+    path: Location, table: str, since: Location, slot: str | None, id_kind: str | None
+) -> tuple[Selection, NDArray]:
+    """The rows that differ from those of an older checkpoint, and the ids that only that one has."""
+    tables, older = reader.open(path).tables, reader.open(since)
+    new = tables[table].__embzarr_entry__()
+    entry = new.entry
+    try:
+        old = older.tables[entry.key if entry.key in older.tables else table].__embzarr_entry__()
+        sources = _source(new, slot), _source(old, slot)
+    except UsageError as error:
+        error.message += f" (comparing with {older.path})"
+        raise
+    if id_kind is None and (entry.ids or entry.id_map):  # no ids are given, so there is nothing to mistake
+        id_kind = "hashed" if entry.id_map and entry.id_map.hashes_input else "raw"
+    _check_id_kind(entry, id_kind)
+    row_ids = None if id_kind == "row" else new.row_ids()
+    if not row_ids and id_kind != "row" and old.row_ids():
+        message = f"only the older table has ids; to pair rows by number, pass --id-kind row {_IN_PYTHON}"
+        raise UsageError(message, table=entry.key)
+    rows, evicted = changes_by_id(*sources, (new, old)) if row_ids else changes_by_row(*sources)
+    parts: list[_Part] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
+    id_name, are_strings = _id_name(entry, id_kind), bool(row_ids and row_ids.are_strings)
+    return Selection(new, slot or "weight", sources[0], id_name, parts, are_strings, False, []), evicted
+
+
+def _id_name(entry: Entry, kind: str | None) -> str:
+    return ID_COLUMNS[kind] if (entry.id_map or entry.ids) and kind else "id"
+
+
+def _check_id_kind(entry: Entry, kind: str | None) -> None:
+    """Small integers are valid both as raw ids and as rows, so which is meant is never guessed."""
+    if kind not in (None, *ID_COLUMNS):
+        raise UsageError(f"id_kind must be one of {', '.join(map(repr, ID_COLUMNS))}, not {kind!r:.80}")
+    if entry.id_map and entry.id_map.hashes_input:
+        fitting, ids = "hashed", "ids after the model's own hash function (the table has hashes_input)"
+    else:
+        fitting, ids = "raw", "the ids that the model is fed"
+    if entry.id_map and kind not in ("row", fitting):
+        choice = f"pass --id-kind {fitting} for {ids}, or --id-kind row for slot numbers"
+        raise UsageError(f"the rows are slots that an id map assigns; {choice} {_IN_PYTHON}", table=entry.key)
+    if entry.ids and kind not in ("row", fitting):
+        choice = "pass --id-kind raw for those, or --id-kind row for row numbers"
+        raise UsageError(f"the table has ids of its own; {choice} {_IN_PYTHON}", table=entry.key)
+    if kind not in (None, "row", fitting):
+        message = f"the table has no id map: an id is its row; drop --id-kind {_IN_PYTHON}"
+        raise UsageError(message, table=entry.key)
+
+
+def _source(stored: StoredEntry, name: str | None) -> ArraySource:
+    """The slot of that name, or else the weights."""
+    entry = stored.entry
+    if name is None:
+        return stored.values()
+    if not entry.optimizer:
+        raise UsageError(f"no slot {name!r}: no optimizer state was saved", table=entry.key)
+    if name not in entry.optimizer.slots:
+        raise unknown_name("slot", name, entry.optimizer.slots)
+    shape = entry.optimizer.slots[name].shape
+    if shape[:1] != entry.shape[:1] or len(shape) > 2:
+        message = f"slot {name!r} has the shape {shape}, which is not one row per row of the table"
+        raise UsageError(message, table=entry.key)
+    return stored.slot(name)
+
+
+def _checked_rows(part: NDArray | slice, entry: Entry) -> Rows:
+    rows = entry.shape[0]
+    if not isinstance(part, slice):
+        if (outside := (part < 0) | (part >= rows)).any():
+            check_row(int(part[outside.argmax()]), rows, entry.key)
+        return part
+    span = range(part.start or 0, rows if part.stop is None else part.stop)
+    if not 0 <= span.start <= span.stop <= rows:
+        text = ":".join("" if end is None else str(end) for end in (part.start, part.stop))
+        raise OutOfRangeError(f"the range {text} is out of range: there are {rows} rows", table=entry.key)
+    return span
+
+
+def _joined(parts: list[Rows]) -> Iterator[Rows]:
+    """Short ranges are fetched together with the single rows around them."""
+    for is_long, run in groupby(parts, lambda part: isinstance(part, range) and len(part) > _SHORT_RANGE):
+        alike = list(run)
+        yield from alike if is_long else [np.concatenate(list(map(as_array, alike)))]
+
+
+def _spelled_out(ids: Ids, entry: Entry) -> NDArray:
+    arrays = [np.empty(0, np.int64)]
+    for part in ids:
+        if not isinstance(part, slice):
+            arrays.append(part)
+        elif part.start is None or part.stop is None or part.stop - part.start > entry.shape[0]:
+            message = "a range of raw ids needs both its ends, and no more ids than the table has rows"
+            raise UsageError(message, table=entry.key)
+        else:
+            arrays.append(as_array(range(part.start, part.stop)))
+    return np.concatenate(arrays)

@@ -1,0 +1,157 @@
+"""Checkpoints of torch.distributed.checkpoint."""
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from embzarr.errors import UnsupportedError
+from embzarr.foreign.importing import pickles, safetensors, torch_save
+from embzarr.foreign.importing.contents import (
+    MAX_PATH_PARTS,
+    Contents,
+    Copies,
+    ForeignArray,
+    KeyPath,
+    Position,
+    dotted,
+)
+from embzarr.foreign.importing.files import Files, count, counts, damaged, inner_path, parsing, text
+from embzarr.foreign.importing.pickles import fields, pairs
+from embzarr.format import dtypes
+from embzarr.format.geometry import Box, Shape
+
+INDEX = ".metadata"
+_INDEX_CLASS = "torch.distributed.checkpoint.metadata.Metadata"
+_DATA_FILE = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
+
+
+class _Item(NamedTuple):
+    file: str
+    start: int
+    length: int
+    rank: int
+
+
+_Parts = Callable[[str, int], safetensors.Part]
+
+
+def read(files: Files, folder: str = "") -> Contents:
+    """`folder` is empty, or ends in a slash."""
+    index_file, parts = folder + INDEX, cache(partial(safetensors.Part, files))
+    with parsing(index_file):
+        data = files.read(index_file, 0, files.size(index_file))
+        root = pickles.load(data, len(data))
+        if root.name != _INDEX_CLASS:
+            raise pickles.never_run(root.name)
+        index = fields(root)
+        version = text(index.get("version") or "1.")
+        if not version.startswith("1."):
+            raise UnsupportedError(f"DCP's layout version {version[:20]!r} is not supported")
+        items = {_item_key(key): _item(info, folder) for key, info in pairs(index["storage_data"])}
+        world_size = 1 + max((item.rank for item in items.values()), default=0)
+        nested = index.get("planner_data")
+        paths = {text(name): _path(name, path) for name, path in pairs(nested)} if nested else {}
+        leaves = {}
+        for name, stored in pairs(index["state_dict_metadata"]):
+            path = paths[text(name)] if paths else (text(name),)
+            if stored.name.endswith(".BytesStorageMetadata"):
+                leaves[path] = partial(_value, files, items.pop((name, None)))
+                continue
+            described = fields(stored)
+            chunks = [(box, items.pop((name, box.offsets))) for box in _boxes(described["chunks"])]
+            dtype = _dtype(described["properties"])
+            shape = _size(described["size"])
+            leaves[path] = partial(_tensor, files, parts, index_file, name, shape, dtype, chunks)
+        if items:
+            raise ValueError(f"it has stored data for {next(iter(items))[0]!r}, but does not describe it")
+    return Contents("DCP", files, index_file, leaves, world_size)
+
+
+def refuse_without_index(files: Files, folder: str = "") -> None:
+    """Say why a folder that DCP wrote has no index."""
+    if files.has(f"{folder}__0.metadata"):
+        raise UnsupportedError("DCP's per-rank metadata (use_collectives=False) is not supported")
+    if files.has(f"{folder}__0_0.distcp"):
+        raise damaged(
+            folder + INDEX, "the file is missing: the save did not finish, or a copy left out dotfiles"
+        )
+
+
+def _dtype(properties: Any) -> Any:
+    """Some releases of torch pickle the properties as a tuple."""
+    dtype = properties.state[0] if isinstance(properties.state, tuple) else fields(properties)["dtype"]
+    return dtype.name
+
+
+def _size(size: Any) -> Shape:
+    return counts(size.arguments[0] if isinstance(size, pickles.Call) else size)
+
+
+def _boxes(chunks: Any) -> list[Box]:
+    boxes = [Box(_size(chunk["offsets"]), _size(chunk["sizes"])) for chunk in map(fields, chunks)]
+    return list(dict.fromkeys(boxes))
+
+
+def _item_key(key: Any) -> tuple[str, Shape | None]:
+    index = fields(key)
+    return text(index["fqn"]), None if index.get("offset") is None else _size(index["offset"])
+
+
+def _item(info: Any, folder: str) -> _Item:
+    stored = fields(info)
+    file = inner_path(stored["relative_path"])
+    if transforms := stored.get("transform_descriptors"):
+        raise UnsupportedError(
+            f"DCP's {text(transforms[0])!r} transform is not supported; save without extensions"
+        )
+    if not (name := _DATA_FILE.fullmatch(file.rpartition("/")[2])):
+        raise UnsupportedError(f"the data file {file!r} was not written by DCP's FileSystemWriter")
+    return _Item(folder + file, count(stored["offset"]), count(stored["length"]), int(name[1]))
+
+
+def _path(name: str, parts: Any) -> KeyPath:
+    if not 0 < len(parts) <= MAX_PATH_PARTS:
+        raise ValueError(f"{name!r} is nested too deeply")
+    path = tuple(part if isinstance(part, str) else Position(count(part)) for part in parts)
+    if dotted(path) != name:
+        raise ValueError(f"{name!r} is not the name of its own path")
+    return path
+
+
+def _value(files: Files, item: _Item) -> Copies:
+    return {item.rank: torch_save.load(files, *item)}
+
+
+def _tensor(
+    files: Files,
+    parts: _Parts,
+    index_file: str,
+    name: str,
+    shape: Shape,
+    dtype: str,
+    chunks: list[tuple[Box, _Item]],
+) -> Copies:
+    dtype = dtypes.logical_name(dtype, name)
+    boxes = []
+    for box, item in chunks:
+        if item.length == box.volume * dtypes.stored(dtype).itemsize:  # no room for a ZIP around it
+            stored = _from_safetensors(parts(item.file, item.start), name, box)
+        else:
+            stored = torch_save.load(files, *item)
+        if not isinstance(stored, ForeignArray) or (stored.tensor_shape, stored.dtype) != (box.sizes, dtype):
+            raise damaged(item.file, f"byte {item.start:,} does not begin the tensor that {INDEX} describes")
+        boxes.append(stored.parts[0].placed_at(box)._replace(rank=item.rank))
+    with parsing(index_file):
+        return {boxes[0].rank: ForeignArray.tiled(shape, dtype, boxes, sharded=len(boxes) > 1)}
+
+
+def _from_safetensors(part: safetensors.Part, name: str, box: Box) -> ForeignArray:
+    """All of a file's tensors are in one safetensors file at its end, where their items point."""
+    if part.offsets_of(name) != box.offsets:
+        raise damaged(
+            part.file,
+            f"the shard at {list(box.offsets)} is not in the file: with safetensors serialization, "
+            "DCP keeps only one of a rank's shards of a tensor",
+        )
+    return part.tensor(name)

@@ -1,0 +1,436 @@
+"""Give each parameter its state and its group's settings, laid out by the parameter's rows and columns."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+from embzarr.errors import InvalidCheckpointError, UnsupportedError
+from embzarr.foreign.importing.contents import (
+    ANY_RANK,
+    Contents,
+    Copies,
+    ForeignArray,
+    KeyPath,
+    Leaves,
+    dotted,
+    nest,
+)
+from embzarr.foreign.importing.files import located
+from embzarr.foreign.importing.options import ImportOptions, ImportReport
+from embzarr.foreign.importing.state_dict import (
+    GROUPS,
+    Sections,
+    first_copy,
+    is_array,
+    one_array,
+    one_value,
+    plain,
+    shards_of,
+    skip_pattern,
+    without_wrappers,
+)
+from embzarr.format.entries import OPTIMIZER_PREFIX
+from embzarr.format.geometry import Box, Shape, ceil_div
+from embzarr.format.names import short_name
+from embzarr.format.optimizer import KINDS
+
+EMPTY_VALUE = ForeignArray((0,), "float32", [])
+"""The value of an entry that holds only an optimizer's state."""
+_BY_POSITION = "unattached"
+_WAY_OUT = "--weights-only imports the weights without any optimizer state"
+_OR_WEIGHTS_ONLY = ", or pass --weights-only to leave out all optimizer state"
+_Resolver = Callable[[str], str | None]
+"""Gives the key of the parameter that an optimizer means by a name."""
+
+
+@dataclass
+class ParamState:
+    """Under the source's names, less a fused optimizer's `<table>.` prefix."""
+
+    fused: bool | None = None
+    arrays: dict[str, ForeignArray] = field(default_factory=dict)
+    column_bounds: dict[str, Shape] = field(default_factory=dict)
+    """For the arrays that have one value per row and column block."""
+    step: int | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def slot_name(self, name: str, kind: str) -> str:
+        """TorchRec calls a fused optimizer's first state momentum1, whatever it holds."""
+        return KINDS[kind].slots[0] if self.fused and name == "momentum1" else name
+
+
+class ParamGroup(NamedTuple):
+    values: dict[str, Any]
+    doubtful: set[str]
+    """Names in the group whose values may belong to other parameters."""
+
+
+class OptimizerStates(NamedTuple):
+    states: dict[str, ParamState]
+    groups: dict[str, ParamGroup]
+    unattached: dict[str, tuple[str, ParamState]]
+    """The kind and state of what belongs to no tensor, under keys that a strict load accepts."""
+    others: Leaves
+    """What to keep in metadata."""
+
+    def may_hold_by_position(self, weight: ForeignArray) -> bool:
+        """Whether state that only a load can match has the shape of this tensor."""
+        states = (state for kind, state in self.unattached.values() if kind == _BY_POSITION)
+        return any(
+            array.tensor_shape == weight.tensor_shape for state in states for array in state.arrays.values()
+        )
+
+
+def read_optimizers(
+    contents: Contents, sections: Sections, options: ImportOptions, report: ImportReport
+) -> OptimizerStates:
+    if options.weights_only:
+        for prefix in sections.optimizers:
+            report.notes.add(dotted(prefix) or "state", "left out by --weights-only")
+        return OptimizerStates({}, {}, {}, {})
+    resolve = _resolver(sections.keys, report)
+    imported = sections.tables | sections.dense
+    names = (without_wrappers(dotted(path)) for path in contents.leaves.keys() - set(sections.paths))
+    skipped = {ending for name in names for ending in (name, *_endings(name))}
+    states = {}
+    others: Leaves = {}
+    owners: dict[str, str] = {}
+    unattached: dict[str, tuple[str, ParamState]] = {}
+    for where, paths in _by_parameter(sections).items():
+        name, key = str(where[-1]), resolve(str(where[-1]))
+        if key not in imported and options.tables:
+            is_position = name.isdigit()
+            cause = (
+                "positions need the whole model"
+                if is_position
+                else "it is not the state of an imported tensor"
+            )
+            report.notes.add(dotted(where), f"left out by --table, as {cause}")
+            continue
+        if key is None and not name.isdigit() and without_wrappers(name).removeprefix("module.") in skipped:
+            report.notes.add(dotted(where), "left out, as --skip left out its tensor")
+            continue
+        leaves = {path[len(where) :]: contents.load(path) for path in paths}
+        is_dict = all(copy == {} for copy in leaves.get((), {}).values())
+        if key is not None and key in imported and is_dict:
+            if key in owners:
+                message = f"both {owners[key]!r} and {dotted(where)!r} hold state for it"
+                raise UnsupportedError(f"{message}; leave one out with --skip", table=key)
+            owners[key] = dotted(where)
+            weight = first_copy(imported[key])
+            states[key] = _read_state(key, weight, key in sections.tables, leaves, contents)
+        elif any(map(is_array, leaves.values())):
+            is_wrapper = ("warmup",) in leaves  # TorchRec's WarmupOptimizer, under a made-up parameter
+            if not is_wrapper and not name.isdigit():
+                raise UnsupportedError(
+                    "this optimizer state names no single tensor, so no load could use it; leave it out with "
+                    f"--skip {skip_pattern(where)}, or all optimizer state with --weights-only",
+                    table=dotted(where),
+                )
+            key = OPTIMIZER_PREFIX + (name.rpartition(".")[2] if is_wrapper else dotted(where))
+            while key in unattached:
+                key += "+"
+            leaves = {path or ("value",): copies for path, copies in leaves.items()}
+            state = _read_state(key, EMPTY_VALUE, False, leaves, contents)
+            unattached[key] = ("wrapper" if is_wrapper else _BY_POSITION, state)
+            if not is_wrapper:
+                report.notes.add(
+                    key, "this state is keyed by position, and a load matches it so, as torch does"
+                )
+        else:
+            others.update(zip(paths, leaves.values(), strict=True))
+    rank_tables = _tables_by_rank(contents, sections, states, options)
+    groups, unused = _read_all_groups(contents, sections, rank_tables, resolve)
+    return OptimizerStates(states, groups, unattached, others | unused)
+
+
+def _by_parameter(sections: Sections) -> dict[KeyPath, list[KeyPath]]:
+    """The leaves below each `<optimizer>.state.<parameter>`."""
+    found = defaultdict(list)
+    for prefix, paths in sections.optimizers.items():
+        for path in paths:
+            if path[len(prefix)] != GROUPS:
+                found[path[: len(prefix) + 2]].append(path)
+    return found
+
+
+def _resolver(keys: set[str], report: ImportReport) -> _Resolver:
+    """An optimizer may name a parameter from a submodule, or with a CombinedOptimizer's prefix."""
+    by_ending = defaultdict(list)
+    for key in keys:
+        for ending in _endings(key):
+            by_ending[ending].append(key)
+
+    @cache
+    def resolve(name: str) -> str | None:
+        name = without_wrappers(name)
+        if name.isdigit():
+            return None
+        if name in keys:
+            return name
+        found = by_ending.get(name) or [ending for ending in _endings(name) if ending in keys][:1]
+        if len(found) != 1:
+            return None
+        if name != f"module.{found[0]}":
+            report.notes.add(found[0], "paired with optimizer state by the ending of its name")
+        return found[0]
+
+    return resolve
+
+
+def _endings(key: str) -> list[str]:
+    """From the longest, each after a dot."""
+    parts = key.split(".")[-64:]
+    return [".".join(parts[start:]) for start in range(1, len(parts))]
+
+
+def _read_state(
+    key: str, weight: ForeignArray, is_table: bool, leaves: Leaves, contents: Contents
+) -> ParamState:
+    """`leaves` are by their path below the parameter's name."""
+    named: dict[str, Leaves] = {}
+    for path, leaf in leaves.items():
+        if path and is_array(leaf):
+            named[dotted(path)] = {(): leaf}
+        elif path:
+            named.setdefault(str(path[0]), {})[path[1:]] = leaf
+    if not named:
+        return ParamState()
+    prefix = f"{short_name(key)}."
+    fused = is_table and f"{prefix}momentum1" in named
+    state, lost = ParamState(fused), []
+    with located(table=key, file=contents.index_file):
+        for name, below in named.items():
+            name, copies = name.removeprefix(prefix) if fused else name, below.get(())
+            is_step = name == ("iter" if fused else "step")
+            if copies and is_step and (steps := _steps(key, weight, copies, fused)):
+                state.step = int(max(steps))
+                if min(steps) != state.step:
+                    found = f"its optimizer is at steps {int(min(steps))} and {state.step} on different ranks"
+                    raise InvalidCheckpointError(f"{found}; give the files of one save{_OR_WEIGHTS_ONLY}")
+                continue
+            if not (copies and is_array(copies)):
+                state.values[name] = one_value(key, below, _OR_WEIGHTS_ONLY)
+                continue
+            if fused or not (is_table and _is_rank_local(first_copy(copies), weight)):
+                array = one_array(key, copies, _OR_WEIGHTS_ONLY)
+                array, bounds = (
+                    _fused(name, array, weight, contents) if fused else _whole(name, array, weight)
+                )
+            elif missing := _lost_shards(copies, weight, contents):
+                lost.append(f"{name!r} lacks {missing}")
+                continue
+            else:
+                array, bounds = _rank_local(name, copies, weight, contents)
+            state.arrays[name] = array
+            if bounds:
+                state.column_bounds[name] = bounds
+        if lost:
+            raise InvalidCheckpointError(
+                f"the source has lost optimizer state: {'; '.join(lost)}. The table is sharded but a torch "
+                f"optimizer trained it, and {contents.tool} took the ranks' states for replicas and "
+                f"kept only one. {_WAY_OUT}"
+            )
+    return state
+
+
+def _steps(key: str, weight: ForeignArray, copies: Copies, fused: bool) -> list[float]:
+    """Each shard's step. There are none if any value is not a count."""
+    holders = {part.rank for part in weight.filled} if weight.sharded else set()
+    steps = []
+    for rank in holders.intersection(copies) or copies:  # a rank with no shard never steps
+        value = plain(key, copies[rank])
+        steps += value if isinstance(value, list) and (fused or len(value) == 1) else [value]
+    are_counts = all(type(step) in (int, float) and 0 <= step < 2**53 and step == int(step) for step in steps)
+    return steps if are_counts else []
+
+
+def _whole(name: str, array: ForeignArray, weight: ForeignArray) -> tuple[ForeignArray, Shape | None]:
+    shape = weight.tensor_shape
+    if weight.sharded and not array.sharded and array.tensor_shape not in ((), shape):
+        raise UnsupportedError(f"its optimizer's {name!r} is one rank's part, with no offsets; {_WAY_OUT}")
+    per_row = len(shape) == 2 and shape[1] > 1 and array.shape == (shape[0], 1)
+    return array, (0, shape[1]) if per_row else None
+
+
+def _fused(
+    name: str, array: ForeignArray, weight: ForeignArray, contents: Contents
+) -> tuple[ForeignArray, Shape | None]:
+    """Row-wise state is its column blocks' vectors, end to end from left to right."""
+    rows = weight.shape[0]
+    if array.shape == weight.shape:
+        return array, None
+    if len(array.tensor_shape) != 1 or not rows or array.size % rows:
+        shapes = f"has the shape {array.tensor_shape}, and the table {weight.shape}"
+        raise InvalidCheckpointError(f"its optimizer's {name!r} {shapes}; {_WAY_OUT}")
+    bounds = _column_bounds(weight, array.size // rows, contents)
+    parts = []
+    for stored in array.filled:
+        for box in stored.box.slabs(rows):
+            block, top = divmod(box.offsets[0], rows)
+            column = Box((top, block), (box.sizes[0], 1))
+            parts.append(stored.part(box).placed_at(column, strides=(stored.strides[0], 0)))
+    array = ForeignArray.tiled((rows, len(bounds) - 1), array.dtype, parts)
+    shards = shards_of(weight, bounds, contents)
+    if len(bounds) > 2 and any(box.offsets[0] for box, _ in shards):
+        # A grid's state follows the order of its plan, which need not be the order of the rows.
+        for part in parts:
+            top, block = part.box.offsets
+            cell = Box((top, bounds[block]), part.box.sizes)
+            if not any(rank == part.rank and box.overlap(cell) == cell for box, rank in shards):
+                raise UnsupportedError(f"the grid's {name!r} is not in the order of its rows; {_WAY_OUT}")
+    return array, bounds
+
+
+def _is_rank_local(array: ForeignArray, weight: ForeignArray) -> bool:
+    """A torch optimizer sees a sharded table as one rank's shards, and its state has no offsets."""
+    if array.sharded or not array.tensor_shape:
+        return False
+    return weight.sharded or (array.size == 0 and weight.size > 0)
+
+
+def _lost_shards(copies: Copies, weight: ForeignArray, contents: Contents) -> str:
+    if ANY_RANK in copies:
+        return "the rows of all ranks but one, and the source does not say which"
+    lost = []
+    for box, rank in shards_of(weight, (), contents):
+        if box.volume and not (rank in copies and copies[rank].size):
+            (top, left), (bottom, right) = box.offsets, box.ends
+            columns = f" of columns {left} to {right - 1}" if box.sizes[1] < weight.shape[1] else ""
+            lost.append(f"rows {top} to {bottom - 1}{columns}")
+    more = f" and {len(lost) - 8} more shards" if len(lost) > 8 else ""
+    return ", ".join(lost[:8]) + more
+
+
+def _rank_local(
+    name: str, copies: Copies, weight: ForeignArray, contents: Contents
+) -> tuple[ForeignArray, Shape | None]:
+    """Each rank's state is that of its shards, one below the other."""
+    rows, width = weight.shape
+    stacks: dict[int, ForeignArray] = {part.rank: copies[part.rank] for part in weight.filled}
+    misfit = UnsupportedError(f"cannot tell which rows its optimizer's {name!r} belongs to; {_WAY_OUT}")
+    blocks, remainder = divmod(sum(stack.shape[0] for stack in stacks.values()), rows)
+    types = {stack.dtype for stack in stacks.values()}
+    if remainder or len(types) > 1 or any(len(stack.shape) != 2 for stack in stacks.values()):
+        raise misfit
+    bounds = _column_bounds(weight, blocks, contents)
+    per_row = blocks < width and all(stack.shape[1] == 1 for stack in stacks.values())
+    parts, used = [], dict.fromkeys(stacks, 0)
+    for box, rank in shards_of(weight, bounds, contents):
+        if not box.volume:
+            continue
+        top, left = box.offsets
+        stack, start = stacks[rank], used[rank]
+        used[rank] += box.sizes[0]
+        columns = 1 if per_row else box.sizes[1]
+        if left not in bounds or used[rank] > stack.shape[0] or stack.shape[1] != columns:
+            raise misfit
+        for stored in stack.filled:
+            own = stored.box.overlap(stack.whole.with_rows(start, used[rank]))
+            offsets = (top + own.offsets[0] - start, bounds.index(left) if per_row else left)
+            parts.append(stored.part(own).placed_at(Box(offsets, own.sizes)))
+    array = ForeignArray.tiled((rows, blocks if per_row else width), types.pop(), parts)
+    return array, bounds if per_row else None
+
+
+def _column_bounds(weight: ForeignArray, blocks: int, contents: Contents) -> Shape:
+    """The bounds of the `blocks` column blocks that the optimizer's state shows the table to have had."""
+    width = weight.shape[1]
+    cuts = sorted({0, width} | {part.box.offsets[1] for part in weight.filled})
+    if len(cuts) == blocks + 1:
+        return tuple(cuts)
+    # torchsnapshot cuts a shard by columns only where the shards are equal chunks of the columns.
+    bounds = (*range(0, width, ceil_div(width, max(blocks, 1))), width)
+    if contents.cuts_shards and len(bounds) == blocks + 1 and set(bounds) <= set(cuts):
+        lefts = {box.offsets[1] for box, _ in shards_of(weight, bounds, contents)}
+        if lefts == set(bounds[:-1]):
+            return bounds
+    raise UnsupportedError(
+        f"its optimizer state has {blocks} column blocks, which its weights, cut at the columns {cuts}, "
+        "do not explain; --weights-only imports the weights"
+    )
+
+
+def _tables_by_rank(
+    contents: Contents, sections: Sections, states: dict[str, ParamState], options: ImportOptions
+) -> dict[int, frozenset[str]]:
+    """The tables that may have a group on only some ranks, by the ranks that hold them."""
+    if options.tables or options.skip:  # the tables that were left out have groups too, so no ranks are alike
+        return {rank: frozenset([str(rank)]) for rank in range(contents.world_size)}
+    held: dict[int, set[str]] = {rank: set() for rank in range(contents.world_size)}
+    for key, copies in sections.tables.items():
+        weight = first_copy(copies)
+        may_be_fused = key not in states or states[key].fused is not False
+        if weight.sharded or (may_be_fused and not contents.cuts_shards):
+            for part in weight.parts:
+                held[part.rank].add(key)
+    return {rank: frozenset(tables) for rank, tables in held.items()}
+
+
+def _read_all_groups(
+    contents: Contents, sections: Sections, rank_tables: Mapping[int, frozenset[str]], resolve: _Resolver
+) -> tuple[dict[str, ParamGroup], Leaves]:
+    """Each parameter's group, and the leaves that no record could take, which can then still be looked up."""
+    groups: dict[str, ParamGroup] = {}
+    unused = {}
+    for prefix, paths in sections.optimizers.items():
+        leaves = {path: contents.load(path) for path in paths if path[len(prefix)] == GROUPS}
+        below = {path[len(prefix) + 1 :]: copies for path, copies in leaves.items()}
+        found = read_groups(below, rank_tables, resolve)
+        if None in found or any(group.doubtful for group in found.values()):
+            unused.update(leaves)
+        for key, group in found.items():
+            if key and groups.setdefault(key, group) != group:
+                message = "two optimizers list it with different settings; leave one out with --skip"
+                raise UnsupportedError(message, table=key)
+    return groups, unused
+
+
+def read_groups(
+    leaves: Leaves, rank_tables: Mapping[int, frozenset[str]], resolve: _Resolver
+) -> dict[str | None, ParamGroup]:
+    """By key, or under None for unknown parameters. `leaves` are by their path below `param_groups`.
+
+    Groups are saved by position, and ranks that hold different tables have different lists. DCP merges those
+    lists key by key, and so does torchsnapshot's `replicated`. A group's `params` may then come from one rank
+    and its `lr` from another rank's group for other parameters.
+    """
+    # Ranks that hold the same tables have the same list, which the first of them stands for.
+    first_ranks: dict[frozenset[str], int] = {}
+    list_of = {rank: first_ranks.setdefault(tables, rank) for rank, tables in rank_tables.items()}
+    list_of[ANY_RANK] = ANY_RANK if len(first_ranks) > 1 else min(first_ranks.values())
+
+    members: dict[tuple[Any, int], set[str | None]] = defaultdict(set)  # by position and list
+    parts: dict[tuple[Any, str, int], dict[KeyPath, Any]] = defaultdict(dict)  # by position, name and rank
+    for path, copies in leaves.items():
+        if len(path) < 2:
+            continue
+        position, name = path[0], str(path[1])
+        for rank, copy in copies.items():
+            value = plain(name, copy)
+            if name == "params":
+                names = value if isinstance(value, list | tuple) else [value]
+                members[position, list_of[rank]].update(resolve(str(each)) for each in names)
+            else:
+                parts[position, name, rank][path[2:]] = value
+
+    setting_names: dict[Any, dict[str, None]] = defaultdict(dict)  # by position
+    trusted: dict[tuple[Any, str, int], dict[str, Any]] = defaultdict(dict)  # distinct values, by their repr
+    for (position, name, rank), below in parts.items():
+        setting_names[position][name] = None
+        if list_of[rank] != ANY_RANK:
+            value = nest(below)
+            trusted[position, name, list_of[rank]][repr(value)] = value
+
+    seen: dict[str | None, dict[str, dict[str, Any]]] = defaultdict(dict)  # by key and name
+    for (position, rank), keys in members.items():
+        for key in keys:
+            for name in setting_names[position]:
+                seen[key].setdefault(name, {}).update(trusted[position, name, rank])
+    groups = {}
+    for key, by_name in seen.items():
+        agreed = {name: next(iter(values.values())) for name, values in by_name.items() if len(values) == 1}
+        groups[key] = ParamGroup(agreed, by_name.keys() - agreed.keys())
+    return groups

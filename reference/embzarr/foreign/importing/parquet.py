@@ -1,0 +1,179 @@
+"""Parquet with a column of vectors and a column of ids, in one file or in the parts of a dataset."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embzarr.errors import InvalidCheckpointError, UsageError
+from embzarr.foreign.importing.contents import Contents, Copies, ForeignArray, Ids, LazyLeaves
+from embzarr.foreign.importing.files import ByteRange, Files, FileView, damaged, parsing
+from embzarr.foreign.importing.scratch import Scratch, ScratchFile
+from embzarr.format import dtypes
+from embzarr.messages import Note, import_extra, listed, unknown_name
+
+MAGIC, SUFFIX = b"PAR1", ".parquet"
+_OWN_KEY = b"embzarr.table"
+_PANDAS_INDEX = "__index_level_0__"
+_BUFFER_BYTES = 2**20
+_BATCH_VALUES = 2**18
+
+
+def read(files: Files, names: Sequence[str], name: str, id_column: str | None, scratch: Scratch) -> Contents:
+    """A single column of vectors makes the table `name`. Several are named after their columns."""
+    dataset = _Dataset(files, names)
+    columns = dict(zip(dataset.schema.names, dataset.schema.types, strict=True))
+    vectors = [column for column, kind in columns.items() if dataset.is_vector(kind)]
+    if not vectors:
+        found = ", ".join(f"{column!r} ({kind})" for column, kind in list(columns.items())[:8])
+        raise UsageError(f"no column holds lists of numbers; there are {found}", file=names[0])
+    others = {column: kind for column, kind in columns.items() if column not in vectors}
+    own_key = (dataset.schema.metadata or {}).get(_OWN_KEY)
+    index_name = dataset.ranges[0].name if dataset.ranges else None
+    if id_column is None:
+        id_column = _id_column(dataset, others, index_name)
+    elif id_column not in (*others, index_name):
+        raise unknown_name(f"column of ids in {names[0]}", id_column, others)
+    notes = [Note(each, "left out, as it holds neither the vectors nor their ids") for each in others]
+    leaves: LazyLeaves = {(each,): cache(partial(_vectors, dataset, each, scratch)) for each in vectors}
+    return Contents(
+        "Parquet",
+        files,
+        names[0],
+        leaves,
+        table_name=None if len(vectors) > 1 else own_key.decode(errors="replace") if own_key else name,
+        ids=partial(_ids, dataset, id_column, bool(own_key)),
+        notes=[note for note in notes if note.key != id_column],
+    )
+
+
+class _Range(NamedTuple):
+    """pandas stores an index of evenly spaced integers in the file's metadata, and in no column."""
+
+    name: str | None
+    ids: range
+
+
+def _pandas_range(file: Any) -> _Range | None:
+    described = json.loads((file.schema_arrow.metadata or {}).get(b"pandas", "{}"))
+    match described.get("index_columns"):
+        case [{"kind": "range", "name": name, "start": start, "stop": stop, "step": step}]:
+            if len(ids := range(start, stop, step)) == file.metadata.num_rows:  # else rows were cut since
+                return _Range(None if name is None else str(name), ids)
+    return None
+
+
+class _Dataset:
+    def __init__(self, files: Files, names: Sequence[str]) -> None:
+        self.arrow = import_extra("pyarrow", "parquet", "Parquet")
+        self._parquet = import_extra("pyarrow.parquet", "parquet", "Parquet")
+        self._files, self.names, self.rows = files, names, 0
+        ranges = []
+        for name in names:
+            with self._open(name) as file:
+                if name == names[0]:
+                    self.schema = file.schema_arrow
+                if not file.schema_arrow.equals(self.schema):
+                    raise damaged(name, f"its columns differ from those of {names[0]}")
+                self.rows += file.metadata.num_rows
+                ranges.append(_pandas_range(file))
+        self.ranges = [each for each in ranges if each] if all(ranges) else []
+        if len(set(self.schema.names)) < len(self.schema.names):
+            raise damaged(names[0], "two of its columns have one name")
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Any]:
+        options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+        with parsing(name):
+            try:
+                with self._parquet.ParquetFile(FileView(self._files, name), **options) as file:
+                    yield file
+            except OSError as error:  # pyarrow's word for most damage; a failed read is a StorageError by now
+                raise ValueError(str(error)) from None
+
+    def is_vector(self, kind: Any) -> bool:
+        types = self.arrow.types
+        is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+        numbers = (types.is_floating, types.is_integer, types.is_boolean)
+        return bool(is_list) and any(is_number(kind.value_type) for is_number in numbers)
+
+    def could_be_ids(self, kind: Any) -> bool:
+        types = self.arrow.types
+        kind = kind.value_type if types.is_dictionary(kind) else kind
+        return bool(types.is_integer(kind) or "string" in str(kind).partition("<")[0])
+
+    def batches(self, column: str, rows: int) -> Iterator[tuple[str, int, Any]]:
+        """Each batch with its file, and the row of that file at which it starts."""
+        for name in self.names:
+            with self._open(name) as file:
+                start = 0
+                for group in range(file.num_row_groups):  # one reader would keep every group's buffers
+                    for batch in file.iter_batches(rows, [group], [column], use_threads=False):
+                        yield name, start, batch.column(column)
+                        start += len(batch)
+                if start != file.metadata.num_rows:
+                    raise ValueError(f"it has {start:,} rows, and its footer says {file.metadata.num_rows:,}")
+
+
+def _id_column(dataset: _Dataset, columns: dict[str, Any], index_name: str | None) -> str | None:
+    if "id" in (*columns, index_name):
+        return "id"
+    found = [column for column, kind in columns.items() if dataset.could_be_ids(kind)]
+    found += [index_name] if index_name and index_name not in columns else []
+    found = [column for column in found if column != _PANDAS_INDEX] or found
+    if len(found) > 1:
+        raise UsageError(f"name the column of ids with --ids: one of {listed(found)}", file=dataset.names[0])
+    return found[0] if found else None
+
+
+def _ids(dataset: _Dataset, column: str | None, is_our_export: bool) -> Ids | None:
+    if not dataset.rows:
+        return None
+    if column is None or column not in dataset.schema.names:
+        ranges = [each.ids for each in dataset.ranges]
+        if column is None and all(each == range(len(each)) for each in ranges):
+            return None
+        return np.concatenate([np.arange(each.start, each.stop, each.step) for each in ranges])
+    batches = []
+    for file, start, batch in dataset.batches(column, _BATCH_VALUES):
+        _refuse_first(batch.is_null(), file, start, f"has no id in {column!r}")
+        batches.append(batch.to_numpy(zero_copy_only=False))
+    ids = np.concatenate(batches)
+    # An export of a table that has no ids numbers its rows.
+    return None if is_our_export and np.array_equal(ids, np.arange(len(ids))) else ids
+
+
+def _vectors(dataset: _Dataset, column: str, scratch: Scratch) -> Copies:
+    kind = dataset.schema.field(column).type
+    dtype = dtypes.logical_name(np.dtype(kind.value_type.to_pandas_dtype()), column)
+    first = next((batch[0] for *_, batch in dataset.batches(column, 1) if len(batch)), None)
+    width = getattr(kind, "list_size", len(first) if first is not None and first.is_valid else 0)
+    shape = dataset.rows, width
+    values = ScratchFile(scratch, partial(_unpack, dataset, column, width, dtype))
+    data = ByteRange(values, dataset.names[0], 0, math.prod(shape) * dtypes.stored(dtype).itemsize)
+    if not data.length:
+        values.open()  # nothing will read it, and so check that the other rows are empty too
+    return {0: ForeignArray.contiguous(shape, dtype, data)}
+
+
+def _unpack(dataset: _Dataset, column: str, width: int, dtype: str, write: Callable[[bytes], object]) -> None:
+    for file, start, batch in dataset.batches(column, max(1, _BATCH_VALUES // (width or 2**10))):
+        _refuse_first(batch.is_null(), file, start, f"has no vector in {column!r}")
+        other_length = np.asarray(batch.value_lengths()) != width
+        _refuse_first(
+            other_length, file, start, f"does not have {width} values in {column!r}, as the first has"
+        )
+        values = batch.flatten()
+        if values.null_count:
+            has_null = np.asarray(values.is_null()).reshape(-1, width).any(axis=1)
+            _refuse_first(has_null, file, start, f"has a null among its values in {column!r}")
+        write(values.to_numpy(zero_copy_only=False).astype(dtypes.stored(dtype), copy=False).tobytes())
+
+
+def _refuse_first(wrong: Any, file: str, start: int, fault: str) -> None:
+    if (wrong := np.asarray(wrong)).any():
+        raise InvalidCheckpointError(f"row {start + wrong.argmax():,} {fault}", file=file)

@@ -1,0 +1,1 @@
+"""Make a new checkpoint from an old one, which never changes."""
