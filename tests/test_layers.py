@@ -28,8 +28,8 @@ LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 WITH_TORCH = {"torch", "torchrec", "lightning"}
 ONLY_IN = {
     "torch": {*WITH_TORCH, "foreign/converting/dcp.py"},
-    "torchrec": {"torchrec"},
-    "fbgemm_gpu": {"torchrec"},
+    "torchrec": {"torch"},
+    "fbgemm_gpu": {"torch"},
     "lightning": {"lightning"},
     "pytorch_lightning": {"lightning"},
 }

@@ -13,8 +13,8 @@ from embzarr.format.array_manifest import ArrayManifest, FileRecord
 from embzarr.format.entries import ArraySpec, Entry, Sharding, TableEntry
 from embzarr.format.geometry import ShardTable, ceil_div
 from embzarr.format.grid import Grid
-from embzarr.torch.global_plan import LocalPlan, merge_plans
-from embzarr.torch.planner import ShardedArray, assign_files, plan_writes
+from embzarr.torch.saving.global_plan import LocalPlan, merge_plans
+from embzarr.torch.saving.planner import ShardedArray, assign_files, plan_writes
 
 DIM = 128
 WORLD_SIZES = (8, 1024, 4096)

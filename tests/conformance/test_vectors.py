@@ -10,7 +10,7 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from embzarr.format.optimizer import KINDS, block_mean
-from embzarr.torchrec.managed_collision import owners
+from embzarr.torch.adapters.torchrec.managed_collision import owners
 from tests.conformance.vectors import FOLDER, UPDATES, assert_close, published, whole_gradient
 
 IN_TORCH = {

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from embzarr.torch.shards import LocalShard
+from embzarr.torch.live.shards import LocalShard
 
 
 class Stream:

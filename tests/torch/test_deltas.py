@@ -306,7 +306,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_since_undoes_whatever_has_changed_the_model(pair, change, monkeypatch):
-    monkeypatch.setattr("embzarr.torch.history._BLOCK_BYTES", 2**10)
+    monkeypatch.setattr("embzarr.torch.live.history._BLOCK_BYTES", 2**10)
     _, base, delta = pair
     load(base, model := build(seed=2))
     for old, new in [(base, delta), (delta, delta), (delta, base)]:
@@ -316,7 +316,7 @@ def test_since_undoes_whatever_has_changed_the_model(pair, change, monkeypatch):
 
 
 def test_since_reads_a_large_model_whole_once_after_a_resume(tmp_path, monkeypatch):
-    monkeypatch.setattr("embzarr.torch.history._LARGE_BYTES", 1)
+    monkeypatch.setattr("embzarr.torch.live.history._LARGE_BYTES", 1)
     optimizer = torch.optim.Adagrad((model := build()).parameters())
     save(path := tmp_path / "base", model, optimizer)
     load(path, model, optimizer)

@@ -13,7 +13,8 @@ from torch import nn
 
 import embzarr
 from embzarr import CheckpointError, StorageError, UsageError
-from embzarr.torch import CheckpointManager, async_save, host_copy, load, release_memory, save
+from embzarr.torch import CheckpointManager, async_save, load, release_memory, save
+from embzarr.torch.live import host_copy
 from tests.support.cuda import tensors_on_gpu
 from tests.support.stages import at
 

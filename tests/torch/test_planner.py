@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.grid import SHARED_FILE_BYTES
-from embzarr.torch.planner import ShardedArray, assign_files, packed, plan_writes
+from embzarr.torch.saving.planner import ShardedArray, assign_files, packed, plan_writes
 from tests.support.layouts import partitions
 
 

@@ -7,7 +7,7 @@ import torch
 import embzarr
 from embzarr.parallel import THREADS
 from embzarr.torch import async_save, load, save
-from embzarr.torch.staging import SLAB_BYTES
+from embzarr.torch.live.staging import SLAB_BYTES
 from tests.support.cuda import tensors_on_gpu
 
 

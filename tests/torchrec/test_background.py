@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import embzarr
 from embzarr import StorageError, UsageError
-from embzarr.torch import host_copy
+from embzarr.torch.live import host_copy
 from embzarr.torchrec import async_save, release_memory
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import on_ranks

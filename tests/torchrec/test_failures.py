@@ -14,7 +14,7 @@ import torch.distributed as dist
 import embzarr
 from embzarr import CheckpointError, InvalidCheckpointError, StorageError, UsageError
 from embzarr.storage import syscalls
-from embzarr.torch.staging import Staging
+from embzarr.torch.live.staging import Staging
 from tests.support.damage import flip_bit
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import DIED, Ranks, on_ranks

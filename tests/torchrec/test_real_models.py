@@ -265,7 +265,9 @@ def test_a_cache_is_flushed_only_between_two_waits_for_the_device(path):
     def _():
         job, calls = Job([Table("t", kernel="fused_uvm_caching")]), []
         job.kernels()[0].flush = lambda: calls.append("flush")
-        with mock.patch("embzarr.torchrec.fused.synchronize", lambda device: calls.append("wait")):
+        with mock.patch(
+            "embzarr.torch.adapters.torchrec.fused.synchronize", lambda device: calls.append("wait")
+        ):
             job.save(path)
         assert calls == ["wait", "flush", "wait"]
 

@@ -23,7 +23,7 @@ def on_a_network():
     """With slabs so small that a table takes several turns."""
     with (
         mock.patch("embzarr.storage.file_systems.is_networked", lambda _: True),
-        mock.patch("embzarr.torch.shared_reads.SLAB_BYTES", 1),
+        mock.patch("embzarr.torch.loading.shared_reads.SLAB_BYTES", 1),
     ):
         yield
 
@@ -86,7 +86,7 @@ def test_a_rank_that_fails_leaves_no_other_waiting(tmp_path):
             Job([Table("t0", "row_wise", ROWS)], "sgd").save(tmp_path / "sgd")
             failure = OSError("no reset") if dist.get_rank() else None
             with (
-                mock.patch("embzarr.torchrec.fused.FusedAdapter.reset", side_effect=failure),
+                mock.patch("embzarr.torch.adapters.torchrec.fused.FusedAdapter.reset", side_effect=failure),
                 pytest.raises(CheckpointError, match="no reset"),
             ):
                 job.load_quietly(tmp_path / "sgd", reset_optimizer=True, timeout=20)

@@ -6,8 +6,8 @@ import torch
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import embzarr
+from embzarr.torch.adapters.torchrec.managed_collision import owners
 from embzarr.torchrec import save
-from embzarr.torchrec.managed_collision import owners
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3, 7])

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from embzarr.torch.collective import collective_for
-from embzarr.torch.preemption import Preemption
+from embzarr.torch.ranks.collective import collective_for
+from embzarr.torch.ranks.preemption import Preemption
 
 
 class Requeue(Callback):

@@ -21,10 +21,10 @@ from embzarr.messages import listed, warn
 from embzarr.storage import Location
 from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch import load, save
-from embzarr.torch.collective import collective_for
-from embzarr.torch.job import TrainingJob, patterns
-from embzarr.torch.model import discover
-from embzarr.torch.tensors import ARRAY_TYPES, on_host
+from embzarr.torch.adapters.modules import discover
+from embzarr.torch.live.job import TrainingJob, patterns
+from embzarr.torch.live.tensors import ARRAY_TYPES, on_host
+from embzarr.torch.ranks.collective import collective_for
 
 _NAME = "lightning"
 """In `rank_state`, of what is left of Lightning's checkpoint dict."""

@@ -7,11 +7,11 @@ from embzarr.stack import require_torch
 
 require_torch()
 
+from embzarr.torch.api import Loader  # noqa: E402
 from embzarr.torch.background import release_memory  # noqa: E402
-from embzarr.torch.loader import Loader  # noqa: E402
 from embzarr.torch.manager import CheckpointManager  # noqa: E402
 from embzarr.torch.report import LoadReport  # noqa: E402
-from embzarr.torch.saver import Saver  # noqa: E402
+from embzarr.torch.saving.steps import Saver  # noqa: E402
 
 __all__ = ["CheckpointManager", "LoadReport", "async_save", "load", "release_memory", "save"]
 

@@ -11,10 +11,10 @@ from contextlib import nullcontext
 
 from embzarr.errors import CheckpointError
 from embzarr.messages import warn
-from embzarr.torch import host_copy
-from embzarr.torch.collective import Collective, portable
-from embzarr.torch.delta import forget_fingerprints
-from embzarr.torch.host_copy import Loan
+from embzarr.torch.live import host_copy
+from embzarr.torch.live.host_copy import Loan
+from embzarr.torch.ranks.collective import Collective, portable
+from embzarr.torch.saving.delta import forget_fingerprints
 
 
 class PendingSave:

@@ -13,8 +13,8 @@ from torch import nn
 
 from embzarr.errors import UsageError
 from embzarr.torch import background
-from embzarr.torch.collective import Collective, collective_for
-from embzarr.torch.model import process_group_of
+from embzarr.torch.adapters.modules import process_group_of
+from embzarr.torch.ranks.collective import Collective, collective_for
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -21,21 +21,22 @@ from embzarr.run.recovery import Choice, Recovery
 from embzarr.run.rules import INHERITED, Inherited, at_least_1, passed_rules
 from embzarr.storage import Location
 from embzarr.storage.base import DEFAULT_TIMEOUT
-from embzarr.torch import background, labels
+from embzarr.torch import background
+from embzarr.torch.adapters.modules import discover, unwrapped
 from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call, exclusive
-from embzarr.torch.collective import Collective
-from embzarr.torch.history import descent_of
-from embzarr.torch.ids import indexed
-from embzarr.torch.job import TrainingJob
-from embzarr.torch.load_rounds import Restore, load_checkpoint
-from embzarr.torch.managed_save import ManagedSave
-from embzarr.torch.matching import LoadOptions
-from embzarr.torch.model import discover, unwrapped
-from embzarr.torch.preemption import Preemption, checked_signals
+from embzarr.torch.live import labels
+from embzarr.torch.live.history import descent_of
+from embzarr.torch.live.ids import indexed
+from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.loading.matching import LoadOptions
+from embzarr.torch.loading.steps import Restore, load_checkpoint
+from embzarr.torch.ranks.collective import Collective
+from embzarr.torch.ranks.preemption import Preemption, checked_signals
 from embzarr.torch.report import LoadReport, emit_warnings
-from embzarr.torch.save_rounds import Destination
-from embzarr.torch.saver import Call, Saver, checked_file_bytes, checked_memory
+from embzarr.torch.saving.steps import Call, Saver, checked_file_bytes, checked_memory
+from embzarr.torch.saving.targets import ManagedSave
+from embzarr.torch.saving.writing import Destination
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""What each library's modules and optimizers hold, as live entries."""

@@ -1,0 +1,1 @@
+"""TorchRec's modules and FBGEMM's kernels. It is imported only once the program has imported TorchRec."""

@@ -1,0 +1,245 @@
+"""Tables with an id map. A load takes the map as it is, or moves each id to the shard that now owns it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from embzarr import stack
+from embzarr.array.source import ArraySource, Dequantized, InMemory, Moved
+from embzarr.checkpoint.tree import StoredEntry
+from embzarr.errors import UnsupportedError
+from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import HASHED, RAW_IDS, ROWS, SORTED, IdMap
+from embzarr.format.geometry import Box, ceil_div
+from embzarr.torch.live.entry import LiveEntry, ReadPlan, RowChange
+from embzarr.torch.live.shards import LocalShard, shard_at
+from embzarr.torch.live.staging import ReadRequest
+from embzarr.torch.loading.matching import needs_rerouting
+
+# The ids that are kept when a shard overflows are the most used, then the most recent.
+_KEEP_BY = ("last_access_iter", "counts")
+
+
+class ManagedCollisionTable(LiveEntry):
+    """A table together with this rank's shard of its managed-collision module."""
+
+    def __init__(self, table: LiveEntry, module: Any, collection: Any) -> None:
+        super().__init__(**vars(table))
+        self._table, self._module = table, module
+        self._id_map, self._map_shards = _describe(module, collection, table.entry.key)
+        paths = {f"id_map/{name}": [shard] for name, shard in self._map_shards.items()}
+        self.entry, self.arrays = replace(table.entry, id_map=self._id_map), table.arrays | paths
+        if self._id_map.scheme == SORTED:  # `DMPCollection.sync` merges only hashed maps
+            self.unsynced += tuple(paths)
+
+    def untrained_parameters(self) -> list[torch.Tensor]:
+        return list(self._module.parameters())
+
+    def read_values(self, source: ArraySource, change: RowChange | None, plan: ReadPlan) -> None:
+        self._table.read_values(source, change, plan)  # which may quantize them
+
+    def plan_reads(
+        self, stored: StoredEntry, with_state: bool, change: RowChange | None, plan: ReadPlan
+    ) -> None:
+        saved, stored_map = stored.entry.id_map, stored.id_map()
+        assert saved and stored_map
+        plan.after_reading.append(partial(self._resume, saved))
+        if needs_rerouting(self._id_map, saved):
+            self._plan_rerouting(stored, with_state, plan)
+            return
+        if ROWS in saved.arrays:  # a faulty writer's map has intact checksums, but would lose ids in silence
+            stored_map.check_order(self._map_shards[RAW_IDS].box.rows)
+            stored_map.check_rows(self._map_shards[RAW_IDS].box.rows)
+        super().plan_reads(stored, with_state, change, plan)
+        plan.requests += [ReadRequest(stored.array(f"id_map/{n}"), s) for n, s in self._map_shards.items()]
+
+    def _plan_rerouting(self, stored: StoredEntry, with_state: bool, plan: ReadPlan) -> None:
+        assert stored.entry.id_map
+        bounds, (start, stop) = self._id_map.shard_bounds, self._map_shards[RAW_IDS].box.rows
+        shard = bounds.index(start)
+        (ids, items, rows), overflow = self._own_ids(stored, shard, room=stop - start - 1)
+        plan.evictions[self.entry.key, shard] = overflow
+
+        saved_ends = stored.entry.id_map.shard_bounds[1:]
+        shared_row = saved_ends[shard * len(saved_ends) // (len(bounds) - 1)] - 1  # it serves unknown ids
+
+        def moved(source: ArraySource) -> list[ArraySource]:
+            return [_moved(source, rows, start), _moved(source, np.array([shared_row]), stop - 1)]
+
+        for each in moved(stored.values()):
+            self.read_values(each, None, plan)
+        for source, shards, by_row in self.slots(stored, with_state):
+            for each in moved(source) if by_row else [source]:
+                plan.read(each, shards)
+
+        order, size = np.argsort(ids), stop - start
+        for name, target in self._map_shards.items():
+            if name == ROWS:
+                values = start + np.concatenate([order, np.arange(len(order), size)])
+            else:
+                values = np.full(size, self._id_map.free_id if name == RAW_IDS else 0)
+                values[: len(order)] = (
+                    ids if name == RAW_IDS else stored.array(f"id_map/{name}").take(items)
+                )[order]
+            plan.requests.append(
+                ReadRequest(InMemory(values, "int64"), LocalShard(Box.whole((size,)), target.tensor))
+            )
+
+    def _own_ids(self, stored: StoredEntry, shard: int, room: int) -> tuple[NDArray, int]:
+        """This shard's raw ids, their saved items and their saved rows; and how many found no room."""
+        stored_map, found = stored.id_map(), [np.empty((3, 0), np.int64)]
+        assert stored_map
+        shards = len(self._id_map.shard_bounds) - 1
+        for block in stored_map.in_item_order():
+            mine = owners(block.raw_ids, self._module.input_size(), shards) == shard
+            found.append(np.stack([block.raw_ids[mine], block.items[mine], block.rows[mine]]))
+        ids = np.hstack(found)
+        if overflow := max(0, ids.shape[1] - room):
+            scores = [
+                stored.array(f"id_map/{name}").take(ids[1]) for name in _KEEP_BY if name in self._map_shards
+            ]
+            ids = ids[:, np.lexsort([ids[0], *scores])[overflow:]]
+        # Rows are given out in their saved order, so that the table is read from top to bottom.
+        return ids[:, np.argsort(ids[2])], overflow
+
+    def _resume(self, saved: IdMap) -> None:
+        """Also forget the ids and evictions that the module has queued since before the load."""
+        module = self._module
+        if self._id_map.scheme == HASHED:
+            module._evicted_indices = []
+            return
+        module._current_iter_tensor.fill_(saved.parameters.get("current_iter", 0))
+        module._current_iter, module._current_history_buffer_offset, module._evicted = -1, 0, False
+        module._input_history_buffer_size = -1
+
+    def shard_state(self) -> dict[str, Any]:
+        """The ids seen since the last eviction round, which TorchRec keeps outside its state dict."""
+        module = self._module
+        if self._id_map.scheme != SORTED or module._input_history_buffer_size < 0:
+            return super().shard_state()
+        count = module._current_history_buffer_offset
+        history = {
+            "ids": module._history_accumulator[:count],
+            "metadata": {name: values[:count] for name, values in module._history_metadata.items()},
+            "capacity": module._input_history_buffer_size,
+            "steps": 0 if module._current_iter < 0 else module._current_iter - module._last_eviction_iter,
+            "evicted_rows": module._evicted_emb_indices if module._evicted else None,
+        }
+        return super().shard_state() | {"history": history}
+
+    def plan_shard_state(
+        self,
+        stored: StoredEntry,
+        own: Mapping[str, Any] | None,
+        everyone: Iterable[Mapping[str, Any]],
+        plan: ReadPlan,
+    ) -> None:
+        super().plan_shard_state(stored, own, everyone, plan)
+        assert stored.entry.id_map
+        if self.is_serving or self._id_map.scheme != SORTED:
+            return
+        is_in_place = own and not needs_rerouting(self._id_map, stored.entry.id_map)
+        if history := own.get("history") if own and is_in_place else self._rerouted_history(everyone):
+            plan.objects.append(partial(self._set_history, history))
+
+    def _rerouted_history(self, everyone: Iterable[Mapping[str, Any]]) -> dict[str, Any] | None:
+        """Each id goes to the shard that now owns it, from the first replica of the one that saw it."""
+        by_shard: dict[str, Any] = {}
+        for each in (each for each in everyone if "history" in each):
+            by_shard.setdefault(str(each["shards"]), each["history"])
+        if not (saved := list(by_shard.values())):
+            return None
+        bounds, ids = self._id_map.shard_bounds, torch.cat([each["ids"] for each in saved])
+        shard = bounds.index(self._map_shards[RAW_IDS].box.rows[0])
+        mine = torch.from_numpy(owners(ids.numpy(), self._module.input_size(), len(bounds) - 1) == shard)
+        share = ceil_div(sum(each["capacity"] for each in saved), len(bounds) - 1)
+        return {
+            "ids": ids[mine],
+            "metadata": {
+                name: torch.cat([e["metadata"][name] for e in saved])[mine] for name in saved[0]["metadata"]
+            },
+            # The module drops what does not fit, and ids need not spread evenly over the new shards.
+            "capacity": int(mine.sum()) + max(share, *(each["capacity"] for each in saved)),
+            "steps": max(each["steps"] for each in saved),
+            "evicted_rows": None,
+        }
+
+    def _set_history(self, history: Mapping[str, Any]) -> None:
+        module, count = self._module, len(history["ids"])
+
+        def with_room(values: torch.Tensor) -> torch.Tensor:
+            buffer = torch.zeros(
+                history["capacity"], dtype=torch.int64, device=module._mch_sorted_raw_ids.device
+            )
+            buffer[:count] = values
+            return buffer
+
+        module._history_accumulator = with_room(history["ids"])
+        for name, values in history["metadata"].items():
+            module.register_buffer(f"_history_{name}", with_room(values), persistent=False)
+            module._history_metadata[name] = getattr(module, f"_history_{name}")
+        module._input_history_buffer_size, module._current_history_buffer_offset = history["capacity"], count
+        module._current_iter = int(module._current_iter_tensor)
+        # A round falls only on the very step at which the interval ends, and that may be shorter now.
+        module._last_eviction_iter = module._current_iter - min(
+            history["steps"], module._eviction_interval - 1
+        )
+        if history["evicted_rows"] is not None:
+            module._evicted, module._evicted_emb_indices = True, history["evicted_rows"].to(module.device)
+
+
+def _moved(source: ArraySource, rows: NDArray, start: int) -> ArraySource:
+    """Quantized rows move as their codes, which a second rounding might change."""
+    if not isinstance(source, Dequantized):
+        return Moved(source, rows, start)
+    parts = [Moved(part, rows, start) for part in source.parts]
+    return Dequantized(parts, (start + len(rows), *source.shape[1:]), source.bits)
+
+
+def owners(raw_ids: NDArray, input_hash_size: int, shards: int) -> NDArray:
+    """The shard that each id is sent to, by the very operator that routes a batch."""
+    ids = torch.from_numpy(raw_ids)
+    counts, *_, places = torch.ops.fbgemm.block_bucketize_sparse_features(
+        ids.new_tensor([len(ids)]),
+        ids,
+        bucketize_pos=False,
+        sequence=True,
+        block_sizes=ids.new_tensor([ceil_div(input_hash_size, shards)]),
+        my_size=shards,
+        total_num_blocks=ids.new_tensor([shards]),
+        keep_orig_idx=True,
+    )
+    found: NDArray = torch.searchsorted(counts.cumsum(0), places, right=True).numpy()
+    return found
+
+
+def _describe(module: Any, collection: Any, key: str) -> tuple[IdMap, dict[str, LocalShard]]:
+    parameters: dict[str, Any] = {"input_hash_size": module.input_size()}
+    class_name = type(module).__name__
+    if class_name == "MCHManagedCollisionModule":
+        scheme, free_id, start = SORTED, torch.iinfo(torch.int64).max, module._output_global_offset
+        bounds = [bound for bound in module._output_segments_tensor.tolist() if bound >= 0]
+        arrays = {RAW_IDS: module._mch_sorted_raw_ids, ROWS: module._mch_remapped_ids_mapping}
+        arrays |= {name: getattr(module, f"_mch_{name}") for name in module._mch_metadata}
+        hashes = module._input_hash_func is not None and collection.need_preprocess
+        parameters |= {"current_iter": int(module._current_iter_tensor), "hashes_input": hashes}
+    elif class_name == "HashZchManagedCollisionModule":
+        scheme, free_id, bounds = HASHED, -1, module._output_segments
+        start, parameters["buckets"] = bounds[module._start_bucket], module.buckets()
+        if module.input_mapper._inference_dispatch_div_train_world_size:
+            parameters["hashes_input"] = True  # the map holds only what routing leaves of each id
+        arrays = {RAW_IDS: module._hash_zch_identities[:, 0]}
+        if (metadata := module._hash_zch_metadata) is not None and metadata.numel():
+            arrays["metadata"] = metadata[:, 0]
+        if (runtime := stack.hash_zch_runtime_meta(module)) is not None:
+            arrays |= {f"runtime_meta_{i}": column for i, column in enumerate(runtime.unbind(1))}
+    else:
+        raise UnsupportedError(f"the id map of {class_name} is not supported", table=key)
+    types = {name: dtypes.logical_name(values.dtype, key) for name, values in arrays.items()}
+    shards = {name: shard_at((start,), values, key) for name, values in arrays.items()}
+    return IdMap(scheme, tuple(bounds), free_id, types, parameters), shards

@@ -1,0 +1,1 @@
+"""One rank's job as it is in memory, whatever library built it."""

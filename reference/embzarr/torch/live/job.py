@@ -1,0 +1,116 @@
+"""All that a call saves or loads, as the user passed it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from torch import nn
+
+from embzarr.errors import UsageError
+from embzarr.format.names import matches
+from embzarr.format.state import OWN_PREFIX, RNG
+from embzarr.format.tagged import check_text
+from embzarr.messages import listed
+from embzarr.torch.live.generators import Generators
+from embzarr.torch.live.ids import Ids, indexed
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    model: nn.Module
+    optimizer: Any = None
+    schedulers: tuple[Any, ...] = ()
+    state: Mapping[str, Any] = field(default_factory=dict)
+    rank_state: Mapping[str, Any] = field(default_factory=dict)
+    skip: tuple[str, ...] = ()
+    ids: Ids = field(default_factory=dict)
+    manager_ids: Ids = field(default_factory=dict)
+    """Those that a manager was made with. They give way to what the model has learnt since."""
+    manager_made_at: int = 0
+    """0 if no manager makes the call."""
+
+    @classmethod
+    def checked(
+        cls,
+        model: Any,
+        optimizer: Any,
+        scheduler: Any,
+        state: Any,
+        rank_state: Any,
+        rng: bool,
+        skip: Any,
+        ids: Any,
+    ) -> Self:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        shared, own = _named_objects("state", state), _named_objects("rank_state", rank_state)
+        if both := [name for name in shared if name in own]:
+            raise UsageError(f"state and rank_state both have {listed(both)}")
+        if not isinstance(rng, bool):
+            raise UsageError(f"rng must be True or False, not {rng!r}")
+        if rng:
+            own[RNG] = Generators()
+        return cls(model, optimizer, _schedulers(scheduler), shared, own, patterns(skip), indexed(ids))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What every rank must agree on."""
+        return {
+            "number of schedulers": len(self.schedulers),
+            "state": sorted(self.state),
+            "rng": RNG in self.rank_state,
+            "rank_state": sorted(self.rank_state),
+            "skip": sorted(self.skip),
+        }
+
+    def skips(self, key: str) -> bool:
+        return any(matches(key, pattern) for pattern in self.skip)
+
+    def check_skip(self, keys: Iterable[str]) -> None:
+        known = list(dict.fromkeys(keys)) if self.skip else []
+        for pattern in self.skip:
+            if not any(matches(key, pattern) for key in known):
+                raise UsageError(f"skip pattern {pattern!r} matches none of the keys {listed(known)}")
+
+
+def patterns(skip: Any) -> tuple[str, ...]:
+    if isinstance(skip, str):
+        return (skip,)
+    if skip is not None and not isinstance(skip, Iterable):
+        raise UsageError(f"skip must be a list of patterns, not {skip!r}")
+    return tuple(check_text(pattern, "a pattern in skip") for pattern in skip or ())
+
+
+def _named_objects(argument: str, objects: Any) -> dict[str, Any]:
+    if objects is not None and not isinstance(objects, Mapping):
+        raise UsageError(f"{argument} must be a dict from names to objects, not {type(objects).__name__}")
+    for name, value in (objects or {}).items():
+        if not check_text(name, f"a name in {argument}") or name.startswith(OWN_PREFIX):
+            raise UsageError(f"a name in {argument} must not be empty or start with {OWN_PREFIX!r}: {name!r}")
+        if not _is_stateful(value):
+            raise UsageError(
+                f"{argument}[{name!r}] is a {type(value).__name__}, which lacks state_dict() or "
+                "load_state_dict(); pass the object itself, and put plain values in metadata"
+            )
+    return dict(objects or {})
+
+
+def _schedulers(argument: Any) -> tuple[Any, ...]:
+    if argument is None:
+        return ()
+    schedulers = tuple(argument) if isinstance(argument, list | tuple) else (argument,)
+    for scheduler in schedulers:
+        if not is_scheduler(scheduler):
+            raise UsageError(
+                f"scheduler must have an optimizer, state_dict() and load_state_dict(), or be a list of such "
+                f"objects, and a {type(scheduler).__name__} does not"
+            )
+    return schedulers
+
+
+def is_scheduler(value: Any) -> bool:
+    return _is_stateful(value) and hasattr(getattr(value, "optimizer", None), "param_groups")
+
+
+def _is_stateful(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))

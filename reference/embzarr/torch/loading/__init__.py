@@ -1,0 +1,1 @@
+"""A collective load. `steps.py` has the whole algorithm."""

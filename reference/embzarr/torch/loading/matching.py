@@ -1,0 +1,286 @@
+"""Pair the model's entries with the checkpoint's, and check that each pair fits."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from embzarr.checkpoint.catalog import Catalog
+from embzarr.errors import MismatchError, UsageError
+from embzarr.format import dtypes
+from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, TABLES, Entry, IdMap
+from embzarr.format.geometry import Shape
+from embzarr.format.root import Listing
+from embzarr.messages import Note, listed
+from embzarr.storage import open_store
+from embzarr.torch.live.entry import LiveEntry
+from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.report import LoadReport
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    tables: tuple[str, ...] | None = None
+    dense: bool = True
+    rename: Mapping[str, str] = field(default_factory=dict)
+    strict: bool = True
+    weights_only: bool = False
+    reset_optimizer: bool = False
+    keep_hyperparameters: bool = False
+    cast: bool = False
+    grow: bool = False
+    evict: bool = False
+    since: str | None = None
+
+    @classmethod
+    def checked(cls, tables: Any = None, rename: Any = None, since: Any = None, **options: Any) -> Self:
+        chosen = None if tables is None else (tables,) if isinstance(tables, str) else tuple(tables)
+        return cls(
+            tables=chosen,
+            rename=copy.copy(rename or {}),
+            since=None if since is None else open_store(since).location,
+            **options,
+        )
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(name, str) for name in self.tables or ()):
+            raise UsageError(f"tables must be a list of keys or short names, not {self.tables!r}")
+        if not isinstance(self.rename, Mapping) or not all(
+            isinstance(name, str) for pair in self.rename.items() for name in pair
+        ):
+            raise UsageError(f"rename must be a dict from saved names to the model's, not {self.rename!r}")
+        for old, new in self.rename.items():
+            if _is_prefix(old) != _is_prefix(new):
+                raise UsageError(
+                    f"rename maps {old!r} to {new!r}, but only one is a prefix, which ends in '.'"
+                )
+
+    def check_prefixes(self, saved_keys: Sequence[str]) -> None:
+        for old in filter(_is_prefix, self.rename):
+            if not any(key.startswith(old) for key in saved_keys):
+                raise UsageError(f"no saved key starts with rename's {old!r}; there are {listed(saved_keys)}")
+
+    def renamed(self, key: str, back: bool = False) -> str:
+        """A saved key under the longest prefix that `rename` has for it, or `back` from a live key."""
+        pairs = [(new, old) if back else (old, new) for old, new in self.rename.items() if _is_prefix(old)]
+        old, new = max((pair for pair in pairs if key.startswith(pair[0])), default=("", ""))
+        return new + key.removeprefix(old)
+
+
+def _is_prefix(name: str) -> bool:
+    return not name or name.endswith(".")
+
+
+class Pairing(NamedTuple):
+    listings: dict[str, Listing]
+    """What to load into each live key."""
+    left_to_hooks: dict[str, str]
+    """The saved keys that only a module's own `load_state_dict` can place, by the key that it is given."""
+    unfilled: list[str]
+    """The live keys that such a module may fill from them."""
+
+
+def match(
+    entries: Mapping[str, LiveEntry],
+    saved: Sequence[Listing],
+    job: TrainingJob,
+    flexible: tuple[str, ...],
+    options: LoadOptions,
+    report: LoadReport,
+) -> Pairing:
+    """`flexible` has the prefixes of the modules that may take keys and shapes other than their own.
+
+    The number of rows is not checked yet, as it depends on what each entry follows.
+    """
+    live = {key: each.entry for key, each in entries.items()}
+    wanted = [key for key in _wanted(live, options) if not job.skips(key)]
+    pairs = _pair(live, saved, options)
+    paired = {listing.key for listing in pairs.values()}
+    unpaired = [
+        listing.key
+        for listing in saved
+        if listing.key not in paired
+        and (options.tables is None if listing.section == TABLES else options.dense)
+        and not listing.key.startswith(OPTIMIZER_PREFIX)
+        and not (job.skips(listing.key) or job.skips(options.renamed(listing.key)))
+    ]
+    pairs = {key: pairs[key] for key in wanted if key in pairs and not job.skips(pairs[key].key)}
+    absent = [key for key in wanted if key not in pairs and not key.startswith(OPTIMIZER_PREFIX)]
+
+    if not options.dense or options.tables is not None:
+        flexible = ()
+    left_to_hooks = {
+        options.renamed(key): key for key in unpaired if options.renamed(key).startswith(flexible)
+    }
+    unfilled = [key for key in absent if key.startswith(flexible)]
+    # A buffer that is resized as a table is may follow that table, which a hook would not know.
+    heights = {(each.shape[:1], live[key].shape[:1]) for key, each in pairs.items() if each.section == TABLES}
+    heights = heights if options.grow or job.ids or job.manager_ids else set()
+    for key, listing in list(pairs.items()):
+        listing.check_supported()
+        is_resized = (
+            live[key].shape != listing.shape and (listing.shape[:1], live[key].shape[:1]) not in heights
+        )
+        if entries[key].is_buffer and key.startswith(flexible) and is_resized:
+            left_to_hooks[key] = pairs.pop(key).key
+            unfilled.append(key)
+    used = {listing.key for listing in pairs.values()} | set(left_to_hooks.values())
+    check_complete(_without(absent, unfilled), _without(unpaired, used), options)
+
+    for key, listing in pairs.items():
+        _check_fit(entries[key], listing, options, report)
+    asked_for = set(wanted)
+    for key in _without(live, [*pairs, *unfilled]):
+        report.initialised.append(Note(key, "not in the checkpoint" if key in asked_for else "not asked for"))
+        if key in asked_for and key.startswith(OPTIMIZER_PREFIX):
+            report.warnings.append(Note(key, "the checkpoint has no state for this wrapping optimizer"))
+    for key in _without((listing.key for listing in saved), used):
+        report.skipped.append(
+            Note(key, "not asked for" if key in paired or job.skips(key) else "not in the model")
+        )
+    report.loaded = list(pairs)
+    return Pairing(pairs, left_to_hooks, unfilled)
+
+
+def _without(keys: Iterable[str], others: Iterable[str]) -> list[str]:
+    left_out = set(others)
+    return [key for key in keys if key not in left_out]
+
+
+def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: LoadOptions) -> None:
+    if options.strict and (missing or unexpected):
+        lacks = {"checkpoint": missing, "model": unexpected}
+        faults = [f"the {side} has no {listed(keys)}" for side, keys in lacks.items() if keys]
+        raise MismatchError(
+            f"{', and '.join(faults)}. Pass rename={{saved: new}} if names changed, "
+            "skip=[...], tables=[...] or dense=False to load a part, or strict=False to load whatever matches"
+        )
+
+
+def _wanted(live: Mapping[str, Entry], options: LoadOptions) -> dict[str, None]:
+    tables = {key: entry for key, entry in live.items() if entry.section == TABLES}
+    names = _lookup("table in the model", [(e.key, e.short_name, e.aliases) for e in tables.values()])
+    chosen = tables.keys() if options.tables is None else {names[name] for name in options.tables}
+    return {
+        key: None
+        for key in live
+        if (key in chosen if key in tables else options.dense)
+        and not (options.weights_only and key.startswith(OPTIMIZER_PREFIX))
+    }
+
+
+def _lookup(what: str, entries: Sequence[tuple[str, str, tuple[str, ...]]]) -> Catalog[str]:
+    aliases = [(alias, key) for key, _, others in entries for alias in others]
+    return Catalog(
+        what, [key for key, *_ in entries], str, aliases, [(name, key) for key, name, _ in entries]
+    )
+
+
+def _pair(live: Mapping[str, Entry], saved: Sequence[Listing], options: LoadOptions) -> dict[str, Listing]:
+    rename = {old: new for old, new in options.rename.items() if not _is_prefix(old)}
+    by_key = {listing.key: listing for listing in saved}
+    saved_names = _lookup("entry in the checkpoint", [(s.key, s.name, s.aliases) for s in saved])
+    live_names = _lookup("entry in the model", [(e.key, e.short_name, e.aliases) for e in live.values()])
+    pairs = {live_names[new]: by_key[saved_names[old]] for old, new in rename.items()}
+    if len(pairs) < len(rename):
+        raise UsageError("rename maps two saved entries onto one of the model's")
+    renamed = {listing.key for listing in pairs.values()}
+    keys = {key: listing for listing in saved if listing.key not in renamed for key in listing.keys}
+    # A key that was moved onto another takes its place.
+    free = {
+        options.renamed(key): keys[key] for key in sorted(keys, key=lambda key: options.renamed(key) != key)
+    }
+    for entry in live.values():
+        found = {free[key].key: free[key] for key in (entry.key, *entry.aliases) if key in free}
+        if len(found) > 1 and entry.key not in pairs:
+            message = f"the model ties {listed(list(found))}, which were saved with separate values"
+            raise MismatchError(f"{message}; choose one with rename={{saved: new}} and strict=False")
+        if found:
+            pairs.setdefault(entry.key, *found.values())
+
+    # What is left may pair up by short name, if that is unique on both sides.
+    taken = {listing.key for listing in pairs.values()}
+    saved_tables = [listing for listing in saved if listing.section == TABLES]
+    live_tables = [entry for entry in live.values() if entry.section == TABLES]
+    counts = Counter(s.name for s in saved_tables) + Counter(e.short_name for e in live_tables)
+    by_name = {s.name: s for s in saved_tables if s.key not in taken and counts[s.name] == 2}
+    for entry in live_tables:
+        if entry.key not in pairs and entry.short_name in by_name:
+            pairs[entry.key] = by_name[entry.short_name]
+    return {key: pairs[key] for key in live if key in pairs}
+
+
+def _check_fit(live: LiveEntry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:
+    entry, key = live.entry, live.entry.key
+    if not {key, *entry.aliases} & set(saved.keys):
+        report.converted.append(Note(key, f"loaded from {saved.key!r}"))
+    if (len(entry.shape), entry.shape[1:]) != (len(saved.shape), saved.shape[1:]):
+        raise wrong_shape(entry, saved.shape)
+    if entry.dtype != saved.dtype:
+        message = f"the model has the type {entry.dtype} and the checkpoint {saved.dtype}"
+        if saved.dtype in dtypes.FLOATS and entry.dtype not in dtypes.FLOATS:
+            raise MismatchError(f"{message}, and a cast would drop the fractions", table=key)
+        if not (options.cast or live.is_serving):
+            raise MismatchError(f"{message}; pass cast=True to convert", table=key)
+        if not entry.bits:
+            report.converted.append(Note(key, f"cast from {saved.dtype} to {entry.dtype}"))
+
+
+def wrong_shape(entry: Entry, saved: Shape, remedy: str | None = None) -> MismatchError:
+    way = "tables=[...]" if entry.section == TABLES else "skip=[...], or pass dense=False"
+    remedy = remedy or f"leave it out with {way}"
+    return MismatchError(
+        f"the model has the shape {entry.shape} and the checkpoint {saved}; {remedy}", table=entry.key
+    )
+
+
+def check_encoding(live: Entry, saved: Entry, options: LoadOptions, report: LoadReport) -> None:
+    ours, theirs = live.bits, saved.bits
+    if theirs and theirs != ours:
+        if not options.cast:
+            message = f"it was saved in {theirs} bits, and the model has {ours or live.dtype}"
+            raise MismatchError(f"{message}; pass cast=True to convert", table=live.key)
+        report.converted.append(Note(live.key, f"dequantized from {theirs} bits"))
+    if ours and ours != theirs:
+        report.converted.append(Note(live.key, f"quantized to {ours} bits"))
+
+
+def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
+    ours, theirs = live.id_map, saved.id_map
+    if not (ours or theirs):
+        return
+    problem = None
+    if not (ours and theirs):
+        problem = f"only the {'model' if ours else 'checkpoint'} has it as a managed-collision table"
+    elif (ours.scheme, dict(ours.arrays)) != (theirs.scheme, dict(theirs.arrays)):
+        problem = (
+            f"the model's id map is {ours.scheme} with {sorted(ours.arrays)}, and the checkpoint's "
+            f"{theirs.scheme} with {sorted(theirs.arrays)}"
+        )
+    else:
+        hashed = ours.scheme == HASHED or ours.hashes_input
+        is_imported = theirs.parameters.get("input_hash_size") is None  # a state dict records none of these
+        for name in ["hashes_input", "buckets", *(["input_hash_size"] if hashed else [])]:
+            if (now := ours.parameters.get(name)) == (then := theirs.parameters.get(name)):
+                continue
+            if name == "hashes_input" and then is None and not is_imported:
+                continue  # the first release recorded it for sorted maps alone
+            if is_imported and not then:
+                text = f"the imported source did not record {name}, so it is taken to have been {now} too"
+                report.converted.append(Note(live.key, text))
+            else:
+                problem = f"{name} is {now} in the model and {then} in the checkpoint"
+        if ours.scheme == HASHED and live.shape != saved.shape:
+            problem = "a hashed id map cannot change its number of rows"
+    if problem:
+        message = f"{problem}, so ids would not find their rows; leave it out with tables=[...]"
+        raise MismatchError(message, table=live.key)
+    if ours and theirs and needs_rerouting(ours, theirs):
+        shards = f"{len(theirs.shard_bounds) - 1} shards to {len(ours.shard_bounds) - 1}"
+        report.converted.append(Note(live.key, f"ids re-routed from {shards}, each with its rows"))
+
+
+def needs_rerouting(ours: IdMap, theirs: IdMap) -> bool:
+    routing = [(m.shard_bounds, m.parameters.get("input_hash_size")) for m in (ours, theirs)]
+    return ours.scheme == SORTED and routing[0] != routing[1]

@@ -1,0 +1,318 @@
+"""Decide where a load puts each saved row, when ids move rows or a table has grown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from embzarr.checkpoint.given_ids import IndexedIds
+from embzarr.checkpoint.stored_ids import NO_ROW, StoredIds, named
+from embzarr.checkpoint.tree import StoredEntry
+from embzarr.errors import MismatchError
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry
+from embzarr.format.geometry import Shape
+from embzarr.format.ids import KEY_ROWS
+from embzarr.format.names import is_copy_of_key
+from embzarr.messages import Note, listed
+from embzarr.torch.live.entry import LiveEntry, RowChange
+from embzarr.torch.live.ids import Followers
+from embzarr.torch.live.labels import Label, cannot_follow, now
+from embzarr.torch.live.staging import RowMoves
+from embzarr.torch.loading.matching import LoadOptions, wrong_shape
+from embzarr.torch.report import IdCounts, LoadReport
+
+_LOOKUP_IDS = 2**20
+
+
+@dataclass
+class RowPlan:
+    """The same on every rank. Keys are the model's."""
+
+    followers: Followers
+    grow: bool
+    changes: dict[str, RowChange] = field(default_factory=dict)
+    reordered: dict[str, int] = field(default_factory=dict)
+    """The saved rows of each table in which a row number now means another id."""
+    saved: dict[str, tuple[str, Shape]] = field(default_factory=dict)
+    """By saved key, the live key and the saved shape, if anything changes."""
+    labels: dict[str, Label | None] = field(default_factory=dict)
+    """What the load changes, without the ids themselves."""
+
+    def change_for(
+        self, name: str, shape: Shape, live: Shape | None, follows: str | None
+    ) -> RowChange | None:
+        """For a tensor of the job's other state, by its dotted name. `live` is its shape now."""
+        if not self.changes or not shape:
+            return None
+        if not self.followers.names([name]):
+            copied = [
+                key for key, (_, whole) in self.saved.items() if whole == shape and is_copy_of_key(name, key)
+            ]
+            if copied:
+                return self.changes.get(self.saved[max(copied, key=len)][0])
+        leaders = self.followers.leaders_of([name])
+        if leaders is None and follows in self.saved:
+            leaders = (self.saved[follows][0],)
+        changes = [self.changes[key] for key in leaders or () if key in self.changes]
+        if change := next((each for each in changes if each.saved_rows == shape[0]), None):
+            return change
+        resized = {
+            key: each for key, each in self.changes.items() if each.rows != each.saved_rows == shape[0]
+        }
+        moved = [key for key, rows in self.reordered.items() if rows == shape[0]]
+        if leaders is None and (doubtful := moved or (list(resized) if live is None else [])):
+            raise _undecided([name], doubtful[0])
+        grown = [each for each in resized.values() if live and each.saved_rows < each.rows == live[0]]
+        return grown[0]._replace(table=None) if grown and self.grow else None
+
+
+def _undecided(names: Sequence[str], table: str) -> MismatchError:
+    return MismatchError(
+        f"the rows of {table!r} change, and {listed(names)} may follow them, having as many. Say which in "
+        f"ids=: {names[0]!r}: {table!r} moves it alike, {names[0]!r}: None leaves it by row number, and "
+        "'*': None leaves all that are not named"
+    )
+
+
+@dataclass
+class RowPlanner:
+    """Runs on rank 0, which alone has the ids."""
+
+    entries: Mapping[str, LiveEntry]
+    stored: Mapping[str, StoredEntry]
+    """Those that are loaded, by live key."""
+    held: Mapping[str, Label]
+    """The model's labels before the load."""
+    options: LoadOptions
+    is_resume: bool
+    report: LoadReport
+    labels: dict[str, Label | None] = field(default_factory=dict)
+    _saved_rows: dict[str, NDArray] = field(default_factory=dict)
+    _counts: dict[str, IdCounts] = field(default_factory=dict)
+
+    def plan(self, own: Mapping[str, IndexedIds], followers: Followers) -> RowPlan:
+        plan, own = (
+            RowPlan(followers, self.options.grow),
+            {key: own[key] for key in own if key in self.stored},
+        )
+        leaders, undecided = self._leaders(own, followers)
+        for key, stored in self.stored.items():
+            ids = own.get(leaders.get(key, key))
+            saved_ids = stored.entry.ids
+            if ids is not None and (
+                key not in leaders or saved_ids not in (None, self._saved(leaders[key]).ids)
+            ):
+                self._move(plan, key, ids)
+        for key, leader in leaders.items():
+            self._follow(plan, key, leader)
+        self._check_undecided(plan, undecided)
+        for key in [key for key in self.stored if key not in plan.changes]:
+            self._fit_rows(plan, key)
+        if plan.changes:
+            entries = ((key, each.entry) for key, each in self.stored.items())
+            plan.saved = {name: (key, e.shape) for key, e in entries for name in (e.key, *e.aliases)}
+        self.labels = self._labels(own, leaders)
+        plan.labels = {key: label and replace(label, ids=None) for key, label in self.labels.items()}
+        self.report.ids = self._counts
+        return plan
+
+    def _saved(self, key: str) -> Entry:
+        return self.stored[key].entry
+
+    def _leaders(
+        self, own: Mapping[str, IndexedIds], followers: Followers
+    ) -> tuple[dict[str, str], list[str]]:
+        """The table that each entry follows, and the entries of which nothing says."""
+        live_keys = {each.entry.key: key for key, each in self.stored.items()}
+        leaders, undecided = {}, []
+        for key, stored in self.stored.items():
+            entry, saved = self.entries[key].entry, stored.entry
+            if (
+                entry.id_map
+                or not saved.shape
+                or key.startswith(OPTIMIZER_PREFIX)
+                or (key in own and saved.ids)
+            ):
+                continue
+            keys = (key, *entry.aliases)
+            named = followers.leaders_of(keys)
+            if key in own:
+                named = tuple(each for each in own if own[each].record == own[key].record and each != key)
+            if named and (leader := self._leader_among(key, named, followers.names(keys), key in own)):
+                leaders[key] = leader
+            elif named is None and saved.follows in live_keys:
+                leaders[key] = live_keys[saved.follows]
+            elif named != () and key not in own:
+                undecided.append(key)
+        return {key: leaders.get(leader, leader) for key, leader in leaders.items()}, undecided
+
+    def _leader_among(self, key: str, named: Sequence[str], is_exact: bool, needs_ids: bool) -> str | None:
+        loaded = [each for each in named if each in self.stored and (self._saved(each).ids or not needs_ids)]
+        fitting = [
+            each for each in loaded if each != key and self._saved(each).shape[0] == self._saved(key).shape[0]
+        ]
+        if len({self._saved(each).ids for each in fitting}) > 1:
+            message = f"its ids are those of {listed(fitting)}, which were saved with different ones"
+            raise MismatchError(f"{message}; name the table that it follows", table=key)
+        if is_exact and not fitting:
+            fault = "was saved with other rows" if loaded else "is not loaded"
+            raise MismatchError(f"it cannot follow {named[0]!r}, which {fault}", table=key)
+        return fitting[0] if fitting else None
+
+    def _move(self, plan: RowPlan, key: str, ids: IndexedIds) -> None:
+        saved, rows = self.stored[key].ids(), self.entries[key].entry.shape[0]
+        if not saved:
+            remedy = "restore(ids=None) goes" if self.is_resume else "leave it out of ids= to go"
+            message = (
+                f"ids= cannot move its rows, as the checkpoint has no ids for it; {remedy} by row number"
+            )
+            raise MismatchError(message, table=key)
+        if saved.record.has_same_ids(ids.record):
+            self._counts[key] = IdCounts(ids.record.count, 0, 0)
+            if rows != saved.rows:
+                plan.changes[key] = RowChange(saved.rows, rows, None)
+            return
+        sources = _saved_rows(ids, saved, rows)
+        kept = np.flatnonzero(sources != NO_ROW)
+        counts = self._counts[key] = IdCounts(
+            len(kept), ids.record.count - len(kept), saved.count() - len(kept)
+        )
+        self._check_dropped(key, saved, ids, sources, counts)
+
+        shared = min(rows, saved.rows)
+        was_spare, has_id = saved.empty_rows(0, shared), ids.present(shared)
+        was_spare = np.zeros(shared, bool) if was_spare is None else was_spare
+        is_new = has_id & (sources[:shared] == NO_ROW)
+        if (sources[kept] != kept).any() or (is_new & ~was_spare).any():
+            plan.reordered[key] = saved.rows
+        # A row with no id may still be trained, as one for unknown ids is. And a job that goes back has
+        # trained the ids that it gained since, so their rows hold no initial values.
+        is_going_back = self.is_resume and self.held.get(key, Label()).record == ids.record
+        stays = np.flatnonzero(was_spare & (~has_id | (is_new & is_going_back)))
+        sources[stays] = stays
+        self._saved_rows[key], plan.changes[key] = sources, RowChange(saved.rows, rows, key)
+
+    def _check_dropped(
+        self, key: str, saved: StoredIds, ids: IndexedIds, sources: NDArray, counts: IdCounts
+    ) -> None:
+        if not counts.dropped or (counts.kept and (self.options.evict or not self.is_resume)):
+            return
+        is_dropped = np.ones(saved.rows, bool)
+        is_dropped[saved.empty_rows(0, saved.rows) if saved.count() < saved.rows else []] = False
+        is_dropped[sources[sources != NO_ROW]] = False
+        some = named(np.asarray(saved.take(np.flatnonzero(is_dropped)[:3])))
+        if not counts.kept and (counts.new or not self.is_resume):
+            ours = f", and ids= has {named(ids.take(ids.arrays[KEY_ROWS][:3]))}" if counts.new else ""
+            message = f"none of its ids is in the checkpoint, which has {some}{ours}"
+            raise MismatchError(f"{message}; spell them alike, or leave the table out with skip=", table=key)
+        if not self.options.evict or not counts.kept:
+            raise MismatchError(
+                f"{counts.dropped:,} of its saved ids are not among the manager's, such as {some}. Make the "
+                "manager with no ids= and take the vocabulary from manager.ids, or pass evict=True to drop "
+                "their rows",
+                table=key,
+            )
+
+    def _follow(self, plan: RowPlan, key: str, leader: str) -> None:
+        entry, table = self.entries[key].entry, self.entries[leader].entry
+        if leader in plan.changes and entry.shape[0] != table.shape[0]:
+            error = cannot_follow(entry, table)
+            raise MismatchError(error.message, table=key)
+        if leader in plan.changes and key not in self._counts:
+            plan.changes[key] = plan.changes[leader]
+            self.report.converted.append(Note(key, f"its rows follow the ids of {leader!r}"))
+        if leader in self._counts and entry.section == TABLES:
+            self._counts.setdefault(key, self._counts[leader])
+
+    def _check_undecided(self, plan: RowPlan, undecided: Sequence[str]) -> None:
+        for table, rows in plan.reordered.items():
+            alike = (None, self._saved(table).ids)
+            doubtful = [
+                k for k in undecided if self._saved(k).shape[0] == rows and self._saved(k).ids in alike
+            ]
+            if doubtful:
+                raise _undecided(doubtful, table)
+
+    def _fit_rows(self, plan: RowPlan, key: str) -> None:
+        entry, saved = self.entries[key].entry, self._saved(key)
+        if entry.shape == saved.shape:
+            return
+        sizes = saved.shape[0], entry.shape[0]
+        may_grow = entry.section == TABLES or any(
+            (self._saved(each).shape[0], self.entries[each].entry.shape[0]) == sizes
+            for each in self.stored
+            if self.entries[each].entry.section == TABLES
+        )
+        remedy = None
+        if may_grow and sizes[1] > sizes[0]:
+            if self.options.grow:
+                new = "rows that hold no id" if entry.id_map else f"rows {sizes[0]} to {sizes[1] - 1} are new"
+                self.report.initialised.append(Note(key, new))
+                plan.changes[key] = RowChange(*sizes, None)
+                return
+            remedy = "pass grow=True to add the new rows"
+        elif entry.id_map:
+            if self.options.evict:
+                return
+            remedy = "pass evict=True to keep the ids that fit"
+        raise wrong_shape(entry, saved.shape, remedy)
+
+    def _labels(self, own: Mapping[str, IndexedIds], leaders: Mapping[str, str]) -> dict[str, Label | None]:
+        labels: dict[str, Label | None] = {}
+        for key, stored in self.stored.items():
+            saved_ids, place = stored.ids(), (stored.tree.store, stored.entry.key)
+            if key in own:
+                labels[key] = Label.given(own[key], now())
+                if saved_ids and saved_ids.record == own[key].record:
+                    labels[key] = replace(Label.given(own[key], now()), saved_in=place)
+            elif key in leaders and (
+                leaders[key] in own or stored.entry.ids in (None, self._saved(leaders[key]).ids)
+            ):
+                labels[key] = Label(follows=leaders[key])
+            elif saved_ids:
+                labels[key] = Label(saved_ids.record, self._in_memory(key, saved_ids), saved_in=place)
+            elif key in self.held:
+                labels[key] = None
+        # One that is not loaded keeps its rows, and so cannot follow a table whose ids change.
+        for key, label in self.held.items():
+            old, new = self.held.get(label.follows or ""), labels.get(label.follows or "") or Label()
+            if key not in self.stored and old and label.follows in labels and old.record != new.record:
+                labels[key] = replace(old) if self.entries[key].entry.section == TABLES else None
+        return labels
+
+    def _in_memory(self, key: str, saved: StoredIds) -> IndexedIds | None:
+        """Now, as the checkpoint may be gone by the next save. A serving model is never saved."""
+        if self.entries[key].is_serving:
+            return None
+        held = self.held.get(key, Label())
+        return held.ids if held.record == saved.record and held.ids is not None else saved.in_memory()
+
+    def moves_for(self, everyone: Sequence[Mapping[str, tuple[int, int]]]) -> list[dict[str, RowMoves]]:
+        """For each rank's run of the rows of each table, which saved rows fill it."""
+        wanted = {item for spans in everyone for item in spans.items()}
+        moves = {(key, span): _moves(self._saved_rows[key], *span) for key, span in wanted}
+        return [{key: moves[key, span] for key, span in spans.items()} for spans in everyone]
+
+
+def _moves(saved_rows: NDArray, start: int, stop: int) -> RowMoves:
+    live = start + np.flatnonzero(saved_rows[start:stop] != NO_ROW)
+    live = live[np.argsort(saved_rows[live])]  # so that the table is read from top to bottom
+    return RowMoves(saved_rows[live], live)
+
+
+def _saved_rows(ids: IndexedIds, saved: StoredIds, height: int) -> NDArray:
+    """For each of the model's rows, the row of its id in the checkpoint, or `NO_ROW`."""
+    rows = np.full(height, NO_ROW)
+    if not (saved.count() and ids.record.count):
+        return rows
+    if saved.are_strings != ids.record.are_strings:
+        kinds = ("strings", "integers") if saved.are_strings else ("integers", "strings")
+        raise MismatchError(
+            f"its saved ids are {kinds[0]}, and those in ids= are {kinds[1]}", table=saved.key
+        )
+    # In the order of their keys, so that each batch needs only a part of the saved index.
+    for start in range(0, ids.record.count, _LOOKUP_IDS):
+        batch = ids.arrays[KEY_ROWS][start : start + _LOOKUP_IDS]
+        rows[batch] = saved.rows_of(ids.take(batch), NO_ROW)
+    return rows

@@ -1,0 +1,1 @@
+"""The processes that take part in a call, and the messages between them."""

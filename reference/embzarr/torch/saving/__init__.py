@@ -1,0 +1,1 @@
+"""A collective save. `steps.py` has the whole algorithm."""

@@ -1,0 +1,363 @@
+"""Cut a snapshot down to what differs from a base. It is then written as any other snapshot is."""
+
+import itertools
+import math
+import pickle
+import posixpath
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+import torch
+from torch import nn
+
+from embzarr.array.reader import ArrayReader
+from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.errors import UsageError
+from embzarr.format import dtypes
+from embzarr.format.delta import MOST_STEPS_DOWN, MOST_STEPS_UP, PATCH_ROWS, Base, Delta, is_base_path
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import Entry
+from embzarr.format.geometry import Box
+from embzarr.format.run import NotFinite
+from embzarr.parallel import SMALL_BYTES, THREADS, Task, run_tasks
+from embzarr.storage.base import Store
+from embzarr.torch.live.entry import LiveEntry
+from embzarr.torch.live.shards import LocalShard, PickedRows
+from embzarr.torch.live.staging import Staging
+from embzarr.torch.ranks.collective import Collective, check_same_arguments
+from embzarr.torch.saving import fingerprints
+from embzarr.torch.saving.fingerprints import Fingerprints, Span, Unit, patchable, units_of
+from embzarr.torch.saving.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
+from embzarr.torch.saving.read_back import read_back
+
+_ROW_NUMBER_BYTES = 8
+
+
+@dataclass
+class _Remembered:
+    """Fingerprints of the bytes that one committed base holds."""
+
+    base: str
+    """The digest of its root."""
+    units: dict[tuple[Any, ...], Fingerprints] = field(default_factory=dict)
+    turn: int = 0
+    """Of reading the base back."""
+
+
+_remembered: "weakref.WeakKeyDictionary[nn.Module, _Remembered]" = weakref.WeakKeyDictionary()
+
+
+def forget_fingerprints() -> None:
+    _remembered.clear()
+
+
+def remember(model: nn.Module, base: str, written: Sequence[LiveEntry]) -> None:
+    """`written` must be the host copy that the base was written from, which training cannot have changed."""
+    _remembered.pop(model, None)
+    source, units = fingerprints.of_live(Staging()), [unit for live in written for unit in units_of(live)]
+    fresh = {unit.name: Fingerprints(unit) for unit in units}
+    _run_by_size(units, lambda unit: fresh[unit.name].filling(unit, source))
+    _remembered[model] = _Remembered(base, fresh)
+
+
+class Changes(NamedTuple):
+    """How a snapshot differs from a base, as one rank knows it."""
+
+    base: Base
+    tree: Tree
+    readers: list[ArrayReader]
+    """This rank's share of the base's arrays that the delta needs."""
+    plan: GlobalPlan
+    """Of the snapshot as a full save would write it."""
+    deltas: dict[str, Delta]
+    """By key. Other entries are copied in full."""
+    rows: dict[tuple[str, Span], tuple[int, NDArray]]
+    """For each of this rank's runs of rows: its first place in the patch, and its changed rows."""
+    not_finite: NotFinite | None
+    """The base's."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(replace(each, delta=self.deltas.get(each.key)).decoded_bytes for each in self.plan.entries)
+
+    def check_base(self) -> None:
+        """The base may have been deleted or replaced since the delta was begun."""
+        if self.readers:
+            Tree(self.tree.store, explain=False, is_base=True).check_is(self.base)
+        self.tree.check_sizes(self.readers)
+
+
+def find_changes(
+    collective: Collective,
+    model: nn.Module,
+    entries: Sequence[LiveEntry],
+    destination: Store,
+    base: Store,
+    is_manager: bool = False,
+) -> Changes:
+    """Runs on every rank."""
+
+    def open_base(
+        everyone: list[tuple[dict[str, Any], LocalPlan]],
+    ) -> tuple[Tree, GlobalPlan, NotFinite | None]:
+        check_same_arguments([arguments for arguments, _ in everyone])
+        plan, tree = merge_plans([plan for _, plan in everyone]), Tree(base, is_base=True)
+        run, _ = tree.run(), tree.by_key  # read once, and sent to all
+        if theirs := run.base:
+            raise UsageError(f"{base.location} is itself a delta; give its base, {theirs.path} from there")
+        if run.managed_name and not is_manager:
+            raise UsageError(
+                f"a CheckpointManager may delete {base.location}, so it cannot be a base; pass "
+                "incremental=True to the manager, or copy it with `embzarr archive`"
+            )
+        return tree, plan, run.not_finite
+
+    with collective.sharing_errors():
+        path = path_to(base, destination)
+        proposal = {"base": base.location}, local_plan(entries)
+        tree, plan, not_finite = collective.gather_broadcast(proposal, open_base)
+
+        tree.store.await_commit()
+        share = _fetch(tree, plan.entries[collective.rank :: collective.size])
+        shares = collective.gather_broadcast(pickle.dumps(share), list)
+        stored = {each.entry.key: each for data in shares for each in pickle.loads(data)}
+
+        merged = {entry.key: index for index, entry in enumerate(plan.entries)}
+        # A rank that holds none of a table may not know of its optimizer or its ids.
+        ours = [replace(each, entry=plan.entries[merged[each.entry.key]]) for each in entries]
+        units = [unit for each in ours if each.entry.key in stored for unit in units_of(each)]
+        turn = _read_back(collective, model, tree, stored)
+        differs = _compare(model, tree, stored, units, turn)
+        report = _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
+        deltas, placed = collective.gather_scatter(report, partial(_decide, plan, stored))
+
+    own = {(unit.key, unit.rows): differs[unit.name] for unit in units if unit.by_row}
+    rows = {}
+    for (key, span), (first, united) in placed.items():
+        changed = own[key, span] if united is None else np.unpackbits(united, count=span[1] - span[0])
+        rows[key, span] = first, span[0] + np.flatnonzero(changed)
+    needed = ((each, deltas[each.entry.key]) for each in share if each.entry.key in deltas)
+    readers = [each.reader(path) for each, delta in needed for path in (*delta.inherited, *delta.patched)]
+    named = Base(path, tree.root.save_id, tree.root_sha256)
+    return Changes(named, tree, readers, plan, deltas, rows, not_finite)
+
+
+def path_to(base: Store, destination: Store) -> str:
+    (here, start), (there, end) = (_split(store.location) for store in (destination, base))
+    path = posixpath.relpath(end, start)
+    if here != there or not is_base_path(path):
+        raise UsageError(
+            f"a delta at {destination.location} cannot have the base {base.location}: that must be another "
+            f"folder on the same file system or bucket, at most {MOST_STEPS_UP} folders up from the delta "
+            f"and then {MOST_STEPS_DOWN} down"
+        )
+    return path
+
+
+def _split(location: str) -> tuple[str, str]:
+    """Into a bucket, if any, and the path within it."""
+    if "://" not in location:
+        return "", location
+    scheme, _, bucket, *parts = location.split("/")
+    return scheme + bucket, "/" + "/".join(map(unquote, parts))
+
+
+def _fetch(tree: Tree, entries: Sequence[Entry]) -> list[StoredEntry]:
+    """The base's entries that these can take arrays from, with the sizes of their files checked."""
+    listings = [tree.by_key.get((entry.section, entry.key)) for entry in entries]
+    pairs = [
+        (entry, each)
+        for entry, each in zip(entries, listings, strict=True)
+        if each and not each.unknown_features
+    ]
+    found = tree.entries([listing for _, listing in pairs], tree.store.threads_for_small_io)
+    alike = [
+        each
+        for (entry, _), each in zip(pairs, found, strict=True)
+        if _layout(entry) == _layout(each.entry) and not each.own.delta
+    ]
+    tree.check_sizes(tree.open_all(alike))
+    return [each.without_shards() for each in alike]
+
+
+def _layout(entry: Entry) -> object:
+    """All that must be as in the base for its arrays to be of use."""
+    optimizer = entry.optimizer and (entry.optimizer.kind, dict(entry.optimizer.slots))
+    id_map = entry.id_map and (entry.id_map.scheme, entry.id_map.shard_bounds, dict(entry.id_map.arrays))
+    return entry.shape, entry.dtype, entry.bits, optimizer, id_map
+
+
+def _read_back(
+    collective: Collective, model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry]
+) -> int:
+    """Returns the next turn."""
+    arrays = [(path, each.reader(path)) for each in stored.values() for path in each.entry.arrays]
+    memory = _remembered.get(model)
+    if memory and memory.base == tree.root_sha256:
+        read_back(collective, [reader for _, reader in arrays], memory.turn)
+        return memory.turn + 1
+    # All the rest is about to be read for its fingerprints.
+    read_back(collective, [reader for path, reader in arrays if path.startswith("ids/")], None)
+    return 0
+
+
+def _compare(
+    model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry], units: Sequence[Unit], turn: int
+) -> dict[tuple[Any, ...], NDArray]:
+    """For each unit, a mask of the rows or slabs that differ from the base's."""
+    memory = _remembered.pop(model, None)
+    known = memory.units if memory and memory.base == tree.root_sha256 else {}
+    known, memory = {unit.name: known[unit.name] for unit in units if unit.name in known}, None
+    unread = [unit for unit in units if unit.name not in known]
+    known |= {unit.name: Fingerprints(unit) for unit in unread}
+    _run_by_size(
+        unread,
+        lambda unit: known[unit.name].filling(unit, fingerprints.of_stored(stored[unit.key].reader)),
+        tree.store,
+    )
+    _remembered[model] = _Remembered(tree.root_sha256, known, turn)
+
+    differs = {name: np.empty(len(each), bool) for name, each in known.items()}
+    source = fingerprints.of_live(Staging())
+    _run_by_size(units, lambda unit: known[unit.name].comparing(unit, source, differs[unit.name]))
+    return differs
+
+
+def _run_by_size(
+    units: Sequence[Unit], tasks_of: Callable[[Unit], Iterator[Task]], store: Store | None = None
+) -> None:
+    def is_small(unit: Unit) -> bool:
+        return sum(part.shard.tensor.nbytes for part in unit.parts) < SMALL_BYTES
+
+    large = (task for unit in units if not is_small(unit) for task in tasks_of(unit))
+    run_tasks(large, store.threads if store else THREADS)
+    small = (task for unit in units if is_small(unit) for task in tasks_of(unit))
+    run_tasks(small, store.threads_for_small_io if store else 1)
+
+
+def _shares_rows(plan: GlobalPlan, index: int) -> bool:
+    """Whether any row lies on several ranks, or in runs that are cut differently."""
+    entry = plan.entries[index]
+    paths = patchable(entry)
+    numbers = [
+        number for number, path in zip(plan.numbers(index), entry.arrays, strict=True) if path in paths
+    ]
+    if not numbers or index in plan.thinned:
+        return True
+    tables = [plan.arrays[number].shards for number in numbers]
+    runs = np.concatenate([np.stack([t.offsets[:, 0], t.sizes[:, 0], t.ranks], axis=1) for t in tables])
+    return int(np.unique(runs, axis=0)[:, 1].sum()) != entry.shape[0]
+
+
+class _Report(NamedTuple):
+    """What one rank has found."""
+
+    runs: dict[tuple[str, Span], int | NDArray]
+    """How many rows of a run have changed; or which, as bits, where other ranks hold parts of those rows."""
+    changed: set[tuple[str, str]]
+    """The other arrays that differ, by key and path."""
+
+
+_Placed = dict[tuple[str, Span], tuple[int, NDArray | None]]
+
+
+def _report(units: Sequence[Unit], differs: Mapping[tuple[Any, ...], NDArray], shared: set[str]) -> _Report:
+    report = _Report({}, set())
+    for unit in units:
+        mask = differs[unit.name]
+        if unit.by_row:
+            report.runs[unit.key, unit.rows] = (
+                np.packbits(mask) if unit.key in shared else int(np.count_nonzero(mask))
+            )
+        elif mask.any():
+            report.changed.add((unit.key, unit.parts[0].path))
+    return report
+
+
+def _decide(
+    plan: GlobalPlan, stored: Mapping[str, StoredEntry], reports: list[_Report]
+) -> list[tuple[dict[str, Delta], _Placed]]:
+    """For each rank: what becomes of every entry, and where its own rows go in the patches."""
+    changed = set().union(*(report.changed for report in reports))
+    runs: dict[str, list[tuple[Span, int, int | NDArray]]] = {}
+    for rank, report in enumerate(reports):
+        for (key, span), found in report.runs.items():
+            runs.setdefault(key, []).append((span, rank, found))
+    deltas: dict[str, Delta] = {}
+    placed: list[_Placed] = [{} for _ in reports]
+    for entry in (entry for entry in plan.entries if entry.key in stored):
+        held = sorted(runs.get(entry.key, []), key=lambda run: run[:2])
+        count, places = _unite(sum(entry.shape[:1]), held)
+        same_ids = entry.ids == stored[entry.key].entry.ids
+        delta = _delta_for(
+            entry, count, {path for path in entry.arrays if (entry.key, path) in changed}, same_ids
+        )
+        if delta.inherited or delta.patched:
+            deltas[entry.key] = delta
+        for (span, rank, _), place in zip(held, places, strict=True) if delta.patched else ():
+            placed[rank][entry.key, span] = place
+    return [(deltas, each) for each in placed]
+
+
+def _unite(
+    height: int, runs: Sequence[tuple[Span, int, int | NDArray]]
+) -> tuple[int, list[tuple[int, NDArray | None]]]:
+    """How many rows have changed on any rank; and for each run, how many lie above it, and which in it."""
+    counts = [found for _, _, found in runs if isinstance(found, int)]
+    if len(counts) == len(runs):
+        *firsts, total = itertools.accumulate(counts, initial=0)
+        return total, [(first, None) for first in firsts]
+    mask = np.zeros(height, bool)
+    for (start, stop), _, bits in runs:
+        mask[start:stop] |= np.unpackbits(np.asarray(bits), count=stop - start).view(bool)
+    rows = np.flatnonzero(mask)
+    places = {
+        span: (int(rows.searchsorted(span[0])), np.packbits(mask[slice(*span)]))
+        for span in {run[0] for run in runs}
+    }
+    return len(rows), [places[span] for span, _, _ in runs]
+
+
+def _delta_for(entry: Entry, rows: int, changed: set[str], same_ids: bool) -> Delta:
+    per_row = patchable(entry)
+    specs = [entry.arrays[path] for path in per_row]
+    row_bytes = sum(math.prod(spec.shape[1:]) * dtypes.stored(spec.dtype).itemsize for spec in specs)
+    if rows:
+        changed = changed.union(per_row)
+    if not same_ids:
+        changed = changed.union(path for path in entry.arrays if path.startswith("ids/"))
+    inherited = tuple(path for path in entry.arrays if path not in changed)
+    if rows and rows * (row_bytes + _ROW_NUMBER_BYTES) < entry.shape[0] * row_bytes:
+        return Delta(inherited, tuple(per_row), rows)
+    return Delta(inherited)
+
+
+def cut_down(entries: Sequence[LiveEntry], changes: Changes) -> list[LiveEntry]:
+    """With patches in place of whole arrays. Their rows are picked from the model only as they are read."""
+    merged = {entry.key: entry for entry in changes.plan.entries}
+    result = []
+    for live in entries:
+        key = live.entry.key
+        delta = changes.deltas.get(key)
+        entry, arrays, unsynced = replace(merged[key], delta=delta), dict(live.arrays), live.unsynced
+        for path in delta.patched if delta else ():
+            assert delta
+            arrays[delta.patch_path(path)] = patches = []
+            for shard in live.arrays.get(path, ()):
+                first, rows = changes.rows[key, shard.box.rows] if shard.box.volume else (0, np.empty(0))
+                if not len(rows):
+                    continue
+                box = shard.box.with_rows(first, first + len(rows))
+                patches.append(PickedRows(box, shard.tensor, origin=shard, rows=rows))
+                if path == entry.value_path and not any(box.offsets[1:]):
+                    numbers = LocalShard(Box((first,), (len(rows),)), torch.from_numpy(rows), True)
+                    arrays.setdefault(PATCH_ROWS, []).append(numbers)
+            unsynced += (delta.patch_path(path),) * (path in live.unsynced)
+        arrays = {path: shards for path, shards in arrays.items() if path in entry.arrays}
+        result.append(replace(live, entry=entry, arrays=arrays, unsynced=unsynced))
+    return result

@@ -1,0 +1,82 @@
+"""Which of a model's entries hold a NaN or an infinity. It is found from the very bytes that are written."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from embzarr.array.source import ArraySource
+from embzarr.array.writer import BATCH_BYTES
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import STATE
+from embzarr.format.geometry import Box
+from embzarr.format.run import INFINITY, NAN, NotFinite
+from embzarr.parallel import run_tasks
+from embzarr.torch.live.entry import LiveEntry
+from embzarr.torch.live.staging import ShardSource, Staging
+
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
+
+Found = tuple[LiveEntry, str, str]
+"""An entry, the path of one of its arrays, and `NAN` or `INFINITY`."""
+
+
+def _worst_in(values: NDArray, dtype: str) -> str | None:
+    """Of values in their stored type. Two maxima of integers take far less time than `isfinite`."""
+    if not (infinity := _INFINITY_BITS.get(dtype)):
+        return None
+    size = values.itemsize
+    positive = int(values.view(f"<i{size}").max(initial=0))
+    negative = int(values.view(f"<u{size}").max(initial=0)) - 2 ** (8 * size - 1)
+    largest = max(positive, negative)
+    return None if largest < infinity else INFINITY if largest == infinity else NAN
+
+
+class Watched(ArraySource):
+    """Notes what is not finite in all that is read through it."""
+
+    def __init__(self, source: ArraySource) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, source.dtype
+        self.found: set[str] = set()
+
+    def read(self, box: Box) -> NDArray:
+        values = self._source.read(box)
+        if worst := _worst_in(values, self.dtype):
+            self.found.add(worst)
+        return values
+
+
+def classified(found: Iterable[Found]) -> NotFinite:
+    parts = []
+    for live, path, worst in found:
+        entry, delta = live.entry, live.entry.delta
+        if entry.section != STATE:
+            patches = {delta.patch_path(name): name for name in delta.patched} if delta else {}
+            is_parameter = patches.get(path, path) == entry.value_path and not live.is_buffer
+            parts.append(
+                NotFinite({entry.key: worst}, {}) if is_parameter else NotFinite({}, {entry.key: worst})
+            )
+    return merged(parts)
+
+
+def merged(parts: Iterable[NotFinite | None]) -> NotFinite:
+    total: tuple[dict[str, str], dict[str, str]] = ({}, {})
+    for part in filter(None, parts):
+        for into, found in zip(total, part, strict=True):
+            into |= {key: worst for key, worst in found.items() if into.get(key) != NAN}
+    return NotFinite(*(dict(sorted(each.items())) for each in total))
+
+
+def beyond_patches(entries: Sequence[LiveEntry], of_base: NotFinite | None) -> NotFinite:
+    """A delta does not write the rows that it takes from its base. Look at those that may not be finite."""
+    staging, doubtful = Staging(), of_base and {*of_base.parameters, *of_base.others}
+    watched = [
+        (live, path, shard.box, Watched(ShardSource(shard.box.ends, spec.dtype, [shard], staging)))
+        for live in entries
+        if doubtful is None or live.entry.key in doubtful
+        for path, spec in live.entry.arrays.items()
+        if spec.dtype in _INFINITY_BITS
+        for shard in live.arrays.get(path, ())
+    ]
+    run_tasks(
+        partial(source.read, slab) for _, _, box, source in watched for slab in source.slabs(box, BATCH_BYTES)
+    )
+    return classified((live, path, worst) for live, path, _, source in watched for worst in source.found)

@@ -1,0 +1,312 @@
+"""Capture a job's named objects, and what the model keeps outside its parameters and buffers."""
+
+import hashlib
+import itertools
+import pickle
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from embzarr.errors import UnsupportedError, UsageError
+from embzarr.format import dtypes, state, tagged
+from embzarr.format.entries import StateEntry
+from embzarr.format.geometry import Box
+from embzarr.format.state import (
+    METRICS,
+    MODEL,
+    OPTIMIZERS,
+    PER_RANK,
+    SCHEDULERS,
+    SHARDS,
+    STATE_DICT,
+    JobState,
+    Path,
+    RankRecords,
+)
+from embzarr.format.tagged import Tagged
+from embzarr.torch.adapters.modules import as_state_object
+from embzarr.torch.adapters.optimizer_parts import capture_parts
+from embzarr.torch.live import metrics, schedulers, tensors
+from embzarr.torch.live.entry import LiveEntry, LiveModel
+from embzarr.torch.live.hooks import HookedModule
+from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.shards import LocalShard, is_distributed, local_shards, shape_of
+from embzarr.torch.live.staging import Staging
+from embzarr.torch.ranks.collective import Collective, check_same_arguments
+
+_MOST_INLINE = 16
+"""The elements of an optimizer's tensor that is not worth the files of an entry."""
+
+_StateDicts = Sequence[tuple[HookedModule, Mapping[str, Any]]]
+
+
+class CapturedState(NamedTuple):
+    manifest: JobState
+    entries: list[LiveEntry]
+    extra_state: dict[str, Any]
+    """This rank's, as far as the run's manifest can hold it."""
+    extended: set[str]
+    """The keys of the model's entries that some of it belongs to."""
+
+
+@dataclass
+class _ModuleValues:
+    """A module's `state_dict`. It may hold some values that the ranks share and some that they do not."""
+
+    shared: dict[str, Any] = field(default_factory=dict)
+    buffers: Collection[str] = ()
+    own: dict[str, Any] = field(default_factory=dict)
+    undecided: dict[str, Any] = field(default_factory=dict)
+    """These are shared if every rank has the same."""
+
+
+class _Offer(NamedTuple):
+    arguments: dict[str, Any]
+    outlines: dict[str, bytes]
+    """By name, a fingerprint of all but the elements of an object's arrays."""
+    undecided: set[tuple[str, str, bytes]]
+    """The name, key and digest of each."""
+    schedulers: bytes
+    parts: dict[str, tuple[bytes | None, list[str]]]
+    """The digest and the keys of each part of the optimizers' state."""
+    own_names: list[str]
+    """Those of the format's names for which this rank has values."""
+
+
+class _Agreement(NamedTuple):
+    common: set[tuple[str, str]]
+    """The names and keys of the undecided values that are shared."""
+    differing: set[str]
+    """The names that have others."""
+    schedulers: list[schedulers.Saved]
+    per_rank: dict[str, list[str]]
+    """The keys of each part that some rank lacks, or has otherwise."""
+    own_names: list[str]
+
+
+def capture_state(collective: Collective, job: TrainingJob, live: LiveModel) -> CapturedState:
+    """Collective."""
+    own = {METRICS: _metric_values(job, live), SHARDS: _shard_values(job, live)}
+    parts = capture_parts(live, job.skips)
+    extra_state = {key: module.get_extra_state() for key, module in live.extra_state.items()}
+    plain_extra_state = {key: value for key, value in extra_state.items() if _is_plain(value)}
+    state_dicts = [(hooked, hooked.module.state_dict()) for hooked in live.hooked]
+    modules = {MODEL: _model_values(job, live, state_dicts, extra_state)}
+    entries: dict[str, LiveEntry] = {}
+    values, outlines = {}, {}
+    for name, each in job.state.items():
+        if isinstance(each, nn.Module):
+            modules[name] = _module_values(each)
+        else:
+            values[name] = _shared(name, each.state_dict(), entries)
+            layouts = [(entries[key].entry.shape, entries[key].entry.dtype) for key in sorted(entries)]
+            outlines[name] = tagged.fingerprint((values[name], layouts))
+    records = {name: _record(name, each.state_dict()) for name, each in job.rank_state.items()}
+
+    undecided = {
+        (name, key, hashlib.sha256(_record(name, {key: value})).digest())
+        for name, module in modules.items()
+        for key, value in module.undecided.items()
+    }
+    views = pickle.dumps(schedulers.describe(job, live))
+    digests = {name: (_digest(part.shared, collective), part.keys) for name, part in parts.items()}
+    offer = _Offer(job.arguments, outlines, undecided, views, digests, [name for name in own if own[name]])
+    common, differing, saved_schedulers, per_rank, own_names = collective.gather_broadcast(offer, _agree)
+
+    for name, module in modules.items():
+        for key, value in module.undecided.items():
+            if (name, key) not in common:
+                module.own[key] = value
+            elif name != MODEL or key not in plain_extra_state:
+                module.shared[key] = value
+        if name != MODEL or module.shared:
+            values[name] = _shared(name, module.shared, entries, module.buffers)
+        if name in differing or module.own:
+            records[name] = _record(name, module.own)
+    if saved_schedulers:
+        values[SCHEDULERS] = saved_schedulers
+    if parts or per_rank:
+        shared = {name: part.shared for name, part in parts.items() if name not in per_rank}
+        values[OPTIMIZERS] = _shared(OPTIMIZERS, shared | {PER_RANK: per_rank}, entries)
+    if per_rank:
+        records[OPTIMIZERS] = _record(
+            OPTIMIZERS, {n: part.own() for n, part in parts.items() if n in per_rank}
+        )
+    if own_keys := _own_keys(job, live, state_dicts):
+        values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries)
+    records |= {name: _record(name, own[name]) for name in own_names}
+    rank_values = _place_records(collective, records, entries)
+    extended = {*own[SHARDS], *(key for part in parts.values() for key in part.keys)}
+    manifest = JobState(collective.size, values, rank_values)
+    return CapturedState(manifest, list(entries.values()), plain_extra_state, extended)
+
+
+def _metric_values(job: TrainingJob, live: LiveModel) -> dict[str, Any]:
+    """By the name of the object, and then by the path in it."""
+    found = {name: dict(metrics.metrics_in(each)) for name, each in {**job.state, **job.rank_state}.items()}
+    found[MODEL] = live.metrics
+    return {
+        name: {path: metrics.capture(each[path]) for path in each} for name, each in found.items() if each
+    }
+
+
+def _shard_values(job: TrainingJob, live: LiveModel) -> dict[str, Any]:
+    states = {key: each.shard_state() for key, each in live.entries.items() if not job.skips(key)}
+    return {key: values | {"shards": live.entries[key].boxes} for key, values in states.items() if values}
+
+
+def _own_keys(job: TrainingJob, live: LiveModel, state_dicts: _StateDicts) -> dict[str, Any]:
+    found = {
+        key: view for hooked, each in state_dicts for key, view in hooked.own_keys(each, live.tensors).items()
+    }
+    return {key: view for key, view in found.items() if not job.skips(key)}
+
+
+def _digest(part: Any, collective: Collective) -> bytes | None:
+    """Equal for parts that hold the same, a sharded tensor's values apart."""
+    if part is None or collective.size == 1:
+        return part and b""
+    staging = Staging()
+
+    def summary(array: Any, path: Path) -> Tagged | None:
+        if not isinstance(array, torch.Tensor):
+            return Tagged("", _record(OPTIMIZERS, array)) if isinstance(array, tensors.ARRAY_TYPES) else None
+        shards = [] if is_distributed(array) else local_shards(array, OPTIMIZERS)
+        return Tagged("", [str(array.dtype), *(staging.checksum(each, each.box) for each in shards)])
+
+    return tagged.fingerprint(state.to_tagged(part, _label(OPTIMIZERS), summary))
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        tagged.encode(value, "extra state")
+    except UsageError:
+        return False
+    return True
+
+
+def _model_values(
+    job: TrainingJob, live: LiveModel, state_dicts: _StateDicts, extra_state: Mapping[str, Any]
+) -> _ModuleValues:
+    values = _ModuleValues(undecided=dict(extra_state))
+    for hooked, state_dict in state_dicts:
+        metrics = hooked.metric_states()
+        for key, value in hooked.made_up(state_dict).items():
+            if job.skips(key):
+                live.skipped.append(key)
+            elif key in metrics:
+                values.own[key] = metrics[key].own(value)
+            elif not key.endswith("_extra_state"):
+                if not hooked.reads_saved_values:
+                    raise UnsupportedError(
+                        f"{type(hooked.module).__name__}.state_dict() makes up this value, and nothing would "
+                        "load it; keep it in a buffer or in get_extra_state(), or leave it out with skip=",
+                        table=key,
+                    )
+                values.undecided[key] = value
+    return values
+
+
+def _module_values(module: nn.Module) -> _ModuleValues:
+    hooked, state_dict = as_state_object(module), module.state_dict()
+    made_up, metrics = hooked.made_up(state_dict), hooked.metric_states()
+    return _ModuleValues(
+        shared={key: value for key, value in state_dict.items() if key not in made_up},
+        buffers={key for key, _ in module.named_buffers(remove_duplicate=False)},
+        own={key: metrics[key].own(value) for key, value in made_up.items() if key in metrics},
+        undecided={key: value for key, value in made_up.items() if key not in metrics},
+    )
+
+
+def _agree(offers: list[_Offer]) -> _Agreement:
+    check_same_arguments([offer.arguments for offer in offers])
+    for rank, offer in enumerate(offers):
+        for name, outline in offer.outlines.items():
+            if outline != offers[0].outlines.get(name):
+                raise UsageError(
+                    f"state[{name!r}] differs between ranks 0 and {rank}; pass it in rank_state= instead"
+                )
+    common = set.intersection(*(offer.undecided for offer in offers))
+    differing = {name for offer in offers for name, _, _ in offer.undecided - common}
+    views = map(pickle.loads, dict.fromkeys(offer.schedulers for offer in offers))
+    merged = [schedulers.merge(each) for each in zip(*views, strict=True)]
+    per_rank = {}
+    for name in dict.fromkeys(name for offer in offers for name in offer.parts):
+        held = [offer.parts.get(name, (None, [])) for offer in offers]
+        if held[0][0] is None or any(digest != held[0][0] for digest, _ in held):
+            per_rank[name] = list(dict.fromkeys(key for _, keys in held for key in keys))
+    own_names = sorted({name for offer in offers for name in offer.own_names})
+    return _Agreement({(name, key) for name, key, _ in common}, differing, merged, per_rank, own_names)
+
+
+def _label(name: str) -> str:
+    return "state_dict" if name == MODEL else f"the state_dict of {name!r}"
+
+
+def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Collection[str] = ()) -> Any:
+    """Adds an entry for each of the value's arrays."""
+
+    def store(array: Any, path: Path) -> Tagged | None:
+        if not isinstance(array, tensors.ARRAY_TYPES):
+            return None
+        where, tag = state.place(_label(name), path), state.TENSOR
+        if not isinstance(array, torch.Tensor):
+            tag, values, dtype = state.numpy_values(array, where)
+            array = tensors.as_tensor(np.array(values), dtype)
+        if name == OPTIMIZERS and not is_distributed(array) and array.numel() <= _MOST_INLINE:
+            held = state.inline(tag, *tensors.elements(array, where)[1:])
+            return Tagged(tag, held.body | tensors.device_field(array))
+        key = _free_key("/".join(map(str, (name, *path))), entries)
+        entry = StateEntry(key=key, shape=shape_of(array), dtype=dtypes.logical_name(array.dtype, where))
+        unsynced = ("value",) if len(path) == 1 and path[0] in buffers else ()
+        entries[key] = LiveEntry(entry, {"value": local_shards(array, where)}, unsynced=unsynced)
+        details = {"sharded": True} if is_distributed(array) else tensors.device_field(array)
+        return Tagged(tag, {"key": key, **details})
+
+    return state.to_tagged(value, _label(name), store)
+
+
+def _free_key(path: str, entries: Collection[str]) -> str:
+    key = f"state:{path}"
+    while key in entries:
+        key += "+"
+    return key
+
+
+def _record(name: str, value: Any) -> bytes:
+    data = bytearray()
+
+    def store(array: Any, path: Path) -> Tagged | None:
+        if not isinstance(array, tensors.ARRAY_TYPES):
+            return None
+        tag, values, dtype = tensors.elements(array, state.place(_label(name), path))
+        body = {"dtype": dtype, "shape": list(values.shape), "offset": len(data)}
+        data.extend(values.tobytes())
+        return Tagged(tag, body | tensors.device_field(array))
+
+    return state.pack_record(state.to_tagged(value, _label(name), store), data)
+
+
+def _place_records(
+    collective: Collective, records: Mapping[str, bytes], entries: dict[str, LiveEntry]
+) -> dict[str, RankRecords]:
+    """Each name's records make one array, which is saved as any sharded one is, so small ones share files."""
+    sizes = {name: len(record) for name, record in records.items()}
+    placed = {}
+    for name, offsets in collective.gather_broadcast(sizes, _offsets).items():
+        key = _free_key(f"{name}/ranks", entries)
+        box = Box((offsets[collective.rank],), (sizes[name],))
+        shard = LocalShard(box, torch.frombuffer(bytearray(records[name]), dtype=torch.uint8))
+        entries[key] = LiveEntry(StateEntry(key=key, shape=(offsets[-1],), dtype="uint8"), {"value": [shard]})
+        placed[name] = RankRecords(key, offsets)
+    return placed
+
+
+def _offsets(everyone: Sequence[Mapping[str, int]]) -> dict[str, tuple[int, ...]]:
+    if any(sizes.keys() != everyone[0].keys() for sizes in everyone):
+        raise UsageError("only some ranks have metrics in the model or in state=; pass those in rank_state=")
+    return {name: (0, *itertools.accumulate(sizes[name] for sizes in everyone)) for name in everyone[0]}
