@@ -32,7 +32,6 @@ GATHER_BYTES = 128 * 2**20
 ID_COLUMNS = {"row": "row", "raw": "id", "hashed": "hashed_id"}
 """For each kind of id, the name of its column where rows have ids."""
 _SHORT_RANGE = 1024
-_IN_PYTHON = "(id_kind= in Python)"
 
 _Part = tuple[Rows, Rows]
 """Ids and their rows."""
@@ -184,7 +183,7 @@ def select_changes(
     _check_id_kind(entry, id_kind)
     row_ids = None if id_kind == "row" else new.row_ids()
     if not row_ids and id_kind != "row" and old.row_ids():
-        message = f"only the older table has ids; to pair rows by number, pass --id-kind row {_IN_PYTHON}"
+        message = 'only the older table has ids; to pair rows by number, pass id_kind="row"'
         raise UsageError(message, table=entry.key)
     rows, evicted = changes_by_id(*sources, (new, old)) if row_ids else changes_by_row(*sources)
     parts: list[_Part] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
@@ -199,19 +198,19 @@ def _id_name(entry: Entry, kind: str | None) -> str:
 def _check_id_kind(entry: Entry, kind: str | None) -> None:
     """Small integers are valid both as raw ids and as rows, so which is meant is never guessed."""
     if kind not in (None, *ID_COLUMNS):
-        raise UsageError(f"id_kind must be one of {', '.join(map(repr, ID_COLUMNS))}, not {kind!r:.80}")
+        raise UsageError(f"id_kind= must be one of {', '.join(map(repr, ID_COLUMNS))}, not {kind!r:.80}")
     if entry.id_map and entry.id_map.hashes_input:
         fitting, ids = "hashed", "ids after the model's own hash function (the table has hashes_input)"
     else:
         fitting, ids = "raw", "the ids that the model is fed"
     if entry.id_map and kind not in ("row", fitting):
-        choice = f"pass --id-kind {fitting} for {ids}, or --id-kind row for slot numbers"
-        raise UsageError(f"the rows are slots that an id map assigns; {choice} {_IN_PYTHON}", table=entry.key)
+        choice = f'pass id_kind="{fitting}" for {ids}, or id_kind="row" for slot numbers'
+        raise UsageError(f"the rows are slots that an id map assigns; {choice}", table=entry.key)
     if entry.ids and kind not in ("row", fitting):
-        choice = "pass --id-kind raw for those, or --id-kind row for row numbers"
-        raise UsageError(f"the table has ids of its own; {choice} {_IN_PYTHON}", table=entry.key)
+        choice = 'pass id_kind="raw" for those, or id_kind="row" for row numbers'
+        raise UsageError(f"the table has ids of its own; {choice}", table=entry.key)
     if kind not in (None, "row", fitting):
-        message = f"the table has no id map: an id is its row; drop --id-kind {_IN_PYTHON}"
+        message = "the table has no id map: an id is its row; leave out id_kind="
         raise UsageError(message, table=entry.key)
 
 

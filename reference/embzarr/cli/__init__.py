@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import embzarr
+from embzarr.cli.flags import with_flags
 from embzarr.cli.output import error_json, exit_status, print_json, printable
 from embzarr.errors import CheckpointError, StorageError, UsageError
 from embzarr.storage.urls import scrubbed, without_secrets
@@ -121,6 +123,7 @@ def parser_for(command: str | None) -> Parser:
         if name == command:
             add_arguments = getattr(importlib.import_module(f"{__name__}.{module}"), f"add_{name}")
             add_arguments(subparser)
+            subparser.set_defaults(parser=subparser)
     return parser
 
 
@@ -138,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print_json({"ok": False, "error": error_json(UsageError(message))})
         argparse.ArgumentParser.error(wrong.parser, printable(message, keep=""))
     try:
-        with _unwinding_on_signals():
+        with _unwinding_on_signals(), _printing_warnings(options.parser):
             status: int = options.run(options)
             sys.stdout.flush()
             return status
@@ -146,6 +149,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for word in arguments:  # a URL in the place of a table or an id is quoted as typed, or cut short
             if (shown := without_secrets(word)) != word:
                 error.message = scrubbed(error.message.replace(word, shown))
+        error.message = with_flags(error.message, options.parser)
         return _fail(error, as_json)
     except BrokenPipeError:  # as in `embzarr info | head`
         _discard_output()
@@ -183,6 +187,18 @@ def _fail(error: CheckpointError, as_json: bool) -> int:
 def _discard_output() -> None:
     """Or Python would try to write it once more at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _printing_warnings(parser: argparse.ArgumentParser) -> Iterator[None]:
+    """With their flags, and without the line of Python that they come from."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"warning: {printable(with_flags(str(message), parser))}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
+from embzarr.cli.flags import notes_with_flags
 from embzarr.cli.output import (
     Exit,
     optimizer_cells,
@@ -69,9 +70,10 @@ def _import(options: Namespace) -> int:
             compression=compression_of(options),
             progress=progress,
         )
+    notes, warnings = (notes_with_flags(each, options.parser) for each in (report.notes, report.warnings))
     if options.json:
         keys = [entry.key for entry in report.entries]
-        print_json({"tool": report.tool, "keys": keys, **_remarks_json(report.notes, report.warnings)})
+        print_json({"tool": report.tool, "keys": keys, **_remarks_json(notes, warnings)})
         return Exit.FINE
     tables = [entry for entry in report.entries if isinstance(entry, TableEntry)]
     print_table(
@@ -81,7 +83,7 @@ def _import(options: Namespace) -> int:
     )
     counts = f"tables: {len(tables)}, dense entries: {len(report.entries) - len(tables)}"
     print_line(f"imported from {report.tool} into {_shown(options.destination)} ({counts})")
-    _print_remarks(report.notes, report.warnings)
+    _print_remarks(notes, warnings)
     return Exit.FINE
 
 
@@ -104,14 +106,13 @@ def _convert(options: Namespace) -> int:
 
     with progress_bar("converting") as progress:
         report = convert(options.source, options.destination, to=options.to, progress=progress)
+    notes, warnings = (notes_with_flags(each, options.parser) for each in (report.notes, report.warnings))
     if options.json:
-        print_json(
-            {"keys": report.keys, "bytes": report.bytes, **_remarks_json(report.notes, report.warnings)}
-        )
+        print_json({"keys": report.keys, "bytes": report.bytes, **_remarks_json(notes, warnings)})
         return Exit.FINE
     counts = f"keys: {len(report.keys)}, {byte_size(report.bytes)}"
     print_line(f"wrote the model's state dict to {options.destination} ({counts})")
-    _print_remarks(report.notes, report.warnings)
+    _print_remarks(notes, warnings)
     return Exit.FINE
 
 

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
+from embzarr.cli.flags import notes_with_flags
 from embzarr.cli.output import (
     Exit,
     print_json,
@@ -74,10 +75,11 @@ def add_quantize(parser: ArgumentParser) -> None:
 def _quantize(options: Namespace) -> int:
     with progress_bar("quantizing") as progress:
         report = quantize(options.source, options.destination, bits=options.bits, progress=progress)
+    notes = notes_with_flags(report.notes, options.parser)
     if options.json:
         tables = [asdict(table) for table in report.tables]
-        notes = [{"key": note.key, "message": note.text} for note in report.notes]
-        print_json({"ok": True, "path": _destination(options), "tables": tables, "notes": notes})
+        remarks = [{"key": note.key, "message": note.text} for note in notes]
+        print_json({"ok": True, "path": _destination(options), "tables": tables, "notes": remarks})
         return Exit.FINE
     header, rows = ["table", "before", "after", "largest error", "relative error"], []
     for table in report.tables:
@@ -88,5 +90,5 @@ def _quantize(options: Namespace) -> int:
     after = sum(table.bytes_after for table in report.tables)
     saved = f", {1 - after / before:.0%} saved" if before else ""
     print(f"\nTables: {byte_size(before)} to {byte_size(after)}{saved}. Optimizer state was left out.")
-    print_notes(report.notes)
+    print_notes(notes)
     return Exit.FINE
