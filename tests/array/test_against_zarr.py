@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec, ZstdCodec
 
-from embzarr.array import gather
+from embzarr.array import reader as array_reader
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import InMemory
 from embzarr.array.writer import Appender, ArrayPlan, write_file
@@ -55,7 +55,7 @@ def check_reads(data, reader, values):
     reader._batch_chunks = data.draw(st.sampled_from([1, 2, 100]))
     with (
         mock.patch.object(syscalls, "VECTORED", data.draw(st.booleans())),
-        mock.patch.object(gather, "_LONG_BYTES", data.draw(st.sampled_from([1, 2**20]))),
+        mock.patch.object(array_reader, "_LONG_BYTES", data.draw(st.sampled_from([1, 2**20]))),
     ):
         assert_bits_equal(reader.read(whole), values)
         assert_bits_equal(reader.read(box), values[box.within(whole)])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.array.source import Dequantized, InMemory, Moved, Regrouped, Scratch
+from embzarr.array.source import ChosenRows, Dequantized, InMemory, Regrouped, ReusedMemory
 from embzarr.checkpoint.tree import Tree
 from embzarr.format import quantized
 from embzarr.format.geometry import Box
@@ -35,7 +35,7 @@ def case(request, tmp_path_factory):
             Regrouped(stored, tuple(range(13)), (0, 4, 8, 12)),
             VALUES.astype(np.float64).reshape(700, 3, 4).mean(axis=2),
         ),
-        "moved": (Moved(stored, ORDER, 0), VALUES[ORDER]),
+        "moved": (ChosenRows(stored, ORDER, 0), VALUES[ORDER]),
     }[request.param]
 
 
@@ -72,5 +72,5 @@ def test_scans_and_reused_memory_agree_with_reads(case, monkeypatch, start, coun
     shown = [runs.reshape(-1, source.width).copy() for runs in source.scan(start, stop)]
     np.testing.assert_array_equal(np.concatenate(shown), expected[start:stop])
     np.testing.assert_array_equal(
-        Scratch().read(source, source.whole.with_rows(start, stop)), expected[start:stop]
+        ReusedMemory().read(source, source.whole.with_rows(start, stop)), expected[start:stop]
     )

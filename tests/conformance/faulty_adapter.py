@@ -66,7 +66,7 @@ def skips_chunk_crcs():
 
 def skips_index_crcs():
     chunk_file.codecs = SimpleNamespace(**vars(codecs) | {"crc32c": lambda data: Anything()})
-    chunk_file._MOST_CACHED_SLOTS = 0  # or the index would be compared with the usual one
+    chunk_file._MOST_CACHED_CAPACITY = 0  # or the index would be compared with the usual one
 
 
 def skips_chunk_crcs_in_row_reads():

@@ -24,8 +24,8 @@ from embzarr.format import dtypes
 from embzarr.messages import Note, import_extra, listed, printable
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
-from embzarr.storage.access import copy_access
 from embzarr.storage.base import writing
+from embzarr.storage.file_systems import copy_access
 
 ROW_GROUP_BYTES = 8 * 2**20
 _WITH_IDS = ".parquet or .safetensors"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource, Scratch, column_blocks
+from embzarr.array.source import ArraySource, ReusedMemory, column_blocks
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.id_map import IdMapItems, StoredIdMap
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, as_array
@@ -101,7 +101,7 @@ class ArrayPair:
             slabs = self.a.slabs(self.a.whole, _SCAN_BYTES)
             run_tasks(partial(self._compare_scans, *slab.rows, meter) for slab in slabs)
             return
-        ours, theirs = Scratch(), Scratch()
+        ours, theirs = ReusedMemory(), ReusedMemory()
 
         def read(box: Box) -> tuple[NDArray, NDArray]:
             return ours.read(self.a, box), theirs.read(self.b, box)

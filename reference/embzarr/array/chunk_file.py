@@ -21,7 +21,7 @@ from embzarr.storage.base import InputFile
 ABSENT = 2**64 - 1
 CACHED_MAP_BYTES = 64 * 2**20
 """For each array that is open. That is enough for every file of an uncompressed table of 240 GiB."""
-_MOST_CACHED_SLOTS = 2**16
+_MOST_CACHED_CAPACITY = 2**16
 
 
 class ChunkMap(NamedTuple):
@@ -74,30 +74,36 @@ def check_size(actual: int, expected: int) -> None:
         raise InvalidCheckpointError(message, rule=Rule.FILE_SIZE)
 
 
-def packed_index(lengths: NDArray, slots: int) -> tuple[bytes, NDArray]:
-    """The index, with its CRC, and the offsets of chunks that lie in order from the start of the file."""
+def packed_index(lengths: NDArray, capacity: int) -> tuple[bytes, NDArray]:
+    """An index of `capacity` chunks with its CRC, and the offsets of chunks that lie in order from byte 0."""
     offsets = np.cumsum(lengths) - lengths
-    index = np.full((slots, 2), ABSENT, "<u8")
+    index = np.full((capacity, 2), ABSENT, "<u8")
     index[: len(lengths), 0], index[: len(lengths), 1] = offsets, lengths
     data = index.tobytes()
     return data + codecs.crc32c(data).to_bytes(CRC_BYTES, "little"), offsets
 
 
 @lru_cache(maxsize=64)
-def _usual_index(length: int, chunks: int, slots: int) -> tuple[bytes, NDArray, NDArray]:
+def _usual_index(length: int, chunks: int, capacity: int) -> tuple[bytes, NDArray, NDArray]:
     lengths = np.broadcast_to(np.int64(length), chunks)
-    return *packed_index(lengths, slots), lengths
+    return *packed_index(lengths, capacity), lengths
 
 
 def read_map(source: InputFile, manifest: ArrayManifest, file: int) -> ChunkMap:
     grid, record = manifest.grid, manifest.files[file]
     box = grid.file_box(file)
     if is_one_column := grid.file_shape[1:] == grid.chunk_shape[1:]:
-        chunks, slots = ceil_div(box.sizes[0], grid.chunk_shape[0]), grid.file_shape[0] // grid.chunk_shape[0]
+        chunks, capacity = (
+            ceil_div(box.sizes[0], grid.chunk_shape[0]),
+            grid.file_shape[0] // grid.chunk_shape[0],
+        )
     else:
-        chunks, slots = math.prod(map(ceil_div, box.sizes, grid.chunk_shape)), math.prod(grid.chunks_per_file)
+        chunks, capacity = (
+            math.prod(map(ceil_div, box.sizes, grid.chunk_shape)),
+            math.prod(grid.chunks_per_file),
+        )
     table_bytes = CRC_BYTES * chunks * manifest.crc_table
-    tail_bytes = table_bytes + 16 * slots + CRC_BYTES
+    tail_bytes = table_bytes + 16 * capacity + CRC_BYTES
     data_end = record.size - tail_bytes
     try:
         tail = source.read(data_end, tail_bytes) if data_end >= 0 else None
@@ -109,8 +115,8 @@ def read_map(source: InputFile, manifest: ArrayManifest, file: int) -> ChunkMap:
     crcs = np.frombuffer(tail[:table_bytes], CRC_TYPE)
     length = manifest.chunk_bytes + CRC_BYTES
     # Nearly every index is the one that we would write, and then one comparison checks all of it.
-    is_plain = not manifest.compressor and is_one_column and slots <= _MOST_CACHED_SLOTS
-    usual = _usual_index(length, chunks, slots) if is_plain and chunks * length <= data_end else None
+    is_plain = not manifest.compressor and is_one_column and capacity <= _MOST_CACHED_CAPACITY
+    usual = _usual_index(length, chunks, capacity) if is_plain and chunks * length <= data_end else None
     if usual and tail.endswith(usual[0]):
         found = ChunkMap(box, 1, grid.chunk_shape[0], usual[1], usual[2], crcs)
     else:

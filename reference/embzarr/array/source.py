@@ -163,7 +163,7 @@ def whole_row_slabs(source: ArraySource, max_bytes: int) -> Iterator[Box]:
         yield from slab.slabs(max(1, _MOST_IN_BLOCK // source.width), origin=slab.offsets[0])
 
 
-class Scratch(threading.local):
+class ReusedMemory(threading.local):
     """Memory that each thread uses over and over. Touching fresh memory costs more than reading into it."""
 
     def __init__(self) -> None:
@@ -219,7 +219,7 @@ class Dequantized(ArraySource):
     def scan(self, start: int, stop: int) -> Iterator[NDArray]:
         codes, *per_row = self.parts
         widened = [read_rows(each, start, stop).astype(np.float32) for each in per_row]
-        scratch, done = Scratch(), 0
+        scratch, done = ReusedMemory(), 0
         for runs in codes.scan(start, stop):
             step = max(1, _DECODED_VALUES // (runs.shape[1] * self.width))
             for part in np.split(runs, range(step, len(runs), step)):
@@ -277,7 +277,7 @@ class Regrouped(ArraySource):
         return out
 
 
-class RunOfRows(ArraySource):
+class RowRange(ArraySource):
     """`height` rows of another source, from the row `start`."""
 
     def __init__(self, whole: ArraySource, start: int, height: int) -> None:
@@ -291,7 +291,7 @@ class RunOfRows(ArraySource):
         return self._whole.take(self._start + rows, span)
 
 
-class Moved(ArraySource):
+class ChosenRows(ArraySource):
     """Chosen rows of another source, placed one after another from the row `start`. It has none above."""
 
     def __init__(self, saved: ArraySource, rows: NDArray, start: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.array.source import BUSY_THREADS, ArraySource, Scratch, read_rows, whole_row_slabs
+from embzarr.array.source import BUSY_THREADS, ArraySource, ReusedMemory, read_rows, whole_row_slabs
 from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
 from embzarr.errors import UsageError
@@ -111,7 +111,7 @@ class _Products:
 
     def __init__(self, queries: NDArray) -> None:
         self._queries, self._ones = queries, np.ones(queries.shape[1], np.float32)
-        self._results, self._rows = Scratch(), Scratch()
+        self._results, self._rows = ReusedMemory(), ReusedMemory()
 
     def of(self, source: ArraySource, start: int, stop: int) -> tuple[NDArray, NDArray]:
         """Each row's products with the queries and with itself. They last until this thread's next call."""

@@ -60,11 +60,3 @@ class Delta(NamedTuple):
     @classmethod
     def from_json(cls, record: Json) -> "Delta":
         return cls(tuple(record["inherited"]), tuple(record["patched"]), int(record["rows"]))
-
-
-class Spent(NamedTuple):
-    """What a manager has written since it took its base, that base included."""
-
-    saves: int
-    bytes: int
-    """Before compression."""

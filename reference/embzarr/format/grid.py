@@ -41,7 +41,7 @@ class Grid(NamedTuple):
 
     @property
     def chunks_per_file(self) -> Shape:
-        """The shape of a file's index, which has slots for chunks past the array's end too."""
+        """The shape of a file's index, which has room for chunks past the array's end too."""
         return tuple(map(ceil_div, self.file_shape, self.chunk_shape))
 
     def file_position(self, file: int) -> Shape:

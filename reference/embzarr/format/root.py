@@ -16,7 +16,7 @@ from embzarr.errors import (
     raise_first,
 )
 from embzarr.format import documents, tagged
-from embzarr.format.delta import Base, Spent
+from embzarr.format.delta import Base
 from embzarr.format.documents import (
     MAJOR,
     MINOR,
@@ -33,7 +33,7 @@ from embzarr.format.entries import DENSE, STATE, TABLES, Entry, known_features
 from embzarr.format.geometry import Shape
 from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
-from embzarr.format.run import UNNAMED, DamagedFile, NotFinite, Retention, RunId
+from embzarr.format.run import UNNAMED, DamagedFile, NotFinite, Retention, RunId, WrittenSinceBase
 from embzarr.format.state import JobState
 from embzarr.version import __version__
 
@@ -124,7 +124,7 @@ class RunRecord:
     managed_base_as: str | None = None
     """Likewise, of a base, which a manager that knows nothing of deltas must never delete."""
     base: Base | None = None
-    spent: Spent | None = None
+    spent: WrittenSinceBase | None = None
     resumed_from: str | None = None
     """In a manager's first save after a load: the name of the checkpoint that was loaded."""
     abandoned: tuple[tuple[str, str], ...] = ()
@@ -204,7 +204,7 @@ class RunRecord:
             managed_as=manifest.get("managed_as"),
             managed_base_as=manifest.get("managed_base_as"),
             base=Base.from_json(manifest["base"]) if "base" in manifest else None,
-            spent=Spent(*(int(manifest["spent"][name]) for name in Spent._fields))
+            spent=WrittenSinceBase(*(int(manifest["spent"][name]) for name in WrittenSinceBase._fields))
             if "spent" in manifest
             else None,
             resumed_from=manifest.get("resumed_from"),

@@ -84,3 +84,11 @@ class DamagedFile(NamedTuple):
     checkpoint: str
     """Its name in the run's folder."""
     file: str
+
+
+class WrittenSinceBase(NamedTuple):
+    """What a manager has written since it took its base, that base included: the field `spent`."""
+
+    saves: int
+    bytes: int
+    """Before compression."""

@@ -10,10 +10,9 @@ from embzarr.errors import CheckpointError, UnsupportedError
 from embzarr.messages import log, warn
 from embzarr.run.folder import is_checkpoint
 from embzarr.storage import Location, open_store
-from embzarr.storage.access import make_folder_like
 from embzarr.storage.base import Remains, Store, writing
-from embzarr.storage.drafts import is_draft
-from embzarr.storage.local import LocalStore
+from embzarr.storage.file_systems import make_folder_like
+from embzarr.storage.local import LocalStore, is_draft
 from embzarr.storage.syscalls import sync_folder
 from embzarr.storage.urls import without_secrets
 

@@ -9,7 +9,7 @@ from embzarr.array.codecs import byte_view, crc32c
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import (
     ArraySource,
-    Scratch,
+    ReusedMemory,
 )
 from embzarr.array.writer import ArrayPlan, write_file
 from embzarr.checkpoint.tree import StoredEntry, Tree
@@ -28,7 +28,7 @@ class Copier:
         self.read_back: dict[str, ArrayManifest] = {}
         """By path, with the records of the files that have passed."""
         self._records: dict[str, list[FileRecord]] = {}
-        self._scratch, self._lock = Scratch(), threading.Lock()
+        self._scratch, self._lock = ReusedMemory(), threading.Lock()
 
     def copy(self, draft: Draft, plan: ArrayPlan, file: int, source: ArraySource, meter: Meter) -> FileRecord:
         with self._lock:
@@ -59,7 +59,7 @@ class Copier:
 class _Checksummed(ArraySource):
     """Keeps the checksum, from before compression, of all that is read. Each read ends the one before."""
 
-    def __init__(self, source: ArraySource, scratch: Scratch) -> None:
+    def __init__(self, source: ArraySource, scratch: ReusedMemory) -> None:
         self.shape, self.dtype, self._source, self._scratch = source.shape, source.dtype, source, scratch
         self.crc = 0
 

@@ -12,7 +12,7 @@ import numpy as np
 from embzarr.array.source import (
     BUSY_THREADS,
     ArraySource,
-    Scratch,
+    ReusedMemory,
     column_blocks,
     whole_row_slabs,
 )
@@ -36,7 +36,7 @@ class Encoder:
         self.source, self.bits, self.key, self.meter = source, bits, key, meter
         self.largest_error = 0.0
         self._squared_error = self._squared_values = Fraction()  # exact, so the threads' order has no effect
-        self._stored, self._values, self._work = Scratch(), Scratch(), Scratch()
+        self._stored, self._values, self._work = ReusedMemory(), ReusedMemory(), ReusedMemory()
         self._lock = threading.Lock()
 
     def read(self, box: Box) -> NDArray:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.run.folder import Folder, Member
 from embzarr.storage.base import Remains, writing
-from embzarr.storage.drafts import DraftFolder, drafts_in, files_below
-from embzarr.storage.local import LocalStore
+from embzarr.storage.local import DraftFolder, LocalStore, drafts_in, files_below
 
 WHAT_REMAINS = {
     None: "",

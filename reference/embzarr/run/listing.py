@@ -17,7 +17,7 @@ from embzarr.run.names import Contents, StepName
 from embzarr.run.retention import Marks, decide
 from embzarr.run.survey import Survey
 from embzarr.storage.base import Remains, Store
-from embzarr.storage.drafts import DraftFolder, files_below
+from embzarr.storage.local import DraftFolder, files_below
 
 WHOLE, DAMAGED, UNFINISHED, ABANDONED = "whole", "damaged", "unfinished", "abandoned"
 UNSUPPORTED, UNREADABLE = "unsupported", "unreadable"

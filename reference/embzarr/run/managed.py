@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from embzarr.errors import CheckpointError, StorageError, UsageError
-from embzarr.format.delta import Spent
 from embzarr.format.root import RunRecord
-from embzarr.format.run import DamagedFile, Retention, RunId
+from embzarr.format.run import DamagedFile, Retention, RunId, WrittenSinceBase
 from embzarr.messages import log
 from embzarr.parallel import run_tasks
 from embzarr.run.descent import Descent
@@ -39,7 +38,7 @@ class NextSave(NamedTuple):
     resumed_from: StepName | None
     base: StepName | None
     """The one to save a delta against, if that pays."""
-    spent: Spent | None
+    spent: WrittenSinceBase | None
     warnings: list[str]
 
     def recorded_in(self, record: RunRecord) -> RunRecord:
@@ -296,7 +295,7 @@ class ManagedRun:
 
     def _base(
         self, live: Sequence[Surveyed], place: StepName, warnings: list[str]
-    ) -> tuple[StepName | None, Spent | None]:
+    ) -> tuple[StepName | None, WrittenSinceBase | None]:
         """That of the checkpoint that the save descends from, if it is whole and there is a spare."""
         parent = next(self._committed([each.place for each in live]), None)
         if not parent or not parent.record or not parent.is_managed or not (spent := parent.record.spent):

@@ -5,17 +5,19 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, wraps
+from datetime import timedelta
+from functools import cached_property, lru_cache, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import obstore
 import obstore.exceptions
 import obstore.store
 
-from embzarr.errors import UsageError
+from embzarr.errors import UnsupportedError, UsageError
+from embzarr.messages import log
 from embzarr.storage import retries
-from embzarr.storage.aws_profile import profile_options
 from embzarr.storage.base import FileInfo
+from embzarr.storage.urls import without_secrets
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,6 +33,8 @@ _ENDPOINT_SETTINGS = (
 _PLAIN_USER = re.compile(r"https?://[-\w.~%!$&'()*+,;=:@]*@[^@]*", re.ASCII | re.IGNORECASE)
 _PART_BYTES = 6 * 2**20
 """Above S3's least part size of 5 MiB. Its 10,000 parts then allow files of 58 GiB."""
+_KEYS_LIVE_FOR = timedelta(minutes=9)
+"""botocore hands out no keys that have less than ten minutes left."""
 
 
 def _retried(request: Callable[Concatenate["Bucket", P], T]) -> Callable[Concatenate["Bucket", P], T]:
@@ -65,7 +69,7 @@ class Bucket:
         self._uploads: dict[str, Any] = {}
         self._beginnings: dict[str, bytearray] = {}
         """Of files that may yet fit one request. We retry that ourselves, since obstore gives up on a 409."""
-        self._options = profile_options() if url.startswith("s3:") else {}
+        self._options = _aws_profile_options() if url.startswith("s3:") else {}
         settings = (os.environ.get(name, "") for name in _ENDPOINT_SETTINGS)
         self._endpoints = [url, self._options.get("endpoint", ""), *settings]
         self.retries = retries.Retries(url, " ".join([url.split("/")[2], *self._endpoints[1:]]))
@@ -164,3 +168,39 @@ class Bucket:
             # Google Cloud and Azure stop at a missing object, which a mere retried request can cause.
             for path in paths if len(paths) > 1 else ():
                 self.delete([path])
+
+
+def _aws_profile_options() -> dict[str, Any]:
+    """What makes an `S3Store` act as `AWS_PROFILE`, which obstore does not read by itself."""
+    return _options_of_profile(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
+
+@lru_cache(maxsize=1)
+def _options_of_profile(settings: frozenset[tuple[str, str]]) -> dict[str, Any]:
+    environment = dict(settings)
+    profile = environment.get("AWS_DEFAULT_PROFILE") or environment.get("AWS_PROFILE")
+    if not profile or environment.get("AWS_SKIP_SIGNATURE", "").lower() == "true":
+        return {}
+    if environment.get("AWS_ACCESS_KEY_ID"):
+        log.warning("AWS_ACCESS_KEY_ID is set, so it is used and AWS_PROFILE=%s is not", profile)
+        return {}
+    try:
+        import boto3
+        from obstore.auth.boto3 import Boto3CredentialProvider
+    except ImportError:
+        raise UnsupportedError(f"AWS_PROFILE={profile} needs boto3: pip install boto3, or unset it") from None
+    failure = None
+    try:
+        session = boto3.Session(profile_name=profile, region_name=environment.get("AWS_REGION"))
+        provider = Boto3CredentialProvider(session, ttl=_KEYS_LIVE_FOR)
+        provider()
+        endpoint = session.client("s3").meta.endpoint_url
+    except Exception as error:  # botocore's, and those of any credential process
+        failure = without_secrets(str(error))
+    if failure is not None:  # raised out here, as botocore's own error may quote an endpoint
+        raise UsageError(f"AWS_PROFILE={profile} gives no credentials: {failure}")
+    if provider.credentials.method in ("iam-role", "container-role"):
+        log.warning("AWS_PROFILE=%s has no credentials of its own, so the machine's role is used", profile)
+    # obstore finds Amazon's own endpoint from the region, and reads AWS_ENDPOINT, which boto3 does not.
+    is_own = endpoint.endswith(".amazonaws.com") or "AWS_ENDPOINT" in environment
+    return {"credential_provider": provider} | ({} if is_own else {"endpoint": endpoint})

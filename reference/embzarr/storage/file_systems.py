@@ -1,9 +1,11 @@
-"""What kind of file system holds a path, and whether a save can be committed there by renaming."""
+"""What a local file system allows: its kind, its cached lookups, renaming, and permissions."""
 
 import errno
 import os
 import platform
 import re
+import stat
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +19,7 @@ _NETWORKED = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "cifs", "smb"
 _CACHED_MISS_SECONDS = 70
 """Past NFS's default `acdirmax` of 60."""
 _GRACE_SECONDS = 2
+_ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 class Mount(NamedTuple):
@@ -99,3 +102,37 @@ def rename_new_folder(trial: str, path: str) -> None:
             f"{os.path.dirname(path)} cannot rename a folder ({error.strerror}), as a commit must; "
             "if it is a mounted bucket, save to its s3://, gs:// or az:// URL"
         ) from error
+
+
+def make_folder_like(folder: str, replaced: str) -> None:
+    """With the permissions of `replaced`, and at no moment more open. Without it, the umask decides."""
+    os.mkdir(folder, 0o700 if os.path.isdir(replaced) else 0o777)
+    copy_access(replaced, folder)
+
+
+def copy_access(replaced: str, new: str) -> None:
+    """Give `new` the mode, group, ACLs and owner of `replaced`, as far as this user can set them here."""
+    if (
+        sys.platform == "win32"
+        or not os.path.exists(replaced)
+        or os.path.isdir(replaced) != os.path.isdir(new)
+    ):
+        return
+    wanted = os.stat(replaced)
+    mode = (stat.S_IMODE(wanted.st_mode) | stat.S_IRWXU) if os.path.isdir(new) else wanted.st_mode & 0o777
+    with suppress(OSError):
+        os.chown(new, -1, wanted.st_gid)
+    if os.stat(new).st_gid != wanted.st_gid:
+        # Neither group may gain by the change, so both get only what the group and all others had.
+        common = mode & (mode >> 3) & stat.S_IRWXO
+        mode = mode & stat.S_IRWXU | common << 3 | common
+    if sys.platform == "linux":
+        for name in _ACLS:
+            with suppress(OSError):
+                os.removexattr(new, name)  # what it inherited from its parent
+            with suppress(OSError):
+                os.setxattr(new, name, os.getxattr(replaced, name))
+    with suppress(OSError):
+        os.chmod(new, mode)
+    with suppress(OSError):  # only root can, whose save would otherwise lock the owner out
+        os.chown(new, wanted.st_uid, -1)

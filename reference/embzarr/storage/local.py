@@ -3,22 +3,25 @@
 import errno
 import hashlib
 import os
+import re
 import shutil
 import stat
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from embzarr.errors import StorageError
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.root import NODES
 from embzarr.format.rules import Rule
+from embzarr.messages import byte_size
 from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage import file_systems, syscalls
-from embzarr.storage.access import make_folder_like
 from embzarr.storage.base import (
     DEFAULT_TIMEOUT,
     DELETING,
@@ -32,12 +35,86 @@ from embzarr.storage.base import (
     Store,
     writing,
 )
-from embzarr.storage.drafts import drafts_in, files_below, is_draft, what_holds_the_space
 
+_DRAFT_NAME = re.compile(r"\.(.*)\.[0-9a-f]{32}\.embzarr-(draft|trash)", re.DOTALL)
+_MEASURING_SECONDS = 3
 _WRITEBACK_BYTES = 4 * 2**20
 _SYNC_THREADS = 16
 _MANY_FILES = 256
 """From here one sync of the whole file system beats one per file, though it flushes others' data too."""
+
+
+def is_draft(path: str) -> bool:
+    return bool(_DRAFT_NAME.fullmatch(os.path.basename(path)))
+
+
+class DraftFolder(NamedTuple):
+    path: str
+    destination: str
+    """The name that it would have taken."""
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def is_dead(self, quiet_seconds: float) -> bool:
+        """A live save holds a lock on its draft. Other hosts' locks may not show, so there we go by age."""
+        is_locked = syscalls.is_locked(self.path)
+        if is_locked or not quiet_seconds:
+            return not is_locked
+        if is_locked is not None and not file_systems.is_networked(self.path):
+            return True
+        with suppress(OSError):
+            times = [os.stat(self.path).st_mtime, *(file.modified for _, file in files_below(self.path))]
+            return time.time() - max(times) > quiet_seconds
+        return False
+
+    def remove(self, quietly: bool = True) -> None:
+        trash = self.path.rpartition("-")[0] + "-trash"
+        with suppress(OSError if quietly else FileNotFoundError):
+            os.rename(self.path, trash)  # a writer that is still alive now fails instead of racing us
+            shutil.rmtree(trash, ignore_errors=quietly)
+
+
+def drafts_in(parent: str) -> list[DraftFolder]:
+    try:
+        matches = map(_DRAFT_NAME.fullmatch, sorted(os.listdir(parent)))
+    except OSError:
+        return []
+    found = (DraftFolder(os.path.join(parent, match[0]), match[1]) for match in matches if match)
+    return [draft for draft in found if not os.path.islink(draft.path)]
+
+
+def files_below(folder: str, prefix: str = "") -> Iterator[tuple[str, FileInfo]]:
+    """It follows no link, and lists each as a file."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                yield from files_below(entry.path, f"{prefix}{entry.name}/")
+                continue
+            with suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=False)
+                yield prefix + entry.name, FileInfo(status.st_size, status.st_mtime)
+
+
+def _what_holds_the_space(error: OSError, own_draft: str) -> str:
+    """A clause for the message of a full disk, and nothing for any other error."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return ""
+    parent, own = os.path.split(own_draft)
+    sizes: dict[str, int] = {}
+    deadline = time.monotonic() + _MEASURING_SECONDS
+    with suppress(OSError):
+        for path, file in files_below(parent):
+            name = path.partition("/")[0]
+            sizes[name] = sizes.get(name, 0) + file.size
+            if time.monotonic() > deadline:
+                break
+    written = sizes.pop(own, 0)
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:6]
+    holders = ", ".join(f"{name} ({byte_size(sizes[name])})" for name in largest) or "nothing else"
+    advice = "; `embzarr clean` removes unfinished saves" if any(map(is_draft, sizes)) else ""
+    return f" after {byte_size(written)}; {parent} holds {holders}{advice}"
 
 
 class _LocalOutputFile(OutputFile):
@@ -89,7 +166,7 @@ class LocalDraft(Draft):
                     draft.remove()
             trial = self._folder.removesuffix("draft") + "trash"
             try:
-                make_folder_like(trial, self._destination)
+                file_systems.make_folder_like(trial, self._destination)
                 self._lock(trial)
                 file_systems.rename_new_folder(trial, self._folder)
                 self._watch_file_system()
@@ -183,7 +260,7 @@ class LocalDraft(Draft):
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
                     self._refuse_if_taken()  # another job committed first, and cleared our folder away
-                error.strerror = f"{error.strerror or error}{what_holds_the_space(error, self._folder)}"
+                error.strerror = f"{error.strerror or error}{_what_holds_the_space(error, self._folder)}"
                 raise
 
     def _make_folder(self, path: str) -> None:

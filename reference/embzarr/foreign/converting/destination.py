@@ -9,8 +9,8 @@ from pathlib import Path
 
 from embzarr.errors import StorageError, UsageError
 from embzarr.storage import Location, open_store, syscalls
-from embzarr.storage.access import copy_access, make_folder_like
 from embzarr.storage.base import writing
+from embzarr.storage.file_systems import copy_access, make_folder_like
 from embzarr.storage.local import LocalStore
 
 

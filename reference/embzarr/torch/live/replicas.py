@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from embzarr.array.source import ArraySource, RunOfRows
+from embzarr.array.source import ArraySource, RowRange
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format.entries import STATE, StateEntry
@@ -155,4 +155,4 @@ def _with_counts(everyone: list[list[Place]]) -> list[tuple[dict[Place, Replica]
 def _source(state: StoredState, saved: Mapping[str, Any], number: int) -> ArraySource:
     others = state.entry(saved["others"].body["key"]).values()
     height = others.shape[0] // (saved["replicas"] - 1)
-    return RunOfRows(others, (number - 1) * height, height)
+    return RowRange(others, (number - 1) * height, height)

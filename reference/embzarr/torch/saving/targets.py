@@ -6,8 +6,8 @@ from functools import partial
 from torch import nn
 
 from embzarr.errors import InvalidCheckpointError
-from embzarr.format.delta import Spent
 from embzarr.format.entries import STATE
+from embzarr.format.run import WrittenSinceBase
 from embzarr.run.managed import NEW_BASE, ManagedRun, NextSave
 from embzarr.run.retention import parts_of
 from embzarr.torch.ranks.collective import Collective
@@ -41,7 +41,7 @@ class ManagedSave:
         # Deltas only grow, so take a new base once one costs more than the average save since the last.
         if not (changes and spent and changes.deltas and changes.bytes * spent.saves < spent.bytes):
             return self._full()
-        spent = Spent(spent.saves + 1, spent.bytes + changes.bytes)
+        spent = WrittenSinceBase(spent.saves + 1, spent.bytes + changes.bytes)
         record = replace(self._next.recorded_in(snapshot.run), managed_as=self._next.place.name, spent=spent)
         return snapshot._replace(run=record).as_delta(changes)
 

@@ -11,13 +11,12 @@ from embzarr.array.codecs import byte_view, check_compression, crc32c
 from embzarr.checkpoint.builder import EntryFolders, EntryWriter, check_entry, new_save_id, write_top
 from embzarr.errors import UsageError
 from embzarr.format.array_manifest import FileRecord
-from embzarr.format.delta import Spent
 from embzarr.format.documents import digest
 from embzarr.format.entries import STATE, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.grid import Grid
 from embzarr.format.root import Listing, Origin, RunRecord
-from embzarr.format.run import NotFinite
+from embzarr.format.run import NotFinite, WrittenSinceBase
 from embzarr.format.state import JobState
 from embzarr.format.tagged import fingerprint
 from embzarr.messages import Event, Stopwatch
@@ -186,7 +185,7 @@ def _agree(proposals: list[_Proposal]) -> tuple[GlobalPlan, RunRecord]:
     extra_state = {key: value for p in reversed(proposals) for key, value in p.run.extra_state.items()}
     run = replace(proposals[0].run, extra_state=extra_state)
     if run.managed_base_as:
-        run = replace(run, spent=Spent(1, sum(entry.decoded_bytes for entry in plan.entries)))
+        run = replace(run, spent=WrittenSinceBase(1, sum(entry.decoded_bytes for entry in plan.entries)))
     reached(Stage.SAVE_AGREED)
     return plan, run
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from embzarr import stack
-from embzarr.array.source import ArraySource, Dequantized, InMemory, Moved
+from embzarr.array.source import ArraySource, ChosenRows, Dequantized, InMemory
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
@@ -196,8 +196,8 @@ class ManagedCollisionTable(LiveEntry):
 def _moved(source: ArraySource, rows: NDArray, start: int) -> ArraySource:
     """Quantized rows move as their codes, which a second rounding might change."""
     if not isinstance(source, Dequantized):
-        return Moved(source, rows, start)
-    parts = [Moved(part, rows, start) for part in source.parts]
+        return ChosenRows(source, rows, start)
+    parts = [ChosenRows(part, rows, start) for part in source.parts]
     return Dequantized(parts, (start + len(rows), *source.shape[1:]), source.bits)
 
 
