@@ -27,7 +27,7 @@ LAYERS = [
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 WITH_TORCH = {"torch", "torchrec", "lightning"}
 ONLY_IN = {
-    "torch": {*WITH_TORCH, "foreign/converting/dcp.py"},
+    "torch": {*WITH_TORCH, "foreign/formats/dcp_writer.py"},
     "torchrec": {"torch"},
     "fbgemm_gpu": {"torch"},
     "lightning": {"lightning"},

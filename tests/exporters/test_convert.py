@@ -13,8 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import embzarr
-from embzarr.foreign.converting import convert
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import convert, import_checkpoint
 from embzarr.torch import save
 from tests.importers.common import USER, assert_refused
 from tests.importers.test_id_maps import filled
@@ -52,8 +51,10 @@ class Model(nn.Module):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for name in ("dcp.CHUNK_BYTES", "dcp.FILE_BYTES", "safetensors._SLAB_BYTES", "safetensors.PART_BYTES"):
-        monkeypatch.setattr(f"embzarr.foreign.converting.{name}", 1024)
+    for name in ("CHUNK_BYTES", "FILE_BYTES"):
+        monkeypatch.setattr(f"embzarr.foreign.formats.dcp_writer.{name}", 1024)
+    for name in ("_SLAB_BYTES", "PART_BYTES"):
+        monkeypatch.setattr(f"embzarr.foreign.converting.safetensors.{name}", 1024)
 
 
 def read_safetensors(path):

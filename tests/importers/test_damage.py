@@ -13,8 +13,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint, torch_save
-from embzarr.foreign.importing.files import Files
+from embzarr import import_checkpoint
+from embzarr.foreign.files import Files
+from embzarr.foreign.formats import torch_save
 from embzarr.storage import open_store
 from tests.importers.common import USER, assert_refused
 from tests.importers.sources import TOOLS, save_with

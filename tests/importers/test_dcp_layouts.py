@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from tests.importers.common import USER, assert_refused
 from tests.importers.sources import save_with
 from tests.importers.test_torchrec_models import assert_like_live_save

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.foreign.importing.files import ByteRange, Files
+from embzarr.foreign.files import ByteRange, Files
 from embzarr.storage import open_store
 
 

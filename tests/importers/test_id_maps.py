@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from embzarr.torchrec import load, save
 from tests.importers.common import assert_refused
 from tests.importers.sources import TOOLS, save_with

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from tests.importers.common import USER, assert_other_lengths_refused, assert_refused
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)

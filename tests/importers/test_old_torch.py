@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 
 
 @pytest.mark.parametrize("source", ["2.0/dcp", "2.0/ranks", "2.1/dcp", "2.1/ranks"])

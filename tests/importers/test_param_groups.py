@@ -1,6 +1,6 @@
 """Which saved hyperparameters a parameter can trust."""
 
-from embzarr.foreign.importing.contents import ANY_RANK
+from embzarr.foreign.contents import ANY_RANK
 from embzarr.foreign.importing.optimizer_state import ParamGroup, read_groups
 
 

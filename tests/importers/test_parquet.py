@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from tests.importers.common import USER, assert_refused
 
 pa = pytest.importorskip("pyarrow")

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from tests.importers.common import USER, assert_other_lengths_refused, assert_refused
 from tests.importers.sources import TOOLS, save_with
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from embzarr.torch import load
 from tests.importers.common import USER, assert_refused
 from tests.importers.test_torchrec_models import EVERY_SHARDING, assert_like_live_save

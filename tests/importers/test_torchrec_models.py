@@ -12,7 +12,7 @@ from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from embzarr.format.entries import TableEntry, parse_entry
 from embzarr.format.optimizer import same_value
 from tests.importers.common import USER, assert_refused

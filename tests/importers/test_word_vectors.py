@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import embzarr
-from embzarr.foreign.importing import import_checkpoint
+from embzarr import import_checkpoint
 from tests.importers.common import assert_refused
 
 WORDS = ["PAR1", ",", "#", '"', "1990", "nan", "naïve", "東京", "a\xa0b", "\x85", "x\u2028y", "</s>"]

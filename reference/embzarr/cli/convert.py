@@ -53,7 +53,7 @@ def add_import(parser: ArgumentParser) -> None:
 
 
 def _import(options: Namespace) -> int:
-    from embzarr.foreign.importing import import_checkpoint  # the other commands start faster without
+    from embzarr.foreign.importing.steps import import_checkpoint  # the other commands start faster without
 
     with progress_bar("importing") as progress:
         report = import_checkpoint(
@@ -102,7 +102,7 @@ def add_convert(parser: ArgumentParser) -> None:
 
 
 def _convert(options: Namespace) -> int:
-    from embzarr.foreign.converting import convert
+    from embzarr.foreign.converting.steps import convert
 
     with progress_bar("converting") as progress:
         report = convert(options.source, options.destination, to=options.to, progress=progress)

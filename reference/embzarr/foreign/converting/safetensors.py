@@ -8,7 +8,7 @@ import numpy as np
 
 from embzarr.errors import UnsupportedError
 from embzarr.foreign.converting.state_dict import ConvertReport, LazyTensor
-from embzarr.foreign.importing.safetensors import INDEX, METADATA, SUFFIX, TYPES
+from embzarr.foreign.formats.safetensors import INDEX, METADATA, SUFFIX, TYPES
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress, map_ahead
 

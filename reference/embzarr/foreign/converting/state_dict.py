@@ -12,7 +12,7 @@ from embzarr.array.source import ArraySource, InMemory
 from embzarr.checkpoint.state import StoredState, as_numpy
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
-from embzarr.foreign.importing import id_map_keys as keys
+from embzarr.foreign import id_map_keys as keys
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, IdMap
 from embzarr.format.geometry import Box, Shape

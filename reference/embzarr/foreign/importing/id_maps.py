@@ -5,10 +5,10 @@ from typing import Any
 
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import InvalidCheckpointError
-from embzarr.foreign.importing import id_map_keys as keys
-from embzarr.foreign.importing.contents import Contents, ForeignArray, KeyPath, dotted
+from embzarr.foreign import id_map_keys as keys
+from embzarr.foreign.contents import Contents, ForeignArray, KeyPath, dotted
 from embzarr.foreign.importing.options import ImportReport
-from embzarr.foreign.importing.state_dict import is_array, one_array, plain, shards_of
+from embzarr.foreign.importing.sections import is_array, one_array, plain, shards_of
 from embzarr.format.entries import HASHED, INT64, RAW_IDS, SORTED, TABLES, IdMap
 from embzarr.format.geometry import Box
 

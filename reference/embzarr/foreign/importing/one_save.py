@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
-from embzarr.foreign.importing.contents import Contents, Copies, ForeignArray, KeyPath, dotted
+from embzarr.foreign.contents import Contents, Copies, ForeignArray, KeyPath, dotted
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.state_dict import (
+from embzarr.foreign.importing.sections import (
     STATE,
     Sections,
     first_copy,

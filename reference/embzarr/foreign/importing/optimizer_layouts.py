@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.importing.contents import Contents, Copies, KeyPath, LazyLeaves, Position
-from embzarr.foreign.importing.state_dict import GROUPS, STATE
+from embzarr.foreign.contents import Contents, Copies, KeyPath, LazyLeaves, Position
+from embzarr.foreign.importing.sections import GROUPS, STATE
 
 _PARAMS, _NAMES = "params", "param_names"
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.importing.contents import ForeignArray
+from embzarr.foreign.contents import ForeignArray
 from embzarr.foreign.importing.optimizer_state import OptimizerStates, ParamGroup, ParamState
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.state_dict import Sections, first_copy
+from embzarr.foreign.importing.sections import Sections, first_copy
 from embzarr.format import dtypes
 from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import (

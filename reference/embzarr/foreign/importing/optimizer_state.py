@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
-from embzarr.foreign.importing.contents import (
+from embzarr.foreign.contents import (
     ANY_RANK,
     Contents,
     Copies,
@@ -17,9 +17,9 @@ from embzarr.foreign.importing.contents import (
     dotted,
     nest,
 )
-from embzarr.foreign.importing.files import located
+from embzarr.foreign.files import located
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.state_dict import (
+from embzarr.foreign.importing.sections import (
     GROUPS,
     Sections,
     first_copy,

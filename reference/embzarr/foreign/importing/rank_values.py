@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from embzarr.array.source import ArraySource, InMemory
-from embzarr.foreign.importing.contents import ANY_RANK, Contents, Copies, ForeignArray, Leaves, nest
+from embzarr.foreign.contents import ANY_RANK, Contents, Copies, ForeignArray, Leaves, nest
 from embzarr.foreign.importing.options import ImportReport
-from embzarr.foreign.importing.state_dict import Sections, all_same, one_value, plain
+from embzarr.foreign.importing.sections import Sections, all_same, one_value, plain
 from embzarr.format import state
 from embzarr.format.entries import Entry, StateEntry
 from embzarr.format.geometry import Box

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from embzarr.checkpoint.given_ids import IndexedIds, index_ids
 from embzarr.errors import InvalidCheckpointError, UsageError
-from embzarr.foreign.importing.contents import Contents, Ids, KeyPath, dotted
-from embzarr.foreign.importing.state_dict import is_array, one_array, one_value
+from embzarr.foreign.contents import Contents, Ids, KeyPath, dotted
+from embzarr.foreign.importing.sections import is_array, one_array, one_value
 from embzarr.format import dtypes
 from embzarr.messages import unknown_name
 

@@ -9,8 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.importing import torch_save
-from embzarr.foreign.importing.contents import (
+from embzarr.foreign.contents import (
     ANY_RANK,
     MAX_PATH_PARTS,
     Contents,
@@ -19,8 +18,9 @@ from embzarr.foreign.importing.contents import (
     KeyPath,
     Position,
 )
-from embzarr.foreign.importing.files import ByteRange, Files, count, counts, inner_path, parsing, text
-from embzarr.foreign.importing.pickled_values import from_bytes
+from embzarr.foreign.files import ByteRange, Files, count, counts, inner_path, parsing, text
+from embzarr.foreign.formats import torch_save
+from embzarr.foreign.formats.pickled_values import from_bytes
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box
 

@@ -6,10 +6,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.importing import pickles
-from embzarr.foreign.importing.files import ByteRange, Files, count, parsing, text
-from embzarr.foreign.importing.pickled_values import Values, storage_itemsize
-from embzarr.foreign.importing.zips import Archive
+from embzarr.foreign.files import ByteRange, Files, count, parsing, text
+from embzarr.foreign.formats import pickles
+from embzarr.foreign.formats.pickled_values import Values, storage_itemsize
+from embzarr.foreign.formats.zips import Archive
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 """The first pickle of the old container holds this number."""

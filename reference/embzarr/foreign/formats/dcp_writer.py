@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner, metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from embzarr.foreign.converting.state_dict import ConvertReport, LazyTensor
-from embzarr.foreign.importing.dcp import INDEX
+from embzarr.foreign.formats.dcp import INDEX
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box
 from embzarr.parallel import Meter, Progress

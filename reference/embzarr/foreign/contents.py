@@ -10,7 +10,7 @@ import numpy as np
 
 from embzarr.array.source import ArraySource
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError
-from embzarr.foreign.importing.files import ByteRange, Files
+from embzarr.foreign.files import ByteRange, Files
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape, tiles

@@ -7,9 +7,10 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.importing import (
+from embzarr.foreign.contents import Contents, LazyLeaves, stem
+from embzarr.foreign.files import Files, damaged, parsing
+from embzarr.foreign.formats import (
     dcp,
-    numpy_files,
     parquet,
     safetensors,
     torch_files,
@@ -18,10 +19,9 @@ from embzarr.foreign.importing import (
     word_vectors,
     zips,
 )
-from embzarr.foreign.importing.contents import Contents, LazyLeaves, stem
-from embzarr.foreign.importing.files import Files, damaged, parsing
+from embzarr.foreign.formats import numpy as numpy_files
 from embzarr.foreign.importing.options import ImportOptions
-from embzarr.foreign.importing.scratch import Scratch
+from embzarr.foreign.temporary import Scratch
 from embzarr.messages import Note, listed
 from embzarr.storage import Location, open_store
 from embzarr.storage.local import LocalStore

@@ -6,8 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.importing import pickles, safetensors, torch_save
-from embzarr.foreign.importing.contents import (
+from embzarr.foreign.contents import (
     MAX_PATH_PARTS,
     Contents,
     Copies,
@@ -16,8 +15,9 @@ from embzarr.foreign.importing.contents import (
     Position,
     dotted,
 )
-from embzarr.foreign.importing.files import Files, count, counts, damaged, inner_path, parsing, text
-from embzarr.foreign.importing.pickles import fields, pairs
+from embzarr.foreign.files import Files, count, counts, damaged, inner_path, parsing, text
+from embzarr.foreign.formats import pickles, safetensors, torch_save
+from embzarr.foreign.formats.pickles import fields, pairs
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box, Shape
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from embzarr.foreign.importing.contents import KeyPath
+from embzarr.foreign.contents import KeyPath
 from embzarr.format.entries import RAW_IDS, ROWS
 
 SORTED_PREFIX = "_mch_"

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.importing.contents import Contents, Copies, ForeignArray, LazyLeaves, stem
-from embzarr.foreign.importing.files import ByteRange, Files, counts, parsing
-from embzarr.foreign.importing.scratch import Scratch, ScratchFile
-from embzarr.foreign.importing.zips import Archive
+from embzarr.foreign.contents import Contents, Copies, ForeignArray, LazyLeaves, stem
+from embzarr.foreign.files import ByteRange, Files, counts, parsing
+from embzarr.foreign.formats.zips import Archive
+from embzarr.foreign.temporary import Scratch, ScratchFile
 from embzarr.format import dtypes
 from embzarr.format.geometry import Shape
 from embzarr.messages import listed

@@ -6,8 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.importing import pickles, torch_save, zips
-from embzarr.foreign.importing.contents import (
+from embzarr.foreign.contents import (
     ANY_RANK,
     MAX_PATH_PARTS,
     Contents,
@@ -19,8 +18,9 @@ from embzarr.foreign.importing.contents import (
     StoredBox,
     stem,
 )
-from embzarr.foreign.importing.files import Files, damaged, parsing, text
-from embzarr.foreign.importing.pickled_values import (
+from embzarr.foreign.files import Files, damaged, parsing, text
+from embzarr.foreign.formats import pickles, torch_save, zips
+from embzarr.foreign.formats.pickled_values import (
     PickledShards,
     Values,
     is_mapping,

@@ -16,10 +16,9 @@ from typing import IO, cast
 import numpy as np
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
-from embzarr.foreign.importing.contents import Contents, ForeignArray, stem
-from embzarr.foreign.importing.files import ByteRange, Files, FileView, parsing
-from embzarr.foreign.importing.scratch import Scratch, ScratchFile
-from embzarr.foreign.importing.vector_lines import (
+from embzarr.foreign.contents import Contents, ForeignArray, stem
+from embzarr.foreign.files import ByteRange, Files, FileView, parsing
+from embzarr.foreign.formats.vector_lines import (
     BLANKS,
     INTEGER,
     NUMBER,
@@ -29,6 +28,7 @@ from embzarr.foreign.importing.vector_lines import (
     dialect_of,
     names_columns,
 )
+from embzarr.foreign.temporary import Scratch, ScratchFile
 from embzarr.format import dtypes
 from embzarr.format.rules import MAX_ID_BYTES
 from embzarr.messages import Note

@@ -3,7 +3,7 @@
 import struct
 import zipfile
 
-from embzarr.foreign.importing.files import ByteRange, Files, FileView
+from embzarr.foreign.files import ByteRange, Files, FileView
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

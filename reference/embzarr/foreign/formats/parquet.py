@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embzarr.errors import InvalidCheckpointError, UsageError
-from embzarr.foreign.importing.contents import Contents, Copies, ForeignArray, Ids, LazyLeaves
-from embzarr.foreign.importing.files import ByteRange, Files, FileView, damaged, parsing
-from embzarr.foreign.importing.scratch import Scratch, ScratchFile
+from embzarr.foreign.contents import Contents, Copies, ForeignArray, Ids, LazyLeaves
+from embzarr.foreign.files import ByteRange, Files, FileView, damaged, parsing
+from embzarr.foreign.temporary import Scratch, ScratchFile
 from embzarr.format import dtypes
 from embzarr.messages import Note, import_extra, listed, unknown_name
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.importing.contents import ForeignArray, StoredBox
-from embzarr.foreign.importing.files import ByteRange, count, counts, text
-from embzarr.foreign.importing.pickles import PERSISTENT_ID, Call, Global, fields, never_run, pairs
+from embzarr.foreign.contents import ForeignArray, StoredBox
+from embzarr.foreign.files import ByteRange, count, counts, text
+from embzarr.foreign.formats.pickles import PERSISTENT_ID, Call, Global, fields, never_run, pairs
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box

@@ -11,7 +11,7 @@ import numpy as np
 
 from embzarr.checkpoint.catalog import Catalog
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.importing.contents import (
+from embzarr.foreign.contents import (
     ANY_RANK,
     Contents,
     Copies,
@@ -21,7 +21,7 @@ from embzarr.foreign.importing.contents import (
     dotted,
     nest,
 )
-from embzarr.foreign.importing.id_map_keys import id_map_leaves
+from embzarr.foreign.id_map_keys import id_map_leaves
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
 from embzarr.format import dtypes
 from embzarr.format.entries import Sharding

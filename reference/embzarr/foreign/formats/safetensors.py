@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from embzarr.errors import UnsupportedError, UsageError
-from embzarr.foreign.importing.contents import ANY_RANK, Contents, Copies, ForeignArray, LazyLeaves
-from embzarr.foreign.importing.files import ByteRange, Files, counts, damaged, inner_path, parsing, text
+from embzarr.foreign.contents import ANY_RANK, Contents, Copies, ForeignArray, LazyLeaves
+from embzarr.foreign.files import ByteRange, Files, counts, damaged, inner_path, parsing, text
 from embzarr.foreign.importing.one_save import is_counter, refuse_other_steps
-from embzarr.foreign.importing.state_dict import all_same
+from embzarr.foreign.importing.sections import all_same
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box, Shape
 from embzarr.messages import Note, listed
