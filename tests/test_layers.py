@@ -17,10 +17,10 @@ LAYERS = [
     ["storage"],
     ["array"],
     ["checkpoint"],
-    ["run"],
+    ["run", "foreign"],
     ["torch"],
     ["torchrec", "lightning", "analysis"],
-    ["rewrite", "foreign"],
+    ["rewrite"],
     ["conformance"],
     ["cli", "__init__", "__main__"],
 ]

@@ -23,7 +23,7 @@ def saved(tmp_path, monkeypatch):
         ("rows c t 5 --form csv", ["usage: embzarr rows [options] PATH TABLE [ID ...]", "arguments: --form"]),
         ("rows c t ids.txt", ["'ids.txt' is not an id", "--ids-file"]),
         ("export c t 0:5 out.npy", ["the output name '0:5'"]),
-        ("stats c --html=", ["cannot write to '': give the path of a local file"]),
+        ("stats c --html=", ["'' is not a path"]),
         ("import t.npy new --table u", ["no source tensor 'u'; there are: 't'"]),
         ("import t.npy new --skip u", ["--skip 'u' matches none of 't'"]),
     ],

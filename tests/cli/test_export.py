@@ -151,18 +151,29 @@ def replace(request, cli, saved, tmp_path):
 
 
 def test_the_unfinished_file_is_private_from_the_start(replace, monkeypatch):
-    modes, real_open = [], os.open
+    modes, real_mkdir = [], os.mkdir
 
-    def watched(file, *arguments, **options):
-        descriptor = real_open(file, *arguments, **options)
-        if str(file).endswith(".partial"):
-            modes.append(os.fstat(descriptor).st_mode & 0o777)
-        return descriptor
+    def mkdir(folder, *arguments):
+        real_mkdir(folder, *arguments)
+        modes.append(os.stat(folder).st_mode & 0o777)
 
-    monkeypatch.setattr(os, "open", watched)
+    def sync_file(file):
+        modes.append(os.stat(os.path.dirname(file)).st_mode & 0o777)
+
+    monkeypatch.setattr(os, "mkdir", mkdir)
+    monkeypatch.setattr("embzarr.storage.syscalls.sync_file", sync_file)
     assert replace().st_mode & 0o777 == 0o640
     replace.file.unlink()
-    assert replace().st_mode & 0o777 == 0o666 and modes == [0o600, 0o666]
+    assert replace().st_mode & 0o777 == 0o666 and modes == [0o700] * 4
+
+
+@pytest.mark.parametrize(
+    "command", ["export {} t {}", "stats {} --html {}", "convert {} {} --to safetensors"]
+)
+def test_missing_parents_are_made(command, cli, saved, tmp_path):
+    out = tmp_path / "new/parents/a.safetensors"
+    assert cli(*command.format(saved, out).split()).status == 0
+    assert list(out.parent.iterdir()) == [out] and out.stat().st_size
 
 
 def test_no_other_group_can_read_a_replaced_file(replace, monkeypatch):
@@ -197,7 +208,7 @@ def test_a_replaced_file_keeps_its_acl_and_gains_none_from_its_folder(replace, t
     ("arguments", "message"),
     [
         (["a.csv"], "end it in one of .npy, .parquet, .safetensors"),
-        (["absent/a.npy"], "there is no folder"),
+        (["s3:/bucket/a.npy"], "has lost a slash"),
         (["folder.npy"], "not a plain file"),
         (["step-1/a.npy"], "inside the checkpoint"),
         (["s3://bucket/a.npy"], "a local file"),

@@ -1,18 +1,13 @@
 """`export`: stream a table, a slot or chosen rows into one file that other tools read."""
 
-import json
 import os
-import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from embzarr.analysis.ids import IdFile, is_url
+from embzarr.analysis.ids import IdFile
 from embzarr.analysis.selection import Batch, Selection, Selector, select_changes
 from embzarr.array.source import SUSPECT_BYTES
 from embzarr.checkpoint.arrow import Records, provenance
@@ -21,11 +16,11 @@ from embzarr.checkpoint.given_ids import encode
 from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
 from embzarr.messages import Note, import_extra, listed, printable
 from embzarr.parallel import Meter, Progress
 from embzarr.storage import Location
-from embzarr.storage.base import writing
-from embzarr.storage.file_systems import copy_access
+from embzarr.storage.output import output_path, replacing
 
 ROW_GROUP_BYTES = 8 * 2**20
 _WITH_IDS = ".parquet or .safetensors"
@@ -82,7 +77,7 @@ def export(
             selector.add_file(IdFile.read(file))
         return export_selection(selector.selection(), out, progress)
     if ids is not None or files:
-        raise UsageError("--since (since= in Python) chooses the rows, so give no ids")
+        raise UsageError("since= chooses the rows, so give no ids")
     if write is _write_npy:
         raise UsageError(f".npy has no place to say which rows have changed; export to {_WITH_IDS}")
     selection, evicted = select_changes(path, table, since, slot, id_kind)
@@ -91,7 +86,8 @@ def export(
 
 def writer_for(out: Location) -> _Writer:
     """Call it before ids are read, or an output name that follows them would be taken for one."""
-    _check_local(name := os.fspath(out))
+    output_path(out)
+    name = os.fspath(out)
     if not (write := WRITERS.get(os.path.splitext(name)[1].lower())):
         suffixes = ", ".join(WRITERS)
         raise UsageError(f"cannot tell a format from the output name {name!r}; end it in one of {suffixes}")
@@ -117,7 +113,7 @@ def _metered(selection: Selection, whole_rows: bool, progress: Progress | None) 
 def _write_npy(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -> None:
     """The values alone. The format has no bfloat16, so that widens to float32, which loses nothing."""
     if isinstance(selection.parts, RowIds):
-        ways = f"name the ids, pass --id-kind row (id_kind= in Python), or export to {_WITH_IDS}"
+        ways = f'name the ids, pass id_kind="row", or export to {_WITH_IDS}'
         message = f".npy has no place for the rows' ids; {ways}"
         raise UsageError(message, table=selection.table.entry.key)
     header = {
@@ -151,38 +147,33 @@ def _write_parquet(file: BinaryIO, selection: Selection, batches: Iterator[Batch
 
 
 def _write_safetensors(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -> None:
-    """Written here, as its library needs whole tensors in memory. Any ids go beside the values."""
-    count, stored = selection.count, dtypes.stored(selection.source.dtype)
-    header: dict[str, object] = {"__metadata__": provenance(selection.table, selection.source)}
-    start = 8 * (count + selection.are_strings) * (not selection.is_whole)
-    stop = start + count * selection.width * stored.itemsize
-    strings = partial(map, partial(encode, key=selection.table.entry.key))
-    if selection.are_strings:  # the format has none, so they are kept as in a checkpoint
-        size = sum(sum(map(len, encoded)) for encoded in strings(selection.ids()))
-        header["id_offsets"] = {"dtype": "I64", "shape": [count + 1], "data_offsets": [0, start]}
-        header["id_bytes"] = {"dtype": "U8", "shape": [size], "data_offsets": [stop, stop + size]}
-    elif not selection.is_whole:
-        header[selection.id_name] = {"dtype": "I64", "shape": [count], "data_offsets": [0, start]}
-    special = {"bool": "BOOL", "bfloat16": "BF16"}
-    header[_values_name(selection)] = {
-        "dtype": special.get(selection.source.dtype, f"{stored.kind.upper()}{8 * stored.itemsize}"),
-        "shape": [count, selection.width],
-        "data_offsets": [start, stop],
-    }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)  # readers map the file, and want the tensors aligned
-    file.write(len(text).to_bytes(8, "little") + text)
+    """Any ids go beside the values. The format has no strings, so those are kept as in a checkpoint."""
+    from embzarr.foreign.formats.safetensors import StreamedTensor, write  # `rows` starts faster without
+
+    count, source = selection.count, selection.source
+    tensors = {}
     if selection.are_strings:
-        ends = np.zeros(1, "<i8")
-        file.write(ends.data)
-        for encoded in strings(selection.ids()):
-            ends = ends[-1] + np.cumsum(list(map(len, encoded)), dtype="<i8")
-            file.write(ends.data)
+        size = sum(sum(map(len, strings)) for strings in _encoded_ids(selection))
+        joined = (np.frombuffer(b"".join(strings), np.uint8) for strings in _encoded_ids(selection))
+        tensors["id_offsets"] = StreamedTensor("int64", (count + 1,), _id_offsets(selection))
+        tensors["id_bytes"] = StreamedTensor("uint8", (size,), joined)
     elif not selection.is_whole:
-        file.writelines(ids.astype("<i8").data for ids in selection.ids())
-    file.writelines(batch.values.data for batch in batches)
-    if selection.are_strings:
-        file.writelines(map(b"".join, strings(selection.ids())))
+        tensors[selection.id_name] = StreamedTensor("int64", (count,), selection.ids())
+    values = (batch.values for batch in batches)
+    tensors[_values_name(selection)] = StreamedTensor(source.dtype, (count, selection.width), values)
+    write(file, tensors, provenance(selection.table, source))
+
+
+def _encoded_ids(selection: Selection) -> Iterator[list[bytes]]:
+    return (encode(ids, selection.table.entry.key) for ids in selection.ids())
+
+
+def _id_offsets(selection: Selection) -> Iterator[NDArray]:
+    ends = np.zeros(1, np.int64)
+    yield ends
+    for strings in _encoded_ids(selection):
+        ends = ends[-1] + np.cumsum(list(map(len, strings)), dtype=np.int64)
+        yield ends
 
 
 WRITERS: dict[str, _Writer] = {
@@ -196,42 +187,3 @@ def _values_name(selection: Selection) -> str:
     """A slot may have any name, even one that the file needs for something else."""
     taken = selection.name in (selection.id_name, "id_offsets", "id_bytes", "__metadata__")
     return f"optimizer/{selection.name}" if taken else selection.name
-
-
-@contextmanager
-def replacing(path: str, checkpoint: str) -> Iterator[BinaryIO]:
-    """A file already at `path` is replaced only once the block has succeeded."""
-    target = _target(path, checkpoint)
-    unfinished = target.with_name(f".embzarr-{secrets.token_hex(8)}.partial")
-    with writing(path):
-        try:
-            # Private from the start: whoever opens a file keeps their access when its mode changes.
-            mode = 0o600 if target.exists() else 0o666
-            with open(unfinished, "xb", opener=partial(os.open, mode=mode)) as file:
-                copy_access(str(target), str(unfinished))
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(unfinished, target)
-        finally:
-            with suppress(OSError):
-                unfinished.unlink()
-
-
-def _check_local(path: str) -> None:
-    if is_url(path):
-        raise UsageError("cannot write to a URL: give the path of a local file")
-    if not path or "\0" in path:
-        raise UsageError(f"cannot write to {path!r}: give the path of a local file")
-
-
-def _target(path: str, checkpoint: str) -> Path:
-    _check_local(path)
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    if not os.path.isdir(target.parent):
-        raise UsageError(f"cannot write to {path}: there is no folder {target.parent}")
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise UsageError(f"cannot write to {path}: it exists and is not a plain file")
-    if target.is_relative_to(checkpoint):
-        raise UsageError(f"cannot write to {path}: it lies inside the checkpoint, which never changes")
-    return target

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embzarr.analysis.export import replacing
 from embzarr.analysis.stats_report import (
     DenseStats,
     EntryStats,
@@ -33,6 +32,7 @@ from embzarr.format.optimizer import KINDS, OptimizerRecord
 from embzarr.format.root import Listing
 from embzarr.parallel import Meter, Progress, map_ahead
 from embzarr.storage import Location, open_store
+from embzarr.storage.output import replacing
 
 SLAB_BYTES = 4 * 2**20
 LISTED_ROWS = 100

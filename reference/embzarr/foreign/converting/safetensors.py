@@ -1,21 +1,20 @@
 """safetensors, written here because its library needs whole tensors in memory."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from embzarr.errors import UnsupportedError
 from embzarr.foreign.converting.state_dict import ConvertReport, LazyTensor
-from embzarr.foreign.formats.safetensors import INDEX, METADATA, SUFFIX, TYPES
+from embzarr.foreign.formats.safetensors import INDEX, METADATA, SUFFIX, StreamedTensor, write
+from embzarr.format.dtypes import NDArray
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress, map_ahead
 
 PART_BYTES = 5 * 10**9
 """A tensor cannot span parts, so a larger one makes a larger part."""
 _SLAB_BYTES = 4 * 2**20
-_CODES = {dtype: code for code, dtype in TYPES.items()}
 
 _Tensors = dict[str, LazyTensor]
 
@@ -62,21 +61,12 @@ def _tensors(state_dict: dict[str, Any], report: ConvertReport) -> _Tensors:
 
 
 def _write_part(path: Path, tensors: _Tensors, meter: Meter) -> None:
-    # Readers map the file. With the widest types first, every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].source.itemsize)
-    header: dict[str, object] = {METADATA: {"format": "pt"}}
-    end = 0
-    for key, tensor in ordered:
-        start, end = end, end + tensor.bytes
-        header[key] = {
-            "dtype": _CODES[tensor.source.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    streamed = {key: StreamedTensor(t.source.dtype, t.shape, _blocks(t, meter)) for key, t in tensors.items()}
     with path.open("xb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, tensor in ordered:
-            for values in map_ahead(tensor.source.read, tensor.boxes(_SLAB_BYTES)):
-                meter.advance(file.write(np.ascontiguousarray(values).data))
+        write(file, streamed, {"format": "pt"})
+
+
+def _blocks(tensor: LazyTensor, meter: Meter) -> Iterator[NDArray]:
+    for values in map_ahead(tensor.source.read, tensor.boxes(_SLAB_BYTES)):
+        yield values
+        meter.advance(values.nbytes)

@@ -11,7 +11,7 @@ from embzarr.foreign.formats.safetensors import SUFFIX
 from embzarr.messages import import_extra
 from embzarr.parallel import Progress
 from embzarr.storage import Location, open_store
-from embzarr.storage.output import Destination
+from embzarr.storage.output import publishing
 
 __all__ = ["ConvertReport", "convert"]
 
@@ -29,7 +29,6 @@ def convert(
     if to not in ("dcp", "safetensors"):
         raise UsageError(f"to must be 'dcp' or 'safetensors', not {to!r}")
     tree = Tree(open_store(source))
-    target = Destination(destination, tree.store.location)
     is_one_file = os.fsdecode(destination).endswith(SUFFIX)
     if to == "safetensors":
         write = safetensors.write_file if is_one_file else safetensors.write_folder
@@ -39,7 +38,6 @@ def convert(
         import_extra("torch.distributed.checkpoint", "torch", "converting to DCP")
         write = importlib.import_module("embzarr.foreign.formats.dcp_writer").write_folder
     report = ConvertReport()
-    state_dict = state_dict_of(tree, report)
-    with target.staged() as path:
-        write(path, state_dict, report, progress)
+    with publishing(destination, tree.store.location) as path:
+        write(path, state_dict_of(tree, report), report, progress)
     return report

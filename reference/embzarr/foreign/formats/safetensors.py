@@ -1,11 +1,14 @@
 """safetensors: one file, the parts that an index names, or the shards of DCP's Hugging Face writer."""
 
 import json
+import math
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.foreign.contents import ANY_RANK, Contents, Copies, ForeignArray, LazyLeaves
@@ -13,6 +16,7 @@ from embzarr.foreign.files import ByteRange, Files, counts, damaged, inner_path,
 from embzarr.foreign.importing.one_save import is_counter, refuse_other_steps
 from embzarr.foreign.importing.sections import all_same
 from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape
 from embzarr.messages import Note, listed
 
@@ -24,6 +28,7 @@ TYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
     for letter, word in (("F", "float"), ("I", "int"), ("U", "uint"))
     for bits in (8, 16, 32, 64)
 }
+_CODES = {dtype: code for code, dtype in TYPES.items()}
 _SHARDING = "DCP_SHARDING_INFO"
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 _OF_A_RANK = re.compile(r"(?:.*/)?shard-([0-9]{1,6})-model-[^/]*")
@@ -181,3 +186,26 @@ def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(unique) < len(members):
         raise ValueError("its header has a name twice")
     return unique
+
+
+class StreamedTensor(NamedTuple):
+    dtype: str
+    shape: Shape
+    blocks: Iterable[NDArray]
+    """Its values in C order."""
+
+
+def write(file: BinaryIO, tensors: Mapping[str, StreamedTensor], metadata: Mapping[str, str]) -> None:
+    """Written here, as the format's library needs whole tensors in memory."""
+    # Readers map the file. With a padded header and the widest types first, every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -dtypes.stored(item[1].dtype).itemsize)
+    header: dict[str, object] = {METADATA: metadata}
+    end = 0
+    for key, (dtype, shape, _) in ordered:
+        start, end = end, end + math.prod(shape) * dtypes.stored(dtype).itemsize
+        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    file.write(len(encoded).to_bytes(8, "little") + encoded)
+    for _, (dtype, _, blocks) in ordered:
+        file.writelines(np.ascontiguousarray(block, dtypes.stored(dtype)).data for block in blocks)
