@@ -18,8 +18,8 @@ import embzarr.torchrec
 from embzarr.checkpoint.builder import Builder
 from embzarr.cli import COMMANDS, main, parser_for
 from embzarr.conformance.reference import answer
-from embzarr.format.entries import IdMap
 from embzarr.format.root import RunRecord
+from embzarr.format.row_space import IdMap
 from embzarr.torchrec import save
 from tests.importers.sources import USER, save_with
 from tests.support.models import Job, Table
@@ -44,7 +44,7 @@ def write_other_inputs():
     safetensors.numpy.save_file({"wte.weight": VALUES}, "model.safetensors")
     id_map = IdMap("hashed", (0, 2), FREE, {"raw_ids": "int64"}, {"hashes_input": False})
     with Builder("search", RunRecord.checked(None, None)) as builder:
-        add(builder, "query", VALUES, more={"id_map/raw_ids": np.array([-7, 8812734401])}, id_map=id_map)
+        add(builder, "query", VALUES, more={"id_map/raw_ids": np.array([-7, 8812734401])}, row_space=id_map)
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

@@ -13,9 +13,10 @@ PACKAGE = Path(embzarr.__file__).parent
 LAYERS = [
     ["errors", "parallel", "stages", "version"],
     ["messages", "stack"],
-    ["format"],
+    ["format", "display"],
     ["storage"],
     ["array"],
+    ["rows"],
     ["checkpoint"],
     ["run", "foreign"],
     ["torch"],

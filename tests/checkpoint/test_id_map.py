@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import embzarr
 from embzarr.array.chunk_file import FileReader
-from embzarr.checkpoint import id_map
+from embzarr.rows import id_map
 from tests.support.damage import flip_bit
 from tests.support.tables import FREE, write_slots
 

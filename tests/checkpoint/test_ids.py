@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.checkpoint import given_ids, stored_ids
-from embzarr.format.ids import string_keys
+from embzarr.format.row_space import string_keys
+from embzarr.rows import given_ids, space
+from embzarr.rows import ids as stored_ids
 from tests.support.damage import flip_bit
 from tests.support.tables import write_slots
 
@@ -35,7 +36,7 @@ def test_ids_are_kept_exactly(path, ids):
 def test_lookups_agree_with_a_dict(tmp_path_factory, tiny_files, monkeypatch, data, each_id, weak_keys):
     monkeypatch.setattr(given_ids, "_LEAST_STRIDE", 1)
     monkeypatch.setattr(given_ids, "_BATCH_IDS", 4)
-    monkeypatch.setattr(stored_ids, "SLAB_ITEMS", 3)
+    monkeypatch.setattr(space, "SLAB_ITEMS", 3)
     monkeypatch.setattr(stored_ids, "_GAP_BYTES", 1)
     for module in (given_ids, stored_ids):
         keys = (lambda encoded: string_keys(encoded) % 3) if weak_keys else string_keys

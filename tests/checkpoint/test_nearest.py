@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.checkpoint import neighbours
+from embzarr.rows import neighbours
 from tests.support.tables import SLOT_VALUES, write_quantized, write_slots
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.checkpoint import given_ids, stored_ids
+from embzarr.rows import given_ids, space
 from tests.support.damage import edit_manifest, flip_bit, manifest
 from tests.support.tables import write_slots
 
@@ -34,8 +34,8 @@ def written(path, ids, rows):
 def test_a_table_agrees_with_a_list(tmp_path_factory, tiny_files, monkeypatch, data, each_id, trailing):
     monkeypatch.setattr(given_ids, "_LEAST_STRIDE", 1)
     monkeypatch.setattr(given_ids, "_BATCH_IDS", 4)
-    monkeypatch.setattr(stored_ids, "SLAB_ITEMS", 3)
-    monkeypatch.setattr(stored_ids, "_LEAST_READ", 1)
+    monkeypatch.setattr(space, "SLAB_ITEMS", 3)
+    monkeypatch.setattr(space, "_LEAST_READ", 1)
     monkeypatch.setattr("embzarr.checkpoint.arrow.BATCH_BYTES", 40)
     ids = data.draw(vocabularies(each_id))
     by_row, folder = ids + [None] * trailing, tmp_path_factory.mktemp("spare")

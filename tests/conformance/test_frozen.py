@@ -93,14 +93,14 @@ def test_it_opens_whole(name):
         for slot, values in stored.optimizer.state.items() if stored.optimizer else ():
             found[f"{key}/optimizer/{slot}"] = bits(values)
     for key, table in checkpoint.tables.items():
-        expected, id_map = facts["tables"][key], table.__embzarr_entry__().entry.id_map
+        expected, id_map = facts["tables"][key], table.__embzarr_entry__().entry.row_space
         assert (table.name, list(table.features)) == (expected["name"], expected["features"])
         assert (table.sharding.type, table.__embzarr_entry__().entry.bits) == (
             expected["sharding"],
             expected.get("bits"),
         )
-        assert bool(id_map) == ("id_map" in expected)
-        if id_map:
+        assert id_map.has_slots == ("id_map" in expected)
+        if id_map.has_slots:
             assert expected["id_map"].items() <= id_map.to_json().items()
             found |= {
                 f"{key}/id_map/{part}": bits(whole(table.__embzarr_entry__().array(f"id_map/{part}")))

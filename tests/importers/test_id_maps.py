@@ -22,7 +22,7 @@ def id_map_of(path):
     arrays = {
         name: (array.dtype, array.read(array.whole).tolist()) for name, array in stored.id_arrays().items()
     }
-    id_map = stored.entry.id_map
+    id_map = stored.entry.row_space
     return (
         id_map.scheme,
         id_map.shard_bounds,

@@ -7,8 +7,8 @@ import numpy as np
 from embzarr.array.source import InMemory
 from embzarr.checkpoint.arguments import UserArray, table_entry, with_optimizer
 from embzarr.checkpoint.builder import Builder
-from embzarr.format.entries import IdMap
 from embzarr.format.root import RunRecord
+from embzarr.format.row_space import IdMap
 
 FREE = 2**63 - 1
 # Two shards of four rows. Raw ids 0 and 1 are also valid slots, but live in others.
@@ -34,7 +34,7 @@ def write_slots(path, raw_ids=RAW_IDS, rows=MAP_ROWS, bounds=(0, 4, 8), weight=S
     id_map = IdMap(scheme, bounds, options.pop("free_id", FREE), dict.fromkeys(arrays, "int64"), parameters)
     more = {f"id_map/{name}": np.asarray(values, np.int64) for name, values in arrays.items()}
     with Builder(path, RunRecord.checked(None, None)) as builder:
-        add(builder, "t", weight, more=more, id_map=id_map, **options)
+        add(builder, "t", weight, more=more, row_space=id_map, **options)
     return path
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from embzarr.array.source import ArraySource, Rows, read_chosen
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, slabs
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format.dtypes import NDArray
 from embzarr.parallel import map_ahead
+from embzarr.rows.space import NO_ROW, RowIds, slabs
 
 _SLAB_BYTES = 4 * 2**20
 _NONE = np.empty(0, np.int64)

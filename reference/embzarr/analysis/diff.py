@@ -9,22 +9,24 @@ import numpy as np
 from embzarr.analysis.diff_report import Difference, DiffReport
 from embzarr.analysis.row_differences import SHOWN_ROWS, ArrayPair, Detail, DifferingRows, Tally, match_ids
 from embzarr.array.source import ArraySource, Regrouped
-from embzarr.checkpoint.catalog import Catalog
+from embzarr.checkpoint.pairing import Catalog
 from embzarr.checkpoint.state import StoredState
-from embzarr.checkpoint.stored_ids import RowIds, StoredIds
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import tagged
 from embzarr.format.documents import digest
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX, RAW_IDS, ROWS, TABLES, Entry
+from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX, TABLES, Entry
 from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import OptimizerRecord, same_value
 from embzarr.format.root import Listing, RunRecord
+from embzarr.format.row_space import RAW_IDS, ROWS, IdMap
 from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress
+from embzarr.rows.ids import StoredIds
+from embzarr.rows.space import RowIds
 from embzarr.storage import Location, open_store
 
 _ROW_MEAN_TOLERANCE = 2.0**-22  # a mean that was stored as float32 has been rounded once
@@ -201,7 +203,7 @@ def _unequal(key: str, what: str, a: object, b: object) -> list[Difference]:
 
 
 def _row_space(entry: Entry) -> str:
-    return f"{entry.id_map.scheme} slots" if entry.id_map else "index"
+    return f"{entry.row_space.scheme} slots" if isinstance(entry.row_space, IdMap) else "index"
 
 
 def _leaders_ids(stored: StoredEntry) -> StoredIds | None:
@@ -248,18 +250,20 @@ class _Comparison:
             yield from _compare_records(key, a.optimizer, b.optimizer)
             yield from self._pair_slots(a.optimizer, b.optimizer, per_row, others)
         per_item = []
-        if a.id_map and b.id_map:
-            yield from _unequal(key, "the id map's arrays", sorted(a.id_map.arrays), sorted(b.id_map.arrays))
+        if isinstance(a.row_space, IdMap) and isinstance(b.row_space, IdMap):
             yield from _unequal(
-                key, "the id map's parameters", dict(a.id_map.parameters), dict(b.id_map.parameters)
+                key, "the id map's arrays", sorted(a.row_space.arrays), sorted(b.row_space.arrays)
             )
-            shared = [name for name in a.id_map.arrays if name in b.id_map.arrays]
+            yield from _unequal(
+                key, "the id map's parameters", dict(a.row_space.parameters), dict(b.row_space.parameters)
+            )
+            shared = [name for name in a.row_space.arrays if name in b.row_space.arrays]
             per_item = [self._map_pair(name) for name in shared if name not in (RAW_IDS, ROWS)]
 
         by_id = self._ids_moved()
         if by_id:
             has_spare_rows = any(ids and ids.spare_rows for ids in (self._ids_a, self._ids_b))
-            ignored = ", and rows with no id are not" if a.id_map or has_spare_rows else ""
+            ignored = ", and rows with no id are not" if a.row_space.has_slots or has_spare_rows else ""
             why = "ids live in different rows" if a.shape == b.shape else "the numbers of rows differ"
             yield Note(key, f"{why}, so rows are compared by raw id{ignored}")
             yield from self._compare_by_id(per_row, per_item)
@@ -289,11 +293,11 @@ class _Comparison:
         if isinstance(self._ids_a, StoredIds) and isinstance(self._ids_b, StoredIds):
             are_same = self._ids_a.record.sha256 == self._ids_b.record.sha256 and a.shape == b.shape
             return self._has_ids and not are_same
-        if not (a.id_map and b.id_map):
+        if not (isinstance(a.row_space, IdMap) and isinstance(b.row_space, IdMap)):
             return False
-        if a.shape != b.shape or (ROWS in a.id_map.arrays) != (ROWS in b.id_map.arrays):
+        if a.shape != b.shape or (ROWS in a.row_space.arrays) != (ROWS in b.row_space.arrays):
             return True
-        placement = [self._map_pair(name) for name in (RAW_IDS, ROWS) if name in a.id_map.arrays]
+        placement = [self._map_pair(name) for name in (RAW_IDS, ROWS) if name in a.row_space.arrays]
         for pair in placement:
             pair.compare_by_row(self._meter)
         return any(pair.tally.count for pair in placement)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from embzarr.analysis.ids import id_in_json
 from embzarr.analysis.row_differences import SHOWN_ROWS, DifferingRows
-from embzarr.checkpoint.display import as_html
+from embzarr.display import as_html
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, TABLES

@@ -11,14 +11,14 @@ from embzarr.analysis.ids import IdFile
 from embzarr.analysis.selection import Batch, Selection, Selector, select_changes
 from embzarr.array.source import SUSPECT_BYTES
 from embzarr.checkpoint.arrow import Records, provenance
-from embzarr.checkpoint.display import as_html
-from embzarr.checkpoint.given_ids import encode
-from embzarr.checkpoint.stored_ids import RowIds
+from embzarr.display import as_html
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.messages import Note, import_extra, listed, printable
 from embzarr.parallel import Meter, Progress
+from embzarr.rows.given_ids import encode
+from embzarr.rows.space import RowIds
 from embzarr.storage import Location
 from embzarr.storage.output import output_path, replacing
 

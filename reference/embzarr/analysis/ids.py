@@ -15,7 +15,7 @@ import numpy as np
 
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import INT64
+from embzarr.format.row_space import INT64
 from embzarr.messages import Note
 from embzarr.storage import Location
 

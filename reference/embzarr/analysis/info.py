@@ -159,7 +159,7 @@ def _entry_info(tree: Tree, listing: Listing) -> EntryInfo:
         sharding=ShardCount(entry.sharding.type, entry.sharding.world_size, len(entry.sharding.table.ranks)),
         features=entry.features,
         bits=entry.bits,
-        row_space="slot" if entry.id_map else "index",
-        ids=entry.ids.type if entry.ids else None,
-        spare_rows=entry.shape[0] - entry.ids.count if entry.ids else 0,
+        row_space=entry.row_space.name,
+        ids=entry.row_space.id_type,
+        spare_rows=entry.row_space.spare_rows(entry.shape[0]),
     )

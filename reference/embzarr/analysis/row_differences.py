@@ -11,12 +11,12 @@ import numpy as np
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, ReusedMemory, column_blocks
 from embzarr.array.writer import BATCH_BYTES
-from embzarr.checkpoint.id_map import IdMapItems, StoredIdMap
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, as_array
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.parallel import Meter, run_tasks
+from embzarr.rows.id_map import IdMapItems, StoredIdMap
+from embzarr.rows.space import NO_ROW, RowIds, as_array
 
 SHOWN_ROWS = 10
 _SCAN_BYTES = 32 * 2**20

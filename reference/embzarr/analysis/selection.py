@@ -14,9 +14,7 @@ from embzarr.analysis.string_ids import read_strings
 from embzarr.array.source import WIDE_ROW, ArraySource, Rows, column_blocks, read_chosen
 from embzarr.checkpoint import reader
 from embzarr.checkpoint.arrow import MOST_STRINGS
-from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.indexing import check_row
-from embzarr.checkpoint.stored_ids import RowIds, RowNumbers, as_array
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
@@ -24,6 +22,8 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import Entry
 from embzarr.messages import Note, unknown_name
 from embzarr.parallel import map_ahead
+from embzarr.rows.given_ids import as_ids
+from embzarr.rows.space import RowIds, RowNumbers, as_array
 from embzarr.storage import Location
 
 BATCH_BYTES = 2 * 2**20
@@ -178,8 +178,8 @@ def select_changes(
     except UsageError as error:
         error.message += f" (comparing with {older.path})"
         raise
-    if id_kind is None and (entry.ids or entry.id_map):  # no ids are given, so there is nothing to mistake
-        id_kind = "hashed" if entry.id_map and entry.id_map.hashes_input else "raw"
+    if id_kind is None and entry.row_space.has_ids:  # no ids are given, so there is nothing to mistake
+        id_kind = "hashed" if entry.row_space.hashes_input else "raw"
     _check_id_kind(entry, id_kind)
     row_ids = None if id_kind == "row" else new.row_ids()
     if not row_ids and id_kind != "row" and old.row_ids():
@@ -192,18 +192,18 @@ def select_changes(
 
 
 def _id_name(entry: Entry, kind: str | None) -> str:
-    return ID_COLUMNS[kind] if (entry.id_map or entry.ids) and kind else "id"
+    return ID_COLUMNS[kind] if entry.row_space.has_ids and kind else "id"
 
 
 def _check_id_kind(entry: Entry, kind: str | None) -> None:
     """Small integers are valid both as raw ids and as rows, so which is meant is never guessed."""
     if kind not in (None, *ID_COLUMNS):
         raise UsageError(f"id_kind= must be one of {', '.join(map(repr, ID_COLUMNS))}, not {kind!r:.80}")
-    if entry.id_map and entry.id_map.hashes_input:
+    if entry.row_space.hashes_input:
         fitting, ids = "hashed", "ids after the model's own hash function (the table has hashes_input)"
     else:
         fitting, ids = "raw", "the ids that the model is fed"
-    if entry.id_map and kind not in ("row", fitting):
+    if entry.row_space.has_slots and kind not in ("row", fitting):
         choice = f'pass id_kind="{fitting}" for {ids}, or id_kind="row" for slot numbers'
         raise UsageError(f"the rows are slots that an id map assigns; {choice}", table=entry.key)
     if entry.ids and kind not in ("row", fitting):

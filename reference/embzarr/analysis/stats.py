@@ -21,7 +21,6 @@ from embzarr.analysis.stats_report import (
     Unexamined,
 )
 from embzarr.array.source import ArraySource, column_blocks
-from embzarr.checkpoint.stored_ids import RowIds
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
@@ -31,6 +30,7 @@ from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.optimizer import KINDS, OptimizerRecord
 from embzarr.format.root import Listing
 from embzarr.parallel import Meter, Progress, map_ahead
+from embzarr.rows.space import RowIds
 from embzarr.storage import Location, open_store
 from embzarr.storage.output import replacing
 
@@ -123,14 +123,14 @@ def _table(stored: StoredEntry, meter: Meter) -> TableStats:
         shape=entry.shape,
         dtype=entry.dtype,
         bits=entry.bits,
-        row_space="slot" if entry.id_map else "index",
+        row_space=entry.row_space.name,
         optimizer=record.kind if record else None,
         values=values,
         slots=slots,
         norms=spread,
         untouched_rows=idle,
         untouched_unknown=unknown,
-        occupied=row_ids.count() if row_ids and (entry.id_map or row_ids.spare_rows) else None,
+        occupied=row_ids.count() if row_ids and (entry.row_space.has_slots or row_ids.spare_rows) else None,
         ids=_ids_of(named, row_ids) if row_ids else {},
     )
 

@@ -18,8 +18,8 @@ from embzarr.analysis.stats_report import (
     number,
     untouched,
 )
-from embzarr.checkpoint.display import visible
 from embzarr.checkpoint.tree import Tree
+from embzarr.display import visible
 from embzarr.format import tagged
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import TABLES, Sharding, TableEntry

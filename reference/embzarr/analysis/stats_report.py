@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from embzarr.analysis.ids import id_in_json
-from embzarr.checkpoint.display import as_html
+from embzarr.display import as_html
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.geometry import Shape

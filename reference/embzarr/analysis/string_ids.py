@@ -7,10 +7,10 @@ import re
 import numpy as np
 
 from embzarr.analysis.ids import COMMENT, NPY, IdFile, as_text, json_ids, load_npy
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.messages import Note
+from embzarr.rows.space import NO_ROW, RowIds
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']")
 _JSON = re.compile(r'\s*[\[{]\s*(["\]}]|$)')  # a vocabulary may well start with [PAD]

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from embzarr.array.source import SUSPECT_BYTES, ArraySource
-from embzarr.checkpoint.given_ids import IndexedIds, index_ids
 from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.reader import Dense, Table
 from embzarr.errors import UsageError
@@ -24,6 +23,7 @@ from embzarr.format.root import check_step
 from embzarr.format.rules import Rule
 from embzarr.format.tagged import check_text
 from embzarr.messages import listed
+from embzarr.rows.given_ids import IndexedIds, index_ids
 
 
 class UserArray(ArraySource):
@@ -158,11 +158,11 @@ def with_ids(
 ) -> tuple[TableEntry, dict[str, ArraySource]]:
     """The entry with `ids`, or else with those of a `Table` given as its weight; and their arrays."""
     if ids is not None:
-        return replace(entry, ids=ids.record), ids.sources()
+        return replace(entry, row_space=ids.record), ids.sources()
     if not isinstance(weight, Table):
         return entry, {}
     stored = weight.__embzarr_entry__()
-    return replace(entry, ids=stored.entry.ids, id_map=stored.entry.id_map), stored.id_arrays()
+    return replace(entry, row_space=stored.entry.row_space), stored.id_arrays()
 
 
 def with_optimizer(

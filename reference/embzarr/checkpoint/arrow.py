@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.array.source import ArraySource, check_whole_rows, read_chosen
+from embzarr.array.source import ArraySource, Rows, check_whole_rows, read_chosen
 from embzarr.array.writer import BATCH_BYTES
-from embzarr.checkpoint.given_ids import encode
-from embzarr.checkpoint.stored_ids import RowIds, RowNumbers, Rows
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
@@ -16,6 +14,8 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.rules import MAX_ID_BYTES
 from embzarr.messages import import_extra
 from embzarr.parallel import map_ahead
+from embzarr.rows.given_ids import encode
+from embzarr.rows.space import RowIds, RowNumbers
 
 MOST_STRINGS = 2**30 // MAX_ID_BYTES
 """In one batch, whose offsets have 32 bits."""
@@ -73,7 +73,7 @@ def table_stream(table: StoredEntry) -> Any:
     """A `pyarrow.RecordBatchReader` of the rows that have an id, which reads as it is read."""
     source, entry = table.values(), table.entry
     ids: RowIds = table.row_ids() or RowNumbers(entry.shape[0], entry.key)
-    id_name = "hashed_id" if entry.id_map and entry.id_map.hashes_input else "id"
+    id_name = "hashed_id" if entry.row_space.hashes_input else "id"
     dtype = dtypes.readable(dtypes.state_dtype(source.dtype))  # DuckDB has no 16-bit floats
     records = Records((id_name, "weight"), ids.are_strings, source, dtype, provenance(table, source))
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import SUSPECT_BYTES, TASK_BYTES, ArraySource, read_in_parallel
-from embzarr.checkpoint.given_ids import as_ids
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, slabs
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape
 from embzarr.messages import import_extra, printable
+from embzarr.rows.given_ids import as_ids
+from embzarr.rows.space import NO_ROW, RowIds, slabs
 
 DASK_CHUNK_BYTES = 128 * 2**20
 """A file that decodes to more than this makes several Dask chunks."""

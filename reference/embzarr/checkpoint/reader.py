@@ -9,14 +9,11 @@ import numpy as np
 
 from embzarr.array.source import check_whole_rows
 from embzarr.checkpoint.arrow import table_stream
-from embzarr.checkpoint.catalog import Catalog
-from embzarr.checkpoint.display import as_html
-from embzarr.checkpoint.given_ids import as_ids
 from embzarr.checkpoint.indexing import Array, Ids, rows_named
-from embzarr.checkpoint.neighbours import Neighbours, as_vectors, search
+from embzarr.checkpoint.pairing import Catalog
 from embzarr.checkpoint.state import RankValues, StoredState
-from embzarr.checkpoint.stored_ids import RowIds, RowNumbers
 from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.display import as_html
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, QUANTIZED, TABLES, Sharding, TableEntry
@@ -27,6 +24,9 @@ from embzarr.format.state import MODEL, TENSOR
 from embzarr.format.tagged import Tagged
 from embzarr.messages import import_extra, printable
 from embzarr.parallel import Meter, Progress
+from embzarr.rows.given_ids import as_ids
+from embzarr.rows.neighbours import Neighbours, as_vectors, search
+from embzarr.rows.space import RowIds, RowNumbers
 from embzarr.storage import Location, open_store
 
 
@@ -234,7 +234,7 @@ class Table(_PublicEntry):
     @property
     def row_space(self) -> str:
         """Either "index", or "slot" for a managed-collision table, whose id map assigns its rows."""
-        return "slot" if self._entry.id_map else "index"
+        return self._entry.row_space.name
 
     @cached_property
     def weight(self) -> Array:
@@ -325,7 +325,7 @@ class Table(_PublicEntry):
         return table_stream(self._stored).__arrow_c_stream__(requested_schema)
 
     def _check_hashing(self, hashed: bool) -> None:
-        hashes_input = self._entry.id_map is not None and self._entry.id_map.hashes_input
+        hashes_input = self._entry.row_space.hashes_input
         if hashes_input and not hashed:
             message = "the id map holds ids after the model's own hash function (hashes_input)"
             raise UsageError(f"{message}; apply it to the ids, and pass hashed=True", table=self.key)
@@ -352,11 +352,7 @@ class Table(_PublicEntry):
     def _facts(self) -> list[str | None]:
         """Its type, sharding, optimizer and ids."""
         entry = self._entry
-        ids = "rows are slots: see rows_of()" if entry.id_map else None
-        if entry.ids:
-            ids = f"{'string' if entry.ids.are_strings else 'int64'} ids"
-        if entry.ids and entry.ids.count < self.shape[0]:
-            ids = f"{ids} in {entry.ids.count:,} rows" if entry.ids.count else "every row is spare"
+        ids = entry.row_space.summary(self.shape[0])
         kind = entry.optimizer.kind if entry.optimizer else None
         return [f"{entry.bits}-bit" if entry.bits else self.dtype, entry.sharding.type, kind, ids]
 

@@ -11,8 +11,6 @@ from typing import NamedTuple, TypeVar
 from embzarr.array.patched import Patched, PatchRows
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Dequantized
-from embzarr.checkpoint.id_map import StoredIdMap
-from embzarr.checkpoint.stored_ids import RowIds, StoredIds
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format import quantized
 from embzarr.format.array_manifest import ArrayManifest
@@ -20,7 +18,6 @@ from embzarr.format.delta import PATCH_ROWS, Base
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, check_manifest_size, digest, parse_group
 from embzarr.format.entries import (
     DENSE,
-    ID_ARRAYS,
     STATE,
     TABLES,
     Entry,
@@ -29,9 +26,13 @@ from embzarr.format.entries import (
     sharding_of_type,
 )
 from embzarr.format.root import Listing, Root, RunRecord, parse_index, parse_state
+from embzarr.format.row_space import IdMap
 from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
 from embzarr.format.state import JobState
 from embzarr.parallel import map_in_order, run_tasks
+from embzarr.rows.id_map import StoredIdMap
+from embzarr.rows.ids import StoredIds
+from embzarr.rows.space import RowIds
 from embzarr.storage.base import READ_FAILURES, Store, fail_reading
 
 T = TypeVar("T")
@@ -149,20 +150,22 @@ class StoredEntry:
         assert self.entry.optimizer
         return self.array(self.entry.optimizer.slot_path(name))
 
-    def id_map(self) -> StoredIdMap | None:
-        return StoredIdMap(self.entry.id_map, self._unpatched) if self.entry.id_map else None
+    def id_arrays(self) -> dict[str, ArraySource]:
+        """The arrays that say what the rows mean, for copying."""
+        return {name: self.array(name) for name in self.entry.arrays if self.entry.row_space.owns(name)}
+
+    def row_ids(self) -> RowIds | None:
+        """None for a plain index."""
+        return self.ids() or self.id_map()
 
     def ids(self) -> StoredIds | None:
+        """Like `id_map`, this is for code that works on one kind alone. All other code uses `row_ids`."""
         entry = self.entry
         return StoredIds(entry.ids, entry.shape[0], entry.key, self._unpatched) if entry.ids else None
 
-    def id_arrays(self) -> dict[str, ArraySource]:
-        """The arrays of the ids or of the id map, for copying."""
-        return {name: self.array(name) for name in self.entry.arrays if name.startswith(ID_ARRAYS)}
-
-    def row_ids(self) -> RowIds | None:
-        """Whichever of the two the table has."""
-        return self.ids() or self.id_map()
+    def id_map(self) -> StoredIdMap | None:
+        space = self.entry.row_space
+        return StoredIdMap(space, self._unpatched) if isinstance(space, IdMap) else None
 
     def _unpatched(self, name: str) -> ArrayReader:
         return self.readers_of(name)[0]

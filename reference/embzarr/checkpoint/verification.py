@@ -11,9 +11,9 @@ import numpy as np
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import TASK_BYTES, ArraySource
-from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import Tree
+from embzarr.display import as_html
 from embzarr.errors import (
     CheckpointError,
     InvalidCheckpointError,
@@ -26,10 +26,10 @@ from embzarr.format import dtypes
 from embzarr.format.delta import PATCH_ROWS
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import ID_ARRAYS, STATE, TABLES
+from embzarr.format.entries import STATE, TABLES
 from embzarr.format.geometry import Box, Shape
-from embzarr.format.ids import IdsRecord
 from embzarr.format.root import Listing, check_keys
+from embzarr.format.row_space import IdsRecord
 from embzarr.format.rules import Rule, broken
 from embzarr.format.state import NUMBER, Path, place
 from embzarr.format.tagged import Tagged
@@ -260,14 +260,9 @@ class _Walk:
             opened = {name for holder, name in places if name in holder.readers}
             if not self._quick and PATCH_ROWS in opened:
                 yield partial(self._check_rules, stored.patch_rows().check, Rule.PATCH_ROWS)
-            has_every_array = all(
-                name in opened for name in stored.entry.arrays if name.startswith(ID_ARRAYS)
-            )
-            if not self._quick and has_every_array and (id_map := stored.id_map()):
-                yield partial(self._check_rules, id_map.check_rows, Rule.ID_MAP_ROWS)
-                yield partial(self._check_rules, id_map.check_order, Rule.ID_MAP_ORDER)
-            if not self._quick and has_every_array and (ids := stored.ids()):
-                yield partial(self._check_rules, ids.check, *ids.RULES)
+            can_read_ids = not any(map(stored.entry.row_space.owns, stored.entry.arrays.keys() - opened))
+            if not self._quick and can_read_ids and (row_ids := stored.row_ids()):
+                yield from (partial(self._check_rules, check, *rules) for check, rules in row_ids.checks())
 
     def _check_file(self, reader: ArrayReader, file: int) -> None:
         with self._noting():

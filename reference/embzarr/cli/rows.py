@@ -19,11 +19,11 @@ from embzarr.analysis.ids import EXACT_IN_FLOAT64, IdFile, Ids, id_in_json, pars
 from embzarr.analysis.selection import ID_COLUMNS, Batch, Selection, Selector
 from embzarr.analysis.string_ids import as_csv_cell
 from embzarr.array.source import WIDE_ROW
-from embzarr.checkpoint.neighbours import METRICS
 from embzarr.cli import CHECKPOINT, literal, local_path
 from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
+from embzarr.rows.neighbours import METRICS
 
 _BATCH_BYTES = 2**18
 _CELLS = 2**16

@@ -18,10 +18,10 @@ from embzarr.conformance.cases import FEATURES
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
 from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json
-from embzarr.format.entries import DENSE, TABLES, Entry, IdMap, Sharding, StateEntry, TableEntry
-from embzarr.format.ids import IdsRecord
+from embzarr.format.entries import DENSE, TABLES, Entry, Sharding, StateEntry, TableEntry
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import RunRecord
+from embzarr.format.row_space import INDEX, IdMap, IdsRecord
 from embzarr.format.state import JobState
 from embzarr.storage import open_store
 
@@ -89,9 +89,9 @@ def _table(table: reader.Table) -> Json:
     if entry.bits:
         parts = {name: _part(stored, name) for name in ("codes", "scale", "bias")}
         fields["quantized"] = {"bits": entry.bits, **parts}
-    if entry.id_map:
-        arrays = {name: _part(stored, f"id_map/{name}") for name in entry.id_map.arrays}
-        fields["id_map"] = entry.id_map.to_json() | {"arrays": arrays}
+    if isinstance(entry.row_space, IdMap):
+        arrays = {name: _part(stored, f"id_map/{name}") for name in entry.row_space.arrays}
+        fields["id_map"] = entry.row_space.to_json() | {"arrays": arrays}
     if entry.ids:
         arrays = {name.removeprefix("ids/"): _part(stored, name) for name in stored.id_arrays()}
         fields["ids"] = entry.ids.to_json(entry.shape[0]) | {"arrays": arrays}
@@ -118,9 +118,12 @@ def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
         common["optimizer"] = OptimizerRecord.from_json(optimizer | {"slots": slots})
     if "name" not in given:
         return dense_type(**common)
+    row_space = INDEX
+    if given.get("ids"):
+        row_space = IdsRecord.from_json(given["ids"], common["shape"][0])
     if id_map := given["id_map"]:
         types = {name: array["dtype"] for name, array in id_map["arrays"].items()}
-        id_map = IdMap.from_json(id_map | {"arrays": types})
+        row_space = IdMap.from_json(id_map | {"arrays": types})
     return TableEntry(
         **common,
         name=given["name"],
@@ -128,8 +131,7 @@ def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
         features=tuple(given["features"]),
         pooling=given["pooling"],
         bits=given["quantized"] and given["quantized"]["bits"],
-        id_map=id_map,
-        ids=IdsRecord.from_json(given["ids"], common["shape"][0]) if given.get("ids") else None,
+        row_space=row_space,
     )
 
 

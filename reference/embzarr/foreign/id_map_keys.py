@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from embzarr.foreign.contents import KeyPath
-from embzarr.format.entries import RAW_IDS, ROWS
+from embzarr.format.row_space import RAW_IDS, ROWS
 
 SORTED_PREFIX = "_mch_"
 """Starts the buffers of a sorted map. The rest is the array's name, but for those in `SORTED_BUFFERS`."""

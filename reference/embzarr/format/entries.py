@@ -1,4 +1,4 @@
-"""The manifests of entries: dense parameters and buffers, and tables with their sharding and id map."""
+"""The manifests of entries: dense parameters and buffers, and tables with their sharding."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,12 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from embzarr.errors import CheckpointError, raise_first
-from embzarr.format import dtypes, tagged
+from embzarr.format import dtypes
 from embzarr.format.delta import FROM_BASE, PATCH_ROWS, Delta
 from embzarr.format.documents import BEFORE_1_2, VERSION, Json, group_bytes, integers, parse_group
 from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
-from embzarr.format.ids import SPARE_ROWS, IdsRecord
-from embzarr.format.names import check_folders
-from embzarr.format.optimizer import OptimizerRecord, are_bounds
+from embzarr.format.optimizer import OptimizerRecord
+from embzarr.format.row_space import INDEX, SLOT_ROWS, SPARE_ROWS, IdsRecord, RowSpace
 from embzarr.format.rules import Rule, broken
 from embzarr.messages import printable
 
@@ -81,69 +80,13 @@ def sharding_of_type(sharding_type: str) -> Sharding:
     return Sharding(sharding_type)
 
 
-RAW_IDS, ROWS = "raw_ids", "rows"
-SORTED, HASHED = "sorted", "hashed"
-INT64 = range(-(2**63), 2**63)
-
-
-@dataclass(frozen=True)
-class IdMap:
-    """Item i says that the id `raw_ids[i]` lives in row `rows[i]`, or in row i if there is no `rows`."""
-
-    scheme: str
-    shard_bounds: tuple[int, ...]
-    free_id: int
-    """The raw id of an unused item."""
-    arrays: Mapping[str, str]
-    """The dtype of each array, all of which have one element per item."""
-    parameters: Mapping[str, object]
-
-    @property
-    def hashes_input(self) -> bool:
-        """Whether the map holds ids as they are after the model's own hash function."""
-        return bool(self.parameters.get("hashes_input"))
-
-    def to_json(self) -> Json:
-        return {
-            "type": "slot",
-            "scheme": self.scheme,
-            "shard_bounds": list(self.shard_bounds),
-            "free_id": tagged.encode(self.free_id, "free_id"),
-            "arrays": dict(self.arrays),
-            "parameters": tagged.encode_each(self.parameters, "id map parameters"),
-        }
-
-    @classmethod
-    def from_json(cls, record: Json) -> Self:
-        return cls(
-            record["scheme"],
-            integers(record["shard_bounds"]),
-            int(tagged.decode(record["free_id"], "row_space.free_id")),
-            record["arrays"],
-            tagged.decode_each(record["parameters"], "row_space.parameters"),
-        )
-
-    def check(self, rows: int) -> Iterator[CheckpointError]:
-        yield from check_folders((name, "row_space.arrays") for name in self.arrays)
-        if self.arrays.get(RAW_IDS) != "int64" or self.arrays.get(ROWS, "int64") != "int64":
-            message = f"an id map needs {RAW_IDS!r}, and that and {ROWS!r} must be int64"
-            yield broken(Rule.ID_MAP_SHAPE, message, "row_space.arrays")
-        if int(self.free_id) not in INT64:
-            yield broken(Rule.ID_MAP_SHAPE, "the free id must be an int64", "row_space.free_id")
-        if not are_bounds(self.shard_bounds, rows):
-            message = f"shard bounds must rise strictly from 0 to {rows}"
-            yield broken(Rule.ID_MAP_SHAPE, message, "row_space.shard_bounds")
-
-
 TABLES, DENSE, STATE = "tables", "dense", "state"
 OPTIMIZER_PREFIX = "optimizer:"
 """Starts the key of state that belongs to an optimizer itself, such as a warm-up counter."""
-QUANTIZED, SLOT_ROWS = "rowwise_quantized", "slot_rows"
+QUANTIZED = "rowwise_quantized"
 FOLLOWS, EXTENDED_STATE = "follows", "extended_state"
 ENTRY_FEATURES = (FROM_BASE, FOLLOWS, EXTENDED_STATE)
 TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, SPARE_ROWS, *ENTRY_FEATURES)
-ID_ARRAYS = ("ids/", "id_map/")
-"""What the paths of a table's ids and id map start with."""
 
 
 def known_features(section: str, version: str) -> tuple[str, ...]:
@@ -179,10 +122,8 @@ class Entry:
     optimizer: OptimizerRecord | None = None
     bits: int | None = None
     """Set for a table in the rowwise_quantized encoding."""
-    id_map: IdMap | None = None
-    """Set for a table in the slot row space."""
-    ids: IdsRecord | None = None
-    """Set for a table that has ids."""
+    row_space: RowSpace = INDEX
+    """What the rows mean. Only a table can have another than the plain index."""
     follows: str | None = None
     """The key of the table whose ids the first axis follows."""
     delta: Delta | None = None
@@ -193,6 +134,11 @@ class Entry:
     @property
     def short_name(self) -> str:
         return self.key
+
+    @property
+    def ids(self) -> IdsRecord | None:
+        """The row space, if it came from `ids=`. Only such ids can be followed, or move rows in a load."""
+        return self.row_space if isinstance(self.row_space, IdsRecord) else None
 
     @property
     def required_features(self) -> list[str]:
@@ -248,7 +194,7 @@ class Entry:
                 "a patch must have from 1 row up to as many as the entry, and with no patch, rows must be 0"
             )
         for path in delta.patched:
-            if self.bits or path.startswith(ID_ARRAYS) or whole[path].shape[:1] != self.shape[:1]:
+            if self.bits or self.row_space.owns(path) or whole[path].shape[:1] != self.shape[:1]:
                 return f"{path!r} is not an array that can be patched"
         return None
 
@@ -296,9 +242,8 @@ class TableEntry(Entry):
 
     @property
     def required_features(self) -> list[str]:
-        has_spare_rows = self.ids and self.ids.count < self.shape[0]
-        used = {QUANTIZED: self.bits, SLOT_ROWS: self.id_map, SPARE_ROWS: has_spare_rows}
-        return [feature for feature in used if used[feature]] + super().required_features
+        encoding = [QUANTIZED] if self.bits else []
+        return encoding + self.row_space.required_features(self.shape[0]) + super().required_features
 
     def check(self) -> Iterator[CheckpointError]:
         yield from super().check()
@@ -306,12 +251,7 @@ class TableEntry(Entry):
         if self.bits and (self.dtype != "float32" or self.optimizer):
             message = "a quantized table must have the dtype float32 and no optimizer"
             yield broken(Rule.QUANTIZED_TABLE, message, "encoding")
-        if self.id_map:
-            yield from self.id_map.check(self.shape[0])
-        if self.id_map and self.ids:
-            yield broken(Rule.IDS_TABLE, "a table whose rows are slots has its ids in its id map", "ids")
-        if self.ids and not self.ids.count <= self.ids.length <= self.shape[0]:
-            yield broken(Rule.IDS_SPARE, "count may not exceed length, nor length the table's rows", "ids")
+        yield from self.row_space.check(self.shape[0])
 
     def _dimensions(self, second: str) -> tuple[str, ...]:
         return ("row", second)
@@ -323,9 +263,7 @@ class TableEntry(Entry):
             codes = ArraySpec((rows, ceil_div(columns * self.bits, 8)), "uint8", ("row", "code_byte"))
             per_row = ArraySpec((rows,), "float16", ("row",))
             arrays = {"codes": codes, "scale": per_row, "bias": per_row}
-        for name, dtype in self.id_map.arrays.items() if self.id_map else ():
-            arrays[f"id_map/{name}"] = ArraySpec((rows,), dtype, ("entry",))
-        for path, (length, dtype, dimension) in self.ids.arrays.items() if self.ids else ():
+        for path, (length, dtype, dimension) in self.row_space.id_arrays(rows).items():
             arrays[path] = ArraySpec((length,), dtype, (dimension,))
         return arrays
 
@@ -335,9 +273,9 @@ class TableEntry(Entry):
             "features": list(self.features),
             "pooling": self.pooling,
             "encoding": {"type": QUANTIZED, "bits": self.bits} if self.bits else {"type": "plain"},
-            "row_space": self.id_map.to_json() if self.id_map else {"type": "index"},
+            "row_space": {"type": INDEX.name},
             "sharding": self.sharding.to_json(),
-            **({"ids": self.ids.to_json(self.shape[0])} if self.ids else {}),
+            **self.row_space.manifest_fields(self.shape[0]),
         }
 
 
@@ -375,7 +313,7 @@ def parse_entry(
 
 
 def _table(manifest: Json, common: Json) -> TableEntry:
-    encoding, row_space = manifest["encoding"], manifest["row_space"]
+    encoding = manifest["encoding"]
     return TableEntry(
         **common,
         name=manifest["name"],
@@ -383,6 +321,5 @@ def _table(manifest: Json, common: Json) -> TableEntry:
         features=tuple(manifest.get("features", ())),
         pooling=manifest.get("pooling"),
         bits=int(encoding["bits"]) if encoding["type"] == QUANTIZED else None,
-        id_map=IdMap.from_json(row_space) if row_space["type"] == "slot" else None,
-        ids=IdsRecord.from_json(manifest["ids"], common["shape"][0]) if "ids" in manifest else None,
+        row_space=RowSpace.of_table(manifest, common["shape"][0]),
     )

@@ -14,9 +14,9 @@ from embzarr.array.source import (
 )
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.builder import Builder
-from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.checkpoint.verification import VerifyReport, verify_tree
+from embzarr.display import as_html
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError, raise_first
 from embzarr.format import dtypes, quantized
 from embzarr.format.documents import MANIFEST_NAME, bundled, digest

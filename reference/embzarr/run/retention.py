@@ -169,7 +169,7 @@ def parts_of(entries: Iterable[Entry], state_names: Iterable[str]) -> frozenset[
         if entry.section == STATE or entry.key.startswith(OPTIMIZER_PREFIX):
             continue
         parts.add(f"the entry {entry.key!r}")
-        if entry.ids or entry.id_map:
+        if entry.row_space.has_ids:
             parts.add(f"the ids of {entry.key!r}")
         if entry.optimizer:
             parts.add(f"the optimizer state of {entry.key!r}")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from embzarr.checkpoint.display import as_html
+from embzarr.display import as_html
 from embzarr.messages import Note, grouped, warn
 
 

@@ -14,8 +14,9 @@ from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
 from embzarr.foreign import id_map_keys as keys
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, IdMap
+from embzarr.format.entries import OPTIMIZER_PREFIX
 from embzarr.format.geometry import Box, Shape
+from embzarr.format.row_space import HASHED, SORTED, IdMap
 from embzarr.format.state import MODEL, REPLICAS, STATE_DICT, TENSOR, Path
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
@@ -79,8 +80,8 @@ def state_dict_of(tree: Tree, report: ConvertReport) -> dict[str, Any]:
             report.notes.append(Note(entry.key, f"its {entry.bits}-bit values were widened to float32"))
         for key in (entry.key, *entry.aliases):
             _add(state_dict, {key: LazyTensor(stored.values(), entry.shape)})
-            if entry.id_map:
-                _add(state_dict, _id_map_buffers(key, stored, entry.id_map, report))
+            if isinstance(entry.row_space, IdMap):
+                _add(state_dict, _id_map_buffers(key, stored, entry.row_space, report))
     run, state = tree.run(), StoredState(tree)
     state_dict = _under_own_keys(state_dict, state, report)
     _add(state_dict, _model_values(state, report) | dict(run.extra_state))

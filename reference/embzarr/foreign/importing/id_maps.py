@@ -9,8 +9,9 @@ from embzarr.foreign import id_map_keys as keys
 from embzarr.foreign.contents import Contents, ForeignArray, KeyPath, dotted
 from embzarr.foreign.importing.options import ImportReport
 from embzarr.foreign.importing.sections import is_array, one_array, plain, shards_of
-from embzarr.format.entries import HASHED, INT64, RAW_IDS, SORTED, TABLES, IdMap
+from embzarr.format.entries import TABLES
 from embzarr.format.geometry import Box
+from embzarr.format.row_space import HASHED, INT64, RAW_IDS, SORTED, IdMap
 
 _CONSTANTS = (keys.SEGMENTS, "_mch_slots", "_delimiter")
 """A module works these out for itself."""
@@ -90,10 +91,10 @@ def _number(key: str, array: ForeignArray | None) -> int | None:
 def check_id_maps(tree: Tree, index_file: str) -> None:
     """Read back what was written, as a map whose shards do not fit their rows would lose ids in silence."""
     for stored in tree.entries(tree.index(TABLES)):
-        if id_map := stored.id_map():
+        if stored.entry.row_space.has_slots and (row_ids := stored.row_ids()):
             try:
-                id_map.check_order()
-                id_map.check_rows()
+                for check, _ in row_ids.checks():
+                    check()
             except InvalidCheckpointError as error:
                 message = f"its id map is damaged, or was loaded under other shards: {error.message}"
                 raise InvalidCheckpointError(

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from embzarr.checkpoint.given_ids import IndexedIds, index_ids
 from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.foreign.contents import Contents, Ids, KeyPath, dotted
 from embzarr.foreign.importing.sections import is_array, one_array, one_value
 from embzarr.format import dtypes
 from embzarr.messages import unknown_name
+from embzarr.rows.given_ids import IndexedIds, index_ids
 
 
 def with_named_ids(contents: Contents, name: str | None) -> Contents:

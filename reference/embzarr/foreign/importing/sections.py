@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.checkpoint.catalog import Catalog
+from embzarr.checkpoint.pairing import Catalog
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.foreign.contents import (
     ANY_RANK,

@@ -10,7 +10,6 @@ from typing import Any
 
 from embzarr.array.source import ArraySource
 from embzarr.checkpoint.builder import Builder
-from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, UnsupportedError, UsageError
 from embzarr.foreign.contents import Contents, ForeignArray, Leaves, dotted, nest
@@ -43,7 +42,9 @@ from embzarr.format.entries import Entry, TableEntry
 from embzarr.format.geometry import Box
 from embzarr.format.names import short_name
 from embzarr.format.root import RunRecord
+from embzarr.format.row_space import INDEX
 from embzarr.parallel import Meter, Progress
+from embzarr.rows.given_ids import IndexedIds
 from embzarr.storage import Location
 from embzarr.storage.base import Draft
 
@@ -170,8 +171,7 @@ def _plan(
                 dtype=dtype,
                 optimizer=record,
                 sharding=sharding_of(copies, record, contents),
-                id_map=id_map,
-                ids=ids.record if ids is not None else None,
+                row_space=id_map or (INDEX if ids is None else ids.record),
             )
         arrays = _arrays(entry, value, optimizers.states.get(key))
         yield entry, arrays | {f"id_map/{name}": array for name, array in in_map.items()}

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from embzarr.checkpoint.catalog import Catalog
-from embzarr.checkpoint.given_ids import IndexedIds, index_ids
+from embzarr.checkpoint.pairing import Catalog
 from embzarr.errors import UsageError
 from embzarr.format.entries import TABLES, Entry
 from embzarr.format.names import matches
 from embzarr.messages import unknown_name
+from embzarr.rows.given_ids import IndexedIds, index_ids
 
 Ids = Mapping[str, IndexedIds | str | None]
 """By name: the ids, the table to follow, or None for rows that keep their numbers."""
@@ -80,7 +80,7 @@ def by_key(
         twice = [tables[name].key for name in ids if name in tables]
         raise UsageError("ids names it twice", table=max(twice, key=twice.count))
     for key, each in named.items():
-        if key in tables and tables[key].id_map and each is not None:
+        if key in tables and tables[key].row_space.has_slots and each is not None:
             raise UsageError("a managed-collision table has its ids in its id map; give it none", table=key)
         if key in tables and isinstance(each, IndexedIds):
             own[key] = index_ids(each, tables[key].shape[0], key)

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from embzarr.checkpoint.catalog import Catalog
-from embzarr.checkpoint.given_ids import IndexedIds, index_ids
+from embzarr.checkpoint.pairing import Catalog
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import UsageError
 from embzarr.format.entries import TABLES, Entry
 from embzarr.format.geometry import Box
-from embzarr.format.ids import KEY_ROWS, KEYS, IdsRecord
 from embzarr.format.names import is_copy_of_key
+from embzarr.format.row_space import KEY_ROWS, KEYS, IdsRecord
 from embzarr.format.state import MODEL, OWN_PREFIX
 from embzarr.messages import log
+from embzarr.rows.given_ids import IndexedIds, index_ids
 from embzarr.storage.base import Store
 from embzarr.torch.live.entry import LiveEntry, LiveModel
 from embzarr.torch.live.ids import Followers, Ids, by_key, check_same_ids, digests
@@ -109,7 +109,7 @@ def _links(followers: Followers, own: Mapping[str, IndexedIds], live: LiveModel)
     links: dict[str, str | None] = {}
     for key, each in live.entries.items() if followers.rules else ():
         entry, keys = each.entry, (key, *each.entry.aliases)
-        leaders = None if key in own or entry.id_map else followers.leaders_of(keys)
+        leaders = None if key in own or entry.row_space.has_slots else followers.leaders_of(keys)
         if leaders is None or key in leaders:
             continue
         fitting = [name for name in leaders if live.entries[name].entry.shape[:1] == entry.shape[:1]]
@@ -331,7 +331,7 @@ def _with_ids(live: LiveEntry, ids: IndexedIds) -> LiveEntry:
     arrays = {
         path: [LocalShard(Box.whole((len(each),)), each, is_copy=True)] for path, each in tensors.items()
     }
-    return replace(live, entry=replace(live.entry, ids=ids.record), arrays=live.arrays | arrays)
+    return replace(live, entry=replace(live.entry, row_space=ids.record), arrays=live.arrays | arrays)
 
 
 def saved_id_lists(

@@ -20,7 +20,6 @@ from embzarr.parallel import map_in_order
 from embzarr.torch.live.entry import LiveEntry, LiveModel
 from embzarr.torch.live.shards import LocalShard
 from embzarr.torch.live.staging import Staging
-from embzarr.torch.loading.matching import needs_rerouting
 from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.report import LoadReport
 
@@ -139,8 +138,7 @@ def _boxes(live: LiveModel, key: str, stored: StoredEntry) -> list[Box]:
         return [Box.whole(saved.arrays[saved.value_path].stored_shape)]
     if key not in live.entries:
         return []
-    ours = live.entries[key].entry.id_map
-    is_rerouted = ours and saved.id_map and needs_rerouting(ours, saved.id_map)
+    is_rerouted = live.entries[key].entry.row_space.needs_rerouting(saved.row_space)
     return [] if is_rerouted else [shard.box for shard in live.entries[key].shards]
 
 

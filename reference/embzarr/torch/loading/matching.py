@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from embzarr.checkpoint.catalog import Catalog
+from embzarr.checkpoint.pairing import Catalog
 from embzarr.errors import MismatchError, UsageError
 from embzarr.format import dtypes
-from embzarr.format.entries import HASHED, OPTIMIZER_PREFIX, SORTED, TABLES, Entry, IdMap
+from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry
 from embzarr.format.geometry import Shape
 from embzarr.format.root import Listing
+from embzarr.format.row_space import HASHED, IdMap
 from embzarr.messages import Note, listed
 from embzarr.storage import open_store
 from embzarr.torch.live.entry import LiveEntry
@@ -247,12 +248,14 @@ def check_encoding(live: Entry, saved: Entry, options: LoadOptions, report: Load
 
 
 def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
-    ours, theirs = live.id_map, saved.id_map
-    if not (ours or theirs):
+    ours, theirs = live.row_space, saved.row_space
+    if not (ours.has_slots or theirs.has_slots):
         return
     problem = None
-    if not (ours and theirs):
-        problem = f"only the {'model' if ours else 'checkpoint'} has it as a managed-collision table"
+    if not (isinstance(ours, IdMap) and isinstance(theirs, IdMap)):
+        problem = (
+            f"only the {'model' if ours.has_slots else 'checkpoint'} has it as a managed-collision table"
+        )
     elif (ours.scheme, dict(ours.arrays)) != (theirs.scheme, dict(theirs.arrays)):
         problem = (
             f"the model's id map is {ours.scheme} with {sorted(ours.arrays)}, and the checkpoint's "
@@ -276,11 +279,6 @@ def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
     if problem:
         message = f"{problem}, so ids would not find their rows; leave it out with tables=[...]"
         raise MismatchError(message, table=live.key)
-    if ours and theirs and needs_rerouting(ours, theirs):
+    if isinstance(ours, IdMap) and isinstance(theirs, IdMap) and ours.needs_rerouting(theirs):
         shards = f"{len(theirs.shard_bounds) - 1} shards to {len(ours.shard_bounds) - 1}"
         report.converted.append(Note(live.key, f"ids re-routed from {shards}, each with its rows"))
-
-
-def needs_rerouting(ours: IdMap, theirs: IdMap) -> bool:
-    routing = [(m.shard_bounds, m.parameters.get("input_hash_size")) for m in (ours, theirs)]
-    return ours.scheme == SORTED and routing[0] != routing[1]

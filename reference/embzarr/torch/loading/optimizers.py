@@ -16,7 +16,7 @@ from embzarr.format.optimizer import (
 )
 from embzarr.messages import Note
 from embzarr.torch.live.entry import LiveEntry, OptimizerTraits, RowChange
-from embzarr.torch.loading.matching import LoadOptions, needs_rerouting
+from embzarr.torch.loading.matching import LoadOptions
 from embzarr.torch.report import LoadReport
 
 _KEEP = "keep_hyperparameters=True keeps the live"
@@ -145,8 +145,7 @@ def _usable(
         return None
 
     plan.restore, plan.step = True, saved.step
-    ours, theirs = target.entry.id_map, entry.id_map
-    has_free_rows = bool(ours and theirs and needs_rerouting(ours, theirs))  # which no saved row fills
+    has_free_rows = target.entry.row_space.needs_rerouting(entry.row_space)  # which no saved row fills
     plan.reset = not saved.slots or rows_change or has_free_rows
     plan.has_trained = bool(saved.slots or saved.step or saved.values)
     if rows_change and saved.slots and saved.kind not in KINDS:

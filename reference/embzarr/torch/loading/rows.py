@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from embzarr.checkpoint.given_ids import IndexedIds
-from embzarr.checkpoint.stored_ids import NO_ROW, StoredIds, named
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import MismatchError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry
 from embzarr.format.geometry import Shape
-from embzarr.format.ids import KEY_ROWS
 from embzarr.format.names import is_copy_of_key
+from embzarr.format.row_space import KEY_ROWS
 from embzarr.messages import Note, listed
+from embzarr.rows.given_ids import IndexedIds
+from embzarr.rows.ids import StoredIds
+from embzarr.rows.space import NO_ROW, named
 from embzarr.torch.live.entry import LiveEntry, RowChange
 from embzarr.torch.live.ids import Followers
 from embzarr.torch.live.labels import Label, cannot_follow, now
@@ -129,7 +130,7 @@ class RowPlanner:
         for key, stored in self.stored.items():
             entry, saved = self.entries[key].entry, stored.entry
             if (
-                entry.id_map
+                entry.row_space.has_slots
                 or not saved.shape
                 or key.startswith(OPTIMIZER_PREFIX)
                 or (key in own and saved.ids)
@@ -247,12 +248,16 @@ class RowPlanner:
         remedy = None
         if may_grow and sizes[1] > sizes[0]:
             if self.options.grow:
-                new = "rows that hold no id" if entry.id_map else f"rows {sizes[0]} to {sizes[1] - 1} are new"
+                new = (
+                    "rows that hold no id"
+                    if entry.row_space.has_slots
+                    else f"rows {sizes[0]} to {sizes[1] - 1} are new"
+                )
                 self.report.initialised.append(Note(key, new))
                 plan.changes[key] = RowChange(*sizes, None)
                 return
             remedy = "pass grow=True to add the new rows"
-        elif entry.id_map:
+        elif entry.row_space.has_slots:
             if self.options.evict:
                 return
             remedy = "pass evict=True to keep the ids that fit"

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from embzarr.array.reader import ArrayReader
-from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError, MismatchError, UsageError, raise_first
@@ -19,6 +18,7 @@ from embzarr.format.root import Listing, RunRecord, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import OVERWRITTEN, Event, Note, Stopwatch
 from embzarr.parallel import map_in_order, run_tasks
+from embzarr.rows.given_ids import IndexedIds
 from embzarr.run.descent import Descent
 from embzarr.run.names import StepName
 from embzarr.stages import Stage, reached

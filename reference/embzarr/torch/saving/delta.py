@@ -188,8 +188,7 @@ def _fetch(tree: Tree, entries: Sequence[Entry]) -> list[StoredEntry]:
 def _layout(entry: Entry) -> object:
     """All that must be as in the base for its arrays to be of use."""
     optimizer = entry.optimizer and (entry.optimizer.kind, dict(entry.optimizer.slots))
-    id_map = entry.id_map and (entry.id_map.scheme, entry.id_map.shard_bounds, dict(entry.id_map.arrays))
-    return entry.shape, entry.dtype, entry.bits, optimizer, id_map
+    return entry.shape, entry.dtype, entry.bits, optimizer, entry.row_space.layout
 
 
 def _read_back(

@@ -19,7 +19,7 @@ import torch
 from embzarr.array.source import ArraySource
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import ID_ARRAYS, TABLES, Entry
+from embzarr.format.entries import TABLES, Entry
 from embzarr.format.geometry import Box
 from embzarr.parallel import Task
 from embzarr.torch.live.entry import LiveEntry
@@ -48,7 +48,7 @@ def patchable(entry: Entry) -> list[str]:
         return []
     arrays = entry.arrays.items()
     return [
-        path for path, spec in arrays if spec.shape[:1] == entry.shape[:1] and not path.startswith(ID_ARRAYS)
+        path for path, spec in arrays if spec.shape[:1] == entry.shape[:1] and not entry.row_space.owns(path)
     ]
 
 

@@ -14,12 +14,11 @@ from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.row_space import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.torch.live.entry import LiveEntry, ReadPlan, RowChange
 from embzarr.torch.live.shards import LocalShard, shard_at
 from embzarr.torch.live.staging import ReadRequest
-from embzarr.torch.loading.matching import needs_rerouting
 
 # The ids that are kept when a shard overflows are the most used, then the most recent.
 _KEEP_BY = ("last_access_iter", "counts")
@@ -33,7 +32,7 @@ class ManagedCollisionTable(LiveEntry):
         self._table, self._module = table, module
         self._id_map, self._map_shards = _describe(module, collection, table.entry.key)
         paths = {f"id_map/{name}": [shard] for name, shard in self._map_shards.items()}
-        self.entry, self.arrays = replace(table.entry, id_map=self._id_map), table.arrays | paths
+        self.entry, self.arrays = replace(table.entry, row_space=self._id_map), table.arrays | paths
         if self._id_map.scheme == SORTED:  # `DMPCollection.sync` merges only hashed maps
             self.unsynced += tuple(paths)
 
@@ -46,10 +45,10 @@ class ManagedCollisionTable(LiveEntry):
     def plan_reads(
         self, stored: StoredEntry, with_state: bool, change: RowChange | None, plan: ReadPlan
     ) -> None:
-        saved, stored_map = stored.entry.id_map, stored.id_map()
-        assert saved and stored_map
+        saved, stored_map = stored.entry.row_space, stored.id_map()
+        assert isinstance(saved, IdMap) and stored_map
         plan.after_reading.append(partial(self._resume, saved))
-        if needs_rerouting(self._id_map, saved):
+        if self._id_map.needs_rerouting(saved):
             self._plan_rerouting(stored, with_state, plan)
             return
         if ROWS in saved.arrays:  # a faulty writer's map has intact checksums, but would lose ids in silence
@@ -59,13 +58,13 @@ class ManagedCollisionTable(LiveEntry):
         plan.requests += [ReadRequest(stored.array(f"id_map/{n}"), s) for n, s in self._map_shards.items()]
 
     def _plan_rerouting(self, stored: StoredEntry, with_state: bool, plan: ReadPlan) -> None:
-        assert stored.entry.id_map
+        assert isinstance(stored.entry.row_space, IdMap)
         bounds, (start, stop) = self._id_map.shard_bounds, self._map_shards[RAW_IDS].box.rows
         shard = bounds.index(start)
         (ids, items, rows), overflow = self._own_ids(stored, shard, room=stop - start - 1)
         plan.evictions[self.entry.key, shard] = overflow
 
-        saved_ends = stored.entry.id_map.shard_bounds[1:]
+        saved_ends = stored.entry.row_space.shard_bounds[1:]
         shared_row = saved_ends[shard * len(saved_ends) // (len(bounds) - 1)] - 1  # it serves unknown ids
 
         def moved(source: ArraySource) -> list[ArraySource]:
@@ -140,10 +139,9 @@ class ManagedCollisionTable(LiveEntry):
         plan: ReadPlan,
     ) -> None:
         super().plan_shard_state(stored, own, everyone, plan)
-        assert stored.entry.id_map
         if self.is_serving or self._id_map.scheme != SORTED:
             return
-        is_in_place = own and not needs_rerouting(self._id_map, stored.entry.id_map)
+        is_in_place = own and not self._id_map.needs_rerouting(stored.entry.row_space)
         if history := own.get("history") if own and is_in_place else self._rerouted_history(everyone):
             plan.objects.append(partial(self._set_history, history))
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds, named, places_of, read_span
 from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.row_space import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.rules import Rule
+from embzarr.rows.space import NO_ROW, RowIds, RuleCheck, named, places_of, read_span
 
 SLAB_ITEMS = 2**17
 WINDOW_ROWS = 2**22
@@ -62,6 +62,7 @@ class StoredIdMap(RowIds):
     why_absent = "never admitted to the id map, or evicted"
 
     def __init__(self, id_map: IdMap, open_array: Callable[[str], ArrayReader]) -> None:
+        self.record = id_map
         self._free_id, self._bounds = id_map.free_id, id_map.shard_bounds
         self._sorted, self._buckets = id_map.scheme == SORTED, _Buckets.of(id_map)
         self._ids = open_array(f"id_map/{RAW_IDS}")
@@ -191,6 +192,9 @@ class StoredIdMap(RowIds):
             for slab, ids in self._checked_ids(shard):
                 used = np.flatnonzero(ids != self._free_id)
                 yield IdMapItems(ids[used], slab.offsets[0] + used, self._rows_in(slab, shard)[used])
+
+    def checks(self) -> list[RuleCheck]:
+        return [(self.check_order, (Rule.ID_MAP_ORDER,)), (self.check_rows, (Rule.ID_MAP_ROWS,))]
 
     def check_order(self, only: tuple[int, int] | None = None) -> None:
         for shard in [only] if only else pairwise(self._bounds) if self._sorted else ():

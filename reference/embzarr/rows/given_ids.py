@@ -13,10 +13,10 @@ import numpy as np
 from embzarr.array.source import ArraySource, InMemory
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import INT64
-from embzarr.format.ids import (
+from embzarr.format.row_space import (
     BYTES,
     FENCES,
+    INT64,
     KEY_ROWS,
     KEYS,
     PRESENT,

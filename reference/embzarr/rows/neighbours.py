@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from embzarr.array.source import BUSY_THREADS, ArraySource, ReusedMemory, read_rows, whole_row_slabs
-from embzarr.checkpoint.display import as_html
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
+from embzarr.display import as_html
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.parallel import Meter, Task, run_tasks
+from embzarr.rows.space import NO_ROW, RowIds
 
 METRICS = ("cosine", "dot", "euclidean")
 SLAB_BYTES = 32 * 2**20
