@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from embzarr.analysis.diff import diff
     from embzarr.analysis.export import export
     from embzarr.analysis.stats import stats
-    from embzarr.foreign.converting.steps import convert
+    from embzarr.foreign.converting import convert
     from embzarr.foreign.importing.steps import import_checkpoint
     from embzarr.rewrite.engine import archive, quantize
     from embzarr.run.run import Run
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _ON_FIRST_USE = {
     "Run": "run.run",
     "archive": "rewrite.engine",
-    "convert": "foreign.converting.steps",
+    "convert": "foreign.converting",
     "diff": "analysis.diff",
     "export": "analysis.export",
     "import_checkpoint": "foreign.importing.steps",

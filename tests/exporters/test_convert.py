@@ -51,10 +51,9 @@ class Model(nn.Module):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for name in ("CHUNK_BYTES", "FILE_BYTES"):
-        monkeypatch.setattr(f"embzarr.foreign.formats.dcp_writer.{name}", 1024)
-    for name in ("_SLAB_BYTES", "PART_BYTES"):
-        monkeypatch.setattr(f"embzarr.foreign.converting.safetensors.{name}", 1024)
+    for name in ("dcp_writer.CHUNK_BYTES", "dcp_writer.FILE_BYTES", "safetensors.PART_BYTES"):
+        monkeypatch.setattr(f"embzarr.foreign.formats.{name}", 1024)
+    monkeypatch.setattr("embzarr.foreign.converting._SLAB_BYTES", 1024)
 
 
 def read_safetensors(path):

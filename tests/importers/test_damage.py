@@ -140,7 +140,7 @@ def test_zip64_and_big_endian_archives(tmp_path):
     data = (tmp_path / "a").read_bytes()
     assert b"PK\x06\x06" in data
     (tmp_path / "a").write_bytes(b"before" + data + b"after")
-    assert torch_save.load(Files(open_store(tmp_path)), "a", 6, len(data), 0).tolist() == WEIGHT.tolist()
+    assert torch_save.load_item(Files(open_store(tmp_path)), "a", 6, len(data), 0).tolist() == WEIGHT.tolist()
 
 
 @pytest.mark.parametrize("where", ["index", *TOOLS])

@@ -65,19 +65,27 @@ def test_arrays_that_are_not_tables(values, status, named, npy, cli, path):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("arguments", "flags"),
     [
-        "--lr 0.1",
-        "--optimizer sgd --lr nan",
-        "--optimizer x",
-        "--step -1",
-        "--weights-only --optimizer sgd",
-        "--skip x",
-        "--compression x",
+        ({"lr": 0.1}, "--lr 0.1"),
+        ({"lr": -1}, "--lr -1"),
+        ({"lr": np.nan, "optimizer": "sgd"}, "--lr nan --optimizer sgd"),
+        ({"optimizer": "x"}, "--optimizer x"),
+        ({"step": -1}, "--step -1"),
+        ({"weights_only": True, "optimizer": "sgd"}, "--weights-only --optimizer sgd"),
+        ({"skip": ["x"]}, "--skip x"),
+        ({"name": ""}, "--name="),
     ],
 )
-def test_wrong_usage(flags, npy, cli, path):
-    assert_refused(cli("import", npy, path, *flags.split()), path, 2)
+def test_wrong_usage_names_the_argument_and_the_command_adds_its_flag(arguments, flags, npy, cli, path):
+    with pytest.raises(embzarr.UsageError, match=f"{next(iter(arguments))}=") as caught:
+        import_checkpoint(npy, path, **arguments)
+    assert "--" not in caught.value.message
+    assert_refused(cli("import", npy, path, *flags.split()), path, 2, flags.split()[0].rstrip("="))
+
+
+def test_an_unknown_compression(npy, cli, path):
+    assert_refused(cli("import", npy, path, "--compression", "x"), path, 2)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -64,7 +64,7 @@ def test_a_mixture_is_refused_whatever_is_taken_from_it(case, folders, cli, path
     for flags in (), ("--weights-only",), ("--table", "user"):
         result = cli("import", folders / case, path, *flags)
         assert_refused(result, path, 1, "rank0.pt", "rank1.pt", "give the files of one save")
-    remedy = shlex.split(result.err[result.err.index("--skip") :])[:2]
+    remedy = shlex.split(result.err[result.err.index("--skip") :].rstrip(")\n"))
     assert cli("import", folders / case, path, *remedy).status == 0
 
 

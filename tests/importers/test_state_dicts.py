@@ -99,8 +99,8 @@ def test_state_keyed_by_position_is_kept_for_the_load_to_match(run, path):
     parameter = torch.nn.Parameter(WEIGHT.clone())
     optimizer = torch.optim.Adagrad([parameter], lr=0.5, initial_accumulator_value=2)
     state = {"m": {USER: WEIGHT}, "o": optimizer.state_dict()}
-    assert_refused(run(state, "--optimizer", "adagrad"), path, 2, "leave out --optimizer")
-    assert_refused(run(state, "--lr", 0.1), path, 2, "leave out --lr")
+    assert_refused(run(state, "--optimizer", "adagrad"), path, 2, "leave out optimizer=", "--optimizer")
+    assert_refused(run(state, "--lr", 0.1), path, 2, "leave out lr=", "--lr")
     err = run(state).err
     assert "keyed by position" in err and "warning" not in err and "--optimizer" not in err
     checkpoint = embzarr.open(path)
@@ -115,13 +115,13 @@ def test_a_second_model_is_kept_or_skipped(run, cli, tmp_path, path):
     result = run(state, "--skip", f"o.state.{USER}")
     assert "several state dicts" in result.err and "'head.bias': it lies outside" in result.err
     assert set(embzarr.open(path).tables) == {f"m.{USER}", f"ema.{USER}"}
-    assert "left out by --skip" in cli("import", tmp_path / "source", tmp_path / "one", "--skip", "ema").err
+    assert "left out by skip=" in cli("import", tmp_path / "source", tmp_path / "one", "--skip", "ema").err
     assert embzarr.open(tmp_path / "one").tables[USER].optimizer.kind == "rowwise_adagrad"
 
 
 def test_a_tensor_that_is_skipped_takes_its_optimizer_state_along(run, path):
     state = {"m": {USER: WEIGHT, "head.w": WEIGHT + 1}, "o": {"state": {"head.w": {"sum": WEIGHT + 2}}}}
-    assert "as --skip left out its tensor" in run(state, "--skip", "m.head").err
+    assert "as skip= left out its tensor" in run(state, "--skip", "m.head").err
     assert not embzarr.open(path).dense
 
 
@@ -129,7 +129,7 @@ def test_recorded_values_win_and_flags_are_for_tables_only(run, path):
     state = {key: {"sum": torch.ones(6, 4).half(), "step": torch.tensor(5.0)} for key in (USER, "w")}
     flags = ("--optimizer", "adam", "--lr", 0.5, "--step", 7)
     result = run({"m": {USER: WEIGHT.half(), "w": WEIGHT.half()}, "o": {"state": state}}, *flags)
-    assert "--optimizer adam was ignored" in result.err and "--step 7 was ignored" in result.err
+    assert "optimizer='adam' was ignored" in result.err and "step=7 was ignored" in result.err
     assert "dense layers in its parameter group" in result.err
     table, dense = embzarr.open(path).tables["user"].optimizer, embzarr.open(path).dense["w"].optimizer
     assert (table.kind, table.step, table.hyperparameters["lr"]) == ("adagrad", 5, 0.5)
@@ -205,8 +205,9 @@ def test_the_likeliest_tables_are_suggested_largest_first(run, path):
     state = {"m": model | {"bias": torch.ones(5000)}, "o": {"state": {"x": {"sum": torch.ones(3000, 2)}}}}
     assert_refused(result := run(state), path, 2)
     assert result.err.splitlines()[1:] == [
-        "  --table 'm.my big'  # 1,200 x 2 float32",
-        "  --table m.small  # 2 x 2 float32",
-        "  --table m.ids  # 90 x 9 int64",
+        "  tables=['m.my big']  # 1,200 x 2 float32",
+        "  tables=['m.small']  # 2 x 2 float32",
+        "  tables=['m.ids']  # 90 x 9 int64",
+        "(on the command line: --table 'm.my big', --table m.small, --table m.ids)",
     ]
     assert run(state, "--table", "m.my big").status == 0

@@ -65,6 +65,8 @@ def test_what_gensim_wrote(name, options, tool, tmp_path, path):
             for change in (
                 lambda text: "\ufeff" + text.replace("\n", "\r\n"),
                 lambda text: text.replace("\n", "\r"),
+                lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+                lambda text: ("\ufeff" + text).encode("utf-16-be"),
                 lambda text: text.replace("\n", " \n"),
                 lambda text: text.replace(" ", "\t"),
                 lambda text: text.replace("the ", "the\t").replace("of ", "of\t"),
@@ -140,7 +142,7 @@ def test_what_is_doubtful_is_said(content, words, note, run, path):
         (TEXT.replace("1.5", "1_5"), 1, "line 3 has '1_5'"),
         (TEXT.replace("1.5", "1e99"), 1, "too large"),
         (TEXT.replace("of", "é").encode("latin1"), 1, "line 3 has the word b'\\xe9', not UTF-8"),
-        (TEXT.encode("utf-16"), 3, "UTF-16"),
+        (TEXT.encode("utf-16")[:-1], 1, "damaged or cut off"),
         ("0.5 1 2\n0.25 1 2\n", 3, "not words"),
         ("word,meaning\nthe,article\n", 3, "this is not"),
         (BINARY.replace(b"2 3", b"2 2"), 1, "row 2"),
@@ -178,3 +180,13 @@ def test_text_cut_anywhere_inside_a_line(text, run, path):
 def test_a_binary_file_cut_anywhere(run, path):
     for length in range(3, len(BINARY) - 1):
         assert_refused(run(BINARY[:length]), path, 1, "words.vec")
+
+
+def test_a_long_gzip_file_that_fails_its_crc(run, path):
+    data = gzip.compress("".join(f"{'w' * 999}{i} 0.5\n" for i in range(2000)).encode())
+    assert_refused(run(data[:-8] + bytes(4) + data[-4:]), path, 1, "words.vec", "damaged", "CRC")
+
+
+def test_the_words_are_the_only_ids(cli, tmp_path, path):
+    (source := tmp_path / "words.vec").write_text(TEXT)
+    assert_refused(cli("import", source, path, "--ids", "words"), path, 2, "leave out ids=", "--ids")

@@ -102,7 +102,7 @@ def add_convert(parser: ArgumentParser) -> None:
 
 
 def _convert(options: Namespace) -> int:
-    from embzarr.foreign.converting.steps import convert
+    from embzarr.foreign.converting import convert
 
     with progress_bar("converting") as progress:
         report = convert(options.source, options.destination, to=options.to, progress=progress)

@@ -1,47 +1,81 @@
-"""What a reader returns: the leaves of a nested state dict, whose tensors stay in their files until read."""
+"""What every format's reader is given, and what it returns: the leaves of a nested state dict."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from embzarr.array.source import ArraySource
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError
-from embzarr.foreign.files import ByteRange, Files
-from embzarr.format import dtypes
+from embzarr.foreign.files import Files, TemporaryStore
+from embzarr.foreign.tensors import ForeignArray
 from embzarr.format.dtypes import NDArray
-from embzarr.format.geometry import Box, Shape, tiles
+from embzarr.format.geometry import Box
 from embzarr.messages import Note
-from embzarr.storage.base import InputFile
 
 ANY_RANK = -1
 """Stands for the writer of something that the source does not attribute to a rank."""
 MAX_PATH_PARTS = 40
-_SMALL_READ_BYTES = 2**14
-_COMPARED_ELEMENTS = 2**19
+MAX_PLAIN_ELEMENTS = 2**16
+"""A tensor up to this size can become a list."""
 
 KeyPath = tuple[str | int, ...]
 """The keys that lead to a leaf."""
-Copies = dict[int, Any]
-"""A leaf's ForeignArray or plain value, by the rank that wrote it. A sharded tensor is one copy."""
-Leaves = dict[KeyPath, Copies]
-LazyLeaves = dict[KeyPath, Callable[[], Copies]]
+ByRank = dict[int, Any]
+"""A leaf's ForeignArray or plain value, by the rank that wrote it. A sharded tensor counts once."""
+LazyLeaves = dict[KeyPath, Callable[[], ByRank]]
 Ids = NDArray | list[str]
 
 
-class Position(int):
+class ListIndex(int):
     """A place in a list, as opposed to an integer key of a dict."""
 
 
+class Notes(list[Note]):
+    def add(self, key: str, text: str) -> None:
+        self.append(Note(key, text))
+
+
+class Copies(ByRank):
+    """A leaf that has been loaded. But for `is_array`, its methods are for tensors."""
+
+    @property
+    def is_array(self) -> bool:
+        return all(isinstance(copy, ForeignArray) for copy in self.values())
+
+    @property
+    def first(self) -> ForeignArray:
+        array: ForeignArray = self[min(self)]
+        return array
+
+    @cached_property
+    def differing_rank(self) -> int | None:
+        """A rank whose copy is not the same as the first."""
+        first = self.first
+        differing = (rank for rank, copy in self.items() if copy is not first and not first.same_bytes(copy))
+        return next(differing, None)
+
+    def replica(self, key: str, remedy: str = "") -> ForeignArray:
+        """The tensor, which must be the same on all ranks."""
+        if (rank := self.differing_rank) is None:
+            return self.first
+        first_file, file = (copy.parts[0].data.file for copy in (self.first, self[rank]))
+        message = (
+            f"rank {rank}'s copy differs from rank {min(self)}'s in {first_file}: the files are from "
+            f"different saves, one is damaged, or the ranks were not replicas; "
+            f"give the files of one save{remedy}"
+        )
+        raise InvalidCheckpointError(message, file=file, table=key)
+
+
+Leaves = dict[KeyPath, Copies]
+
+
 @dataclass(frozen=True)
-class Contents:
+class SourceContents:
     tool: str
     files: Files
     index_file: str
-    leaves: Mapping[KeyPath, Callable[[], Copies]]
+    leaves: LazyLeaves
     """Lazy, so that what the user leaves out need not be readable."""
     world_size: int = 1
     cuts_shards: bool = False
@@ -57,23 +91,68 @@ class Contents:
     table_name: str | None = None
     """For a format that holds a single table, under no name or one that says nothing about it."""
     ids: Callable[[], Ids | None] | None = None
-    """The real id of each row, where the format has a place for them."""
-    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """The real id of each row, where the format has a place for them. Then it has also obeyed `ids=`."""
+    metadata: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What files hold beside their tensors, by its name and then by the file."""
     notes: Sequence[Note] = ()
     warnings: Sequence[Note] = ()
 
     def load(self, path: KeyPath) -> Copies:
         try:
-            return self.leaves[path]()
+            return Copies(self.leaves[path]())
         except CheckpointError as error:
             if isinstance(error, UnsupportedError):
-                error.message += "; --skip with this name leaves it out"
+                error.message += f"; {skip_argument(path)} leaves it out"
             error.table = dotted(path)
             raise
+
+    def shards_of(self, weight: ForeignArray, bounds: Collection[int] = ()) -> list[tuple[Box, int]]:
+        """Boxes and ranks, as stored. A rank's adjoining parts are one shard, unless `bounds` cut them."""
+        shards: list[tuple[Box, int]] = []
+        for part in weight.parts:
+            box = part.box
+            if self.cuts_shards and shards and shards[-1][1] == part.rank and box.volume:
+                last = shards[-1][0]
+                (top, left), (bottom, right) = last.offsets, last.ends
+                below = box.offsets == (bottom, left) and box.sizes[1] == last.sizes[1]
+                beside = box.offsets == (top, right) and box.sizes[0] == last.sizes[0]
+                if below or (beside and right not in bounds):
+                    shards.pop()
+                    box = Box(last.offsets, (box.ends[0] - top, box.ends[1] - left))
+            shards.append((box, part.rank))
+        return shards
+
+
+class SourceFiles(NamedTuple):
+    files: Files
+    names: Sequence[str]
+    """The parts to read. There are none if `files` is a folder with one of the format's markers."""
+    table_name: str
+    """For a table that has no name of its own."""
+    ids: str | None
+    """The name that the user gave for what holds the ids."""
+    temporary: TemporaryStore
+
+
+class Format(NamedTuple):
+    """How a format is recognised and read."""
+
+    read: Callable[[SourceFiles], SourceContents]
+    recognises: Callable[[Files, str, bytes], bool]
+    """Whether a file belongs to the format, by its name and its first bytes."""
+    suffixes: tuple[str, ...] = ()
+    markers: tuple[str, ...] = ()
+    """For a format that is a folder, the files that show it to be one. The first is its index."""
+    parts_in: Callable[[Files], list[str]] | None = None
+    """For a format whose sources may have several parts, finds those in a folder."""
 
 
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
+
+
+def skip_argument(*paths: KeyPath) -> str:
+    return f"skip={list(map(dotted, paths))!r}"
 
 
 def stem(file: str) -> str:
@@ -89,135 +168,27 @@ def nest(leaves: Mapping[KeyPath, Any]) -> Any:
     children: dict[str | int, dict[KeyPath, Any]] = {}
     for path, value in leaves.items():
         children.setdefault(path[0], {})[path[1:]] = value
-    if children and all(isinstance(key, Position) and key < len(children) for key in children):
+    if children and all(isinstance(key, ListIndex) and key < len(children) for key in children):
         return [nest(children[place]) for place in range(len(children))]
     return {int(key) if isinstance(key, int) else key: nest(child) for key, child in children.items()}
 
 
-class StoredBox(NamedTuple):
-    """A box of a tensor, and where its elements are."""
-
-    box: Box
-    rank: int
-    data: ByteRange
-    strides: Shape
-    first: int = 0
-    """Where the box begins in `data`. Like the strides, it counts elements."""
-
-    @property
-    def extent(self) -> int:
-        """The number of elements from the first to the last, for a box that has any."""
-        return 1 + sum((n - 1) * step for n, step in zip(self.box.sizes, self.strides, strict=True))
-
-    def part(self, box: Box) -> Self:
-        steps = zip(box.offsets, self.box.offsets, self.strides, strict=True)
-        return self._replace(box=box, first=self.first + sum((a - b) * step for a, b, step in steps))
-
-    def placed_at(self, box: Box, strides: Shape | None = None) -> Self:
-        """The same elements as a box of another array."""
-        return self._replace(box=box, strides=strides or self.strides)
+def plain(key: str, value: Any) -> Any:
+    if not isinstance(value, ForeignArray):
+        return value
+    if max(value.size, *value.shape) > MAX_PLAIN_ELEMENTS:
+        raise UnsupportedError("a tensor this large has no place here; leave it out with skip=", table=key)
+    return value.tolist()
 
 
-class ForeignArray(ArraySource):
-    """A tensor in another tool's files. Nothing that was read can be trusted until `check` has passed."""
-
-    def __init__(self, shape: Shape, dtype: str, parts: Sequence[StoredBox], sharded: bool = False) -> None:
-        """`sharded` is for a tensor known to have been so, as opposed to one that every rank could hold."""
-        self.tensor_shape, self.shape, self.dtype = shape, shape or (1,), dtype
-        self.size, self.sharded = math.prod(shape), sharded
-        self.parts = parts
-        self.filled = [part for part in parts if part.box.volume]
-
-    @classmethod
-    def contiguous(
-        cls, shape: Shape, dtype: str, data: ByteRange, rank: int = 0, order: str = "C", first: int = 0
-    ) -> Self:
-        """The tensor fills `data` from its element `first`."""
-        if data.length != (first + math.prod(shape)) * dtypes.stored(dtype).itemsize:
-            raise ValueError(f"{data.length:,} bytes cannot be a {dtype} tensor of shape {shape}")
-        faster = [shape[axis + 1 :] if order == "C" else shape[:axis] for axis in range(len(shape))]
-        return cls(
-            shape, dtype, [StoredBox(Box.whole(shape), rank, data, tuple(map(math.prod, faster)), first)]
-        )
-
-    @classmethod
-    def tiled(cls, shape: Shape, dtype: str, parts: Sequence[StoredBox], sharded: bool = False) -> Self:
-        """Refuses parts that do not hold every element exactly once."""
-        if not _is_tiling(shape, [part.box for part in parts]):
-            raise InvalidCheckpointError(f"its pieces overlap or leave a gap in the shape {shape}")
-        return cls(shape, dtype, parts, sharded)
-
-    def read(self, box: Box) -> NDArray:
-        wanted = box if self.tensor_shape else Box((), ())
-        values = np.empty(wanted.sizes, dtypes.stored(self.dtype))
-        for stored in self._touching(wanted):
-            part = stored.part(stored.box.overlap(wanted))
-            if part.box.volume:
-                with part.data.files.open(part.data.file) as file:
-                    _fill(values, wanted, part, file)
-        return values.reshape(box.sizes)
-
-    def check(self) -> None:
-        for data in dict.fromkeys(part.data for part in self.parts):
-            data.check()
-
-    def tolist(self) -> Any:
-        values = self.read(self.whole).reshape(self.tensor_shape)
-        self.check()
-        return dtypes.to_readable(values, self.dtype).tolist()
-
-    def same_bytes(self, other: "ForeignArray") -> bool:
-        if (self.tensor_shape, self.dtype) != (other.tensor_shape, other.dtype):
-            return False
-        return all(self.read(box).tobytes() == other.read(box).tobytes() for box in _small_boxes(self.whole))
-
-    @cached_property
-    def _row_ranges(self) -> NDArray:
-        return np.array([part.box.rows for part in self.filled], np.int64)
-
-    def _touching(self, box: Box) -> list[StoredBox]:
-        if len(self.filled) < 2:
-            return self.filled
-        start, stop = box.rows
-        overlaps = (self._row_ranges[:, 0] < stop) & (self._row_ranges[:, 1] > start)
-        return [self.filled[index] for index in np.flatnonzero(overlaps)]
+def all_same(values: Iterable[Any]) -> bool:
+    return len({repr(value) for value in values}) <= 1  # unlike ==, this holds for NaN
 
 
-def _is_tiling(shape: Shape, boxes: list[Box]) -> bool:
-    if not all(len(box.offsets) == len(box.sizes) == len(shape) for box in boxes):
-        return False
-    whole, filled = Box.whole(shape), [box for box in boxes if box.volume]
-    if any(box.overlap(whole) != box for box in filled) or sum(box.volume for box in filled) != whole.volume:
-        return False
-    return len(filled) < 2 or tiles(shape, *np.array(filled, np.int64).swapaxes(0, 1))
-
-
-def _fill(values: NDArray, box: Box, part: StoredBox, file: InputFile) -> None:
-    sizes, itemsize, extent = part.box.sizes, values.itemsize, part.extent
-    if extent > 2 * part.box.volume and extent * itemsize > _SMALL_READ_BYTES:
-        # Most of the extent is not wanted, as in a few rows of a column-major array.
-        long_axes = [axis for axis, size in enumerate(sizes) if size > 1]
-        for half in _halves(part.box, max(long_axes, key=lambda axis: part.strides[axis])):
-            _fill(values, box, part.part(half), file)
-        return
-    data = part.data.read(file, part.first * itemsize, extent * itemsize)
-    dtype = values.dtype.newbyteorder(">") if part.data.big_endian else values.dtype
-    strides = [step * itemsize for step in part.strides]
-    values[part.box.within(box)] = np.ndarray(sizes, dtype, data, strides=strides)
-
-
-def _halves(box: Box, axis: int) -> tuple[Box, Box]:
-    def with_axis(numbers: Shape, number: int) -> Shape:
-        return (*numbers[:axis], number, *numbers[axis + 1 :])
-
-    start, size, half = box.offsets[axis], box.sizes[axis], box.sizes[axis] // 2
-    second = Box(with_axis(box.offsets, start + half), with_axis(box.sizes, size - half))
-    return Box(box.offsets, with_axis(box.sizes, half)), second
-
-
-def _small_boxes(box: Box) -> Iterator[Box]:
-    if box.volume <= _COMPARED_ELEMENTS:
-        yield box
-        return
-    for half in _halves(box, next(axis for axis, size in enumerate(box.sizes) if size > 1)):
-        yield from _small_boxes(half)
+def one_value(key: str, leaves: Leaves, remedy: str = "") -> Any:
+    """That which all ranks saved, nested again."""
+    values = {path: [plain(key, copies[rank]) for rank in sorted(copies)] for path, copies in leaves.items()}
+    if not all(map(all_same, values.values())):
+        message = f"the ranks saved different values; give the files of one save{remedy}"
+        raise InvalidCheckpointError(message, table=key)
+    return nest({path: by_rank[0] for path, by_rank in values.items()})

@@ -1,25 +1,38 @@
-"""The files of a source, and checked ranges of their bytes. Every failure names its file."""
+"""A source's bytes: its files, checked ranges of them, ZIP archives, and what must first be unpacked.
+
+Every failure names its file.
+"""
 
 import csv
 import gzip
 import io
+import os
 import re
 import struct
+import tempfile
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Self
 
 from fastcrc import crc32
 
+from embzarr.checkpoint.builder import new_save_id
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_SAFE_INTEGER
-from embzarr.storage.base import InputFile, Store
+from embzarr.storage import Location, open_store
+from embzarr.storage.base import InputFile, Store, writing
+from embzarr.storage.local import LocalStore
 
-MAX_INDEX_BYTES = 2**30
+ZIP_MAGIC = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_MAX_INDEX_BYTES = 2**30
 _MAX_AXES = 31
 _GAP_BYTES = 2**22
 _END_BYTES = 2**12
@@ -96,8 +109,8 @@ def inner_path(value: Any) -> str:
     return path
 
 
-class Readable(Protocol):
-    def open(self, path: str) -> AbstractContextManager[InputFile]: ...
+class _MissingFileError(InvalidCheckpointError):
+    pass
 
 
 class Files:
@@ -113,7 +126,7 @@ class Files:
             with self._store.open(path) as source:
                 yield source
         except _ABSENT:
-            raise _Missing("the file is missing", file=path) from None
+            raise _MissingFileError("the file is missing", file=path) from None
         except EOFError:
             raise damaged(path, "the file is cut off") from None
         except OSError as error:
@@ -122,7 +135,7 @@ class Files:
     def has(self, path: str) -> bool:
         try:
             self.size(path)
-        except _Missing:
+        except _MissingFileError:
             return False
         return True
 
@@ -140,25 +153,31 @@ class Files:
 
     def read(self, path: str, offset: int, length: int) -> bytes:
         self.require(path, offset + length)
-        if length > MAX_INDEX_BYTES:
-            raise UnsupportedError(f"an index may have at most {MAX_INDEX_BYTES:,} bytes", file=path)
+        if length > _MAX_INDEX_BYTES:
+            raise UnsupportedError(f"an index may have at most {_MAX_INDEX_BYTES:,} bytes", file=path)
         with self.open(path) as source:
             return source.read(offset, length)
 
+    def read_all(self, path: str) -> bytes:
+        return self.read(path, 0, self.size(path))
+
+    @cached_property
     def listing(self) -> tuple[list[str], list[str]]:
         """The files and the folders directly inside, but for hidden ones. A web server lists nothing."""
         store = self._store
         if store.why_no_checkpoint() or store.location.startswith(("http://", "https://")):
             return [], []
-        names = _visible(store.children())
+        names = sorted((name for name in store.children() if name and name[0] != "."), key=_by_number)
         files = {name: None for name in names if self.has(name)}
         return list(files), [name for name in names if name not in files]
 
+    def ending_in(self, *suffixes: str) -> list[str]:
+        return [name for name in self.listing[0] if name.endswith(suffixes)]
 
-def _visible(names: Iterable[str]) -> list[str]:
-    """In the order of their numbers, so that part-2 comes before part-10."""
-    shown = [name for name in names if name and not name.startswith(".")]
-    return sorted(shown, key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name))
+
+def _by_number(name: str) -> str:
+    """So that part-2 comes before part-10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
 class FileView(io.RawIOBase):
@@ -202,15 +221,11 @@ class FileView(io.RawIOBase):
         return len(data)
 
 
-class _Missing(InvalidCheckpointError):
-    pass
-
-
 @dataclass(eq=False)
 class ByteRange:
     """The bytes of one stored tensor. Their CRC-32 is gathered from reads that come in any order."""
 
-    files: Readable
+    files: "Files | Unpacked"
     file: str
     start: int
     length: int
@@ -219,7 +234,7 @@ class ByteRange:
     _runs: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The start and CRC of each run of bytes read so far, by its end."""
 
-    def read(self, source: InputFile, offset: int, length: int) -> bytes:
+    def read(self, source: "InputFile | Unpacked", offset: int, length: int) -> bytes:
         data = source.read(self.start + offset, length)
         if self.crc is not None:
             # Each dict operation is atomic. A run that a race overwrites is only read again by `check`.
@@ -265,3 +280,114 @@ def _product(a: int, b: int) -> int:
             result ^= b
         b = (b >> 1) ^ _POLYNOMIAL if b & 1 else b >> 1
     return result
+
+
+class ZipArchive:
+    """Its uncompressed members are read in place. Its methods raise what `parsing` takes for damage."""
+
+    def __init__(self, files: Files, file: str, start: int = 0, length: int | None = None) -> None:
+        self.files, self.file, self._start = files, file, start
+        self._view = FileView(files, file, start, length)
+        self.zip = zipfile.ZipFile(self._view)
+        self.members = self.zip.infolist()
+        if len({member.filename for member in self.members}) < len(self.members):
+            raise ValueError("its ZIP has a name twice")
+        # After torch's `set_crc32_options(False)` every CRC is 0. A 0 among real ones is still checked.
+        self.has_crcs = any(member.CRC for member in self.members)
+
+    def range_of(self, member: zipfile.ZipInfo, big_endian: bool = False) -> ByteRange:
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise ValueError("its ZIP has a compressed member, which torch.save never writes")
+        self._view.seek(member.header_offset)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(self._view.read(_LOCAL_HEADER.size))
+        offset = self._view.tell() + name_length + extra_length
+        if magic != ZIP_MAGIC or offset + member.file_size > self._view.length:
+            raise ValueError("a member's bytes are not where its ZIP says")
+        crc = member.CRC if self.has_crcs else None
+        return ByteRange(self.files, self.file, self._start + offset, member.file_size, crc, big_endian)
+
+    def read(self, member: zipfile.ZipInfo) -> bytes:
+        data = self.range_of(member)
+        if self.has_crcs:
+            return self.zip.read(member)
+        self._view.seek(data.start - self._start)
+        return self._view.read(data.length)
+
+
+class TemporaryStore(ExitStack):
+    """One file for all values that a source holds compressed or as text, and that cannot be read in place.
+
+    The file has no name, so even a killed import does not leave it behind.
+    """
+
+    def __init__(self, destination: Location) -> None:
+        super().__init__()
+        self._destination = open_store(destination)
+        self.lock = threading.Lock()
+        """Hold this to call either method."""
+
+    def append(self, blocks: Iterable[bytes]) -> range:
+        """Returns where the bytes are."""
+        with writing(f"a temporary file in {self._folder}"):
+            start = self._file.seek(0, os.SEEK_END)
+            self._file.writelines(blocks)
+            self._file.flush()
+            return range(start, self._file.tell())
+
+    def read(self, offset: int, length: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(length)
+
+    @cached_property
+    def _folder(self) -> str:
+        """On the destination's disk if it has one, as the system's temporary folder may be in memory."""
+        if not isinstance(self._destination, LocalStore):
+            return tempfile.gettempdir()
+        return next(str(folder) for folder in Path(self._destination.location).parents if folder.is_dir())
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        if isinstance(self._destination, LocalStore) and os.path.lexists(self._destination.location):
+            draft = self._destination.draft(new_save_id())  # refuse a taken one now, not after a long read
+            draft.begin()
+            draft.abort()
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self.callback(_discard, file)
+        return file
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing would try again to write what a full disk refused
+        file.close()
+
+
+class Unpacked:
+    """Blocks of bytes that are put into the temporary file when they are first needed."""
+
+    def __init__(self, store: TemporaryStore, blocks: Iterator[bytes]) -> None:
+        self._store, self._blocks = store, blocks
+        self._place: range | None = None
+        self._failure: BaseException | None = None
+
+    def unpack(self) -> range:
+        """Returns where the bytes are."""
+        with self._store.lock:
+            if self._failure:  # the blocks cannot be read again, so every thread gets this error
+                raise self._failure
+            try:
+                if self._place is None:
+                    self._place = self._store.append(self._blocks)
+            except BaseException as failure:
+                self._failure = failure
+                raise
+            return self._place
+
+    def open(self, _: str) -> AbstractContextManager[Self]:
+        return nullcontext(self)
+
+    def read(self, offset: int, length: int) -> bytes:
+        place = self.unpack()
+        if offset + length > len(place):
+            raise EOFError
+        with self._store.lock:
+            return self._store.read(place.start + offset, length)

@@ -1,4 +1,4 @@
-"""A folder of torch.distributed.checkpoint. This is the only exporter that imports torch.
+"""Write a folder of torch.distributed.checkpoint. No other format's file imports torch.
 
 `dcp.save` holds all of a file's tensors in memory, so the items and their index are written here.
 """
@@ -14,36 +14,31 @@ import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from embzarr.foreign.converting.state_dict import ConvertReport, LazyTensor
-from embzarr.foreign.formats.dcp import INDEX
+from embzarr.foreign.formats import dcp
+from embzarr.foreign.tensors import LazyTensor
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box
-from embzarr.parallel import Meter, Progress
+from embzarr.parallel import Meter
 
 CHUNK_BYTES = 16 * 2**20
 """A rank loads whole chunks, so this also bounds what it reads beyond its own rows."""
 FILE_BYTES = 4 * 2**30
 
 
-def write_folder(
-    path: Path, state_dict: dict[str, Any], report: ConvertReport, progress: Progress | None
-) -> None:
-    lazy = {key: value for key, value in state_dict.items() if isinstance(value, LazyTensor)}
-    report.keys, report.bytes = list(state_dict), sum(tensor.bytes for tensor in lazy.values())
+def write_folder(path: Path, state_dict: dict[str, Any], meter: Meter) -> None:
+    values = {key: v if isinstance(v, LazyTensor) else _in_memory(v) for key, v in state_dict.items()}
     # A load looks for nested extra state under the names that DCP's own planner gives its parts.
     planner = DefaultSavePlanner()
-    planner.set_up_planner({key: lazy.get(key) or _in_memory(value) for key, value in state_dict.items()})
-    meter, described = Meter(progress, report.bytes), {}
+    planner.set_up_planner(values)
     path.mkdir()
-    with _Items(path) as items:
-        for name, value in planner.state_dict.items():
-            described[name] = _write_value(items, name, value, meter)
-    index = metadata.Metadata(described, planner_data=planner.mappings, storage_data=items.places)
-    (path / INDEX).write_bytes(pickle.dumps(index))
+    with _DataFiles(path) as files:
+        described = {name: _write(files, name, value, meter) for name, value in planner.state_dict.items()}
+    index = metadata.Metadata(described, planner_data=planner.mappings, storage_data=files.places)
+    (path / dcp.INDEX).write_bytes(pickle.dumps(index))
 
 
-class _Items(ExitStack):
-    """The data files, each of which is `torch.save` archives end to end."""
+class _DataFiles(ExitStack):
+    """Each is `torch.save` archives end to end."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -61,17 +56,17 @@ class _Items(ExitStack):
         self.places[index] = _StorageInfo(self._name, self._file.tell(), self._file.write(item.getbuffer()))
 
 
-def _write_value(items: _Items, name: str, value: Any, meter: Meter) -> metadata.STORAGE_TYPES:
+def _write(files: _DataFiles, name: str, value: Any, meter: Meter) -> metadata.STORAGE_TYPES:
     if isinstance(value, torch.Tensor):
         shape, dtype, pieces = tuple(value.shape), value.dtype, iter([(Box.whole(tuple(value.shape)), value)])
     elif isinstance(value, LazyTensor):
         shape, dtype, pieces = value.shape, getattr(torch, value.source.dtype), _pieces(value, meter)
     else:
-        items.add(metadata.MetadataIndex(name), value)
+        files.add(metadata.MetadataIndex(name), value)
         return metadata.BytesStorageMetadata()
     chunks: list[metadata.ChunkStorageMetadata] = []
     for box, tensor in pieces:
-        items.add(metadata.MetadataIndex(name, box.offsets, len(chunks)), tensor)
+        files.add(metadata.MetadataIndex(name, box.offsets, len(chunks)), tensor)
         chunks.append(metadata.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
     return metadata.TensorStorageMetadata(metadata.TensorProperties(dtype=dtype), torch.Size(shape), chunks)
 

@@ -4,7 +4,7 @@ import io
 import math
 import tokenize
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,15 +12,13 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.contents import Contents, Copies, ForeignArray, LazyLeaves, stem
-from embzarr.foreign.files import ByteRange, Files, counts, parsing
-from embzarr.foreign.formats.zips import Archive
-from embzarr.foreign.temporary import Scratch, ScratchFile
+from embzarr.foreign.contents import ByRank, Format, LazyLeaves, SourceContents, SourceFiles, stem
+from embzarr.foreign.files import ZIP_MAGIC, ByteRange, TemporaryStore, Unpacked, ZipArchive, counts, parsing
+from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.geometry import Shape
 from embzarr.messages import listed
 
-MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 2**16
 _BLOCK_BYTES = 2**20
 
@@ -40,7 +38,8 @@ class _Header(NamedTuple):
         return self.dtype.str.startswith(">")
 
 
-def read_npy(files: Files, file: str) -> Contents:
+def _read_npy(source: SourceFiles) -> SourceContents:
+    files, (file,) = source.files, source.names
     with parsing(file):
         header = _header(files.read(file, 0, min(files.size(file), _HEADER_BYTES)))
         dtype = dtypes.logical_name(header.dtype, "")
@@ -48,19 +47,26 @@ def read_npy(files: Files, file: str) -> Contents:
         data = ByteRange(files, file, header.start, header.length, big_endian=header.big_endian)
         array = ForeignArray.contiguous(header.shape, dtype, data, order=header.order)
     name = file.removesuffix(".npy") or file
-    return Contents(".npy", files, file, {(name,): lambda: {0: array}}, table_name=name)
+    return SourceContents(".npy", files, file, {(name,): lambda: {0: array}}, table_name=name)
 
 
-def read_npz(archive: Archive, scratch: Scratch) -> Contents:
+def _read_npz(source: SourceFiles) -> SourceContents:
+    files, (file,) = source.files, source.names
+    with parsing(file):
+        archive = ZipArchive(files, file)
     if others := [member.filename for member in archive.members if not member.filename.endswith(".npy")]:
         message = f"this ZIP is neither torch.save's nor an .npz, as it holds {listed(others)}; unpack it"
-        raise UnsupportedError(message, file=archive.file)
+        raise UnsupportedError(message, file=file)
     leaves: LazyLeaves = {
-        (member.filename.removesuffix(".npy"),): cache(partial(_member, archive, member, scratch))
+        (member.filename.removesuffix(".npy"),): cache(partial(_member, archive, member, source.temporary))
         for member in archive.members
     }
-    name = stem(archive.file) if list(leaves) == [("arr_0",)] else None  # what savez calls an unnamed array
-    return Contents(".npz", archive.files, archive.file, leaves, table_name=name)
+    name = stem(file) if list(leaves) == [("arr_0",)] else None  # what savez calls an unnamed array
+    return SourceContents(".npz", files, file, leaves, table_name=name)
+
+
+NPY = Format(_read_npy, lambda files, name, head: head.startswith(npy_format.MAGIC_PREFIX), (".npy",))
+NPZ = Format(_read_npz, lambda files, name, head: head.startswith(ZIP_MAGIC), (".npz",))
 
 
 def _header(head: bytes) -> _Header:
@@ -76,7 +82,7 @@ def _header(head: bytes) -> _Header:
     return _Header(counts(shape), "F" if column_major else "C", dtype, stream.tell())
 
 
-def _member(archive: Archive, member: zipfile.ZipInfo, scratch: Scratch) -> Copies:
+def _member(archive: ZipArchive, member: zipfile.ZipInfo, temporary: TemporaryStore) -> ByRank:
     with parsing(archive.file):
         with archive.zip.open(member) as stream:
             header = _header(stream.read(_HEADER_BYTES))
@@ -89,19 +95,19 @@ def _member(archive: Archive, member: zipfile.ZipInfo, scratch: Scratch) -> Copi
             return {0: values.reshape(header.shape, order="F" if header.order == "F" else "C").tolist()}
         first, misaligned = divmod(header.start, header.dtype.itemsize)
         if member.compress_type != zipfile.ZIP_STORED or misaligned:
-            unpacked = ScratchFile(scratch, partial(_unpack, archive, member, header.start))
+            unpacked = Unpacked(temporary, _blocks(archive, member, header.start))
             data = ByteRange(unpacked, archive.file, 0, header.length, big_endian=header.big_endian)
             return {0: ForeignArray.contiguous(header.shape, dtype, data, order=header.order)}
         data = archive.range_of(member, header.big_endian)  # its CRC covers the header too
         return {0: ForeignArray.contiguous(header.shape, dtype, data, order=header.order, first=first)}
 
 
-def _unpack(archive: Archive, member: zipfile.ZipInfo, start: int, write: Callable[[bytes], object]) -> None:
+def _blocks(archive: ZipArchive, member: zipfile.ZipInfo, start: int) -> Iterator[bytes]:
     """zipfile checks the CRC."""
     with parsing(archive.file), archive.zip.open(member) as stream:
         length = len(stream.read(start))
         while block := stream.read(_BLOCK_BYTES):
-            write(block)
+            yield block
             length += len(block)
         if length != member.file_size:
             raise ValueError(f"{member.filename} is shorter than its ZIP says")

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,21 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embzarr.errors import InvalidCheckpointError, UsageError
-from embzarr.foreign.contents import Contents, Copies, ForeignArray, Ids, LazyLeaves
-from embzarr.foreign.files import ByteRange, Files, FileView, damaged, parsing
-from embzarr.foreign.temporary import Scratch, ScratchFile
+from embzarr.foreign.contents import ByRank, Format, Ids, LazyLeaves, SourceContents, SourceFiles
+from embzarr.foreign.files import ByteRange, Files, FileView, TemporaryStore, Unpacked, damaged, parsing
+from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.messages import Note, import_extra, listed, unknown_name
 
-MAGIC, SUFFIX = b"PAR1", ".parquet"
+_SUFFIX = ".parquet"
 _OWN_KEY = b"embzarr.table"
 _PANDAS_INDEX = "__index_level_0__"
 _BUFFER_BYTES = 2**20
 _BATCH_VALUES = 2**18
 
 
-def read(files: Files, names: Sequence[str], name: str, id_column: str | None, scratch: Scratch) -> Contents:
-    """A single column of vectors makes the table `name`. Several are named after their columns."""
+def _recognises(files: Files, name: str, head: bytes) -> bool:
+    return head.startswith(b"PAR1") and not head[4:5].isalnum() and head[4:5] != b" "  # PAR1 is a word too
+
+
+def _read(source: SourceFiles) -> SourceContents:
+    """A single column of vectors is named after the source. Several keep their own names."""
+    files, names, name, id_column, temporary = source
     dataset = _Dataset(files, names)
     columns = dict(zip(dataset.schema.names, dataset.schema.types, strict=True))
     vectors = [column for column, kind in columns.items() if dataset.is_vector(kind)]
@@ -38,17 +43,21 @@ def read(files: Files, names: Sequence[str], name: str, id_column: str | None, s
         id_column = _id_column(dataset, others, index_name)
     elif id_column not in (*others, index_name):
         raise unknown_name(f"column of ids in {names[0]}", id_column, others)
-    notes = [Note(each, "left out, as it holds neither the vectors nor their ids") for each in others]
-    leaves: LazyLeaves = {(each,): cache(partial(_vectors, dataset, each, scratch)) for each in vectors}
-    return Contents(
+    text = "left out, as it holds neither the vectors nor their ids"
+    leaves: LazyLeaves = {(each,): cache(partial(_vectors, dataset, each, temporary)) for each in vectors}
+    name = own_key.decode(errors="replace") if own_key else name
+    return SourceContents(
         "Parquet",
         files,
         names[0],
         leaves,
-        table_name=None if len(vectors) > 1 else own_key.decode(errors="replace") if own_key else name,
+        table_name=name if len(vectors) == 1 else None,
         ids=partial(_ids, dataset, id_column, bool(own_key)),
-        notes=[note for note in notes if note.key != id_column],
+        notes=[Note(each, text) for each in others if each != id_column],
     )
+
+
+FORMAT = Format(_read, _recognises, (_SUFFIX,), parts_in=lambda files: files.ending_in(_SUFFIX))
 
 
 class _Range(NamedTuple):
@@ -126,7 +135,7 @@ def _id_column(dataset: _Dataset, columns: dict[str, Any], index_name: str | Non
     found += [index_name] if index_name and index_name not in columns else []
     found = [column for column in found if column != _PANDAS_INDEX] or found
     if len(found) > 1:
-        raise UsageError(f"name the column of ids with --ids: one of {listed(found)}", file=dataset.names[0])
+        raise UsageError(f"{listed(found)} could be the ids; name one with ids=", file=dataset.names[0])
     return found[0] if found else None
 
 
@@ -147,31 +156,29 @@ def _ids(dataset: _Dataset, column: str | None, is_our_export: bool) -> Ids | No
     return None if is_our_export and np.array_equal(ids, np.arange(len(ids))) else ids
 
 
-def _vectors(dataset: _Dataset, column: str, scratch: Scratch) -> Copies:
+def _vectors(dataset: _Dataset, column: str, temporary: TemporaryStore) -> ByRank:
     kind = dataset.schema.field(column).type
     dtype = dtypes.logical_name(np.dtype(kind.value_type.to_pandas_dtype()), column)
     first = next((batch[0] for *_, batch in dataset.batches(column, 1) if len(batch)), None)
     width = getattr(kind, "list_size", len(first) if first is not None and first.is_valid else 0)
     shape = dataset.rows, width
-    values = ScratchFile(scratch, partial(_unpack, dataset, column, width, dtype))
+    values = Unpacked(temporary, _blocks(dataset, column, width, dtype))
     data = ByteRange(values, dataset.names[0], 0, math.prod(shape) * dtypes.stored(dtype).itemsize)
     if not data.length:
-        values.open()  # nothing will read it, and so check that the other rows are empty too
+        values.unpack()  # nothing will read it, and so check that the other rows are empty too
     return {0: ForeignArray.contiguous(shape, dtype, data)}
 
 
-def _unpack(dataset: _Dataset, column: str, width: int, dtype: str, write: Callable[[bytes], object]) -> None:
+def _blocks(dataset: _Dataset, column: str, width: int, dtype: str) -> Iterator[bytes]:
     for file, start, batch in dataset.batches(column, max(1, _BATCH_VALUES // (width or 2**10))):
         _refuse_first(batch.is_null(), file, start, f"has no vector in {column!r}")
-        other_length = np.asarray(batch.value_lengths()) != width
-        _refuse_first(
-            other_length, file, start, f"does not have {width} values in {column!r}, as the first has"
-        )
+        fault = f"does not have {width} values in {column!r}, as the first has"
+        _refuse_first(np.asarray(batch.value_lengths()) != width, file, start, fault)
         values = batch.flatten()
         if values.null_count:
             has_null = np.asarray(values.is_null()).reshape(-1, width).any(axis=1)
             _refuse_first(has_null, file, start, f"has a null among its values in {column!r}")
-        write(values.to_numpy(zero_copy_only=False).astype(dtypes.stored(dtype), copy=False).tobytes())
+        yield values.to_numpy(zero_copy_only=False).astype(dtypes.stored(dtype), copy=False).tobytes()
 
 
 def _refuse_first(wrong: Any, file: str, start: int, fault: str) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,19 +13,22 @@ from embzarr.errors import UnsupportedError
 from embzarr.foreign.contents import (
     ANY_RANK,
     MAX_PATH_PARTS,
-    Contents,
-    Copies,
-    ForeignArray,
+    ByRank,
+    Format,
     KeyPath,
-    Position,
+    LazyLeaves,
+    ListIndex,
+    SourceContents,
+    SourceFiles,
 )
 from embzarr.foreign.files import ByteRange, Files, count, counts, inner_path, parsing, text
 from embzarr.foreign.formats import torch_save
-from embzarr.foreign.formats.pickled_values import from_bytes
+from embzarr.foreign.formats.pickles import from_bytes
+from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box
 
-INDEX = ".snapshot_metadata"
+_INDEX = ".snapshot_metadata"
 _CONTAINERS = ("dict", "OrderedDict", "list")
 _MAX_WORLD_SIZE = 10**6
 _INLINE: dict[str, Callable[[Any], Any]] = {
@@ -39,9 +43,10 @@ _Entries = dict[int, Any]
 """One path's entries in the index, by rank."""
 
 
-def read(files: Files) -> Contents:
-    with parsing(INDEX):
-        data = files.read(INDEX, 0, files.size(INDEX))
+def _read(source: SourceFiles) -> SourceContents:
+    files = source.files
+    with parsing(_INDEX):
+        data = files.read_all(_INDEX)
         if data.startswith((b"version:", b"manifest:")):
             raise UnsupportedError("the YAML index of early torchsnapshot releases is not supported")
         index = json.loads(data)
@@ -52,8 +57,15 @@ def read(files: Files) -> Contents:
             if not 0 <= int(rank) < world_size <= _MAX_WORLD_SIZE:
                 raise ValueError(f"{key!r} belongs to none of its {world_size} ranks")
             by_name.setdefault(name, {})[int(rank)] = entry
-        leaves = {path: partial(_copies, files, entries, world_size) for path, entries in _leaves(by_name)}
-    return Contents("torchsnapshot", files, INDEX, leaves, world_size, cuts_shards=True, has_rank_copies=True)
+        leaves: LazyLeaves = {
+            path: partial(_copies, files, each, world_size) for path, each in _leaves(by_name)
+        }
+    return SourceContents(
+        "torchsnapshot", files, _INDEX, leaves, world_size, cuts_shards=True, has_rank_copies=True
+    )
+
+
+FORMAT = Format(_read, lambda files, name, head: os.path.basename(name) == _INDEX, markers=(_INDEX,))
 
 
 def _leaves(by_name: dict[str, _Entries]) -> Iterator[tuple[KeyPath, _Entries]]:
@@ -67,7 +79,7 @@ def _leaves(by_name: dict[str, _Entries]) -> Iterator[tuple[KeyPath, _Entries]]:
         if not parent:
             part: str | int = unquote(last)
         else:
-            part = keys[parent][unquote(last)] if keys[parent] else Position(count(int(last)))
+            part = keys[parent][unquote(last)] if keys[parent] else ListIndex(count(int(last)))
         paths[name] = (*paths[parent], part)
         if len(paths[name]) > MAX_PATH_PARTS:
             raise ValueError(f"{name!r} is nested too deeply")
@@ -87,8 +99,8 @@ def _listed_keys(entries: _Entries) -> list[str | int]:
     return [key if type(key) is int else str(key) for key in keys]
 
 
-def _copies(files: Files, entries: _Entries, world_size: int) -> Copies:
-    with parsing(INDEX):
+def _copies(files: Files, entries: _Entries, world_size: int) -> ByRank:
+    with parsing(_INDEX):
         if all(entry["type"] == "ShardedTensor" for entry in entries.values()):
             shards = [(rank, shard) for rank, entry in sorted(entries.items()) for shard in entry["shards"]]
             return {ANY_RANK: _assembled(files, shards)}
@@ -106,7 +118,7 @@ def _value(files: Files, entry: Any, rank: int) -> Any:
         case "ChunkedTensor":
             return _assembled(files, [(rank, chunk) for chunk in entry["chunks"]], entry)
         case "object":
-            return torch_save.load(files, *_byte_range(files, entry), rank)
+            return torch_save.load_item(files, *_byte_range(files, entry), rank)
         case _ if kind in _CONTAINERS:
             return [] if kind == "list" else {}
         case _ if kind in _INLINE:
@@ -130,7 +142,7 @@ def _tensor(files: Files, entry: Any, rank: int) -> ForeignArray:
         return ForeignArray.contiguous(shape, dtype, ByteRange(files, file, start, length), rank)
     if entry["serializer"] != "torch_save":
         raise UnsupportedError(f"torchsnapshot's {text(entry['serializer'])!r} serializer is not supported")
-    tensor = torch_save.load(files, file, start, length, rank)
+    tensor = torch_save.load_item(files, file, start, length, rank)
     if not isinstance(tensor, ForeignArray) or (tensor.tensor_shape, tensor.dtype) != (shape, dtype):
         raise ValueError(f"{file} does not hold the tensor that it describes")
     return tensor

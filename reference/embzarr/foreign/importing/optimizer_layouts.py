@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any
 
 from embzarr.errors import UnsupportedError
-from embzarr.foreign.contents import Contents, Copies, KeyPath, LazyLeaves, Position
+from embzarr.foreign.contents import ByRank, KeyPath, LazyLeaves, ListIndex, SourceContents
 from embzarr.foreign.importing.sections import GROUPS, STATE
 
 _PARAMS, _NAMES = "params", "param_names"
 
 
-def in_one_layout(contents: Contents) -> Contents:
-    leaves = _unflattened(dict(contents.leaves), contents.world_size)
+def in_one_layout(contents: SourceContents) -> SourceContents:
+    leaves = _unflattened(contents.leaves, contents.world_size)
     return replace(contents, leaves=_named(_with_groups_split(leaves)))
 
 
-def _peek(load: Callable[[], Copies]) -> Copies:
+def _if_supported(load: Callable[[], ByRank]) -> ByRank:
     """What is unsupported raises again later, unless the user leaves it out."""
     try:
         return load()
@@ -45,9 +45,8 @@ def _unflattened(leaves: LazyLeaves, world_size: int) -> LazyLeaves:
             if name and (optimizer in names or name in keys):
                 path = (*optimizer, section, name, last, *path[depth + 1 :])
                 if section == GROUPS:
-                    found[*optimizer, GROUPS, name, _PARAMS] = partial(
-                        dict.fromkeys, range(world_size), [name]
-                    )
+                    on_all_ranks = partial(dict.fromkeys, range(world_size), [name])
+                    found[*optimizer, GROUPS, name, _PARAMS] = on_all_ranks
                 break
         found[path] = load
     return found
@@ -70,23 +69,22 @@ def _with_groups_split(leaves: LazyLeaves) -> LazyLeaves:
     """Before torch 2.4, DCP kept all of `param_groups` as one value."""
     found: LazyLeaves = {}
     for path, load in leaves.items():
-        copies = _peek(load) if path[-1] == GROUPS else {}
+        copies = _if_supported(load) if path[-1] == GROUPS else {}
         if not copies or not all(map(_are_groups, copies.values())):
             found[path] = load
             continue
-        split: dict[KeyPath, Copies] = {}
+        split: dict[KeyPath, ByRank] = {}
         for rank, groups in copies.items():
             for place, group in enumerate(groups):
                 for name, value in group.items():
-                    split.setdefault((*path, Position(place), str(name)), {})[rank] = value
+                    split.setdefault((*path, ListIndex(place), str(name)), {})[rank] = value
         found |= {below: values.copy for below, values in split.items()}
     return found
 
 
 def _are_groups(value: Any) -> bool:
-    return (
-        isinstance(value, list) and bool(value) and all(isinstance(g, dict) and _PARAMS in g for g in value)
-    )
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(group, dict) and _PARAMS in group for group in value)
 
 
 def _named(leaves: LazyLeaves) -> LazyLeaves:
@@ -94,8 +92,8 @@ def _named(leaves: LazyLeaves) -> LazyLeaves:
     names: dict[KeyPath, dict[str, set[str]]] = {}
     groups = [path[:-1] for path in leaves if path[-3:-2] == (GROUPS,) and path[-1] == _NAMES]
     for group in groups:
-        positions = _peek(leaves.get((*group, _PARAMS), dict))
-        for rank, listed in _peek(leaves[*group, _NAMES]).items():
+        positions = _if_supported(leaves.get((*group, _PARAMS), dict))
+        for rank, listed in _if_supported(leaves[*group, _NAMES]).items():
             places = positions.get(rank)
             if isinstance(listed, list) and isinstance(places, list) and len(listed) == len(places):
                 for place, name in zip(places, listed, strict=True):

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.contents import ForeignArray
 from embzarr.foreign.importing.optimizer_state import OptimizerStates, ParamGroup, ParamState
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.sections import Sections, first_copy
+from embzarr.foreign.importing.sections import Sections
+from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import (
@@ -40,20 +40,16 @@ def optimizer_records(
 ) -> dict[str, OptimizerRecord]:
     records = _table_records(sections, optimizers, options, report)
     if options.lr is not None and not records:
-        if any(optimizers.may_hold_by_position(first_copy(each)) for each in sections.tables.values()):
-            raise UsageError(
-                "the source's param_groups record the rates, which a load restores; leave out --lr"
-            )
-        raise UsageError("the source has no optimizer for its tables, so --lr needs --optimizer")
+        if any(optimizers.may_hold_by_position(each.first) for each in sections.tables.values()):
+            raise UsageError("the source's param_groups have the rates, which a load restores; leave out lr=")
+        raise UsageError("the source has no optimizer for its tables, so lr= needs optimizer=")
     for key, copies in sections.dense.items():
         state, group = optimizers.states.get(key, ParamState()), optimizers.groups.get(key, _NO_GROUP)
-        kinds = _possible_kinds(state, group, first_copy(copies).tensor_shape)
+        kinds = _possible_kinds(state, group, copies.first.tensor_shape)
         if not kinds:
             continue
         if len(kinds) > 1:
-            report.notes.add(
-                key, f"taken to be trained by {kinds[0]}, though {kinds[1]} keeps the same state"
-            )
+            report.notes.add(key, f"{kinds[0]} is assumed, though {kinds[1]} keeps the same state")
         records[key] = _record(key, kinds[0], state, group, report, is_table=False)
         if records[key].hyperparameters.get("lr") is None:
             report.notes.add(key, "no lr was recorded, so it is null and a load keeps the live one")
@@ -68,33 +64,33 @@ def verbatim_record(kind: str, state: ParamState) -> OptimizerRecord:
 def _table_records(
     sections: Sections, optimizers: OptimizerStates, options: ImportOptions, report: ImportReport
 ) -> dict[str, OptimizerRecord]:
-    """Where `--optimizer` fits only some of the tables, it and `--lr` describe those alone."""
+    """Where `optimizer=` fits only some of the tables, it and `lr=` describe those alone."""
     given, evidence, records = options.optimizer, {}, {}
     for key, copies in sections.tables.items():
         group = optimizers.groups.get(key, _NO_GROUP)
-        evidence[key] = _table_kinds(first_copy(copies), optimizers.states.get(key), group)
+        evidence[key] = _table_kinds(copies.first, optimizers.states.get(key), group)
     fitting = {key for key, (kinds, _) in evidence.items() if given in (kinds or ("sgd",))}
     for key, (kinds, state) in evidence.items():
         is_meant = key in fitting or not fitting
-        if not kinds and optimizers.may_hold_by_position(first_copy(sections.tables[key])):
+        if not kinds and optimizers.may_hold_by_position(sections.tables[key].first):
             if given and is_meant:
                 message = "the source keeps its optimizer's state by position, which a load matches"
-                raise UsageError(f"{message}; leave out --optimizer and --lr", table=key)
+                raise UsageError(f"{message}; leave out optimizer= and lr=", table=key)
             continue
         kind = _choose_kind(key, kinds, given) if is_meant or state.fused else next(iter(kinds), None)
         if kind is None:
-            text = "the source has no optimizer for it; if plain SGD trained it, pass --optimizer sgd"
+            text = 'the source has no optimizer for it; if plain SGD trained it, pass optimizer="sgd"'
             report.notes.add(key, text)
             continue
         if given and kind != given:
-            report.notes.add(key, f"--optimizer {given} was ignored, as its state is that of {kind}")
+            report.notes.add(key, f"optimizer={given!r} was ignored, as its state is that of {kind}")
         if not state.arrays and kind != "sgd":
             report.notes.add(key, f"it has no {kind} state, so that will start afresh")
         record = _record(key, kind, state, optimizers.groups.get(key, _NO_GROUP), report, is_table=True)
         recorded_lr = record.hyperparameters.get("lr")
         lr = _recorded_or_given(key, "lr", recorded_lr, options.lr if is_meant else None, report)
         if state.fused is False and lr is not None and recorded_lr is None:
-            report.notes.add(key, "a load gives this --lr to any dense layers in its parameter group too")
+            report.notes.add(key, "a load gives this lr= to any dense layers in its parameter group too")
         step = _recorded_or_given(key, "step", state.step, options.step, report)
         records[key] = replace(record, hyperparameters={**record.hyperparameters, "lr": lr}, step=step)
     return records
@@ -149,27 +145,27 @@ def _possible_fused_kinds(state: ParamState) -> tuple[str, ...]:
     if per_row == {"momentum1": False, "exp_avg_sq": True}:
         return ("partial_rowwise_adam", "partial_rowwise_lamb")
     message = f"the fused optimizer that keeps {sorted(state.arrays)} is not supported"
-    raise UnsupportedError(f"{message}; --weights-only imports the weights")
+    raise UnsupportedError(f"{message}; weights_only=True imports the weights")
 
 
 def _choose_kind(key: str, kinds: tuple[str, ...], given: str | None) -> str | None:
     if not kinds or given in kinds:
         return given
     if len(kinds) > 1:
-        choices = " or ".join(f"--optimizer {kind}" for kind in kinds)
+        choices = " or ".join(f"optimizer={kind!r}" for kind in kinds)
         fault = f"is not that of {given}" if given else "does not say which optimizer made it"
-        raise UsageError(f"its state {fault}; pass {choices}, or --weights-only", table=key)
+        raise UsageError(f"its state {fault}; pass {choices}, or weights_only=True", table=key)
     return kinds[0]
 
 
 def _recorded_or_given(key: str, name: str, recorded: Any, given: Any, report: ImportReport) -> Any:
     if recorded is None:
         if given is None:
-            report.notes.add(key, f"no {name} was recorded, so it is null; --{name} supplies it")
+            report.notes.add(key, f"no {name} was recorded, so it is null; {name}= supplies it")
         return given
     is_same = same_value(recorded, given) if name == "lr" else recorded == given
     if given is not None and not is_same:
-        report.notes.add(key, f"--{name} {given} was ignored, as the source records {recorded}")
+        report.notes.add(key, f"{name}={given} was ignored, as the source records {recorded}")
     return recorded
 
 
@@ -199,9 +195,7 @@ def _record(
         settings |= from_torch_group(kind, group.values)
         wanted = {"betas" if name == "beta1" else name for name in definition.hyperparameters}
     if doubtful := ", ".join(sorted(wanted & group.doubtful)):
-        text = (
-            f"the ranks' param_groups disagree or were merged, so the source's {doubtful} could not be used"
-        )
+        text = f"the ranks' param_groups disagree or were merged, so their {doubtful} could not be used"
         report.warnings.add(key, text)
     fused = False if state.fused is None and group.values else state.fused
     if is_table and fused is False:

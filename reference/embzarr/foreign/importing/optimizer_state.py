@@ -9,28 +9,20 @@ from typing import Any, NamedTuple
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
 from embzarr.foreign.contents import (
     ANY_RANK,
-    Contents,
     Copies,
-    ForeignArray,
     KeyPath,
     Leaves,
+    SourceContents,
     dotted,
     nest,
+    one_value,
+    plain,
+    skip_argument,
 )
 from embzarr.foreign.files import located
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.sections import (
-    GROUPS,
-    Sections,
-    first_copy,
-    is_array,
-    one_array,
-    one_value,
-    plain,
-    shards_of,
-    skip_pattern,
-    without_wrappers,
-)
+from embzarr.foreign.importing.sections import GROUPS, Sections, without_wrappers
+from embzarr.foreign.tensors import ForeignArray
 from embzarr.format.entries import OPTIMIZER_PREFIX
 from embzarr.format.geometry import Box, Shape, ceil_div
 from embzarr.format.names import short_name
@@ -39,8 +31,8 @@ from embzarr.format.optimizer import KINDS
 EMPTY_VALUE = ForeignArray((0,), "float32", [])
 """The value of an entry that holds only an optimizer's state."""
 _BY_POSITION = "unattached"
-_WAY_OUT = "--weights-only imports the weights without any optimizer state"
-_OR_WEIGHTS_ONLY = ", or pass --weights-only to leave out all optimizer state"
+_WEIGHTS_ONLY = "weights_only=True imports the weights without any optimizer state"
+_OR_WEIGHTS_ONLY = ", or pass weights_only=True to leave out all optimizer state"
 _Resolver = Callable[[str], str | None]
 """Gives the key of the parameter that an optimizer means by a name."""
 
@@ -78,17 +70,15 @@ class OptimizerStates(NamedTuple):
     def may_hold_by_position(self, weight: ForeignArray) -> bool:
         """Whether state that only a load can match has the shape of this tensor."""
         states = (state for kind, state in self.unattached.values() if kind == _BY_POSITION)
-        return any(
-            array.tensor_shape == weight.tensor_shape for state in states for array in state.arrays.values()
-        )
+        return weight.tensor_shape in {a.tensor_shape for state in states for a in state.arrays.values()}
 
 
 def read_optimizers(
-    contents: Contents, sections: Sections, options: ImportOptions, report: ImportReport
+    contents: SourceContents, sections: Sections, options: ImportOptions, report: ImportReport
 ) -> OptimizerStates:
     if options.weights_only:
         for prefix in sections.optimizers:
-            report.notes.add(dotted(prefix) or "state", "left out by --weights-only")
+            report.notes.add(dotted(prefix) or "state", "left out by weights_only=True")
         return OptimizerStates({}, {}, {}, {})
     resolve = _resolver(sections.keys, report)
     imported = sections.tables | sections.dense
@@ -101,49 +91,48 @@ def read_optimizers(
     for where, paths in _by_parameter(sections).items():
         name, key = str(where[-1]), resolve(str(where[-1]))
         if key not in imported and options.tables:
-            is_position = name.isdigit()
-            cause = (
-                "positions need the whole model"
-                if is_position
-                else "it is not the state of an imported tensor"
-            )
-            report.notes.add(dotted(where), f"left out by --table, as {cause}")
+            cause = "positions need the whole model" if name.isdigit() else "its tensor is not imported"
+            report.notes.add(dotted(where), f"left out by tables=, as {cause}")
             continue
         if key is None and not name.isdigit() and without_wrappers(name).removeprefix("module.") in skipped:
-            report.notes.add(dotted(where), "left out, as --skip left out its tensor")
+            report.notes.add(dotted(where), "left out, as skip= left out its tensor")
             continue
         leaves = {path[len(where) :]: contents.load(path) for path in paths}
-        is_dict = all(copy == {} for copy in leaves.get((), {}).values())
+        is_dict = all(copy == {} for copy in leaves.get((), Copies()).values())
         if key is not None and key in imported and is_dict:
             if key in owners:
                 message = f"both {owners[key]!r} and {dotted(where)!r} hold state for it"
-                raise UnsupportedError(f"{message}; leave one out with --skip", table=key)
+                raise UnsupportedError(f"{message}; leave one out with skip=", table=key)
             owners[key] = dotted(where)
-            weight = first_copy(imported[key])
+            weight = imported[key].first
             states[key] = _read_state(key, weight, key in sections.tables, leaves, contents)
-        elif any(map(is_array, leaves.values())):
-            is_wrapper = ("warmup",) in leaves  # TorchRec's WarmupOptimizer, under a made-up parameter
-            if not is_wrapper and not name.isdigit():
-                raise UnsupportedError(
-                    "this optimizer state names no single tensor, so no load could use it; leave it out with "
-                    f"--skip {skip_pattern(where)}, or all optimizer state with --weights-only",
-                    table=dotted(where),
-                )
-            key = OPTIMIZER_PREFIX + (name.rpartition(".")[2] if is_wrapper else dotted(where))
+        elif any(copies.is_array for copies in leaves.values()):
+            key, kind = _unattached_key(where, leaves)
             while key in unattached:
                 key += "+"
             leaves = {path or ("value",): copies for path, copies in leaves.items()}
-            state = _read_state(key, EMPTY_VALUE, False, leaves, contents)
-            unattached[key] = ("wrapper" if is_wrapper else _BY_POSITION, state)
-            if not is_wrapper:
-                report.notes.add(
-                    key, "this state is keyed by position, and a load matches it so, as torch does"
-                )
+            unattached[key] = kind, _read_state(key, EMPTY_VALUE, False, leaves, contents)
+            if kind == _BY_POSITION:
+                report.notes.add(key, "this state is keyed by position, by which a load matches it")
         else:
             others.update(zip(paths, leaves.values(), strict=True))
     rank_tables = _tables_by_rank(contents, sections, states, options)
     groups, unused = _read_all_groups(contents, sections, rank_tables, resolve)
     return OptimizerStates(states, groups, unattached, others | unused)
+
+
+def _unattached_key(where: KeyPath, leaves: Leaves) -> tuple[str, str]:
+    """The key and kind of the entry for state that belongs to no tensor."""
+    name = str(where[-1])
+    if ("warmup",) in leaves:  # TorchRec's WarmupOptimizer, under a made-up parameter
+        return OPTIMIZER_PREFIX + name.rpartition(".")[2], "wrapper"
+    if name.isdigit():
+        return OPTIMIZER_PREFIX + dotted(where), _BY_POSITION
+    raise UnsupportedError(
+        "this optimizer state names no single tensor, so no load could use it; leave it out with "
+        f"{skip_argument(where)}, or all optimizer state with weights_only=True",
+        table=dotted(where),
+    )
 
 
 def _by_parameter(sections: Sections) -> dict[KeyPath, list[KeyPath]]:
@@ -187,12 +176,12 @@ def _endings(key: str) -> list[str]:
 
 
 def _read_state(
-    key: str, weight: ForeignArray, is_table: bool, leaves: Leaves, contents: Contents
+    key: str, weight: ForeignArray, is_table: bool, leaves: Leaves, contents: SourceContents
 ) -> ParamState:
     """`leaves` are by their path below the parameter's name."""
     named: dict[str, Leaves] = {}
     for path, leaf in leaves.items():
-        if path and is_array(leaf):
+        if path and leaf.is_array:
             named[dotted(path)] = {(): leaf}
         elif path:
             named.setdefault(str(path[0]), {})[path[1:]] = leaf
@@ -211,14 +200,13 @@ def _read_state(
                     found = f"its optimizer is at steps {int(min(steps))} and {state.step} on different ranks"
                     raise InvalidCheckpointError(f"{found}; give the files of one save{_OR_WEIGHTS_ONLY}")
                 continue
-            if not (copies and is_array(copies)):
+            if not (copies and copies.is_array):
                 state.values[name] = one_value(key, below, _OR_WEIGHTS_ONLY)
                 continue
-            if fused or not (is_table and _is_rank_local(first_copy(copies), weight)):
-                array = one_array(key, copies, _OR_WEIGHTS_ONLY)
-                array, bounds = (
-                    _fused(name, array, weight, contents) if fused else _whole(name, array, weight)
-                )
+            if fused:
+                array, bounds = _fused(name, copies.replica(key, _OR_WEIGHTS_ONLY), weight, contents)
+            elif not (is_table and _is_rank_local(copies.first, weight)):
+                array, bounds = _whole(name, copies.replica(key, _OR_WEIGHTS_ONLY), weight)
             elif missing := _lost_shards(copies, weight, contents):
                 lost.append(f"{name!r} lacks {missing}")
                 continue
@@ -231,7 +219,7 @@ def _read_state(
             raise InvalidCheckpointError(
                 f"the source has lost optimizer state: {'; '.join(lost)}. The table is sharded but a torch "
                 f"optimizer trained it, and {contents.tool} took the ranks' states for replicas and "
-                f"kept only one. {_WAY_OUT}"
+                f"kept only one. {_WEIGHTS_ONLY}"
             )
     return state
 
@@ -250,13 +238,15 @@ def _steps(key: str, weight: ForeignArray, copies: Copies, fused: bool) -> list[
 def _whole(name: str, array: ForeignArray, weight: ForeignArray) -> tuple[ForeignArray, Shape | None]:
     shape = weight.tensor_shape
     if weight.sharded and not array.sharded and array.tensor_shape not in ((), shape):
-        raise UnsupportedError(f"its optimizer's {name!r} is one rank's part, with no offsets; {_WAY_OUT}")
+        raise UnsupportedError(
+            f"its optimizer's {name!r} is one rank's part, with no offsets; {_WEIGHTS_ONLY}"
+        )
     per_row = len(shape) == 2 and shape[1] > 1 and array.shape == (shape[0], 1)
     return array, (0, shape[1]) if per_row else None
 
 
 def _fused(
-    name: str, array: ForeignArray, weight: ForeignArray, contents: Contents
+    name: str, array: ForeignArray, weight: ForeignArray, contents: SourceContents
 ) -> tuple[ForeignArray, Shape | None]:
     """Row-wise state is its column blocks' vectors, end to end from left to right."""
     rows = weight.shape[0]
@@ -264,7 +254,7 @@ def _fused(
         return array, None
     if len(array.tensor_shape) != 1 or not rows or array.size % rows:
         shapes = f"has the shape {array.tensor_shape}, and the table {weight.shape}"
-        raise InvalidCheckpointError(f"its optimizer's {name!r} {shapes}; {_WAY_OUT}")
+        raise InvalidCheckpointError(f"its optimizer's {name!r} {shapes}; {_WEIGHTS_ONLY}")
     bounds = _column_bounds(weight, array.size // rows, contents)
     parts = []
     for stored in array.filled:
@@ -273,14 +263,16 @@ def _fused(
             column = Box((top, block), (box.sizes[0], 1))
             parts.append(stored.part(box).placed_at(column, strides=(stored.strides[0], 0)))
     array = ForeignArray.tiled((rows, len(bounds) - 1), array.dtype, parts)
-    shards = shards_of(weight, bounds, contents)
+    shards = contents.shards_of(weight, bounds)
     if len(bounds) > 2 and any(box.offsets[0] for box, _ in shards):
         # A grid's state follows the order of its plan, which need not be the order of the rows.
         for part in parts:
             top, block = part.box.offsets
             cell = Box((top, bounds[block]), part.box.sizes)
             if not any(rank == part.rank and box.overlap(cell) == cell for box, rank in shards):
-                raise UnsupportedError(f"the grid's {name!r} is not in the order of its rows; {_WAY_OUT}")
+                raise UnsupportedError(
+                    f"the grid's {name!r} is not in the order of its rows; {_WEIGHTS_ONLY}"
+                )
     return array, bounds
 
 
@@ -291,11 +283,11 @@ def _is_rank_local(array: ForeignArray, weight: ForeignArray) -> bool:
     return weight.sharded or (array.size == 0 and weight.size > 0)
 
 
-def _lost_shards(copies: Copies, weight: ForeignArray, contents: Contents) -> str:
+def _lost_shards(copies: Copies, weight: ForeignArray, contents: SourceContents) -> str:
     if ANY_RANK in copies:
         return "the rows of all ranks but one, and the source does not say which"
     lost = []
-    for box, rank in shards_of(weight, (), contents):
+    for box, rank in contents.shards_of(weight):
         if box.volume and not (rank in copies and copies[rank].size):
             (top, left), (bottom, right) = box.offsets, box.ends
             columns = f" of columns {left} to {right - 1}" if box.sizes[1] < weight.shape[1] else ""
@@ -305,12 +297,12 @@ def _lost_shards(copies: Copies, weight: ForeignArray, contents: Contents) -> st
 
 
 def _rank_local(
-    name: str, copies: Copies, weight: ForeignArray, contents: Contents
+    name: str, copies: Copies, weight: ForeignArray, contents: SourceContents
 ) -> tuple[ForeignArray, Shape | None]:
     """Each rank's state is that of its shards, one below the other."""
     rows, width = weight.shape
     stacks: dict[int, ForeignArray] = {part.rank: copies[part.rank] for part in weight.filled}
-    misfit = UnsupportedError(f"cannot tell which rows its optimizer's {name!r} belongs to; {_WAY_OUT}")
+    misfit = UnsupportedError(f"cannot tell which rows its optimizer's {name!r} belongs to; {_WEIGHTS_ONLY}")
     blocks, remainder = divmod(sum(stack.shape[0] for stack in stacks.values()), rows)
     types = {stack.dtype for stack in stacks.values()}
     if remainder or len(types) > 1 or any(len(stack.shape) != 2 for stack in stacks.values()):
@@ -318,7 +310,7 @@ def _rank_local(
     bounds = _column_bounds(weight, blocks, contents)
     per_row = blocks < width and all(stack.shape[1] == 1 for stack in stacks.values())
     parts, used = [], dict.fromkeys(stacks, 0)
-    for box, rank in shards_of(weight, bounds, contents):
+    for box, rank in contents.shards_of(weight, bounds):
         if not box.volume:
             continue
         top, left = box.offsets
@@ -335,7 +327,7 @@ def _rank_local(
     return array, bounds if per_row else None
 
 
-def _column_bounds(weight: ForeignArray, blocks: int, contents: Contents) -> Shape:
+def _column_bounds(weight: ForeignArray, blocks: int, contents: SourceContents) -> Shape:
     """The bounds of the `blocks` column blocks that the optimizer's state shows the table to have had."""
     width = weight.shape[1]
     cuts = sorted({0, width} | {part.box.offsets[1] for part in weight.filled})
@@ -344,24 +336,24 @@ def _column_bounds(weight: ForeignArray, blocks: int, contents: Contents) -> Sha
     # torchsnapshot cuts a shard by columns only where the shards are equal chunks of the columns.
     bounds = (*range(0, width, ceil_div(width, max(blocks, 1))), width)
     if contents.cuts_shards and len(bounds) == blocks + 1 and set(bounds) <= set(cuts):
-        lefts = {box.offsets[1] for box, _ in shards_of(weight, bounds, contents)}
+        lefts = {box.offsets[1] for box, _ in contents.shards_of(weight, bounds)}
         if lefts == set(bounds[:-1]):
             return bounds
     raise UnsupportedError(
         f"its optimizer state has {blocks} column blocks, which its weights, cut at the columns {cuts}, "
-        "do not explain; --weights-only imports the weights"
+        f"do not explain; {_WEIGHTS_ONLY}"
     )
 
 
 def _tables_by_rank(
-    contents: Contents, sections: Sections, states: dict[str, ParamState], options: ImportOptions
+    contents: SourceContents, sections: Sections, states: dict[str, ParamState], options: ImportOptions
 ) -> dict[int, frozenset[str]]:
     """The tables that may have a group on only some ranks, by the ranks that hold them."""
     if options.tables or options.skip:  # the tables that were left out have groups too, so no ranks are alike
         return {rank: frozenset([str(rank)]) for rank in range(contents.world_size)}
     held: dict[int, set[str]] = {rank: set() for rank in range(contents.world_size)}
     for key, copies in sections.tables.items():
-        weight = first_copy(copies)
+        weight = copies.first
         may_be_fused = key not in states or states[key].fused is not False
         if weight.sharded or (may_be_fused and not contents.cuts_shards):
             for part in weight.parts:
@@ -370,7 +362,10 @@ def _tables_by_rank(
 
 
 def _read_all_groups(
-    contents: Contents, sections: Sections, rank_tables: Mapping[int, frozenset[str]], resolve: _Resolver
+    contents: SourceContents,
+    sections: Sections,
+    rank_tables: Mapping[int, frozenset[str]],
+    resolve: _Resolver,
 ) -> tuple[dict[str, ParamGroup], Leaves]:
     """Each parameter's group, and the leaves that no record could take, which can then still be looked up."""
     groups: dict[str, ParamGroup] = {}
@@ -383,7 +378,7 @@ def _read_all_groups(
             unused.update(leaves)
         for key, group in found.items():
             if key and groups.setdefault(key, group) != group:
-                message = "two optimizers list it with different settings; leave one out with --skip"
+                message = "two optimizers list it with different settings; leave one out with skip="
                 raise UnsupportedError(message, table=key)
     return groups, unused
 

@@ -7,10 +7,10 @@ from numbers import Real
 
 from embzarr.array.codecs import check_compression
 from embzarr.errors import UsageError
+from embzarr.foreign.contents import Notes
 from embzarr.format.entries import Entry
 from embzarr.format.optimizer import KINDS
 from embzarr.format.root import check_step
-from embzarr.messages import Note
 
 
 @dataclass(frozen=True)
@@ -29,33 +29,28 @@ class ImportOptions:
 
     def __post_init__(self) -> None:
         self._check_types()
-        check_step(self.step, "--step")
+        check_step(self.step, "step=")
         check_compression(self.compression)
         if self.optimizer is not None and self.optimizer not in KINDS:
-            raise UsageError(f"--optimizer must be one of {', '.join(KINDS)}, not {self.optimizer!r}")
+            raise UsageError(f"optimizer= must be one of {', '.join(KINDS)}, not {self.optimizer!r}")
         if self.lr is not None and not (math.isfinite(self.lr) and self.lr >= 0):
-            raise UsageError(f"--lr must be finite and not negative, not {self.lr}")
+            raise UsageError(f"lr= must be finite and not negative, not {self.lr}")
         if self.weights_only and (self.optimizer or self.lr is not None):
-            raise UsageError("--weights-only imports no optimizer, so it excludes --optimizer and --lr")
+            raise UsageError("weights_only=True imports no optimizer, so leave out optimizer= and lr=")
         if self.name == "":
-            raise UsageError("--name must not be empty")
+            raise UsageError("name= must not be empty")
 
     def _check_types(self) -> None:
         """Python's values are taken as they are, and never as text to be parsed."""
         for name, value in {"optimizer": self.optimizer, "name": self.name, "ids": self.ids}.items():
             if not isinstance(value, str | None):
-                raise UsageError(f"{name} must be a name, as a string, not {value!r:.80}")
+                raise UsageError(f"{name}= must be a name, as a string, not {value!r:.80}")
         if isinstance(self.lr, bool) or not isinstance(self.lr, Real | None):
-            raise UsageError(f"lr must be a number, not {self.lr!r:.80}")
+            raise UsageError(f"lr= must be a number, not {self.lr!r:.80}")
         for names in self.tables, self.skip:
             is_list = isinstance(names, Collection) and not isinstance(names, str)
             if not is_list or not all(isinstance(name, str) for name in names):
-                raise UsageError(f"tables and skip must be lists of strings, not {names!r:.80}")
-
-
-class Notes(list[Note]):
-    def add(self, key: str, text: str) -> None:
-        self.append(Note(key, text))
+                raise UsageError(f"tables= and skip= must be lists of strings, not {names!r:.80}")
 
 
 @dataclass

@@ -1,38 +1,21 @@
-"""Tell tables, dense tensors, optimizers and other values apart, and make one of the ranks' copies."""
+"""Tell a source's tables, dense tensors, optimizers and other values apart."""
 
 import re
-import shlex
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from embzarr.checkpoint.pairing import Catalog
-from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.contents import (
-    ANY_RANK,
-    Contents,
-    Copies,
-    ForeignArray,
-    KeyPath,
-    Leaves,
-    dotted,
-    nest,
-)
-from embzarr.foreign.id_map_keys import id_map_leaves
+from embzarr.errors import UnsupportedError, UsageError
+from embzarr.foreign.contents import MAX_PLAIN_ELEMENTS, Copies, KeyPath, Leaves, SourceContents, dotted
+from embzarr.foreign.id_maps import id_map_leaves
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
 from embzarr.format import dtypes
-from embzarr.format.entries import Sharding
-from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.names import matches, short_name
-from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import listed
 
 STATE, GROUPS = "state", "param_groups"
 _MAX_COUNTER_ELEMENTS = 2**14
-_MAX_PLAIN_ELEMENTS = 2**16
 _MAX_SUGGESTED = 10
 _WRAPPERS = re.compile(
     r"(?<![^.])(_dmp_wrapped_module(\.module)?|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
@@ -61,7 +44,7 @@ class Sections:
     """A source's leaves, by where they go in the checkpoint."""
 
     paths: list[KeyPath]
-    """All that `--skip` has not left out, imported or not."""
+    """All that `skip=` has not left out, imported or not."""
     models: set[KeyPath]
     """The state dicts that hold tables."""
     imported: dict[KeyPath, str]
@@ -78,7 +61,7 @@ class Sections:
     others: Leaves
 
 
-def classify(contents: Contents, options: ImportOptions, report: ImportReport) -> Sections:
+def classify(contents: SourceContents, options: ImportOptions, report: ImportReport) -> Sections:
     paths = not_skipped = _not_skipped(list(contents.leaves), options.skip, report)
     table_paths = _named_tables(contents, paths, options.tables) or _recognised_tables(contents, paths)
     id_maps = id_map_leaves(contents.leaves)
@@ -94,7 +77,7 @@ def classify(contents: Contents, options: ImportOptions, report: ImportReport) -
     rest = {}
     for path in paths:
         if path not in tables and options.tables:
-            report.notes.add(dotted(path), "left out, as --table imports nothing else")
+            report.notes.add(dotted(path), "left out, as tables= imports nothing else")
         elif path not in tables:
             rest[path] = contents.load(path)
     dense, extra_state, others = _split_rest(rest, keys, models, report)
@@ -103,22 +86,18 @@ def classify(contents: Contents, options: ImportOptions, report: ImportReport) -
         for path in tables:
             report.notes.add(keys[path], "several state dicts hold tables, so keys begin with their names")
     if options.name and len(tables) > 1:
-        raise UsageError(f"--name needs a single table, and there are {len(tables)}; add --table")
-    tables_by_key = {keys[path]: copies for path, copies in tables.items()}
-    dense_by_key = {keys[path]: copies for path, copies in dense.items()}
-    maps_by_key = {keys[path]: id_maps[path] for path in tables if path in id_maps}
-    imported = {path: keys[path] for path in (*tables, *dense)}
+        raise UsageError(f"name= needs a single table, and there are {len(tables)}; choose one with tables=")
     return Sections(
-        not_skipped,
-        models,
-        imported,
-        set(keys.values()),
-        tables_by_key,
-        dense_by_key,
-        maps_by_key,
-        optimizers,
-        extra_state,
-        others,
+        paths=not_skipped,
+        models=models,
+        imported={path: keys[path] for path in (*tables, *dense)},
+        keys=set(keys.values()),
+        tables={keys[path]: copies for path, copies in tables.items()},
+        dense={keys[path]: copies for path, copies in dense.items()},
+        id_maps={keys[path]: id_maps[path] for path in tables if path in id_maps},
+        optimizers=optimizers,
+        extra_state=extra_state,
+        others=others,
     )
 
 
@@ -128,21 +107,16 @@ def _not_skipped(paths: list[KeyPath], patterns: Iterable[str], report: ImportRe
         for path in paths:
             name = dotted(path)
             if matches(name, pattern):
-                report.notes.add(name, "left out by --skip")
+                report.notes.add(name, "left out by skip=")
             else:
                 kept.append(path)
         if len(kept) == len(paths):
-            raise UsageError(f"--skip {pattern!r} matches none of {listed(list(map(dotted, paths)))}")
+            raise UsageError(f"skip={[pattern]!r} matches none of {listed(list(map(dotted, paths)))}")
         paths = kept
     return paths
 
 
-def skip_pattern(path: KeyPath) -> str:
-    """As it is typed after `--skip`."""
-    return shlex.quote(dotted(path))
-
-
-def _named_tables(contents: Contents, paths: list[KeyPath], names: Collection[str]) -> list[KeyPath]:
+def _named_tables(contents: SourceContents, paths: list[KeyPath], names: Collection[str]) -> list[KeyPath]:
     if not names:
         return []
     by_name = {dotted(path): path for path in paths}
@@ -154,14 +128,14 @@ def _named_tables(contents: Contents, paths: list[KeyPath], names: Collection[st
     return list(dict.fromkeys(catalog[name] for name in names))
 
 
-def _holds_array(contents: Contents, path: KeyPath) -> bool:
+def _holds_array(contents: SourceContents, path: KeyPath) -> bool:
     try:
-        return is_array(contents.load(path))
+        return contents.load(path).is_array
     except UnsupportedError:
         return False
 
 
-def _recognised_tables(contents: Contents, paths: list[KeyPath]) -> list[KeyPath]:
+def _recognised_tables(contents: SourceContents, paths: list[KeyPath]) -> list[KeyPath]:
     if len(paths) == 1 and (contents.table_name or not _has_table_key(paths[0])):
         return paths
     tables = [path for path in paths if _has_table_key(path) and _is_matrix(contents.load(path))]
@@ -171,30 +145,24 @@ def _recognised_tables(contents: Contents, paths: list[KeyPath]) -> list[KeyPath
     return tables
 
 
-def _suggestion(contents: Contents, paths: list[KeyPath]) -> str:
+def _suggestion(contents: SourceContents, paths: list[KeyPath]) -> str:
     """Matrices of floats come before others, and then the largest first."""
     matrices = {}
     for path in paths:
         with suppress(UnsupportedError):
             if _optimizer_of(path, set()) is None and _is_matrix(copies := contents.load(path)):
-                matrices[dotted(path)] = first_copy(copies)
+                matrices[dotted(path)] = copies.first
+    if not paths:
+        return "it is empty"
     if not matrices:
-        return (
-            f"the source has no matrix among {listed(list(map(dotted, paths)), 20)}"
-            if paths
-            else "it is empty"
-        )
-    names = sorted(
-        matrices, key=lambda name: (matrices[name].dtype not in dtypes.FLOATS, -matrices[name].size)
-    )
-    lines = [
-        "\n  --table {}  # {:,} x {:,} {}".format(
-            shlex.quote(name), *matrices[name].shape, matrices[name].dtype
-        )
-        for name in names[:_MAX_SUGGESTED]
-    ]
-    more = f"\n  and {len(names) - len(lines):,} more" if len(names) > len(lines) else ""
-    return f"name the tables with --table. The likeliest are:{''.join(lines)}{more}"
+        return f"the source has no matrix among {listed(list(map(dotted, paths)), 20)}"
+    ranked = sorted(matrices.items(), key=lambda item: (item[1].dtype not in dtypes.FLOATS, -item[1].size))
+    lines = ["name the tables. The likeliest are:"]
+    for name, matrix in ranked[:_MAX_SUGGESTED]:
+        lines.append(f"  tables={[name]!r}  # {matrix.shape[0]:,} x {matrix.shape[1]:,} {matrix.dtype}")
+    if len(ranked) > _MAX_SUGGESTED:
+        lines.append(f"  and {len(ranked) - _MAX_SUGGESTED:,} more")
+    return "\n".join(lines)
 
 
 def _has_table_key(path: KeyPath) -> bool:
@@ -202,7 +170,7 @@ def _has_table_key(path: KeyPath) -> bool:
 
 
 def _is_matrix(copies: Copies) -> bool:
-    return is_array(copies) and len(first_copy(copies).tensor_shape) == 2
+    return copies.is_array and len(copies.first.tensor_shape) == 2
 
 
 def _refuse_skipped_id_maps(
@@ -210,9 +178,7 @@ def _refuse_skipped_id_maps(
 ) -> None:
     for table in tables:
         if not kept.issuperset(id_maps.get(table, {}).values()):
-            message = (
-                "the rows of a managed-collision table mean nothing without its id map; skip the table too"
-            )
+            message = "a managed-collision table's rows mean nothing without its id map; skip the table too"
             raise UsageError(message, table=dotted(table))
 
 
@@ -225,15 +191,15 @@ def _refuse_special(tables: Iterable[KeyPath], leaves: Iterable[KeyPath]) -> Non
     for table in map(dotted, tables):
         for (path, name), refusal in signs.items():
             if table.startswith(path) or name == short_name(table):
-                raise UnsupportedError(f"{refusal}; --table imports the model's other tables", table=table)
+                raise UnsupportedError(f"{refusal}; tables= imports the model's other tables", table=table)
 
 
-def _load_table(contents: Contents, path: KeyPath) -> Copies:
+def _load_table(contents: SourceContents, path: KeyPath) -> Copies:
     copies = contents.load(path)
     if not _is_matrix(copies):
-        found = f"has the shape {first_copy(copies).tensor_shape}" if is_array(copies) else "is not a tensor"
+        found = f"has the shape {copies.first.tensor_shape}" if copies.is_array else "is not a tensor"
         raise UsageError(f"a table has the shape [rows, dim], and this {found}", table=dotted(path))
-    dtype = first_copy(copies).dtype
+    dtype = copies.first.dtype
     if _has_table_key(path) and dtype not in dtypes.FLOATS:
         message = f"quantized tables are not supported, and this one holds {dtype} codes"
         raise UnsupportedError(message, table=dotted(path))
@@ -292,13 +258,13 @@ def _split_rest(
 ) -> tuple[Leaves, dict[str, Leaves], Leaves]:
     """Dense tensors, extra state by its key, and values for metadata."""
     # A strict load refuses dense entries that the model lacks, so RNG state and counters become metadata.
-    own = {path for path, copies in leaves.items() if path[:-1] not in models and _is_a_ranks_own(copies)}
+    own = {path for path, copies in leaves.items() if path[:-1] not in models and _is_per_rank(copies)}
     with_weights = models | {path[:-1] for path in leaves.keys() - own if _could_be_weights(leaves[path])}
     dense, others = {}, {}
     extra_state: dict[str, Leaves] = {}
     for path, copies in leaves.items():
         depth = next((n for n, part in enumerate(path, 1) if str(part).endswith("_extra_state")), 0)
-        if is_array(copies) and path[:-1] in with_weights and path not in own:
+        if copies.is_array and path[:-1] in with_weights and path not in own:
             dense[path] = copies
             if path[:-1] not in models:
                 text = "it lies outside the tables' state dict, so load may need rename= or strict=False"
@@ -311,16 +277,16 @@ def _split_rest(
     return dense, extra_state, others
 
 
-def _is_a_ranks_own(copies: Copies) -> bool:
+def _is_per_rank(copies: Copies) -> bool:
     """A small tensor on which the ranks differ, such as a loss."""
-    is_small = is_array(copies) and all(copy.size <= _MAX_PLAIN_ELEMENTS for copy in copies.values())
-    return is_small and other_rank(copies) is not None
+    is_small = copies.is_array and all(copy.size <= MAX_PLAIN_ELEMENTS for copy in copies.values())
+    return is_small and copies.differing_rank is not None
 
 
 def _could_be_weights(copies: Copies) -> bool:
-    if not is_array(copies):
+    if not copies.is_array:
         return False
-    array = first_copy(copies)
+    array = copies.first
     is_counters = array.dtype not in dtypes.FLOATS and 0 < array.size <= _MAX_COUNTER_ELEMENTS
     return array.tensor_shape != () and not is_counters
 
@@ -329,116 +295,5 @@ def _refuse_shared_keys(paths: list[KeyPath], keys: dict[KeyPath, str]) -> None:
     owners: dict[str, KeyPath] = {}
     for path in paths:
         if owners.setdefault(keys[path], path) != path:
-            message = f"another tensor also gets the key {keys[path]!r}; leave one out with --skip"
+            message = f"another tensor also gets the key {keys[path]!r}; leave one out with skip="
             raise UnsupportedError(message, table=dotted(path))
-
-
-def is_array(copies: Copies) -> bool:
-    return all(isinstance(copy, ForeignArray) for copy in copies.values())
-
-
-def have_one_layout(copies: Copies) -> bool:
-    return len({(copy.tensor_shape, copy.dtype) for copy in copies.values()}) == 1
-
-
-def first_copy(copies: Copies) -> ForeignArray:
-    array: ForeignArray = copies[min(copies)]
-    return array
-
-
-def other_rank(copies: Copies) -> int | None:
-    """A rank whose copy of an array is not the same as the lowest rank's."""
-    first = first_copy(copies)
-    return next(
-        (rank for rank, copy in copies.items() if copy is not first and not first.same_bytes(copy)), None
-    )
-
-
-def not_replicas(key: str, copies: Copies, rank: int, way_out: str) -> InvalidCheckpointError:
-    ours, theirs = (copies[each].parts[0].data.file for each in (min(copies), rank))
-    message = (
-        f"rank {rank}'s copy differs from rank {min(copies)}'s in {ours}: the files are from different "
-        f"saves, one is damaged, or the ranks were not replicas; give the files of one save{way_out}"
-    )
-    return InvalidCheckpointError(message, file=theirs, table=key)
-
-
-def one_array(key: str, copies: Copies, way_out: str = "") -> ForeignArray:
-    """That which all ranks saved."""
-    if (rank := other_rank(copies)) is not None:
-        raise not_replicas(key, copies, rank, way_out)
-    return first_copy(copies)
-
-
-def plain(key: str, value: Any) -> Any:
-    if not isinstance(value, ForeignArray):
-        return value
-    if max(value.size, *value.shape) > _MAX_PLAIN_ELEMENTS:
-        raise UnsupportedError("a tensor this large has no place here; leave it out with --skip", table=key)
-    return value.tolist()
-
-
-def all_same(values: Iterable[Any]) -> bool:
-    return len({repr(value) for value in values}) <= 1  # unlike ==, this holds for NaN
-
-
-def one_value(key: str, leaves: Leaves, way_out: str = "") -> Any:
-    """That which all ranks saved, nested again."""
-    values = {path: [plain(key, copies[rank]) for rank in sorted(copies)] for path, copies in leaves.items()}
-    if not all(map(all_same, values.values())):
-        message = f"the ranks saved different values; give the files of one save{way_out}"
-        raise InvalidCheckpointError(message, table=key)
-    return nest({path: by_rank[0] for path, by_rank in values.items()})
-
-
-def every_value(key: str, copies: Copies, report: ImportReport) -> Any:
-    """The one value, or every rank's where they differ, as data loaders' positions do."""
-    values = {rank: plain(key, copy) for rank, copy in sorted(copies.items())}
-    if all_same(values.values()):
-        return values[min(values)]
-    report.notes.add(key, "the ranks saved different values, which metadata holds under 'by_rank'")
-    return {"by_rank": values}
-
-
-def shards_of(weight: ForeignArray, bounds: Collection[int], contents: Contents) -> list[tuple[Box, int]]:
-    """Boxes and ranks, in stored order. A rank's adjoining parts are one shard, unless a bound parts them."""
-    shards: list[tuple[Box, int]] = []
-    for part in weight.parts:
-        box = part.box
-        if contents.cuts_shards and shards and shards[-1][1] == part.rank and box.volume:
-            last = shards[-1][0]
-            (top, left), (bottom, right) = last.offsets, last.ends
-            below = box.offsets == (bottom, left) and box.sizes[1] == last.sizes[1]
-            beside = box.offsets == (top, right) and box.sizes[0] == last.sizes[0]
-            if below or (beside and right not in bounds):
-                shards.pop()
-                box = Box(last.offsets, (box.ends[0] - top, box.ends[1] - left))
-        shards.append((box, part.rank))
-    return shards
-
-
-def sharding_of(copies: Copies, optimizer: OptimizerRecord | None, contents: Contents) -> Sharding:
-    """No tool records the type, so this is the plainest one that the boxes allow."""
-    weight, world_size = first_copy(copies), contents.world_size
-    fused = optimizer.fused if optimizer else None
-    slots = optimizer.slots.values() if optimizer else ()
-    shards = shards_of(weight, {bound for slot in slots for bound in slot.column_bounds or ()}, contents)
-    cuts_rows = len({box.offsets[0] for box, _ in shards}) > 1
-    cuts_columns = len({box.offsets[1] for box, _ in shards}) > 1
-    if not weight.sharded and not fused:
-        if world_size == 1:
-            return Sharding.unsharded(weight.shape)
-        replicated = len(copies) > 1 or ANY_RANK in copies or (fused is False and not contents.cuts_shards)
-        ranks = range(world_size) if replicated and len(copies) == 1 else copies
-        kind = "data_parallel" if replicated else "unknown"
-        shards = [(weight.whole, rank) for rank in ranks]
-    elif cuts_columns:
-        kind = "grid_shard" if cuts_rows else "column_wise"
-    elif cuts_rows:
-        kind = "row_wise" if len(shards) >= world_size else "table_row_wise"
-    else:
-        kind = "table_wise"
-    shards.sort(key=lambda shard: shard[0].offsets[::-1])  # by column, then by row
-    boxes = np.array([box for box, _ in shards], np.int64)
-    table = ShardTable(boxes[:, 0], boxes[:, 1], np.array([rank for _, rank in shards], np.int64))
-    return Sharding(kind, world_size, table)

@@ -1,22 +1,32 @@
-"""Import other tools' checkpoints, without torch.
+"""The steps of an import, which are the same for every format. None of them needs torch."""
 
-A reader turns one format's files into `Contents`, and everything after that is the same for all formats.
-To add a format, write its reader and teach `recognition` to tell it.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from embzarr.array.source import ArraySource
 from embzarr.checkpoint.builder import Builder
 from embzarr.checkpoint.tree import Tree
-from embzarr.errors import CheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.contents import Contents, ForeignArray, Leaves, dotted, nest
-from embzarr.foreign.files import located
+from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError
+from embzarr.foreign.contents import (
+    ANY_RANK,
+    Copies,
+    Ids,
+    KeyPath,
+    Leaves,
+    Notes,
+    SourceContents,
+    all_same,
+    dotted,
+    nest,
+    one_value,
+    plain,
+)
+from embzarr.foreign.files import TemporaryStore, located
 from embzarr.foreign.formats.recognition import read_source
-from embzarr.foreign.importing.id_maps import check_id_maps, read_id_map
-from embzarr.foreign.importing.one_save import OneSave
+from embzarr.foreign.id_maps import check_id_maps, read_id_map
 from embzarr.foreign.importing.optimizer_layouts import in_one_layout
 from embzarr.foreign.importing.optimizer_record import optimizer_records, verbatim_record
 from embzarr.foreign.importing.optimizer_state import (
@@ -26,32 +36,35 @@ from embzarr.foreign.importing.optimizer_state import (
     read_optimizers,
 )
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.rank_values import RankValues
-from embzarr.foreign.importing.real_ids import indexed_ids, with_named_ids
-from embzarr.foreign.importing.sections import (
-    Sections,
-    classify,
-    every_value,
-    first_copy,
-    sharding_of,
-)
-from embzarr.foreign.temporary import Scratch
+from embzarr.foreign.importing.ranks import MixtureCheck, PerRankState
+from embzarr.foreign.importing.sections import Sections, classify
+from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import Entry, TableEntry
-from embzarr.format.geometry import Box
+from embzarr.format.entries import Entry, Sharding, TableEntry
+from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.names import short_name
+from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import RunRecord
 from embzarr.format.row_space import INDEX
+from embzarr.messages import unknown_name
 from embzarr.parallel import Meter, Progress
-from embzarr.rows.given_ids import IndexedIds
+from embzarr.rows.given_ids import IndexedIds, index_ids
 from embzarr.storage import Location
 from embzarr.storage.base import Draft
 
-__all__ = ["ImportReport", "import_checkpoint"]
 
-_Plan = list[tuple[Entry, dict[str, ForeignArray]]]
-"""Each entry, with its arrays by their paths."""
+class _PlannedEntry(NamedTuple):
+    entry: Entry
+    arrays: dict[str, ForeignArray]
+    """By their paths in the entry."""
+
+
+class _Plan(NamedTuple):
+    entries: list[_PlannedEntry]
+    ids: IndexedIds | None
+    per_rank: PerRankState
+    run: RunRecord
 
 
 def import_checkpoint(
@@ -84,138 +97,71 @@ def import_checkpoint(
     """
     options = ImportOptions(optimizer, lr, step, weights_only, tables, name, skip, ids, compression)
     sources = source if isinstance(source, Sequence) and not isinstance(source, str | bytes) else [source]
-    with Scratch(destination) as scratch:
-        contents = read_source(sources, options, scratch)
-        return _import(in_one_layout(contents), destination, options, progress)
-
-
-def _import(
-    contents: Contents, destination: Location, options: ImportOptions, progress: Progress | None
-) -> ImportReport:
-    report = ImportReport(contents.tool)
-    report.notes += contents.notes
-    report.warnings += contents.warnings
-    contents = with_named_ids(contents, options.ids)
-    sections = classify(contents, options, report)
-    one_save = OneSave(contents, sections)
-    one_save.check_ranks(options, report)
-    one_save.check_counters()
-    optimizers = read_optimizers(contents, sections, options, report)
-    one_save.check_parameters(trained={*optimizers.states, *optimizers.groups})
-    if options.ids and sections.id_maps:
-        raise UsageError("a managed-collision table has its ids in its id map; leave out --ids")
-    ids = indexed_ids(contents, {key: first_copy(each).shape[0] for key, each in sections.tables.items()})
-    plan = _with_ties(list(_plan(contents, sections, optimizers, ids, options, report)))
-    plan = [(replace(e, has_extended_state=True) if e.key in one_save.differing else e, a) for e, a in plan]
-    own = RankValues(contents, sections, [entry for entry, _ in plan if entry.has_extended_state], report)
-    run = _run(contents, sections.others | optimizers.others, own.extra_state, options.step, report)
-    report.entries = [entry for entry, _ in plan]
+    with TemporaryStore(destination) as temporary:
+        contents = read_source(sources, ids, temporary)
+        contents = _with_named_ids(in_one_layout(contents), ids)
+        report = ImportReport(contents.tool, notes=Notes(contents.notes), warnings=Notes(contents.warnings))
+        plan = _plan(contents, options, report)
+        _write(plan, contents, destination, compression, progress)
+    report.entries = [entry for entry, _ in plan.entries]
     for file in sorted(contents.files.without_crcs):
         report.warnings.add(file, "torch saved it without CRCs, so it could not be checked for damage")
+    return report
 
+
+def _plan(contents: SourceContents, options: ImportOptions, report: ImportReport) -> _Plan:
+    sections = classify(contents, options, report)
+    mixture = MixtureCheck(contents, sections)
+    mixture.check_ranks(options, report)
+    mixture.check_counters()
+    optimizers = read_optimizers(contents, sections, options, report)
+    mixture.check_parameters(trained={*optimizers.states, *optimizers.groups})
+    if options.ids and sections.id_maps:
+        raise UsageError("a managed-collision table has its ids in its id map; leave out ids=")
+    ids = _indexed_ids(contents, sections.tables)
+    entries = _with_ties(_entries(contents, sections, optimizers, ids, options, report))
+    buffers = [entry for entry, _ in entries if entry.has_extended_state]
+    per_rank = PerRankState(contents, sections, buffers, report)
+    metadata = _metadata(contents, sections.others | optimizers.others, report)
+    try:
+        return _Plan(entries, ids, per_rank, RunRecord.checked(options.step, metadata, per_rank.extra_state))
+    except CheckpointError as error:
+        message = f"its other values do not fit in metadata: {error.message}; leave some out with skip="
+        raise UnsupportedError(message, file=contents.index_file) from None
+
+
+def _write(
+    plan: _Plan,
+    contents: SourceContents,
+    destination: Location,
+    compression: str | None,
+    progress: Progress | None,
+) -> None:
     def check(draft: Draft, root: bytes) -> None:
         # Only now, as tensors may share a storage and its one CRC.
-        for entry, arrays in plan:
-            with located(table=entry.key):
-                for array in arrays.values():
-                    array.check()
-        for key in one_save.differing:
+        to_check = [(entry.key, array) for entry, arrays in plan.entries for array in arrays.values()]
+        for key, array in to_check + plan.per_rank.copies:
             with located(table=key):
-                for copy in sections.dense[key].values():
-                    copy.check()
-        if sections.id_maps:
+                array.check()
+        if any(entry.id_map for entry, _ in plan.entries):
             check_id_maps(Tree(draft.readable(), root), contents.index_file)
 
-    entries = [*report.entries, *(entry for entry, _ in own.arrays)]
+    entries = [entry for entry, _ in (*plan.entries, *plan.per_rank.arrays)]
     meter = Meter(progress, sum(entry.decoded_bytes for entry in entries))
     names = [(entry.section, entry.short_name) for entry in entries]
     with Builder(
         destination,
-        run,
-        state=own.manifest,
-        compression=options.compression,
+        plan.run,
+        state=plan.per_rank.manifest,
+        compression=compression,
         expected=names,
         meter=meter,
         before_commit=check,
     ) as builder:
-        for entry, arrays in plan:
-            _copy(builder, entry, arrays, ids)
-        for entry, values in own.arrays:
+        for entry, arrays in plan.entries:
+            _copy(builder, entry, arrays, plan.ids)
+        for entry, values in plan.per_rank.arrays:
             builder.write(entry, {entry.value_path: values})
-    return report
-
-
-def _plan(
-    contents: Contents,
-    sections: Sections,
-    optimizers: OptimizerStates,
-    ids: IndexedIds | None,
-    options: ImportOptions,
-    report: ImportReport,
-) -> Iterator[tuple[Entry, dict[str, ForeignArray]]]:
-    records = {} if options.weights_only else optimizer_records(sections, optimizers, options, report)
-    for key, copies in (sections.tables | sections.dense).items():
-        value = first_copy(copies)
-        shape, dtype, record = value.tensor_shape, value.dtype, records.get(key)
-        id_map, in_map = None, dict[str, ForeignArray]()
-        if key in sections.id_maps:
-            id_map, in_map = read_id_map(key, value, sections.id_maps[key], contents, report)
-        if key in sections.dense:
-            entry = Entry(key=key, shape=shape, dtype=dtype, optimizer=record)
-        else:
-            new_key = options.name or contents.table_name or key
-            entry = TableEntry(
-                key=new_key,
-                name=short_name(new_key),
-                shape=shape,
-                dtype=dtype,
-                optimizer=record,
-                sharding=sharding_of(copies, record, contents),
-                row_space=id_map or (INDEX if ids is None else ids.record),
-            )
-        arrays = _arrays(entry, value, optimizers.states.get(key))
-        yield entry, arrays | {f"id_map/{name}": array for name, array in in_map.items()}
-    for key, (kind, state) in optimizers.unattached.items():
-        record = verbatim_record(kind, state)
-        entry = Entry(key=key, shape=EMPTY_VALUE.shape, dtype=EMPTY_VALUE.dtype, optimizer=record)
-        yield entry, _arrays(entry, EMPTY_VALUE, state)
-
-
-def _with_ties(plan: _Plan) -> _Plan:
-    """`torch.save` stores tied tensors once. They become one entry, unless each has state of its own."""
-    kept: _Plan = []
-    places: dict[object, int] = {}
-    for entry, arrays in plan:
-        parts = tuple(arrays[entry.value_path].filled)
-        place = places.setdefault((entry.dtype, parts), len(kept)) if parts else len(kept)
-        if place == len(kept) or len(arrays) > 1 or entry.optimizer not in (None, kept[place][0].optimizer):
-            kept.append((entry, arrays))
-        else:
-            first, its_arrays = kept[place]
-            kept[place] = replace(first, aliases=(*first.aliases, entry.key)), its_arrays
-    return kept
-
-
-def _arrays(entry: Entry, value: ForeignArray, state: ParamState | None) -> dict[str, ForeignArray]:
-    arrays = {entry.value_path: value}
-    if entry.optimizer and state:
-        for name, array in state.arrays.items():
-            arrays[entry.optimizer.slot_path(state.slot_name(name, entry.optimizer.kind))] = array
-    return arrays
-
-
-def _run(
-    contents: Contents, others: Leaves, extra_state: dict[str, Any], step: int | None, report: ImportReport
-) -> RunRecord:
-    values = {}
-    for path, copies in others.items():
-        values[path] = every_value(dotted(path), copies, report)
-        report.notes.add(dotted(path[:2]), "kept in metadata")
-    try:
-        return RunRecord.checked(step, {**contents.metadata, **nest(values)}, extra_state)
-    except CheckpointError as error:
-        message = f"its other values do not fit in metadata: {error.message}; leave some out with --skip"
-        raise UnsupportedError(message, file=contents.index_file) from None
 
 
 def _copy(builder: Builder, entry: Entry, arrays: dict[str, ForeignArray], ids: IndexedIds | None) -> None:
@@ -235,3 +181,155 @@ class _Widened(ArraySource):
 
     def read(self, box: Box) -> NDArray:
         return dtypes.to_readable(self._saved.read(box), self._saved.dtype).astype(dtypes.stored(self.dtype))
+
+
+def _with_named_ids(contents: SourceContents, name: str | None) -> SourceContents:
+    """In a format that has no place for ids, the named leaf becomes them."""
+    if name is None or contents.ids:
+        return contents
+    paths = {dotted(path): path for path in contents.leaves}
+    if name not in paths:
+        raise unknown_name(f"array or list in {contents.index_file}", name, paths)
+    others = {path: load for path, load in contents.leaves.items() if path != paths[name]}
+    return replace(contents, leaves=others, ids=lambda: _leaf_as_ids(contents, paths[name]))
+
+
+def _leaf_as_ids(contents: SourceContents, path: KeyPath) -> Ids:
+    copies, name = contents.load(path), dotted(path)
+    if not copies.is_array:
+        ids: Ids = one_value(name, {(): copies})
+        if not isinstance(ids, list | tuple):
+            raise InvalidCheckpointError(f"it is no list or array of ids, but {ids!r:.80}", table=name)
+        return ids
+    array = copies.replica(name)
+    if len(array.tensor_shape) != 1 or array.dtype in dtypes.FLOATS:
+        message = f"ids are one axis of integers or strings, and this is {array.tensor_shape} {array.dtype}"
+        raise UsageError(message, table=name)
+    values = array.read(array.whole)
+    array.check()
+    return values
+
+
+def _indexed_ids(contents: SourceContents, tables: dict[str, Copies]) -> IndexedIds | None:
+    """Every table gets them. Nothing in a source marks a row as spare, so each row needs one."""
+    if not contents.ids or (ids := contents.ids()) is None:
+        return None
+    indexed = None
+    for key, copies in tables.items():
+        rows = copies.first.shape[0]
+        try:
+            indexed = index_ids(ids, None, key) if indexed is None else indexed
+            if len(ids) != rows:
+                raise UsageError(f"there are {len(ids):,} ids for {rows:,} rows; each row needs one")
+            if indexed.record.count < rows:
+                row = indexed.present(rows).argmin()
+                raise UsageError(f"the id of row {row:,} is null; each row needs one")
+        except UsageError as error:
+            raise InvalidCheckpointError(error.message, table=key, file=contents.index_file) from None
+    return indexed
+
+
+def _entries(
+    contents: SourceContents,
+    sections: Sections,
+    optimizers: OptimizerStates,
+    ids: IndexedIds | None,
+    options: ImportOptions,
+    report: ImportReport,
+) -> Iterator[_PlannedEntry]:
+    records = {} if options.weights_only else optimizer_records(sections, optimizers, options, report)
+    for key, copies in (sections.tables | sections.dense).items():
+        value = copies.first
+        shape, dtype, record = value.tensor_shape, value.dtype, records.get(key)
+        id_map, in_map = None, dict[str, ForeignArray]()
+        if key in sections.id_maps:
+            id_map, in_map = read_id_map(key, value, sections.id_maps[key], contents, report.notes)
+        if key in sections.dense:
+            differs = copies.differing_rank is not None
+            entry = Entry(key=key, shape=shape, dtype=dtype, optimizer=record, has_extended_state=differs)
+        else:
+            new_key = options.name or contents.table_name or key
+            entry = TableEntry(
+                key=new_key,
+                name=short_name(new_key),
+                shape=shape,
+                dtype=dtype,
+                optimizer=record,
+                sharding=_sharding(copies, record, contents),
+                row_space=id_map or (INDEX if ids is None else ids.record),
+            )
+        arrays = _arrays(entry, value, optimizers.states.get(key))
+        yield _PlannedEntry(entry, arrays | {f"id_map/{name}": array for name, array in in_map.items()})
+    for key, (kind, state) in optimizers.unattached.items():
+        record = verbatim_record(kind, state)
+        entry = Entry(key=key, shape=EMPTY_VALUE.shape, dtype=EMPTY_VALUE.dtype, optimizer=record)
+        yield _PlannedEntry(entry, _arrays(entry, EMPTY_VALUE, state))
+
+
+def _with_ties(planned: Iterable[_PlannedEntry]) -> list[_PlannedEntry]:
+    """`torch.save` stores tied tensors once. They become one entry, unless each has state of its own."""
+    kept: list[_PlannedEntry] = []
+    places: dict[object, int] = {}
+    for entry, arrays in planned:
+        parts = tuple(arrays[entry.value_path].filled)
+        place = places.setdefault((entry.dtype, parts), len(kept)) if parts else len(kept)
+        if place == len(kept) or len(arrays) > 1 or entry.optimizer not in (None, kept[place][0].optimizer):
+            kept.append(_PlannedEntry(entry, arrays))
+        else:
+            first, its_arrays = kept[place]
+            kept[place] = _PlannedEntry(replace(first, aliases=(*first.aliases, entry.key)), its_arrays)
+    return kept
+
+
+def _arrays(entry: Entry, value: ForeignArray, state: ParamState | None) -> dict[str, ForeignArray]:
+    arrays = {entry.value_path: value}
+    if entry.optimizer and state:
+        for name, array in state.arrays.items():
+            arrays[entry.optimizer.slot_path(state.slot_name(name, entry.optimizer.kind))] = array
+    return arrays
+
+
+def _sharding(copies: Copies, optimizer: OptimizerRecord | None, contents: SourceContents) -> Sharding:
+    """No tool records the type, so this is the plainest one that the boxes allow."""
+    weight, world_size = copies.first, contents.world_size
+    fused = optimizer.fused if optimizer else None
+    slots = optimizer.slots.values() if optimizer else ()
+    shards = contents.shards_of(weight, {bound for slot in slots for bound in slot.column_bounds or ()})
+    cuts_rows = len({box.offsets[0] for box, _ in shards}) > 1
+    cuts_columns = len({box.offsets[1] for box, _ in shards}) > 1
+    if not weight.sharded and not fused:
+        if world_size == 1:
+            return Sharding.unsharded(weight.shape)
+        replicated = len(copies) > 1 or ANY_RANK in copies or (fused is False and not contents.cuts_shards)
+        ranks = range(world_size) if replicated and len(copies) == 1 else copies
+        kind = "data_parallel" if replicated else "unknown"
+        shards = [(weight.whole, rank) for rank in ranks]
+    elif cuts_columns:
+        kind = "grid_shard" if cuts_rows else "column_wise"
+    elif cuts_rows:
+        kind = "row_wise" if len(shards) >= world_size else "table_row_wise"
+    else:
+        kind = "table_wise"
+    shards.sort(key=lambda shard: shard[0].offsets[::-1])  # by column, then by row
+    boxes = np.array([box for box, _ in shards], np.int64)
+    table = ShardTable(boxes[:, 0], boxes[:, 1], np.array([rank for _, rank in shards], np.int64))
+    return Sharding(kind, world_size, table)
+
+
+def _metadata(contents: SourceContents, others: Leaves, report: ImportReport) -> dict[str, Any]:
+    """Where ranks or files differ on a value, as on a data loader's position, it holds that of each."""
+    values = {}
+    for path, copies in others.items():
+        by_rank = {rank: plain(dotted(path), copy) for rank, copy in sorted(copies.items())}
+        if all_same(by_rank.values()):
+            values[path] = by_rank[min(by_rank)]
+        else:
+            values[path] = {"by_rank": by_rank}
+            text = "the ranks saved different values, which metadata holds under 'by_rank'"
+            report.notes.add(dotted(path), text)
+        report.notes.add(dotted(path[:2]), "kept in metadata")
+    beside_tensors = {
+        name: by_file[min(by_file)] if all_same(by_file.values()) else {"by_file": by_file}
+        for name, by_file in contents.metadata.items()
+    }
+    return {**beside_tensors, **nest(values)}
