@@ -13,8 +13,7 @@ from embzarr.format.array_manifest import ArrayManifest, FileRecord
 from embzarr.format.entries import ArraySpec, Entry, Sharding, TableEntry
 from embzarr.format.geometry import ShardTable, ceil_div
 from embzarr.format.grid import Grid
-from embzarr.torch.saving.global_plan import LocalPlan, merge_plans
-from embzarr.torch.saving.planner import ShardedArray, assign_files, plan_writes
+from embzarr.torch.saving.plan import LocalPlan, ShardedArray, assign_files, merge_plans, plan_writes
 
 DIM = 128
 WORLD_SIZES = (8, 1024, 4096)

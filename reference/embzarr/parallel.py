@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import TypeVar
@@ -58,17 +57,6 @@ def run_tasks(tasks: Iterable[Task], threads: int = THREADS) -> None:
             worker.join()
     if failures:
         raise failures[0]
-
-
-class Failures(list[BaseException]):
-    """Errors that wait until a rank has made all the transfers that other ranks expect of it."""
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as failure:
-            self.append(failure)
 
 
 def wait_for(event: threading.Event) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.grid import SHARED_FILE_BYTES
-from embzarr.torch.saving.planner import ShardedArray, assign_files, packed, plan_writes
+from embzarr.torch.saving.plan import ShardedArray, assign_files, packed, plan_writes
 from tests.support.layouts import partitions
 
 
@@ -35,15 +35,15 @@ def test_every_file_has_one_owner_who_is_sent_exactly_what_it_lacks(data):
     plans = [plan_writes(layouts, world, rank) for rank in range(world)]
 
     every_file = [(a, f) for a, grid in enumerate(plans[0].grids) for f in range(grid.file_count)]
-    assert sorted(file for plan in plans for job in plan.jobs for file in job.files) == every_file
+    assert sorted(file for plan in plans for job in plan.tasks for file in job.files) == every_file
     for sender, receiver in itertools.product(range(world), repeat=2):
-        sent = [job.sends[receiver] for job in plans[sender].jobs if receiver in job.sends]
-        assert sent == [job.receives[sender] for job in plans[receiver].jobs if sender in job.receives]
+        sent = [job.sends[receiver] for job in plans[sender].tasks if receiver in job.sends]
+        assert sent == [job.receives[sender] for job in plans[receiver].tasks if sender in job.receives]
         for array, _, box in itertools.chain(*sent):
             assert any(rank == sender and shard.overlap(box) == box for shard, rank in held[array])
     for rank, plan in enumerate(plans):
         assert plan.grids == plans[0].grids
-        for job in plan.jobs:
+        for job in plan.tasks:
             received = list(itertools.chain(*job.receives.values()))
             assert 4 * sum(transfer.box.volume for transfer in received) <= SHARED_FILE_BYTES
             for array, file in job.files:
@@ -72,7 +72,7 @@ def test_nothing_moves_under_column_wise_sharding():
 def test_replicas_and_tiny_tables_are_spread_over_the_ranks():
     replicated = layout_of((2**20, 128), [Box.whole((2**20, 128))] * 4, range(4))
     for layouts in ([replicated], [row_wise(100, 4)] * 8):
-        assert [sum(len(job.files) for job in plan_writes(layouts, 4, rank).jobs) for rank in range(4)] == [
+        assert [sum(len(job.files) for job in plan_writes(layouts, 4, rank).tasks) for rank in range(4)] == [
             2
         ] * 4
 

@@ -57,7 +57,7 @@ def test_a_model_that_is_not_of_the_run_is_refused_at_its_first_save(tmp_path, e
     elif past == "a failed load":
         manager.restore()
         with pytest.raises(ZeroDivisionError), pytest.MonkeyPatch.context() as patch:
-            patch.setattr("embzarr.torch.loading.steps.run_requests", lambda *_: 1 / 0)
+            patch.setattr("embzarr.torch.loading.reading.run_requests", lambda *_: 1 / 0)
             load(run / "step-7", model)
     elif past == "a part of the run":
         load(run / "step-8", model, tables=["text"], dense=False)

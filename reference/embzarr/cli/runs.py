@@ -9,8 +9,8 @@ from embzarr.cli.output import Exit, print_json, print_line, print_table
 from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.messages import byte_size
 from embzarr.run.folder import Folder
-from embzarr.run.leftovers import leftovers
 from embzarr.run.listing import DAMAGED, RunReport, contents_of_run, list_run
+from embzarr.run.pruning import leftovers
 from embzarr.run.run import Run
 from embzarr.storage.base import DEFAULT_TIMEOUT
 

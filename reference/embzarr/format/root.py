@@ -121,8 +121,8 @@ class RunRecord:
     """Model state that is not a tensor, by key."""
     managed_as: str | None = None
     """The name that a checkpoint manager gave the checkpoint, and under which it may delete it."""
-    managed_base_as: str | None = None
-    """Likewise, of a base, which a manager that knows nothing of deltas must never delete."""
+    is_base: bool = False
+    """The manager means it as a base."""
     base: Base | None = None
     spent: WrittenSinceBase | None = None
     resumed_from: str | None = None
@@ -141,13 +141,9 @@ class RunRecord:
     """The checkpoint that this one was copied from."""
 
     @property
-    def managed_name(self) -> str | None:
-        return self.managed_as or self.managed_base_as
-
-    @property
     def run(self) -> RunId | None:
         """The run that it belongs to, if any."""
-        return self.run_id or (UNNAMED if self.managed_name else None)
+        return self.run_id or (UNNAMED if self.managed_as else None)
 
     @classmethod
     def checked(cls, step: Any, metadata: Any, extra_state: Mapping[str, Any] | None = None) -> Self:
@@ -171,8 +167,11 @@ class RunRecord:
                 "metadata": tagged.encode(self.metadata, "metadata"),
                 "extra_state": tagged.encode_each(self.extra_state, "state_dict"),
             }
-            | ({"managed_as": self.managed_as} if self.managed_as else {})
-            | ({"managed_base_as": self.managed_base_as} if self.managed_base_as else {})
+            | (
+                {"managed_base_as" if self.is_base else "managed_as": self.managed_as}
+                if self.managed_as
+                else {}
+            )
             | ({"base": self.base._asdict()} if self.base else {})
             | ({"spent": self.spent._asdict()} if self.spent else {})
             | ({"resumed_from": self.resumed_from} if self.resumed_from else {})
@@ -201,8 +200,8 @@ class RunRecord:
             step,
             metadata,
             extra_state,
-            managed_as=manifest.get("managed_as"),
-            managed_base_as=manifest.get("managed_base_as"),
+            managed_as=manifest.get("managed_as") or manifest.get("managed_base_as"),
+            is_base="managed_base_as" in manifest,
             base=Base.from_json(manifest["base"]) if "base" in manifest else None,
             spent=WrittenSinceBase(*(int(manifest["spent"][name]) for name in WrittenSinceBase._fields))
             if "spent" in manifest

@@ -21,8 +21,8 @@ from embzarr.messages import listed, warn
 from embzarr.storage import Location
 from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch import load, save
-from embzarr.torch.adapters.modules import discover
-from embzarr.torch.live.job import TrainingJob, patterns
+from embzarr.torch.adapters.discovery import discover
+from embzarr.torch.live.job import Job, patterns
 from embzarr.torch.live.tensors import ARRAY_TYPES, on_host
 from embzarr.torch.ranks.collective import collective_for
 
@@ -190,8 +190,8 @@ class EmbzarrStrategy(DDPStrategy):
             return bool(changed)
 
         with collective.sharing_errors():
-            job = TrainingJob(self._module, skip=self._skip)
-            entries = discover(job, collective.size, embeddings_are_tables=True, loading=True).entries
+            job = Job(self._module, skip=self._skip)
+            entries = discover(job, collective.size, loading=True).entries
             types = {key: each.entry.dtype for key, each in entries.items() if not job.skips(key)}
             return collective.gather_broadcast(types, compare)
 

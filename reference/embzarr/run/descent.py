@@ -1,6 +1,7 @@
 """What a live model has learnt from its loads and saves: its run, and where in that run it stands."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -90,6 +91,11 @@ class Descent:
         if folder in self.seen:
             self.seen[folder].add(place)
 
-    def note_damage(self, error: BaseException) -> None:
-        if isinstance(error, InvalidCheckpointError) and error.checkpoint and error.file:
-            self.damaged.add((error.checkpoint, error.file))
+    @contextmanager
+    def noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidCheckpointError as error:
+            if error.checkpoint and error.file:
+                self.damaged.add((error.checkpoint, error.file))
+            raise

@@ -40,7 +40,7 @@ class Member(NamedTuple):
 
     @property
     def is_managed(self) -> bool:
-        return not self.is_link and self.record is not None and self.record.managed_name == self.name
+        return not self.is_link and self.record is not None and self.record.managed_as == self.name
 
     @property
     def save_id(self) -> str | None:

@@ -12,8 +12,8 @@ from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedE
 from embzarr.format.entries import DENSE, TABLES
 from embzarr.run import recovery
 from embzarr.run.folder import Folder, Member, is_checkpoint
-from embzarr.run.leftovers import WHAT_REMAINS, drafts
 from embzarr.run.names import Contents, StepName
+from embzarr.run.pruning import WHAT_REMAINS, drafts
 from embzarr.run.retention import Marks, decide
 from embzarr.run.survey import Survey
 from embzarr.storage.base import Remains, Store

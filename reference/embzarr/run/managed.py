@@ -44,6 +44,7 @@ class NextSave(NamedTuple):
     def recorded_in(self, record: RunRecord) -> RunRecord:
         return replace(
             record,
+            managed_as=self.place.name,
             run_id=self.run,
             retention=self.retention,
             abandoned=self.abandoned,
@@ -113,7 +114,7 @@ class ManagedRun:
         places, latest = contents.places, self.folder.latest_record(contents.places)
         run = self._run_id(descent, latest)
         retention = (latest.retention if latest and latest.retention else Retention())._replace(**self._rules)
-        damaged = self.with_damage(latest.damaged if latest else (), descent)
+        damaged = self._with_damage(latest.damaged if latest else (), descent)
         damaged = tuple(each for each in damaged if each.checkpoint in contents.names)
         known = self._survey.begin_round(places, run, damaged)
         if not is_urgent:
@@ -216,7 +217,7 @@ class ManagedRun:
         named = next((run for run in runs if run.id), None)
         return named or RunId(secrets.token_hex(16), began_unnamed=bool(runs))
 
-    def with_damage(self, recorded: Iterable[DamagedFile], descent: Descent) -> tuple[DamagedFile, ...]:
+    def _with_damage(self, recorded: Iterable[DamagedFile], descent: Descent) -> tuple[DamagedFile, ...]:
         """With what the model's own loads and saves have found here."""
         found = ((self.folder.place_at(location), file) for location, file in descent.damaged)
         return tuple(sorted({*recorded, *(DamagedFile(place.name, file) for place, file in found if place)}))
@@ -266,7 +267,7 @@ class ManagedRun:
     def _pin_if_anothers(self, descent: Descent, contents: Contents) -> None:
         """Jobs that start from one checkpoint share a run's id, and runs from before format 1.2 have none."""
         source, record = descent.source, self.folder.latest_record(contents.places)
-        if not record or not (latest := StepName.parse(record.managed_name or "")):
+        if not record or not (latest := StepName.parse(record.managed_as or "")):
             return
         if source and record.run_id:
             created = record.origin and record.origin.created
@@ -300,7 +301,7 @@ class ManagedRun:
         parent = next(self._committed([each.place for each in live]), None)
         if not parent or not parent.record or not parent.is_managed or not (spent := parent.record.spent):
             return None, None
-        base = StepName.parse(parent.name) if parent.record.managed_base_as else parent.base
+        base = StepName.parse(parent.name) if parent.record.is_base else parent.base
         if not base or spent.saves > MOST_DELTAS:
             return None, None
         with suppress(StorageError):

@@ -35,10 +35,10 @@ class _Facts(NamedTuple):
     @classmethod
     def of(cls, member: Member) -> "_Facts":
         if not (record := member.record):
-            return cls(run_of_wreck(member), not_finite=_NEVER_LOADS)
+            return cls(run_of_rootless(member), not_finite=_NEVER_LOADS)
         numbers = {name: value for name, value in record.metadata.items() if isinstance(value, int | float)}
         run = record.run if member.is_managed else None
-        return cls(run, member.save_id, bool(record.managed_base_as), member.base, numbers, record.not_finite)
+        return cls(run, member.save_id, record.is_base, member.base, numbers, record.not_finite)
 
 
 class Survey:
@@ -193,7 +193,7 @@ class Surveyed:
         return not problems
 
 
-def run_of_wreck(member: Member) -> RunId | None:
+def run_of_rootless(member: Member) -> RunId | None:
     """The run of a checkpoint that has lost its root, if its record shows that a manager saved it."""
     if member.remains not in (Remains.LOST_ROOT, Remains.CUT_SHORT) or member.is_link:
         return None

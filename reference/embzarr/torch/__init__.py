@@ -7,14 +7,8 @@ from embzarr.stack import require_torch
 
 require_torch()
 
-from embzarr.torch.api import Loader  # noqa: E402
-from embzarr.torch.background import release_memory  # noqa: E402
+from embzarr.torch.api import async_save, load, release_memory, save  # noqa: E402
 from embzarr.torch.manager import CheckpointManager  # noqa: E402
 from embzarr.torch.report import LoadReport  # noqa: E402
-from embzarr.torch.saving.steps import Saver  # noqa: E402
 
 __all__ = ["CheckpointManager", "LoadReport", "async_save", "load", "release_memory", "save"]
-
-save = Saver(embeddings_are_tables=True).save
-async_save = Saver(embeddings_are_tables=True).async_save
-load = Loader(embeddings_are_tables=True).load

@@ -11,10 +11,8 @@ from contextlib import nullcontext
 
 from embzarr.errors import CheckpointError
 from embzarr.messages import warn
-from embzarr.torch.live import host_copy
-from embzarr.torch.live.host_copy import Loan
+from embzarr.torch.live.host_copy import LiveReading
 from embzarr.torch.ranks.collective import Collective, portable
-from embzarr.torch.saving.delta import forget_fingerprints
 
 
 class PendingSave:
@@ -44,12 +42,14 @@ def finish(pending: PendingSave) -> None:
 
 
 class _Work(threading.Thread):
-    def __init__(self, collective: Collective, write: Callable[[], list[str]], loan: Loan | None) -> None:
+    def __init__(
+        self, collective: Collective, write: Callable[[], list[str]], live_reading: LiveReading | None
+    ) -> None:
         super().__init__(name="embzarr-save", daemon=False)  # so that a normal exit waits for it
         self.collective = collective
         self.failure: BaseException | None = None
         self.reported = False
-        self._write, self._loan = [write], loan
+        self._write, self._live_reading = [write], live_reading
         self._warnings: list[str] = []
 
     def run(self) -> None:
@@ -57,8 +57,8 @@ class _Work(threading.Thread):
             self._warnings = self._write.pop()()  # lets go of the host copy, which may then be released
         except BaseException as failure:
             self.failure = failure
-        if self._loan:
-            self._loan.end()
+        if self._live_reading:
+            self._live_reading.end()
 
     def emit_warnings(self) -> None:
         """On the user's thread, where a warning has a line to point at."""
@@ -75,15 +75,17 @@ class _Background:
 _state = _Background()
 
 
-def start(collective: Collective, write: Callable[[], list[str]], loan: Loan | None) -> PendingSave:
-    """`write` returns its warnings. With a loan, this returns only once that has ended."""
+def start(
+    collective: Collective, write: Callable[[], list[str]], live_reading: LiveReading | None
+) -> PendingSave:
+    """`write` returns its warnings. With `live_reading`, this returns only once that has ended."""
     if multiprocessing.parent_process() and not _state.exit_check:
         # A forked child of multiprocessing runs these at its end, but not atexit's handlers.
         _state.exit_check = multiprocessing.util.Finalize(
             None, _fail_the_process_if_a_save_failed_unseen, exitpriority=-1000
         )
-    _state.work = work = _Work(collective, write, loan)
-    with loan.lasting() if loan else nullcontext():
+    _state.work = work = _Work(collective, write, live_reading)
+    with live_reading.lasting() if live_reading else nullcontext():
         work.start()
     return PendingSave(work)
 
@@ -95,6 +97,12 @@ def wait() -> None:
         if work.collective.broken and (failure := take_failure()):
             raise failure  # now, as connecting again would wait long for a dead rank
         work.emit_warnings()
+
+
+def join() -> None:
+    """As `wait`, but it reports nothing."""
+    if _state.work:
+        _state.work.join()
 
 
 def take_failure() -> CheckpointError | None:
@@ -109,14 +117,6 @@ def take_failure() -> CheckpointError | None:
         work.failure,
     )
     return failure
-
-
-def release_memory() -> None:
-    """Wait for a background save, then free what saves keep for reuse: the host copy, and fingerprints."""
-    if _state.work:
-        _state.work.join()
-    forget_fingerprints()
-    host_copy.free()
 
 
 @atexit.register

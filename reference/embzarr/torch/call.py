@@ -13,7 +13,7 @@ from torch import nn
 
 from embzarr.errors import UsageError
 from embzarr.torch import background
-from embzarr.torch.adapters.modules import process_group_of
+from embzarr.torch.adapters.discovery import process_group_of
 from embzarr.torch.ranks.collective import Collective, collective_for
 
 P = ParamSpec("P")
@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 @contextmanager
 def collective_call(name: str, model: nn.Module, process_group: Any, timeout: float) -> Iterator[Collective]:
-    """As `connected`, for a call that a failed background save stops."""
-    with connected(name, model, process_group, timeout) as collective:
+    """For any call but a save. The block must end with a round, so that all ranks raise its error."""
+    with connected(name, model, process_group, timeout) as collective, collective.sharing_errors():
         if failure := background.take_failure():
             raise failure
         yield collective
@@ -31,15 +31,13 @@ def collective_call(name: str, model: nn.Module, process_group: Any, timeout: fl
 
 @contextmanager
 def connected(name: str, model: nn.Module, process_group: Any, timeout: float) -> Iterator[Collective]:
-    """An error in the block, which must end with a round, is raised on every rank."""
     was_collecting = gc.isenabled()
     gc.disable()  # our many short-lived objects would set off full collections, slow on a large model
     try:
         background.wait()
         collective = collective_for(process_group or process_group_of(model), timeout)
         collective.call = f"{name}()"
-        with collective.sharing_errors():
-            yield collective
+        yield collective
     finally:
         if was_collecting:
             gc.enable()

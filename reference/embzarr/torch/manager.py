@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
-from embzarr.array.codecs import check_compression
 from embzarr.errors import StorageError, UsageError
 from embzarr.format.root import check_step
 from embzarr.messages import listed, warn
@@ -22,21 +21,21 @@ from embzarr.run.rules import INHERITED, Inherited, at_least_1, passed_rules
 from embzarr.storage import Location
 from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch import background
-from embzarr.torch.adapters.modules import discover, unwrapped
+from embzarr.torch.adapters.discovery import discover, unwrapped
 from embzarr.torch.background import PendingSave
-from embzarr.torch.call import collective_call, exclusive
+from embzarr.torch.call import collective_call, connected, exclusive
 from embzarr.torch.live import labels
 from embzarr.torch.live.history import descent_of
 from embzarr.torch.live.ids import indexed
-from embzarr.torch.live.job import TrainingJob
-from embzarr.torch.loading.matching import LoadOptions
-from embzarr.torch.loading.steps import Restore, load_checkpoint
+from embzarr.torch.live.job import OBJECT_ARGUMENTS, Job
+from embzarr.torch.loading import steps as loading
+from embzarr.torch.loading.reading import Restore
+from embzarr.torch.options import LoadOptions, SaveOptions
 from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.ranks.preemption import Preemption, checked_signals
 from embzarr.torch.report import LoadReport, emit_warnings
-from embzarr.torch.saving.steps import Call, Saver, checked_file_bytes, checked_memory
-from embzarr.torch.saving.targets import ManagedSave
-from embzarr.torch.saving.writing import Destination
+from embzarr.torch.saving import steps as saving
+from embzarr.torch.saving.targets import ManagedTarget
 
 T = TypeVar("T")
 
@@ -59,8 +58,6 @@ class CheckpointManager:
         incremental: Save deltas, and a new base whenever that is cheaper.
         signals: When any rank gets one of these, all save at one step soon after, and set `preempted`.
     """
-
-    _embeddings_are_tables = True
 
     def __init__(
         self,
@@ -87,25 +84,12 @@ class CheckpointManager:
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
+        given = dict(locals())
         self._every, rules = at_least_1(every, "every"), passed_rules(keep_last, keep_every, keep_best)
-        check_compression(compression)
+        self._options, self._process_group, self._timeout = SaveOptions.of(given), process_group, timeout
         self._run = ManagedRun(Folder(folder), rules, incremental, timeout)
-        self._destination = Destination(
-            self._run.folder.store, compression, min_file_bytes=checked_file_bytes(min_file_bytes)
-        )
-        self._call = Call(
-            "CheckpointManager.save", model, process_group, timeout, background, checked_memory(max_memory)
-        )
-        job = TrainingJob.checked(model, optimizer, scheduler, state, rank_state, rng, skip, None)
-        self._job = replace(job, manager_ids=indexed(ids), manager_made_at=labels.now())
-        self._objects: dict[str, Any] = {
-            "scheduler": scheduler,
-            "state": dict(state or {}),
-            "rank_state": dict(rank_state or {}),
-            "rng": rng,
-            "skip": self._job.skip,
-            "ids": None,
-        }
+        job = Job.of(given)
+        self._job = replace(job, ids={}, manager_ids=job.ids, manager_made_at=labels.now())
         self._pending: PendingSave | None = None
         self._restored: Source | None = None
         """Until the job moves on from the step that it was restored at."""
@@ -130,7 +114,7 @@ class CheckpointManager:
         """
         background.wait()  # a rank that was not given them reads them from the last save
         job = replace(self._job, optimizer=None)
-        live = discover(job, 1, embeddings_are_tables=self._embeddings_are_tables, loading=True)
+        live = discover(job, 1, loading=True)
         entries = {key: each.entry for key, each in live.entries.items()}
         return labels.id_lists(labels.current(job, live)[0], entries, "table with ids")
 
@@ -147,7 +131,7 @@ class CheckpointManager:
                 that no byte of a damaged one reaches the model.
             options: Those of `load`. `evict=True` is needed before a saved id may be dropped.
         """
-        known = [*(option.name for option in fields(LoadOptions)), *self._objects]
+        known = [*(option.name for option in fields(LoadOptions)), *OBJECT_ARGUMENTS]
         if unknown := sorted(options.keys() - known):  # or a slip would show only at the first restart
             known = ["step", "required", "fallback", *known]
             raise UsageError(
@@ -163,18 +147,12 @@ class CheckpointManager:
         return report
 
     def _load(self, options: dict[str, Any], fallback: bool, place: StepName, choice: Choice) -> LoadReport:
-        objects = {name: options.get(name, value) for name, value in self._objects.items()}
         folder = self._run.folder
+        store, restore = folder.store.child(place.name), Restore(f"{folder.location}/{place.name}", fallback)
         with self._collective("restore") as collective:
-            job = TrainingJob.checked(self._job.model, self._job.optimizer, **objects)
-            own_ids = {} if "ids" in options else self._job.manager_ids
-            job = replace(job, manager_ids=own_ids, manager_made_at=self._job.manager_made_at)
-            chosen = LoadOptions.checked(**{name: options[name] for name in options.keys() - objects})
-            store, restore = (
-                folder.store.child(place.name),
-                Restore(f"{folder.location}/{place.name}", fallback),
-            )
-            report = load_checkpoint(collective, store, job, chosen, self._embeddings_are_tables, restore)
+            job = self._job.with_objects(options)
+            job = replace(job, manager_ids={}) if "ids" in options else job
+            report = loading.load(collective, job, store, LoadOptions.of(options), restore)
         report.step = place.step if report.step is None else report.step
         self._descent.restored(folder.location, choice.seen, report.step)
         self._restored = self._descent.source
@@ -226,12 +204,11 @@ class CheckpointManager:
 
     @exclusive
     def _save(self, step: int, metadata: Mapping[Any, Any] | None, is_signalled: bool) -> None:
-        call = self._call._replace(in_background=False) if is_signalled else self._call
-        target = ManagedSave(self._run, self._destination, step, is_urgent=is_signalled)
+        options = replace(self._options, background=False) if is_signalled else self._options
+        target, name = ManagedTarget(self._run, step, is_urgent=is_signalled), "CheckpointManager.save"
         try:
-            self._pending = Saver(self._embeddings_are_tables).perform(
-                call, lambda: self._job, target, step, metadata
-            )
+            with connected(name, self._job.model, self._process_group, self._timeout) as collective:
+                self._pending = saving.save(collective, self._job, target, options, step, metadata)
         finally:
             if self._preemption and is_signalled and target.is_committed:
                 self._preemption.saved()
@@ -261,7 +238,7 @@ class CheckpointManager:
         return descent_of(unwrapped(self._job.model))
 
     def _collective(self, name: str) -> AbstractContextManager[Collective]:
-        return collective_call(name, self._job.model, self._call.process_group, self._call.timeout)
+        return collective_call(name, self._job.model, self._process_group, self._timeout)
 
     def _ask(self, call: str, arguments: Mapping[str, Any], look: Callable[[], T]) -> T:
         with self._collective(call) as collective:

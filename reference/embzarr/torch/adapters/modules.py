@@ -1,7 +1,5 @@
 """Find every table, parameter and buffer of a model, under the keys that it would have with no wrappers."""
 
-import importlib
-import sys
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -20,7 +18,7 @@ from embzarr.torch.adapters.optimizers import OptimizerWalk
 from embzarr.torch.live import metrics
 from embzarr.torch.live.entry import LiveEntry, LiveModel
 from embzarr.torch.live.hooks import HookedModule, is_hooked
-from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.job import Job
 from embzarr.torch.live.shards import is_distributed, local_shards, shape_of
 
 TABLE_HOLDERS = ("embedding_bags", "embeddings")
@@ -35,72 +33,16 @@ _REFUSED_CLASSES = {
 }
 
 
-def discover(job: TrainingJob, world_size: int, *, embeddings_are_tables: bool, loading: bool) -> LiveModel:
-    """A skipped table of a sharded collection keeps its entry, since it shares a kernel with others."""
-    walk_type = _walk_type()
-    optimizers = walk_type.optimizer_walk(job.optimizer)
-    walk = walk_type(job, optimizers, world_size, embeddings_are_tables, loading)
-    walk.visit("", walk.model.module)
-    optimizers.attach_to(walk.model, walk.skipped_parameters)
-    return walk.model
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    return _walk_type().unwrap(model)
-
-
-def as_state_object(module: nn.Module) -> HookedModule:
-    """A module outside the model, which is saved through its `state_dict`."""
-    walk_type = _walk_type()
-    for path, each in module.named_modules():
-        refuse_by_class(path, each, walk_type.refused_as_state)
-    return HookedModule("", module, walk_type.is_special)
-
-
-def process_group_of(model: Any) -> Any:
-    """The widest group that a part of the model is sharded or replicated over; None if there is none."""
-    walk_type, groups = _walk_type(), []
-    pending = [model] if isinstance(model, nn.Module) else []
-    while pending:
-        module = pending.pop()
-        if isinstance(module, DistributedDataParallel):
-            groups.append(module.process_group)
-        if group := walk_type.sharding_group(module):
-            groups.append(group)
-        elif hasattr(module, "reshard") and hasattr(module, "unshard"):
-            return None  # FSDP's mesh may be wider than any group here
-        else:
-            pending += [child for child in module._modules.values() if child is not None]
-    return max((group for group in groups if group is not None), key=lambda group: group.size(), default=None)
-
-
-def _walk_type() -> type["ModuleWalk"]:
-    """A model can hold TorchRec's modules only once the program has imported it."""
-    if sys.modules.get("torchrec"):
-        walk_type: type[ModuleWalk] = importlib.import_module(
-            "embzarr.torch.adapters.torchrec.modules"
-        ).TorchRecWalk
-        return walk_type
-    return ModuleWalk
-
-
 class ModuleWalk:
     """Knows torch's own modules. A library's adapter overrides the methods that have no underscore."""
 
     optimizer_walk = OptimizerWalk
     refused_as_state: ClassVar[dict[str, str]] = _REFUSED_CLASSES
 
-    def __init__(
-        self,
-        job: TrainingJob,
-        optimizers: OptimizerWalk,
-        world_size: int,
-        embeddings_are_tables: bool,
-        loading: bool,
-    ) -> None:
+    def __init__(self, job: Job, optimizers: OptimizerWalk, world_size: int, loading: bool) -> None:
         self.model, self.optimizers = LiveModel(self.unwrap(job.model)), optimizers
         self.skipped_parameters: set[int] = set()
-        self._job, self._embeddings_are_tables, self._loading = job, embeddings_are_tables, loading
+        self._job, self._loading = job, loading
         self._plain_sharding = "data_parallel" if world_size > 1 else "unsharded"
         self._first_keys: dict[Hashable, str] = {}
         self._tables: dict[str, dict[str, Any]] = {}
@@ -167,7 +109,7 @@ class ModuleWalk:
                 if isinstance(self.unwrap(table), nn.Embedding | nn.EmbeddingBag):
                     key = f"{prefix}{holder}.{name}.weight"
                     self._tables[key] = {"name": name} | self.table_fields(module, key, name)
-        if self._embeddings_are_tables and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             pooling = module.mode if isinstance(module, nn.EmbeddingBag) else None
             self._tables.setdefault(f"{prefix}weight", {"name": prefix[:-1] or "weight", "pooling": pooling})
 

@@ -12,7 +12,7 @@ from embzarr.format.entries import OPTIMIZER_PREFIX, Entry
 from embzarr.format.optimizer import KINDS
 from embzarr.torch.adapters.torch_optimizer import TorchAdapter, other_kind
 from embzarr.torch.live.entry import LiveEntry, LiveModel
-from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.job import Job
 from embzarr.torch.live.optimizer import (
     LiveOptimizer,
     OwnStateDict,
@@ -200,7 +200,7 @@ def _check_parameters(member: LiveOptimizer, known: Collection[int]) -> None:
             )
 
 
-def optimizers_left_out(job: TrainingJob, model: LiveModel, entries: Sequence[LiveEntry]) -> dict[str, Any]:
+def optimizers_left_out(job: Job, model: LiveModel, entries: Sequence[LiveEntry]) -> dict[str, Any]:
     """By key, for those of the entries that no given optimizer trains: one that the program has for it.
 
     One that also has a parameter of a given optimizer is left from an earlier phase, and does not count.

@@ -11,7 +11,7 @@ from torch import nn
 
 from embzarr.array.source import ArraySource, Regrouped
 from embzarr.checkpoint.tree import StoredEntry
-from embzarr.format.entries import Entry
+from embzarr.format.entries import SORTED, Entry, IdMap
 from embzarr.format.geometry import Box, Shape
 from embzarr.format.optimizer import SLOT_AXES, SLOT_TYPES, OptimizerRecord, is_by_row
 from embzarr.torch.live.hooks import HookedModule
@@ -20,6 +20,8 @@ from embzarr.torch.live.shards import LocalShard
 from embzarr.torch.live.staging import ReadRequest, Request
 
 Shards = dict[str, list[LocalShard]]
+SHARD_VALUES = "by_shard"
+"""In a fused optimizer's `values`: for each box, those of its own kernel. Saved only where they differ."""
 
 
 class OptimizerTraits(NamedTuple):
@@ -248,3 +250,8 @@ class LiveModel:
         """Those that are no entry's, and the modules that may have more."""
         hooked = [each.prefix.rstrip(".") for each in self.hooked if each.prefix]
         return [*self.extra_state, *self.skipped, *self.metrics, *hooked]
+
+
+def needs_rerouting(ours: IdMap, theirs: IdMap) -> bool:
+    routing = [(m.shard_bounds, m.parameters.get("input_hash_size")) for m in (ours, theirs)]
+    return ours.scheme == SORTED and routing[0] != routing[1]

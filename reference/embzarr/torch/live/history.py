@@ -25,7 +25,7 @@ _BLOCK_BYTES = 2**18
 _LARGE_BYTES = 2**26
 
 
-class Held(NamedTuple):
+class LoadedArray(NamedTuple):
     """What a load put into some memory: a whole stored array, but for some patched rows."""
 
     whole: Hashable
@@ -39,7 +39,7 @@ class LastLoad:
     location: str
     save_id: str
     options: Mapping[str, Any]
-    held: Mapping[Hashable, Held] | None
+    arrays: Mapping[Hashable, LoadedArray] | None
     """None once a later load has failed."""
 
 
@@ -62,10 +62,10 @@ def _was_of(last: LastLoad, checkpoint: Store) -> bool:
 
 def check_since(
     model: nn.Module, since: Store, options: Mapping[str, Any], look: bool
-) -> Mapping[Hashable, Held]:
+) -> Mapping[Hashable, LoadedArray]:
     """Only one rank needs to `look` at the checkpoint itself."""
     last, remedy = last_loads.get(model), "load it whole, without since="
-    if not last or last.held is None:
+    if not last or last.arrays is None:
         raise UsageError(
             f"since= needs a model that has been loaded, and whose last load succeeded; {remedy}"
         )
@@ -76,7 +76,7 @@ def check_since(
         if value != last.options[name]:
             change = f"{name} was {last.options[name]!r} and is {value!r}"
             raise UsageError(f"since= needs the options of the last load, but {change}; {remedy}")
-    return last.held
+    return last.arrays
 
 
 def _place(request: Request) -> Hashable:
@@ -90,7 +90,7 @@ def track(requests: Iterable[Request]) -> dict[Hashable, Request]:
     }
 
 
-def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[Hashable, Held]:
+def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[Hashable, LoadedArray]:
     """Once they have run. With `may_skip` a large model is spared the time, and `since=` reads it whole."""
     if (
         may_skip
@@ -98,11 +98,11 @@ def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[
     ):
         return {}
     staging = Staging()
-    return {place: Held(*_lineage(each), _checksums(each, staging)) for place, each in tracked.items()}
+    return {place: LoadedArray(*_lineage(each), _checksums(each, staging)) for place, each in tracked.items()}
 
 
 def narrowed(
-    requests: Sequence[Request], before: Mapping[Hashable, Held], tracked: Mapping[Hashable, Request]
+    requests: Sequence[Request], before: Mapping[Hashable, LoadedArray], tracked: Mapping[Hashable, Request]
 ) -> list[Request]:
     staging = Staging()
     places = [_place(each) if before else None for each in requests]
@@ -112,7 +112,7 @@ def narrowed(
     ]
 
 
-def _narrowed(request: Request, old: Held, staging: Staging) -> Request:
+def _narrowed(request: Request, old: LoadedArray, staging: Staging) -> Request:
     """To the rows that either load patches or that have changed, if all others come from the same array."""
     whole, patched = _lineage(request)
     if whole != old.whole:

@@ -1,4 +1,4 @@
-"""The host copy that a background save writes from, and the loan of live memory where that does not fit."""
+"""The host copy that a background save writes from, and what it does where that would not fit."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 ShardPart = tuple[LocalShard, Box]
 
 
-class Loan:
+class LiveReading:
     """The caller waits while the save reads live memory, until what is left fits in `max_memory`."""
 
     def __init__(self, max_memory: int) -> None:

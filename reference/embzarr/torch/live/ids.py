@@ -13,6 +13,7 @@ from embzarr.rows.given_ids import IndexedIds, index_ids
 
 Ids = Mapping[str, IndexedIds | str | None]
 """By name: the ids, the table to follow, or None for rows that keep their numbers."""
+Digests = Mapping[str, str | None]
 
 
 def indexed(ids: Any) -> Ids:
@@ -25,11 +26,11 @@ def indexed(ids: Any) -> Ids:
     }
 
 
-def digests(ids: Ids) -> dict[str, str | None]:
+def digests(ids: Ids) -> Digests:
     return {name: each.record.sha256 if isinstance(each, IndexedIds) else each for name, each in ids.items()}
 
 
-def check_same_ids(everyone: Sequence[Mapping[str, str | None]]) -> None:
+def check_same_ids(everyone: Sequence[Digests]) -> None:
     """Rank 0's count. Any that another rank passes must be the same."""
     for rank, theirs in enumerate(everyone):
         for name, digest in theirs.items():

@@ -1,9 +1,12 @@
 """All that a call saves or loads, as the user passed it."""
 
+import random
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
+import torch
 from torch import nn
 
 from embzarr.errors import UsageError
@@ -11,12 +14,13 @@ from embzarr.format.names import matches
 from embzarr.format.state import OWN_PREFIX, RNG
 from embzarr.format.tagged import check_text
 from embzarr.messages import listed
-from embzarr.torch.live.generators import Generators
 from embzarr.torch.live.ids import Ids, indexed
+
+OBJECT_ARGUMENTS = ("scheduler", "state", "rank_state", "rng", "skip", "ids")
 
 
 @dataclass(frozen=True)
-class TrainingJob:
+class Job:
     model: nn.Module
     optimizer: Any = None
     schedulers: tuple[Any, ...] = ()
@@ -30,27 +34,32 @@ class TrainingJob:
     """0 if no manager makes the call."""
 
     @classmethod
-    def checked(
-        cls,
-        model: Any,
-        optimizer: Any,
-        scheduler: Any,
-        state: Any,
-        rank_state: Any,
-        rng: bool,
-        skip: Any,
-        ids: Any,
-    ) -> Self:
-        if not isinstance(model, nn.Module):
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the arguments of a public call."""
+        if not isinstance(model := arguments["model"], nn.Module):
             raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        shared, own = _named_objects("state", state), _named_objects("rank_state", rank_state)
+        return cls(model, arguments["optimizer"]).with_objects(arguments)
+
+    def with_objects(self, arguments: Mapping[str, Any]) -> Self:
+        """With those of `OBJECT_ARGUMENTS` that are given in place of its own."""
+        own = {name: each for name, each in self.rank_state.items() if name != RNG}
+        ours = self.schedulers, self.state, own, RNG in self.rank_state, self.skip, self.ids
+        scheduler, shared, own, rng, skip, ids = map(arguments.get, OBJECT_ARGUMENTS, ours)
+        shared, own = _named_objects("state", shared), _named_objects("rank_state", own)
         if both := [name for name in shared if name in own]:
             raise UsageError(f"state and rank_state both have {listed(both)}")
         if not isinstance(rng, bool):
             raise UsageError(f"rng must be True or False, not {rng!r}")
         if rng:
             own[RNG] = Generators()
-        return cls(model, optimizer, _schedulers(scheduler), shared, own, patterns(skip), indexed(ids))
+        return replace(
+            self,
+            schedulers=_schedulers(scheduler),
+            state=shared,
+            rank_state=own,
+            skip=patterns(skip),
+            ids=indexed(ids),
+        )
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -114,3 +123,22 @@ def is_scheduler(value: Any) -> bool:
 
 def _is_stateful(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+class Generators:
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+        }
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()  # of this rank's own device
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(state["cuda"])

@@ -4,7 +4,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,10 +24,9 @@ from embzarr.messages import log
 from embzarr.rows.given_ids import IndexedIds, index_ids
 from embzarr.storage.base import Store
 from embzarr.torch.live.entry import LiveEntry, LiveModel
-from embzarr.torch.live.ids import Followers, Ids, by_key, check_same_ids, digests
-from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.ids import Digests, Followers, Ids, by_key, check_same_ids, digests
+from embzarr.torch.live.job import Job
 from embzarr.torch.live.shards import LocalShard
-from embzarr.torch.ranks.collective import Collective
 
 L = TypeVar("L", "Label", "Label | None")
 
@@ -74,7 +73,7 @@ def relabel(model: nn.Module, ids: Ids) -> None:
     _unresolved[model] = {**earlier, **ids}
 
 
-def labels_of(job: TrainingJob, live: LiveModel) -> dict[str, Label]:
+def labels_of(job: Job, live: LiveModel) -> dict[str, Label]:
     """By key."""
     owners = {key: each.owner for key, each in live.entries.items() if each.owner}
     keys = {(id(module), name): key for key, (module, name) in owners.items()}
@@ -99,7 +98,7 @@ def keep(live: LiveModel, labels: Mapping[str, Label | None]) -> None:
                 _kept.setdefault(owner[0], {})[owner[1]] = _Kept(label, leader and (id(leader[0]), leader[1]))
 
 
-def resolved(ids: Ids, job: TrainingJob, live: LiveModel) -> tuple[dict[str, IndexedIds], Followers]:
+def resolved(ids: Ids, job: Job, live: LiveModel) -> tuple[dict[str, IndexedIds], Followers]:
     others = [*job.state, *job.rank_state, *live.other_keys]
     return by_key(ids, [each.entry for each in live.entries.values()], others)
 
@@ -125,7 +124,7 @@ def cannot_follow(entry: Entry, leader: Entry) -> UsageError:
     return UsageError(f"{message} of {leader.key!r}", table=entry.key)
 
 
-def _take_passed(labels: dict[str, Label], passed: Ids, job: TrainingJob, live: LiveModel) -> Followers:
+def _take_passed(labels: dict[str, Label], passed: Ids, job: Job, live: LiveModel) -> Followers:
     own, followers = resolved(passed, job, live)
     links = _links(followers, own, live)
     for key, ids in own.items():
@@ -170,7 +169,7 @@ def _extends(new: IndexedIds, old: IndexedIds) -> bool:
     return bool(new.present(len(old))[rows].all() and (keys[rows] == old.arrays[KEYS]).all())
 
 
-def _take_managers(labels: dict[str, Label], job: TrainingJob, live: LiveModel) -> Followers:
+def _take_managers(labels: dict[str, Label], job: Job, live: LiveModel) -> Followers:
     """A manager's own ids never move an id to another row, as no load has moved its values there."""
     own, followers = resolved(job.manager_ids, job, live)
     for key, ids in own.items():
@@ -195,7 +194,7 @@ def _take_managers(labels: dict[str, Label], job: TrainingJob, live: LiveModel) 
     return followers
 
 
-def current(job: TrainingJob, live: LiveModel) -> tuple[dict[str, Label], Followers]:
+def current(job: Job, live: LiveModel) -> tuple[dict[str, Label], Followers]:
     """As a save would store them, and what the call says of the entries that follow them."""
     labels = labels_of(job, live)
     followers = _take_managers(labels, job, live)
@@ -207,32 +206,40 @@ def current(job: TrainingJob, live: LiveModel) -> tuple[dict[str, Label], Follow
     return labels, followers
 
 
-def agree_on_labels(
-    collective: Collective, job: TrainingJob, live: LiveModel
-) -> tuple[dict[str, Label], Followers]:
-    """Collective. Rank 0 decides what a save stores, and every rank keeps that."""
-    decided: dict[str, Label] = {}
+@dataclass
+class LabelChoice:
+    """In one round, rank 0 decides what a save stores, and every rank keeps that."""
 
-    def decide(everyone: list[Any]) -> tuple[dict[str, Label], Followers]:
-        labels, followers = current(job, live)
+    job: Job
+    live: LiveModel
+    is_rank_0: bool
+    labels: dict[str, Label] = field(default_factory=dict)
+    followers: Followers = field(default_factory=Followers)
+
+    def offer(self) -> tuple[Digests, Digests]:
+        """Of the manager's ids, and of those that were passed."""
+        job, live = self.job, self.live
+        passed = {} if self.is_rank_0 else {**_unresolved.get(live.module, {}), **job.ids}
+        return digests(job.manager_ids), digests(resolved(passed, job, live)[0])
+
+    def decide(self, offers: list[tuple[Digests, Digests]]) -> tuple[dict[str, Label], Followers]:
+        labels, followers = current(self.job, self.live)
         final = {key: label.record.sha256 for key, label in labels.items() if label.record}
-        check_same_ids([of_manager for of_manager, _ in everyone])
-        check_same_ids([final, *(passed for _, passed in everyone[1:])])
-        decided.update(_checked(labels, job, live))
-        return {key: replace(label, ids=None, saved_in=None) for key, label in decided.items()}, followers
+        check_same_ids([of_manager for of_manager, _ in offers])
+        check_same_ids([final, *(passed for _, passed in offers[1:])])
+        self.labels = _checked(labels, self.job, self.live)
+        return {key: replace(label, ids=None, saved_in=None) for key, label in labels.items()}, followers
 
-    passed = (
-        resolved({**_unresolved.get(live.module, {}), **job.ids}, job, live)[0] if collective.rank else {}
-    )
-    labels, followers = collective.gather_broadcast((digests(job.manager_ids), digests(passed)), decide)
-    labels = decided if not collective.rank else with_held_ids(labels, job, live)
-    for label in labels.values():
-        label.given_at = now()
-    keep(live, labels)
-    return labels, followers
+    def accept(self, decided: tuple[dict[str, Label], Followers]) -> None:
+        labels, self.followers = decided
+        if not self.is_rank_0:
+            self.labels = with_held_ids(labels, self.job, self.live)
+        for label in self.labels.values():
+            label.given_at = now()
+        keep(self.live, self.labels)
 
 
-def _checked(labels: dict[str, Label], job: TrainingJob, live: LiveModel) -> dict[str, Label]:
+def _checked(labels: dict[str, Label], job: Job, live: LiveModel) -> dict[str, Label]:
     for key, label in labels.items():
         if label.is_torn and not job.skips(key):
             message = "a load that failed has left some of its rows under other ids; load again before a save"
@@ -244,7 +251,7 @@ def _checked(labels: dict[str, Label], job: TrainingJob, live: LiveModel) -> dic
     return labels
 
 
-def with_held_ids(labels: Mapping[str, L], job: TrainingJob, live: LiveModel) -> dict[str, L]:
+def with_held_ids(labels: Mapping[str, L], job: Job, live: LiveModel) -> dict[str, L]:
     """Rank 0's labels, with the ids that this rank happens to have too."""
     given: list[Any] = [
         *job.manager_ids.values(),

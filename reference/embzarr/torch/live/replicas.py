@@ -17,10 +17,9 @@ from embzarr.format.state import REPLICAS, TENSOR
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import map_in_order
-from embzarr.torch.live.entry import LiveEntry, LiveModel
+from embzarr.torch.live.entry import LiveEntry, LiveModel, needs_rerouting
 from embzarr.torch.live.shards import LocalShard
 from embzarr.torch.live.staging import Staging
-from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.report import LoadReport
 
 Place = tuple[str, str, Box]
@@ -44,38 +43,44 @@ def number_replicas(everyone: Sequence[Sequence[Place]]) -> list[dict[Place, Rep
     return numbered
 
 
-def keep_replicas(collective: Collective, entries: list[LiveEntry]) -> tuple[list[LiveEntry], dict[str, Any]]:
-    """Collective. Adds entries for the replicas that differ, and returns the value that names them."""
-    if collective.size == 1:
-        return entries, {}
-    shards = {
-        (live.entry.key, path, shard.box): shard
-        for live in entries
-        for path in live.unsynced
-        for shard in live.arrays.get(path, ())
-        if shard.box.volume
-    }
-    replicas = collective.gather_scatter(list(shards), number_replicas)
-    shared, staging = [place for place, replica in replicas.items() if replica.holders > 1], Staging()
-    checksums = map_in_order(lambda place: staging.checksum(shards[place], place[2]), shared)
-    differing = collective.gather_broadcast(dict(zip(shared, checksums, strict=True)), _differing)
+class ReplicaCapture:
+    """One rank's part in a save. One round numbers the replicas, and a second finds those that differ."""
 
-    by_key = {live.entry.key: live for live in entries}
-    value: dict[str, Any] = {}
-    for (key, path), count in differing.items():
-        name = f"state:{REPLICAS}/{sum(map(len, value.values()))}"
-        value.setdefault(key, {})[path] = {"replicas": count, "others": Tagged(TENSOR, {"key": name})}
-        if live := by_key.get(key):
-            by_key[key] = replace(live, entry=replace(live.entry, has_extended_state=True))
-        if live and (spec := live.entry.arrays.get(path)):
-            height, *others = spec.stored_shape
-            held = [
-                (replicas[key, path, each.box].number, each) for each in live.arrays[path] if each.box.volume
-            ]
-            moved = [_below(shard, (number - 1) * height) for number, shard in held if number]
-            entry = StateEntry(key=name, shape=((count - 1) * height, *others), dtype=spec.dtype)
-            by_key[name] = LiveEntry(entry, {"value": moved})
-    return list(by_key.values()), value
+    def __init__(self, entries: Sequence[LiveEntry]) -> None:
+        self._entries = entries
+        self._shards = {
+            (live.entry.key, path, shard.box): shard
+            for live in entries
+            for path in live.unsynced
+            for shard in live.arrays.get(path, ())
+            if shard.box.volume
+        }
+        self.places = list(self._shards)
+        self._replicas: Mapping[Place, Replica] = {}
+
+    def checksums(self, replicas: Mapping[Place, Replica]) -> dict[Place, int]:
+        self._replicas, staging = replicas, Staging()
+        shared = [place for place, replica in replicas.items() if replica.holders > 1]
+        checksums = map_in_order(lambda place: staging.checksum(self._shards[place], place[2]), shared)
+        return dict(zip(shared, checksums, strict=True))
+
+    def keep(self, differing: Mapping[tuple[str, str], int]) -> tuple[list[LiveEntry], dict[str, Any]]:
+        """Adds entries for the replicas that differ, and returns the value that names them too."""
+        by_key = {live.entry.key: live for live in self._entries}
+        value: dict[str, Any] = {}
+        for (key, path), count in differing.items():
+            name = f"state:{REPLICAS}/{sum(map(len, value.values()))}"
+            value.setdefault(key, {})[path] = {"replicas": count, "others": Tagged(TENSOR, {"key": name})}
+            if live := by_key.get(key):
+                by_key[key] = replace(live, entry=replace(live.entry, has_extended_state=True))
+            if live and (spec := live.entry.arrays.get(path)):
+                height, *others = spec.stored_shape
+                shards = [each for each in live.arrays[path] if each.box.volume]
+                held = [(self._replicas[key, path, each.box].number, each) for each in shards]
+                moved = [_below(shard, (number - 1) * height) for number, shard in held if number]
+                entry = StateEntry(key=name, shape=((count - 1) * height, *others), dtype=spec.dtype)
+                by_key[name] = LiveEntry(entry, {"value": moved})
+        return list(by_key.values()), value
 
 
 def _below(shard: LocalShard, rows: int) -> LocalShard:
@@ -83,7 +88,7 @@ def _below(shard: LocalShard, rows: int) -> LocalShard:
     return LocalShard(shard.box.with_rows(rows + start, rows + stop), shard.tensor)
 
 
-def _differing(everyone: Sequence[Mapping[Place, int]]) -> dict[tuple[str, str], int]:
+def differing_replicas(everyone: Sequence[Mapping[Place, int]]) -> dict[tuple[str, str], int]:
     """By key and path, the number of replicas of each array whose replicas are not all the same."""
     found: dict[Place, list[int]] = {}
     for checksums in everyone:
@@ -92,43 +97,49 @@ def _differing(everyone: Sequence[Mapping[Place, int]]) -> dict[tuple[str, str],
     return {place[:2]: len(checksums) for place, checksums in found.items() if len(set(checksums)) > 1}
 
 
-def own_replicas(
-    collective: Collective,
-    live: LiveModel,
-    stored: Mapping[str, StoredEntry],
-    state: StoredState,
-    weights_only: bool,
-    report: LoadReport,
-) -> dict[str, StoredEntry]:
-    """Collective. By live key, this rank's view of the entries whose replicas differed.
+Numbered = tuple[dict[Place, Replica], dict[str, set[int]]]
+"""This rank's replicas, and by key how many ranks hold each box."""
 
-    The entries of `state` become such views where they are.
-    """
-    saved = state.manifest.values.get(REPLICAS, {})
-    of_state = {key: state.opened[key] for key in state.listings if key in state.opened}
-    differed = {key: each for key, each in {**stored, **of_state}.items() if each.entry.key in saved}
-    if not differed:
-        return {}
-    places = [
-        (key, "", box) for key, each in differed.items() for box in _boxes(live, key, each) if box.volume
-    ]
-    replicas, counts = collective.gather_scatter(places, _with_counts)
-    numbers = {key: replica.number for (key, _, _), replica in replicas.items()}
-    views = {}
-    for key, each in differed.items():
-        arrays = {path: array for path, array in saved[each.entry.key].items() if path in each.entry.arrays}
-        then = {array["replicas"] for array in arrays.values()}
-        if then and then != counts.get(key):
-            note = Note(key, f"its {max(then)} replicas differed, and now all have the first one's values")
-            report.converted.append(note)
-            if not weights_only and key in live.entries and not live.entries[key].is_buffer:
-                report.warnings.append(note)
-        elif number := numbers.get(key):
-            views[key] = each.with_arrays(
-                {path: _source(state, array, number) for path, array in arrays.items()}
-            )
-    state.opened |= {key: view for key, view in views.items() if key in of_state}
-    return {key: view for key, view in views.items() if key not in of_state}
+
+class SavedReplicas:
+    """One rank's part in a load. If any entry's replicas `differed`, a round numbers the live ones."""
+
+    def __init__(self, live: LiveModel, stored: Mapping[str, StoredEntry], state: StoredState) -> None:
+        self._live, self._state, self._saved = live, state, state.manifest.values.get(REPLICAS, {})
+        self._of_state = {key: state.opened[key] for key in state.listings if key in state.opened}
+        entries = {**stored, **self._of_state}
+        self.differed = {key: each for key, each in entries.items() if each.entry.key in self._saved}
+        self.places: list[Place] = [
+            (key, "", box)
+            for key, each in self.differed.items()
+            for box in _boxes(live, key, each)
+            if box.volume
+        ]
+
+    def own_views(self, numbered: Numbered, weights_only: bool, report: LoadReport) -> dict[str, StoredEntry]:
+        """By live key, this rank's view of those entries. The state's become such views where they are."""
+        (replicas, counts), entries, views = numbered, self._live.entries, {}
+        numbers = {key: replica.number for (key, _, _), replica in replicas.items()}
+        for key, each in self.differed.items():
+            arrays = {
+                path: array
+                for path, array in self._saved[each.entry.key].items()
+                if path in each.entry.arrays
+            }
+            then = {array["replicas"] for array in arrays.values()}
+            if then and then != counts.get(key):
+                note = Note(
+                    key, f"its {max(then)} replicas differed, and now all have the first one's values"
+                )
+                report.converted.append(note)
+                if not weights_only and key in entries and not entries[key].is_buffer:
+                    report.warnings.append(note)
+            elif number := numbers.get(key):
+                views[key] = each.with_arrays(
+                    {path: _source(self._state, array, number) for path, array in arrays.items()}
+                )
+        self._state.opened |= {key: view for key, view in views.items() if key in self._of_state}
+        return {key: view for key, view in views.items() if key not in self._of_state}
 
 
 def _boxes(live: LiveModel, key: str, stored: StoredEntry) -> list[Box]:
@@ -142,7 +153,7 @@ def _boxes(live: LiveModel, key: str, stored: StoredEntry) -> list[Box]:
     return [] if is_rerouted else [shard.box for shard in live.entries[key].shards]
 
 
-def _with_counts(everyone: list[list[Place]]) -> list[tuple[dict[Place, Replica], dict[str, set[int]]]]:
+def number_and_count(everyone: list[list[Place]]) -> list[Numbered]:
     numbered = number_replicas(everyone)
     counts: dict[str, set[int]] = {}
     for place, replica in (item for replicas in numbered for item in replicas.items()):

@@ -18,7 +18,7 @@ from embzarr.format.tagged import Tagged, fingerprint
 from embzarr.messages import Note, listed
 from embzarr.torch.live import tensors
 from embzarr.torch.live.entry import LiveModel
-from embzarr.torch.live.job import TrainingJob, is_scheduler
+from embzarr.torch.live.job import Job, is_scheduler
 from embzarr.torch.live.optimizer import groups_of
 from embzarr.torch.live.tensors import part_at
 
@@ -50,7 +50,7 @@ class SchedulerView(NamedTuple):
     state: Any
 
 
-def describe(job: TrainingJob, live: LiveModel) -> list[SchedulerView]:
+def describe(job: Job, live: LiveModel) -> list[SchedulerView]:
     if not job.schedulers:
         return []
     by_parameter = {
@@ -292,21 +292,3 @@ def _with_objects(saved: Any, live: Any) -> Any:
     if isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):
         return [_with_objects(*pair) for pair in zip(saved, live, strict=True)]
     return live if _is_rebuilt(live) else saved
-
-
-def fits_by_position(metadata: Any, optimizers: Sequence[Any], compare_rates: bool) -> list[bool]:
-    """For each scheduler's state that the user kept in `metadata`, whether it fits the groups now."""
-    if isinstance(metadata, Mapping):
-        for name, in_group in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
-            if isinstance(rates := metadata.get(name), list):
-                return [any(_fit(rates, groups_of(each), in_group, compare_rates) for each in optimizers)]
-        metadata = list(metadata.values())
-    parts = metadata if isinstance(metadata, list | tuple) else ()
-    return [fit for part in parts for fit in fits_by_position(part, optimizers, compare_rates)]
-
-
-def _fit(rates: list[Any], groups: Sequence[Mapping[str, Any]], name: str, compare_rates: bool) -> bool:
-    if len(rates) != len(groups):
-        return False
-    pairs = zip(rates, groups, strict=True) if compare_rates else ()
-    return all(name not in group or same_value(rate, float(group[name])) for rate, group in pairs)

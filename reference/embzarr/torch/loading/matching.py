@@ -1,10 +1,8 @@
 """Pair the model's entries with the checkpoint's, and check that each pair fits."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from embzarr.checkpoint.pairing import Catalog
 from embzarr.errors import MismatchError, UsageError
@@ -14,63 +12,10 @@ from embzarr.format.geometry import Shape
 from embzarr.format.root import Listing
 from embzarr.format.row_space import HASHED, IdMap
 from embzarr.messages import Note, listed
-from embzarr.storage import open_store
-from embzarr.torch.live.entry import LiveEntry
-from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.entry import LiveEntry, needs_rerouting
+from embzarr.torch.live.job import Job
+from embzarr.torch.options import LoadOptions, is_prefix
 from embzarr.torch.report import LoadReport
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    tables: tuple[str, ...] | None = None
-    dense: bool = True
-    rename: Mapping[str, str] = field(default_factory=dict)
-    strict: bool = True
-    weights_only: bool = False
-    reset_optimizer: bool = False
-    keep_hyperparameters: bool = False
-    cast: bool = False
-    grow: bool = False
-    evict: bool = False
-    since: str | None = None
-
-    @classmethod
-    def checked(cls, tables: Any = None, rename: Any = None, since: Any = None, **options: Any) -> Self:
-        chosen = None if tables is None else (tables,) if isinstance(tables, str) else tuple(tables)
-        return cls(
-            tables=chosen,
-            rename=copy.copy(rename or {}),
-            since=None if since is None else open_store(since).location,
-            **options,
-        )
-
-    def __post_init__(self) -> None:
-        if not all(isinstance(name, str) for name in self.tables or ()):
-            raise UsageError(f"tables must be a list of keys or short names, not {self.tables!r}")
-        if not isinstance(self.rename, Mapping) or not all(
-            isinstance(name, str) for pair in self.rename.items() for name in pair
-        ):
-            raise UsageError(f"rename must be a dict from saved names to the model's, not {self.rename!r}")
-        for old, new in self.rename.items():
-            if _is_prefix(old) != _is_prefix(new):
-                raise UsageError(
-                    f"rename maps {old!r} to {new!r}, but only one is a prefix, which ends in '.'"
-                )
-
-    def check_prefixes(self, saved_keys: Sequence[str]) -> None:
-        for old in filter(_is_prefix, self.rename):
-            if not any(key.startswith(old) for key in saved_keys):
-                raise UsageError(f"no saved key starts with rename's {old!r}; there are {listed(saved_keys)}")
-
-    def renamed(self, key: str, back: bool = False) -> str:
-        """A saved key under the longest prefix that `rename` has for it, or `back` from a live key."""
-        pairs = [(new, old) if back else (old, new) for old, new in self.rename.items() if _is_prefix(old)]
-        old, new = max((pair for pair in pairs if key.startswith(pair[0])), default=("", ""))
-        return new + key.removeprefix(old)
-
-
-def _is_prefix(name: str) -> bool:
-    return not name or name.endswith(".")
 
 
 class Pairing(NamedTuple):
@@ -85,7 +30,7 @@ class Pairing(NamedTuple):
 def match(
     entries: Mapping[str, LiveEntry],
     saved: Sequence[Listing],
-    job: TrainingJob,
+    job: Job,
     flexible: tuple[str, ...],
     options: LoadOptions,
     report: LoadReport,
@@ -179,7 +124,7 @@ def _lookup(what: str, entries: Sequence[tuple[str, str, tuple[str, ...]]]) -> C
 
 
 def _pair(live: Mapping[str, Entry], saved: Sequence[Listing], options: LoadOptions) -> dict[str, Listing]:
-    rename = {old: new for old, new in options.rename.items() if not _is_prefix(old)}
+    rename = {old: new for old, new in options.rename.items() if not is_prefix(old)}
     by_key = {listing.key: listing for listing in saved}
     saved_names = _lookup("entry in the checkpoint", [(s.key, s.name, s.aliases) for s in saved])
     live_names = _lookup("entry in the model", [(e.key, e.short_name, e.aliases) for e in live.values()])

@@ -20,7 +20,7 @@ from embzarr.torch.adapters.optimizer_parts import KeyedOptimizers, Part, has_el
 from embzarr.torch.adapters.optimizers import optimizers_left_out
 from embzarr.torch.adapters.torch_optimizer import is_copy_of
 from embzarr.torch.live.entry import LiveModel, ReadPlan, RowChange
-from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.job import Job
 from embzarr.torch.live.optimizer import LiveOptimizer, groups_of, is_builtin
 from embzarr.torch.live.plain_data import TYPE, Decoder, SavedTensor, tensors_in
 from embzarr.torch.live.shards import local_shards
@@ -365,7 +365,7 @@ def _names(part: Part | None) -> str:
 
 
 def unpassed(
-    job: TrainingJob, live: LiveModel, stored: Mapping[str, StoredEntry], report: LoadReport
+    job: Job, live: LiveModel, stored: Mapping[str, StoredEntry], report: LoadReport
 ) -> Iterator[Misfit]:
     """The entries whose saved state would be lost only because their optimizer was not passed."""
     records = {

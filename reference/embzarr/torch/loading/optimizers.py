@@ -15,8 +15,8 @@ from embzarr.format.optimizer import (
     same_value,
 )
 from embzarr.messages import Note
-from embzarr.torch.live.entry import LiveEntry, OptimizerTraits, RowChange
-from embzarr.torch.loading.matching import LoadOptions
+from embzarr.torch.live.entry import LiveEntry, OptimizerTraits, RowChange, needs_rerouting
+from embzarr.torch.options import LoadOptions
 from embzarr.torch.report import LoadReport
 
 _KEEP = "keep_hyperparameters=True keeps the live"

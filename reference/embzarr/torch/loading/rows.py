@@ -20,7 +20,8 @@ from embzarr.torch.live.entry import LiveEntry, RowChange
 from embzarr.torch.live.ids import Followers
 from embzarr.torch.live.labels import Label, cannot_follow, now
 from embzarr.torch.live.staging import RowMoves
-from embzarr.torch.loading.matching import LoadOptions, wrong_shape
+from embzarr.torch.loading.matching import wrong_shape
+from embzarr.torch.options import LoadOptions
 from embzarr.torch.report import IdCounts, LoadReport
 
 _LOOKUP_IDS = 2**20
@@ -39,6 +40,10 @@ class RowPlan:
     """By saved key, the live key and the saved shape, if anything changes."""
     labels: dict[str, Label | None] = field(default_factory=dict)
     """What the load changes, without the ids themselves."""
+
+    @property
+    def moves_by_id(self) -> bool:
+        return any(change.table for change in self.changes.values())
 
     def change_for(
         self, name: str, shape: Shape, live: Shape | None, follows: str | None

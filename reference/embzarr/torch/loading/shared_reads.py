@@ -6,23 +6,23 @@ their columns. From a local disk they do not, as a second read from the page cac
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from embzarr.array.codecs import byte_view
 from embzarr.array.source import ArraySource
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
-from embzarr.parallel import Failures, Task, run_tasks
+from embzarr.parallel import Task, run_tasks
 from embzarr.storage.base import Store
 from embzarr.torch.live.staging import SLAB_BYTES, ReadRequest, Request, Staging
 from embzarr.torch.ranks.collective import Collective
+from embzarr.torch.ranks.exchange import Exchange, Message
 
 
-class Want(NamedTuple):
+class ColumnRequest(NamedTuple):
     """A request for a part of each chunk that it meets."""
 
     array: Hashable
@@ -35,17 +35,17 @@ class Want(NamedTuple):
 
 class SharedRead(NamedTuple):
     box: Box
-    wants: list[Want]
+    column_requests: list[ColumnRequest]
 
 
-def group_wants(wants: Iterable[Want]) -> list[SharedRead]:
+def group_column_requests(column_requests: Iterable[ColumnRequest]) -> list[SharedRead]:
     """Those of one array and run of rows, if reading them together saves bytes."""
-    groups: dict[Hashable, list[Want]] = {}
-    for want in wants:
-        groups.setdefault((want.array, want.box.rows), []).append(want)
+    groups: dict[Hashable, list[ColumnRequest]] = {}
+    for each in column_requests:
+        groups.setdefault((each.array, each.box.rows), []).append(each)
     reads = []
     for group in groups.values():
-        left, right = min(want.columns[0] for want in group), max(want.columns[1] for want in group)
+        left, right = min(each.columns[0] for each in group), max(each.columns[1] for each in group)
         if sum(stop - start for *_, (start, stop) in group) > right - left:
             box = group[0].box
             reads.append(SharedRead(Box((box.offsets[0], left), (box.sizes[0], right - left)), group))
@@ -53,8 +53,6 @@ def group_wants(wants: Iterable[Want]) -> list[SharedRead]:
 
 
 class SharedReads:
-    """After a local failure it still sends and receives all that was planned, so that no rank waits."""
-
     def __init__(
         self, collective: Collective, store: Store, requests: Sequence[Request], stored: Iterable[StoredEntry]
     ) -> None:
@@ -62,14 +60,16 @@ class SharedReads:
         self._narrow = {
             n: each for n, each in enumerate(requests) if isinstance(each, ReadRequest) and _is_narrow(each)
         }
-        wants = list(self._find_wants(stored)) if self._narrow else []
-        self.wants, self._own_wants = (wants, []) if store.is_networked else ([], wants)
+        column_requests = list(self._find_column_requests(stored)) if self._narrow else []
+        self.column_requests, self._own_column_requests = (
+            (column_requests, []) if store.is_networked else ([], column_requests)
+        )
         """What to tell the other ranks."""
         self._reads: list[SharedRead] = []
         self._staging = Staging()
-        self._failures = Failures()
+        self._exchange = Exchange(collective)
 
-    def _find_wants(self, stored: Iterable[StoredEntry]) -> Iterator[Want]:
+    def _find_column_requests(self, stored: Iterable[StoredEntry]) -> Iterator[ColumnRequest]:
         opened = (each for entry in stored for each in (entry, entry.base) if each)
         grids = {reader.lineage().whole: reader.grid for each in opened for reader in each.readers.values()}
         for number, (source, shard, _) in self._narrow.items():
@@ -79,85 +79,80 @@ class SharedReads:
                 left, right = box.offsets[1] // width * width, ceil_div(box.ends[1], width) * width
                 right = min(right, source.shape[1])
                 if right - left > box.sizes[1]:
-                    yield Want(lineage.whole, self._collective.rank, number, box, (left, right))
+                    yield ColumnRequest(lineage.whole, self._collective.rank, number, box, (left, right))
 
     def take_over(self, between_ranks: list[SharedRead]) -> list[Request]:
         """Returns the requests that are left."""
         rank = self._collective.rank
-        reads = between_ranks + group_wants(self._own_wants)
-        self._reads = [read for read in reads if any(want.rank == rank for want in read.wants)]
-        taken = {want.request for read in self._reads for want in read.wants if want.rank == rank}
+        reads = between_ranks + group_column_requests(self._own_column_requests)
+        self._reads = [read for read in reads if any(each.rank == rank for each in read.column_requests)]
+        taken = {each.request for read in self._reads for each in read.column_requests if each.rank == rank}
         return [request for number, request in enumerate(self._requests) if number not in taken]
 
     def run(self, first: Iterable[Callable[[], object]]) -> None:
         """`first` must precede the reads, and its failure must not keep other ranks waiting."""
-        with self._failures.deferring():
+        with self._exchange.deferring_failure():
             for work in first:
                 work()
-        try:
-            if self._reads:
-                self._collective.waiting(partial(run_tasks, self._turns(), self._store.threads))
-        except BaseException as failure:
-            self._failures.append(failure)  # after Ctrl-C, no thread begins another slab
-            raise
-        if self._failures:
-            raise self._failures[0]
+        self._exchange.run(partial(run_tasks, self._turns(), self._store.threads))
 
     def _turns(self) -> Iterator[Task]:
         """In a turn each rank of a read takes one slab. All go in one order, which rules out deadlock."""
         rank, tags = self._collective.rank, dict.fromkeys(range(self._collective.size), 0)
-        for box, wants in self._reads:
-            source = next(self._narrow[want.request].source for want in wants if want.rank == rank)
-            ranks = list(dict.fromkeys(want.rank for want in wants))
+        for box, column_requests in self._reads:
+            source = next(self._narrow[each.request].source for each in column_requests if each.rank == rank)
+            ranks = list(dict.fromkeys(each.rank for each in column_requests))
             slabs = list(source.slabs(box, SLAB_BYTES))
             for start in range(0, len(slabs), len(ranks)):
                 for peer in ranks:  # a message's tag is the number of the turn among those of its two ranks
                     tags[peer] += 1
                 readers = dict(zip(ranks, slabs[start : start + len(ranks)], strict=False))
-                yield partial(self._turn, source, wants, readers, {peer: tags[peer] for peer in ranks})
+                yield partial(
+                    self._turn, source, column_requests, readers, {peer: tags[peer] for peer in ranks}
+                )
 
     def _turn(
-        self, source: ArraySource, wants: list[Want], slabs: dict[int, Box], tags: dict[int, int]
+        self,
+        source: ArraySource,
+        column_requests: list[ColumnRequest],
+        slabs: dict[int, Box],
+        tags: dict[int, int],
     ) -> None:
-        collective, rank = self._collective, self._collective.rank
-        ours = [want for want in wants if want.rank == rank]
-        arriving, sent = [], []
-        for peer in slabs.keys() - {rank}:
-            data, parts = _message(source, ours, slabs[peer])
-            arriving.append((collective.receive(data, peer, tags[peer]), slabs[peer], parts))
+        exchange, rank = self._exchange, self._collective.rank
+        ours = [each for each in column_requests if each.rank == rank]
+        arriving = [
+            (slab, exchange.receive(_message(source, ours, slab), peer, tags[peer]))
+            for peer, slab in slabs.items()
+            if peer != rank
+        ]
+        sent = []
         if rank in slabs:
             slab, values = slabs[rank], self._read(source, slabs[rank])
-            sent = [
-                self._send(source, wants, slab, values, peer, tags[peer]) for peer in tags if peer != rank
-            ]
-            self._fill(ours, slab, [values[want.box.overlap(slab).within(slab)] for want in ours])
-        for transfer, slab, parts in arriving:
-            collective.wait(transfer)
-            self._fill(ours, slab, parts)
-        for transfer in sent:
-            collective.wait(transfer)
+            for peer in tags.keys() - {rank}:
+                theirs = [each for each in column_requests if each.rank == peer]
+                message = _message(source, theirs, slab)
+                for part, columns in zip(message.parts, _columns(theirs, slab, values), strict=True):
+                    part[...] = columns
+                sent.append(exchange.send(message, peer, tags[peer]))
+            self._fill(ours, slab, _columns(ours, slab, values))
+        for slab, message in arriving:
+            exchange.wait(message)
+            self._fill(ours, slab, message.parts)
+        for message in sent:
+            exchange.wait(message)
 
     def _read(self, source: ArraySource, slab: Box) -> NDArray:
         """After a failure these are zeros, and the load ends in an error on every rank."""
-        with self._failures.deferring():
-            if not self._failures:
+        with self._exchange.deferring_failure():
+            if not self._exchange.failures:
                 return source.read(slab)
         return np.zeros(slab.sizes, dtypes.stored(source.dtype))
 
-    def _send(
-        self, source: ArraySource, wants: list[Want], slab: Box, values: NDArray, peer: int, tag: int
-    ) -> Any:
-        theirs = [want for want in wants if want.rank == peer]
-        data, parts = _message(source, theirs, slab)
-        for want, part in zip(theirs, parts, strict=True):
-            part[...] = values[want.box.overlap(slab).within(slab)]
-        return self._collective.send(data, peer, tag)
-
-    def _fill(self, wants: list[Want], slab: Box, parts: list[NDArray]) -> None:
-        with self._failures.deferring():
-            for want, part in zip(wants, parts, strict=True) if not self._failures else ():
-                source, shard, _ = self._narrow[want.request]
-                with self._staging.writing(shard, source.dtype, want.box.overlap(slab)) as out:
+    def _fill(self, column_requests: list[ColumnRequest], slab: Box, parts: list[NDArray]) -> None:
+        with self._exchange.deferring_failure():
+            for each, part in zip(column_requests, parts, strict=True) if not self._exchange.failures else ():
+                source, shard, _ = self._narrow[each.request]
+                with self._staging.writing(shard, source.dtype, each.box.overlap(slab)) as out:
                     out[...] = part
 
 
@@ -167,10 +162,9 @@ def _is_narrow(request: ReadRequest) -> bool:
     return is_plain and shard.box.sizes[1] < source.shape[1]
 
 
-def _message(source: ArraySource, wants: list[Want], slab: Box) -> tuple[memoryview, list[NDArray]]:
-    """Memory for the wants' columns of a slab, and each one's array within it."""
-    height, widths = slab.sizes[0], [want.box.sizes[1] for want in wants]
-    data = np.empty(height * sum(widths), dtypes.stored(source.dtype))
-    return byte_view(data), [
-        part.reshape(height, -1) for part in np.split(data, height * np.cumsum(widths[:-1], dtype=int))
-    ]
+def _message(source: ArraySource, column_requests: list[ColumnRequest], slab: Box) -> Message:
+    return Message([(each.box.overlap(slab).sizes, source.dtype) for each in column_requests])
+
+
+def _columns(column_requests: list[ColumnRequest], slab: Box, values: NDArray) -> list[NDArray]:
+    return [values[each.box.overlap(slab).within(slab)] for each in column_requests]

@@ -32,17 +32,18 @@ from embzarr.format.state import (
 )
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note, listed
-from embzarr.torch.adapters.modules import as_state_object
+from embzarr.torch.adapters.discovery import as_state_object
 from embzarr.torch.live import metrics, tensors
 from embzarr.torch.live.entry import LiveModel, ReadPlan, RowChange
 from embzarr.torch.live.hooks import HookedModule
-from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.job import Job
 from embzarr.torch.live.metrics import MetricState, metrics_in
 from embzarr.torch.live.shards import is_distributed, local_shards, shape_of, torch_dtype
 from embzarr.torch.loading import matching
-from embzarr.torch.loading.matching import LoadOptions, Pairing
+from embzarr.torch.loading.matching import Pairing
 from embzarr.torch.loading.optimizers import RestorePlan
 from embzarr.torch.loading.rows import RowPlan
+from embzarr.torch.options import LoadOptions
 from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.report import LoadReport
 
@@ -51,7 +52,7 @@ _UNASKED = (MODEL, OPTIMIZERS, REPLICAS, SHARDS, METRICS, STATE_DICT)
 """These go with what a load is asked for, and have no argument of their own."""
 
 
-def match_names(saved: StoredState, job: TrainingJob, options: LoadOptions, report: LoadReport) -> list[str]:
+def match_names(saved: StoredState, job: Job, options: LoadOptions, report: LoadReport) -> list[str]:
     """The names to load."""
     asked = [*job.state, *job.rank_state]
     if job.schedulers and options.weights_only:
@@ -98,7 +99,7 @@ class StatePlanner:
 
     collective: Collective
     saved: StoredState
-    job: TrainingJob
+    job: Job
     options: LoadOptions
     rows: RowPlan
     plan: ReadPlan

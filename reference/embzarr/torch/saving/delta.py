@@ -7,7 +7,6 @@ import posixpath
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -29,11 +28,12 @@ from embzarr.storage.base import Store
 from embzarr.torch.live.entry import LiveEntry
 from embzarr.torch.live.shards import LocalShard, PickedRows
 from embzarr.torch.live.staging import Staging
-from embzarr.torch.ranks.collective import Collective, check_same_arguments
-from embzarr.torch.saving import fingerprints
+from embzarr.torch.ranks.collective import Collective
+from embzarr.torch.saving import fingerprints, finite
 from embzarr.torch.saving.fingerprints import Fingerprints, Span, Unit, patchable, units_of
-from embzarr.torch.saving.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
+from embzarr.torch.saving.plan import GlobalPlan, LocalPlan, merge_plans
 from embzarr.torch.saving.read_back import read_back
+from embzarr.torch.saving.snapshot import Snapshot
 
 _ROW_NUMBER_BYTES = 8
 
@@ -92,59 +92,68 @@ class Changes(NamedTuple):
         self.tree.check_sizes(self.readers)
 
 
-def find_changes(
-    collective: Collective,
-    model: nn.Module,
-    entries: Sequence[LiveEntry],
-    destination: Store,
-    base: Store,
-    is_manager: bool = False,
-) -> Changes:
-    """Runs on every rank."""
+class OpenBase(NamedTuple):
+    tree: Tree
+    plan: GlobalPlan
+    not_finite: NotFinite | None
 
-    def open_base(
-        everyone: list[tuple[dict[str, Any], LocalPlan]],
-    ) -> tuple[Tree, GlobalPlan, NotFinite | None]:
-        check_same_arguments([arguments for arguments, _ in everyone])
-        plan, tree = merge_plans([plan for _, plan in everyone]), Tree(base, is_base=True)
-        run, _ = tree.run(), tree.by_key  # read once, and sent to all
-        if theirs := run.base:
-            raise UsageError(f"{base.location} is itself a delta; give its base, {theirs.path} from there")
-        if run.managed_name and not is_manager:
-            raise UsageError(
-                f"a CheckpointManager may delete {base.location}, so it cannot be a base; pass "
-                "incremental=True to the manager, or copy it with `embzarr archive`"
-            )
-        return tree, plan, run.not_finite
 
-    with collective.sharing_errors():
-        path = path_to(base, destination)
-        proposal = {"base": base.location}, local_plan(entries)
-        tree, plan, not_finite = collective.gather_broadcast(proposal, open_base)
+def open_base(base: Store, is_manager: bool, everyone: list[LocalPlan]) -> OpenBase:
+    """On rank 0."""
+    plan, tree = merge_plans(everyone), Tree(base, is_base=True)
+    record, _ = tree.run(), tree.by_key  # read once, and sent to all
+    if theirs := record.base:
+        raise UsageError(f"{base.location} is itself a delta; give its base, {theirs.path} from there")
+    if record.managed_as and not is_manager:
+        raise UsageError(
+            f"a CheckpointManager may delete {base.location}, so it cannot be a base; pass "
+            "incremental=True to the manager, or copy it with `embzarr archive`"
+        )
+    return OpenBase(tree, plan, record.not_finite)
 
-        tree.store.await_commit()
-        share = _fetch(tree, plan.entries[collective.rank :: collective.size])
-        shares = collective.gather_broadcast(pickle.dumps(share), list)
-        stored = {each.entry.key: each for data in shares for each in pickle.loads(data)}
 
+class Comparison:
+    """One rank's part in finding how a snapshot differs from a base."""
+
+    def __init__(self, collective: Collective, snapshot: Snapshot, base: OpenBase) -> None:
+        self._collective, self._snapshot, self._base = collective, snapshot, base
+        base.tree.store.await_commit()
+        self.share = _fetch(base.tree, base.plan.entries[collective.rank :: collective.size])
+        """The base's entries whose manifests this rank has read."""
+        self._stored: dict[str, StoredEntry] = {}
+        self._changed_rows: dict[tuple[str, Span], NDArray] = {}
+
+    def compare(self, shares: Sequence[bytes]) -> "_Report":
+        (tree, plan, _), module = self._base, self._snapshot.module
+        self._stored = stored = {each.entry.key: each for data in shares for each in pickle.loads(data)}
         merged = {entry.key: index for index, entry in enumerate(plan.entries)}
         # A rank that holds none of a table may not know of its optimizer or its ids.
-        ours = [replace(each, entry=plan.entries[merged[each.entry.key]]) for each in entries]
+        ours = [replace(each, entry=plan.entries[merged[each.entry.key]]) for each in self._snapshot.entries]
         units = [unit for each in ours if each.entry.key in stored for unit in units_of(each)]
-        turn = _read_back(collective, model, tree, stored)
-        differs = _compare(model, tree, stored, units, turn)
-        report = _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
-        deltas, placed = collective.gather_scatter(report, partial(_decide, plan, stored))
+        differs = _compare(module, tree, stored, units, _read_back(self._collective, module, tree, stored))
+        self._changed_rows = {(unit.key, unit.rows): differs[unit.name] for unit in units if unit.by_row}
+        return _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
 
-    own = {(unit.key, unit.rows): differs[unit.name] for unit in units if unit.by_row}
-    rows = {}
-    for (key, span), (first, united) in placed.items():
-        changed = own[key, span] if united is None else np.unpackbits(united, count=span[1] - span[0])
-        rows[key, span] = first, span[0] + np.flatnonzero(changed)
-    needed = ((each, deltas[each.entry.key]) for each in share if each.entry.key in deltas)
-    readers = [each.reader(path) for each, delta in needed for path in (*delta.inherited, *delta.patched)]
-    named = Base(path, tree.root.save_id, tree.root_sha256)
-    return Changes(named, tree, readers, plan, deltas, rows, not_finite)
+    def decide(self, reports: list["_Report"]) -> list[tuple[dict[str, Delta], "_Placed"]]:
+        """On rank 0."""
+        return _decide(self._base.plan, self._stored, reports)
+
+    def changes(self, path: str, deltas: dict[str, Delta], placed: "_Placed") -> Changes:
+        """`path` leads from the delta to the base."""
+        (tree, plan, not_finite), rows = self._base, {}
+        for (key, span), (first, united) in placed.items():
+            changed = (
+                self._changed_rows[key, span]
+                if united is None
+                else np.unpackbits(united, count=span[1] - span[0])
+            )
+            rows[key, span] = first, span[0] + np.flatnonzero(changed)
+        needed = ((each, deltas[each.entry.key]) for each in self.share if each.entry.key in deltas)
+        readers = [
+            each.reader(array) for each, delta in needed for array in (*delta.inherited, *delta.patched)
+        ]
+        named = Base(path, tree.root.save_id, tree.root_sha256)
+        return Changes(named, tree, readers, plan, deltas, rows, not_finite)
 
 
 def path_to(base: Store, destination: Store) -> str:
@@ -246,7 +255,7 @@ def _shares_rows(plan: GlobalPlan, index: int) -> bool:
     numbers = [
         number for number, path in zip(plan.numbers(index), entry.arrays, strict=True) if path in paths
     ]
-    if not numbers or index in plan.thinned:
+    if not numbers or index in plan.first_replica_only:
         return True
     tables = [plan.arrays[number].shards for number in numbers]
     runs = np.concatenate([np.stack([t.offsets[:, 0], t.sizes[:, 0], t.ranks], axis=1) for t in tables])
@@ -336,27 +345,34 @@ def _delta_for(entry: Entry, rows: int, changed: set[str], same_ids: bool) -> De
     return Delta(inherited)
 
 
-def cut_down(entries: Sequence[LiveEntry], changes: Changes) -> list[LiveEntry]:
+def cut_down(snapshot: Snapshot, changes: Changes) -> Snapshot:
     """With patches in place of whole arrays. Their rows are picked from the model only as they are read."""
-    merged = {entry.key: entry for entry in changes.plan.entries}
-    result = []
-    for live in entries:
-        key = live.entry.key
-        delta = changes.deltas.get(key)
-        entry, arrays, unsynced = replace(merged[key], delta=delta), dict(live.arrays), live.unsynced
-        for path in delta.patched if delta else ():
-            assert delta
-            arrays[delta.patch_path(path)] = patches = []
-            for shard in live.arrays.get(path, ()):
-                first, rows = changes.rows[key, shard.box.rows] if shard.box.volume else (0, np.empty(0))
-                if not len(rows):
-                    continue
-                box = shard.box.with_rows(first, first + len(rows))
-                patches.append(PickedRows(box, shard.tensor, origin=shard, rows=rows))
-                if path == entry.value_path and not any(box.offsets[1:]):
-                    numbers = LocalShard(Box((first,), (len(rows),)), torch.from_numpy(rows), True)
-                    arrays.setdefault(PATCH_ROWS, []).append(numbers)
-            unsynced += (delta.patch_path(path),) * (path in live.unsynced)
-        arrays = {path: shards for path, shards in arrays.items() if path in entry.arrays}
-        result.append(replace(live, entry=entry, arrays=arrays, unsynced=unsynced))
-    return result
+    merged = {
+        entry.key: replace(entry, delta=changes.deltas.get(entry.key)) for entry in changes.plan.entries
+    }
+    entries = [_with_patches(live, merged[live.entry.key], changes) for live in snapshot.entries]
+    not_finite = finite.beyond_patches(snapshot.entries, changes.not_finite)
+    snapshot.watch.lap("compare")
+    return snapshot._replace(
+        entries=entries, record=replace(snapshot.record, base=changes.base, not_finite=not_finite)
+    )
+
+
+def _with_patches(live: LiveEntry, entry: Entry, changes: Changes) -> LiveEntry:
+    arrays, unsynced = dict(live.arrays), live.unsynced
+    patches = {path: entry.delta.patch_path(path) for path in entry.delta.patched} if entry.delta else {}
+    for path, patch in patches.items():
+        arrays[patch] = []
+        for shard in live.arrays.get(path, ()):
+            first, rows = changes.rows[entry.key, shard.box.rows] if shard.box.volume else (0, np.empty(0))
+            if not len(rows):
+                continue
+            box = shard.box.with_rows(first, first + len(rows))
+            arrays[patch].append(PickedRows(box, shard.tensor, origin=shard, rows=rows))
+            if path == entry.value_path and not any(box.offsets[1:]):
+                numbers = LocalShard(Box((first,), (len(rows),)), torch.from_numpy(rows), True)
+                arrays.setdefault(PATCH_ROWS, []).append(numbers)
+        if path in live.unsynced:
+            unsynced += (patch,)
+    arrays = {path: shards for path, shards in arrays.items() if path in entry.arrays}
+    return replace(live, entry=entry, arrays=arrays, unsynced=unsynced)

@@ -28,12 +28,12 @@ from embzarr.format.state import (
     RankRecords,
 )
 from embzarr.format.tagged import Tagged
-from embzarr.torch.adapters.modules import as_state_object
+from embzarr.torch.adapters.discovery import as_state_object
 from embzarr.torch.adapters.optimizer_parts import capture_parts
 from embzarr.torch.live import metrics, schedulers, tensors
 from embzarr.torch.live.entry import LiveEntry, LiveModel
 from embzarr.torch.live.hooks import HookedModule
-from embzarr.torch.live.job import TrainingJob
+from embzarr.torch.live.job import Job
 from embzarr.torch.live.shards import LocalShard, is_distributed, local_shards, shape_of
 from embzarr.torch.live.staging import Staging
 from embzarr.torch.ranks.collective import Collective, check_same_arguments
@@ -42,15 +42,6 @@ _MOST_INLINE = 16
 """The elements of an optimizer's tensor that is not worth the files of an entry."""
 
 _StateDicts = Sequence[tuple[HookedModule, Mapping[str, Any]]]
-
-
-class CapturedState(NamedTuple):
-    manifest: JobState
-    entries: list[LiveEntry]
-    extra_state: dict[str, Any]
-    """This rank's, as far as the run's manifest can hold it."""
-    extended: set[str]
-    """The keys of the model's entries that some of it belongs to."""
 
 
 @dataclass
@@ -88,64 +79,87 @@ class _Agreement(NamedTuple):
     own_names: list[str]
 
 
-def capture_state(collective: Collective, job: TrainingJob, live: LiveModel) -> CapturedState:
-    """Collective."""
-    own = {METRICS: _metric_values(job, live), SHARDS: _shard_values(job, live)}
-    parts = capture_parts(live, job.skips)
-    extra_state = {key: module.get_extra_state() for key, module in live.extra_state.items()}
-    plain_extra_state = {key: value for key, value in extra_state.items() if _is_plain(value)}
-    state_dicts = [(hooked, hooked.module.state_dict()) for hooked in live.hooked]
-    modules = {MODEL: _model_values(job, live, state_dicts, extra_state)}
-    entries: dict[str, LiveEntry] = {}
-    values, outlines = {}, {}
-    for name, each in job.state.items():
-        if isinstance(each, nn.Module):
-            modules[name] = _module_values(each)
-        else:
-            values[name] = _shared(name, each.state_dict(), entries)
-            layouts = [(entries[key].entry.shape, entries[key].entry.dtype) for key in sorted(entries)]
-            outlines[name] = tagged.fingerprint((values[name], layouts))
-    records = {name: _record(name, each.state_dict()) for name, each in job.rank_state.items()}
+class StateCapture:
+    """One rank's part. Two rounds decide which values the ranks share, and where each rank's own go."""
 
-    undecided = {
-        (name, key, hashlib.sha256(_record(name, {key: value})).digest())
-        for name, module in modules.items()
-        for key, value in module.undecided.items()
-    }
-    views = pickle.dumps(schedulers.describe(job, live))
-    digests = {name: (_digest(part.shared, collective), part.keys) for name, part in parts.items()}
-    offer = _Offer(job.arguments, outlines, undecided, views, digests, [name for name in own if own[name]])
-    common, differing, saved_schedulers, per_rank, own_names = collective.gather_broadcast(offer, _agree)
+    def __init__(self, collective: Collective, job: Job, live: LiveModel) -> None:
+        self._collective, self._job, self._live = collective, job, live
+        self.entries: dict[str, LiveEntry] = {}
+        self._values: dict[str, Any] = {}
+        self._rank_values: dict[str, RankRecords] = {}
+        self._own = {METRICS: _metric_values(job, live), SHARDS: _shard_values(job, live)}
+        self._parts = capture_parts(live, job.skips)
+        self._state_dicts = [(hooked, hooked.module.state_dict()) for hooked in live.hooked]
+        self._modules = {MODEL: _model_values(job, live, self._state_dicts)}
+        self._outlines: dict[str, bytes] = {}
+        for name, each in job.state.items():
+            self._add_object(name, each)
+        self._records = {name: _record(name, each.state_dict()) for name, each in job.rank_state.items()}
+        self.extended = {*self._own[SHARDS], *(key for part in self._parts.values() for key in part.keys)}
+        """The keys of the model's entries that some of it belongs to."""
+        job.check_skip([*live.entries, *live.skipped])
 
-    for name, module in modules.items():
-        for key, value in module.undecided.items():
-            if (name, key) not in common:
-                module.own[key] = value
-            elif name != MODEL or key not in plain_extra_state:
-                module.shared[key] = value
-        if name != MODEL or module.shared:
-            values[name] = _shared(name, module.shared, entries, module.buffers)
-        if name in differing or module.own:
-            records[name] = _record(name, module.own)
-    if saved_schedulers:
-        values[SCHEDULERS] = saved_schedulers
-    if parts or per_rank:
-        shared = {name: part.shared for name, part in parts.items() if name not in per_rank}
-        values[OPTIMIZERS] = _shared(OPTIMIZERS, shared | {PER_RANK: per_rank}, entries)
-    if per_rank:
-        records[OPTIMIZERS] = _record(
-            OPTIMIZERS, {n: part.own() for n, part in parts.items() if n in per_rank}
-        )
-    if own_keys := _own_keys(job, live, state_dicts):
-        values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries)
-    records |= {name: _record(name, own[name]) for name in own_names}
-    rank_values = _place_records(collective, records, entries)
-    extended = {*own[SHARDS], *(key for part in parts.values() for key in part.keys)}
-    manifest = JobState(collective.size, values, rank_values)
-    return CapturedState(manifest, list(entries.values()), plain_extra_state, extended)
+    def _add_object(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            self._modules[name] = _module_values(value)
+            return
+        self._values[name] = _shared(name, value.state_dict(), self.entries)
+        layouts = [(each.entry.shape, each.entry.dtype) for _, each in sorted(self.entries.items())]
+        self._outlines[name] = tagged.fingerprint((self._values[name], layouts))
+
+    @property
+    def manifest(self) -> JobState:
+        return JobState(self._collective.size, self._values, self._rank_values)
+
+    def offer(self) -> _Offer:
+        undecided = {
+            (name, key, hashlib.sha256(_record(name, {key: value})).digest())
+            for name, module in self._modules.items()
+            for key, value in module.undecided.items()
+        }
+        views = pickle.dumps(schedulers.describe(self._job, self._live))
+        digests = {
+            name: (_digest(each.shared, self._collective), each.keys) for name, each in self._parts.items()
+        }
+        own_names = [name for name, values in self._own.items() if values]
+        return _Offer(self._job.arguments, self._outlines, undecided, views, digests, own_names)
+
+    def settle(self, agreement: _Agreement) -> dict[str, int]:
+        """Returns the size of this rank's record under each name."""
+        values, records, entries, per_rank = self._values, self._records, self.entries, agreement.per_rank
+        for name, module in self._modules.items():
+            for key, value in module.undecided.items():
+                home = module.shared if (name, key) in agreement.common else module.own
+                home[key] = value
+            if name != MODEL or module.shared:
+                values[name] = _shared(name, module.shared, entries, module.buffers)
+            if name in agreement.differing or module.own:
+                records[name] = _record(name, module.own)
+        if agreement.schedulers:
+            values[SCHEDULERS] = agreement.schedulers
+        if self._parts or per_rank:
+            shared = {name: part.shared for name, part in self._parts.items() if name not in per_rank}
+            values[OPTIMIZERS] = _shared(OPTIMIZERS, shared | {PER_RANK: per_rank}, entries)
+        if per_rank:
+            own = {name: part.own() for name, part in self._parts.items() if name in per_rank}
+            records[OPTIMIZERS] = _record(OPTIMIZERS, own)
+        if own_keys := _own_keys(self._job, self._live, self._state_dicts):
+            values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries)
+        records |= {name: _record(name, self._own[name]) for name in agreement.own_names}
+        return {name: len(record) for name, record in records.items()}
+
+    def place_records(self, offsets_by_name: Mapping[str, tuple[int, ...]]) -> None:
+        """Each name's records make one sharded array, so that small ones share files."""
+        for name, offsets in offsets_by_name.items():
+            key, record = _free_key(f"{name}/ranks", self.entries), bytearray(self._records[name])
+            box = Box((offsets[self._collective.rank],), (len(record),))
+            shard = LocalShard(box, torch.frombuffer(record, dtype=torch.uint8))
+            entry = StateEntry(key=key, shape=(offsets[-1],), dtype="uint8")
+            self.entries[key] = LiveEntry(entry, {"value": [shard]})
+            self._rank_values[name] = RankRecords(key, offsets)
 
 
-def _metric_values(job: TrainingJob, live: LiveModel) -> dict[str, Any]:
+def _metric_values(job: Job, live: LiveModel) -> dict[str, Any]:
     """By the name of the object, and then by the path in it."""
     found = {name: dict(metrics.metrics_in(each)) for name, each in {**job.state, **job.rank_state}.items()}
     found[MODEL] = live.metrics
@@ -154,12 +168,12 @@ def _metric_values(job: TrainingJob, live: LiveModel) -> dict[str, Any]:
     }
 
 
-def _shard_values(job: TrainingJob, live: LiveModel) -> dict[str, Any]:
+def _shard_values(job: Job, live: LiveModel) -> dict[str, Any]:
     states = {key: each.shard_state() for key, each in live.entries.items() if not job.skips(key)}
     return {key: values | {"shards": live.entries[key].boxes} for key, values in states.items() if values}
 
 
-def _own_keys(job: TrainingJob, live: LiveModel, state_dicts: _StateDicts) -> dict[str, Any]:
+def _own_keys(job: Job, live: LiveModel, state_dicts: _StateDicts) -> dict[str, Any]:
     found = {
         key: view for hooked, each in state_dicts for key, view in hooked.own_keys(each, live.tensors).items()
     }
@@ -181,18 +195,8 @@ def _digest(part: Any, collective: Collective) -> bytes | None:
     return tagged.fingerprint(state.to_tagged(part, _label(OPTIMIZERS), summary))
 
 
-def _is_plain(value: Any) -> bool:
-    try:
-        tagged.encode(value, "extra state")
-    except UsageError:
-        return False
-    return True
-
-
-def _model_values(
-    job: TrainingJob, live: LiveModel, state_dicts: _StateDicts, extra_state: Mapping[str, Any]
-) -> _ModuleValues:
-    values = _ModuleValues(undecided=dict(extra_state))
+def _model_values(job: Job, live: LiveModel, state_dicts: _StateDicts) -> _ModuleValues:
+    values = _ModuleValues(undecided={key: each.get_extra_state() for key, each in live.extra_state.items()})
     for hooked, state_dict in state_dicts:
         metrics = hooked.metric_states()
         for key, value in hooked.made_up(state_dict).items():
@@ -222,7 +226,7 @@ def _module_values(module: nn.Module) -> _ModuleValues:
     )
 
 
-def _agree(offers: list[_Offer]) -> _Agreement:
+def agree_on_state(offers: list[_Offer]) -> _Agreement:
     check_same_arguments([offer.arguments for offer in offers])
     for rank, offer in enumerate(offers):
         for name, outline in offer.outlines.items():
@@ -291,22 +295,7 @@ def _record(name: str, value: Any) -> bytes:
     return state.pack_record(state.to_tagged(value, _label(name), store), data)
 
 
-def _place_records(
-    collective: Collective, records: Mapping[str, bytes], entries: dict[str, LiveEntry]
-) -> dict[str, RankRecords]:
-    """Each name's records make one array, which is saved as any sharded one is, so small ones share files."""
-    sizes = {name: len(record) for name, record in records.items()}
-    placed = {}
-    for name, offsets in collective.gather_broadcast(sizes, _offsets).items():
-        key = _free_key(f"{name}/ranks", entries)
-        box = Box((offsets[collective.rank],), (sizes[name],))
-        shard = LocalShard(box, torch.frombuffer(bytearray(records[name]), dtype=torch.uint8))
-        entries[key] = LiveEntry(StateEntry(key=key, shape=(offsets[-1],), dtype="uint8"), {"value": [shard]})
-        placed[name] = RankRecords(key, offsets)
-    return placed
-
-
-def _offsets(everyone: Sequence[Mapping[str, int]]) -> dict[str, tuple[int, ...]]:
+def record_offsets(everyone: Sequence[Mapping[str, int]]) -> dict[str, tuple[int, ...]]:
     if any(sizes.keys() != everyone[0].keys() for sizes in everyone):
         raise UsageError("only some ranks have metrics in the model or in state=; pass those in rank_state=")
     return {name: (0, *itertools.accumulate(sizes[name] for sizes in everyone)) for name in everyone[0]}

@@ -1,222 +1,229 @@
-"""The rounds in which the ranks write a snapshot as one checkpoint."""
+"""What each rank, and what rank 0 alone, does between the rounds that write a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from embzarr.array.codecs import byte_view, check_compression, crc32c
+from embzarr.array.codecs import byte_view, crc32c
 from embzarr.checkpoint.builder import EntryFolders, EntryWriter, check_entry, new_save_id, write_top
 from embzarr.errors import UsageError
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.documents import digest
-from embzarr.format.entries import STATE, Entry
+from embzarr.format.entries import STATE
 from embzarr.format.geometry import Box
-from embzarr.format.grid import Grid
-from embzarr.format.root import Listing, Origin, RunRecord
+from embzarr.format.root import Listing, Origin
 from embzarr.format.run import NotFinite, WrittenSinceBase
-from embzarr.format.state import JobState
 from embzarr.format.tagged import fingerprint
-from embzarr.messages import Event, Stopwatch
+from embzarr.messages import Event
 from embzarr.parallel import map_in_order
-from embzarr.run.descent import Descent
 from embzarr.stages import Stage, reached
-from embzarr.storage.base import Draft, Store
+from embzarr.storage.base import Draft
+from embzarr.torch.live import host_copy
 from embzarr.torch.live.entry import LiveEntry
-from embzarr.torch.live.host_copy import Loan
-from embzarr.torch.live.labels import Label
+from embzarr.torch.live.host_copy import LiveReading
 from embzarr.torch.live.staging import ShardSource, Staging
+from embzarr.torch.options import SaveOptions
 from embzarr.torch.ranks.collective import Collective, check_same_arguments
 from embzarr.torch.saving import finite
-from embzarr.torch.saving.delta import Changes, cut_down
+from embzarr.torch.saving.delta import Changes, remember
 from embzarr.torch.saving.files import FileWriter, LocalArray, Records
-from embzarr.torch.saving.global_plan import GlobalPlan, LocalPlan, local_plan, merge_plans
-from embzarr.torch.saving.planner import plan_writes
+from embzarr.torch.saving.plan import GlobalPlan, LocalPlan, WritePlan, local_plan, merge_plans, plan_writes
+from embzarr.torch.saving.snapshot import Snapshot
+from embzarr.torch.saving.targets import Committed, Target
 
 _Checksums = dict[tuple[int, Box], int]
 """By array and box."""
 
 
-class Snapshot(NamedTuple):
-    """One rank's state at one moment."""
-
-    entries: list[LiveEntry]
-    run: RunRecord
-    state: JobState
-    watch: Stopwatch
-    labels: Mapping[str, Label]
-    """The model's, by the keys that are saved."""
-    descent: Descent
-    changes: Changes | None = None
-    """Set once it has been cut down to a delta."""
-    loan: Loan | None = None
-    """Set if a background save has no copy of it, and must read the model itself."""
-
-    def as_delta(self, changes: Changes) -> "Snapshot":
-        """One that takes nothing from the base is a full checkpoint."""
-        if not changes.deltas:
-            return self
-        entries = cut_down(self.entries, changes)
-        not_finite = finite.beyond_patches(self.entries, changes.not_finite)
-        self.watch.lap("compare")
-        run = replace(self.run, base=changes.base, not_finite=not_finite)
-        return self._replace(entries=entries, run=run, changes=changes)
-
-
-class Destination(NamedTuple):
-    store: Store
-    compression: str | None = None
-    discard_incomplete: bool = False
-    min_file_bytes: int = 0
-
-
-class Committed(NamedTuple):
-    save_id: str
-    root: str
-    """Its digest."""
-    record: RunRecord
-    """Only rank 0's is as it was written."""
-    entries: Sequence[Entry]
-
-
-def write_checkpoint(collective: Collective, destination: Destination, snapshot: Snapshot) -> Committed:
-    """Runs on every rank."""
-    store, watch = destination.store, snapshot.watch
-    begun: list[_Begun] = []
-    sizes: list[int] = []
-
-    def share_out(everyone: list[tuple[Records, NotFinite]]) -> list[Records]:
-        sizes.extend(record.size for records, _ in everyone for record in records.values())
-        run = replace(begun[0].run, not_finite=finite.merged(found for _, found in everyone))
-        begun[0] = begun[0]._replace(run=run)
-        return _records_by_rank(plan, [records for records, _ in everyone])
-
-    def begin(proposals: list[_Proposal]) -> tuple[str, GlobalPlan]:
-        plan, run = _agree(proposals)
-        save_id = new_save_id()
-        draft = store.draft(save_id, destination.discard_incomplete)
-        draft.begin()
-        begun.append(_Begun(draft, save_id, replace(run, origin=Origin(save_id)), snapshot.state))
-        reached(Stage.DRAFT_BEGUN)
-        return save_id, plan
-
-    try:
-        with collective.sharing_errors():
-            reached(Stage.SAVE_STARTED)
-            save_id, plan = collective.gather_broadcast(_propose(collective, destination, snapshot), begin)
-            snapshot.descent.save_ids.add(save_id)
-
-            reached(Stage.PLANNING)
-            draft, threads = begun[0].draft if begun else store.draft(save_id), store.threads_for_small_io
-            draft.join()
-            write_plan = plan_writes(
-                plan.arrays, collective.size, collective.rank, destination.min_file_bytes
-            )
-            whole = snapshot.changes.plan if snapshot.changes else plan
-            writers = _entry_writers(
-                collective, draft, plan, whole, write_plan.grids, destination.compression
-            )
-            arrays = _local_arrays(writers, snapshot.entries)
-            checksums = _checksums(arrays, write_plan.replicated)
-            collective.gather_broadcast(checksums, partial(_compare_replicas, plan))
-            watch.lap("plan")
-
-            reached(Stage.WRITING_FILES)
-            file_writer = FileWriter(collective, draft, arrays, store, snapshot.loan)
-            records = file_writer.run(write_plan.jobs)
-            not_finite = _not_finite(plan, snapshot, file_writer.not_finite)
-            records = collective.gather_scatter((records, not_finite), share_out)
-            watch.lap("write")
-
-            reached(Stage.WRITING_MANIFESTS)
-            listings = _write_manifests(collective, plan, writers, records, threads)
-            draft.flush()
-            reached(Stage.MANIFESTS_WRITTEN)
-            if snapshot.changes:
-                snapshot.changes.check_base()
-            root = collective.gather_broadcast(listings, lambda everyone: _commit(begun[0], everyone))
-    except BaseException:
-        if begun:
-            begun[0].draft.abort()
-        raise
-    watch.lap("commit")
-    if not collective.rank:
-        event = Event("saved", store.location, snapshot.run.step, sum(sizes), watch.seconds)
-        event.log(f"saved {event.path}: {event.bytes:,} bytes in {watch}")
-    for key, label in snapshot.labels.items():
-        label.saved_in = store, key
-    return Committed(save_id, root, begun[0].run if begun else snapshot.run, plan.entries)
-
-
 class _Proposal(NamedTuple):
     arguments: dict[str, Any]
-    run: RunRecord
     plan: LocalPlan
 
 
-class _Begun(NamedTuple):
-    """What only rank 0 holds."""
-
-    draft: Draft
+class Agreement(NamedTuple):
     save_id: str
-    run: RunRecord
-    state: JobState
+    plan: GlobalPlan
 
 
-def _propose(collective: Collective, destination: Destination, snapshot: Snapshot) -> _Proposal:
-    check_compression(destination.compression)
-    arguments = {
-        "path": destination.store.location,
-        "step": snapshot.run.step,
-        "metadata": fingerprint(snapshot.run.metadata),
-        "compression": destination.compression,
-        "min_file_bytes": destination.min_file_bytes,
-        "discard_incomplete": destination.discard_incomplete,
-    }
-    run = replace(snapshot.run, metadata={}) if collective.rank else snapshot.run
-    return _Proposal(arguments, run, local_plan(snapshot.entries))
+class Leader:
+    """Rank 0's part, with a method for each round."""
 
+    _agreed: Agreement
 
-def _agree(proposals: list[_Proposal]) -> tuple[GlobalPlan, RunRecord]:
-    check_same_arguments([proposal.arguments for proposal in proposals])
-    plan = merge_plans([proposal.plan for proposal in proposals])
-    extra_state = {key: value for p in reversed(proposals) for key, value in p.run.extra_state.items()}
-    run = replace(proposals[0].run, extra_state=extra_state)
-    if run.managed_base_as:
-        run = replace(run, spent=WrittenSinceBase(1, sum(entry.decoded_bytes for entry in plan.entries)))
-    reached(Stage.SAVE_AGREED)
-    return plan, run
+    def __init__(self, snapshot: Snapshot, target: Target, options: SaveOptions) -> None:
+        self._state, self._target, self._options = snapshot.state, target, options
+        self.record = snapshot.record
+        self.draft: Draft | None = None
+        self.bytes = 0
 
-
-def _entry_writers(
-    collective: Collective,
-    draft: Draft,
-    plan: GlobalPlan,
-    whole: GlobalPlan,
-    grids: Sequence[Grid],
-    compression: str | None,
-) -> list[EntryWriter]:
-    """Each entry is checked, and its manifests are later written, by one rank.
-
-    `whole` is the plan of a full save.
-    """
-    folders = EntryFolders((entry.section, entry.short_name) for entry in plan.entries)
-    writers, first = [], 0
-    for index, entry in enumerate(plan.entries):
-        numbers = range(first, first + len(entry.arrays))
-        if index % collective.size == collective.rank:
-            completed = whole.completed(index, collective.size)
-            if entry.delta:
-                plan.check_cover(index)
-            entry = replace(completed, delta=entry.delta) if entry.delta else completed
-            check_entry(entry)
-        writers.append(
-            EntryWriter(draft, entry, folders.assign(entry), compression, grids[first : numbers.stop])
+    def begin(self, proposals: list[_Proposal]) -> Agreement:
+        check_same_arguments([proposal.arguments for proposal in proposals])
+        self._agreed = save_id, plan = Agreement(
+            new_save_id(), merge_plans([each.plan for each in proposals])
         )
-        first = numbers.stop
-    return writers
+        self.record = replace(self.record, origin=Origin(save_id))
+        if self.record.is_base:
+            self.record = replace(
+                self.record, spent=WrittenSinceBase(1, sum(each.decoded_bytes for each in plan.entries))
+            )
+        self._target.make_room()
+        reached(Stage.SAVE_AGREED)
+        draft = self._target.store.draft(save_id, self._options.discard_incomplete)
+        draft.begin()
+        self.draft = draft
+        reached(Stage.DRAFT_BEGUN)
+        return self._agreed
+
+    def compare_replicas(self, everyone: Sequence[_Checksums]) -> None:
+        _compare_replicas(self._agreed.plan, everyone)
+
+    def share_out(self, everyone: list[tuple[Records, NotFinite]]) -> list[Records]:
+        """Each file's record goes to the rank that writes its entry's manifests."""
+        self.record = replace(self.record, not_finite=finite.merged(found for _, found in everyone))
+        shares: list[Records] = [{} for _ in everyone]
+        for records, _ in everyone:
+            for (number, file), record in records.items():
+                shares[self._agreed.plan.names[number][0] % len(shares)][number, file] = record
+                self.bytes += record.size
+        return shares
+
+    def commit(self, everyone: list[dict[int, Listing]]) -> str:
+        """Returns the digest of the root."""
+        assert self.draft
+        reached(Stage.COMMITTING)
+        listings = {index: listing for share in everyone for index, listing in share.items()}
+        ordered = [listings[index] for index in sorted(listings)]
+        root = write_top(self.draft, self._agreed.save_id, self.record, ordered, self._state)
+        self.draft.commit(root)
+        reached(Stage.COMMITTED)
+        return digest(root)
+
+    @contextmanager
+    def aborting_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.draft:
+                self.draft.abort()
+            raise
+
+
+class RankWriter:
+    """One rank's part. Each method returns what the rank brings to the next round."""
+
+    _agreed: Agreement
+    _draft: Draft
+    _write_plan: WritePlan
+    _entry_writers: list[EntryWriter]
+    _arrays: list[LocalArray]
+
+    def __init__(
+        self,
+        collective: Collective,
+        snapshot: Snapshot,
+        changes: Changes | None,
+        target: Target,
+        options: SaveOptions,
+    ) -> None:
+        """With `changes`, the snapshot has been cut down to them."""
+        self._collective, self._changes = collective, changes
+        self.snapshot, self.target, self.options = snapshot, target, options
+        self.live_reading: LiveReading | None = None
+
+    def copy_to_host(self) -> None:
+        """If the copy would be too large, the caller must wait while the save reads the model itself."""
+        limit, entries = self.options.max_memory, self.snapshot.entries
+        if limit is not None:
+            host_copy.free(above=limit)
+        if limit is not None and host_copy.bytes_for(host_copy.live_parts(entries)) > limit:
+            self.live_reading = LiveReading(limit)
+        else:
+            self.snapshot = self.snapshot._replace(entries=host_copy.of_entries(entries))
+
+    def propose(self) -> _Proposal:
+        reached(Stage.SAVE_STARTED)
+        record = self.snapshot.record
+        arguments = {"step": record.step, "metadata": fingerprint(record.metadata)} | self.options.arguments
+        return _Proposal(arguments, local_plan(self.snapshot.entries))
+
+    def plan(self, agreed: Agreement, begun: Draft | None) -> _Checksums:
+        """Returns the checksums of what other ranks hold too."""
+        self._agreed, collective = agreed, self._collective
+        self.snapshot.descent.save_ids.add(agreed.save_id)
+        reached(Stage.PLANNING)
+        self._draft = begun or self.target.store.draft(agreed.save_id)
+        self._draft.join()
+        self._write_plan = plan_writes(
+            agreed.plan.arrays, collective.size, collective.rank, self.options.min_file_bytes
+        )
+        self._entry_writers = list(self._open_entries())
+        self._arrays = _local_arrays(self._entry_writers, self.snapshot.entries)
+        return _checksums(self._arrays, self._write_plan.replicated)
+
+    def _is_ours(self, index: int) -> bool:
+        """Each entry is checked, and its manifests are written, by one rank."""
+        return index % self._collective.size == self._collective.rank
+
+    def _open_entries(self) -> Iterator[EntryWriter]:
+        plan, grids = self._agreed.plan, iter(self._write_plan.grids)
+        as_full_save = self._changes.plan if self._changes else plan
+        folders = EntryFolders((entry.section, entry.short_name) for entry in plan.entries)
+        for index, entry in enumerate(plan.entries):
+            own_grids = [next(grids) for _ in entry.arrays]
+            if self._is_ours(index):
+                completed = as_full_save.completed(index, self._collective.size)
+                if entry.delta:
+                    plan.check_cover(index)
+                entry = replace(completed, delta=entry.delta) if entry.delta else completed
+                check_entry(entry)
+            yield EntryWriter(self._draft, entry, folders.assign(entry), self.options.compression, own_grids)
+
+    def write_files(self) -> tuple[Records, NotFinite]:
+        self.snapshot.watch.lap("plan")
+        reached(Stage.WRITING_FILES)
+        files = FileWriter(self._collective, self._draft, self._arrays, self.target.store, self.live_reading)
+        records = files.run(self._write_plan.tasks)
+        return records, _not_finite(self._agreed.plan, self.snapshot, files.not_finite)
+
+    def write_manifests(self, records: Records) -> dict[int, Listing]:
+        self.snapshot.watch.lap("write")
+        reached(Stage.WRITING_MANIFESTS)
+        writers, threads = self._entry_writers, self.target.store.threads_for_small_io
+        # An entry of a delta may have no array of its own.
+        files: dict[int, dict[str, list[FileRecord]]] = {
+            index: {} for index in filter(self._is_ours, range(len(writers)))
+        }
+        for number, (index, path) in enumerate(self._agreed.plan.names):
+            if index in files:
+                count = writers[index].plans[path].grid.file_count
+                files[index][path] = [records[number, file] for file in range(count)]
+        listings = map_in_order(
+            lambda index: writers[index].write_manifests(files[index]), list(files), threads
+        )
+        by_index = dict(zip(files, listings, strict=True))
+        self._draft.flush()
+        reached(Stage.MANIFESTS_WRITTEN)
+        if self._changes:
+            self._changes.check_base()
+        return by_index
+
+    def conclude(self, root: str, leader: Leader) -> Committed:
+        snapshot, store, is_rank_0 = self.snapshot, self.target.store, not self._collective.rank
+        snapshot.watch.lap("commit")
+        if is_rank_0:
+            event = Event("saved", store.location, snapshot.record.step, leader.bytes, snapshot.watch.seconds)
+            event.log(f"saved {event.path}: {event.bytes:,} bytes in {snapshot.watch}")
+        for key, label in snapshot.labels.items():
+            label.saved_in = store, key
+        has_copy = self.options.background and not self.live_reading
+        if snapshot.record.is_base and has_copy:  # so that the first delta need not read it
+            remember(snapshot.module, root, snapshot.entries)
+        return Committed(
+            self._agreed.save_id, self._agreed.plan.entries, leader.record if is_rank_0 else None
+        )
 
 
 def _local_arrays(writers: Sequence[EntryWriter], entries: Sequence[LiveEntry]) -> list[LocalArray]:
@@ -274,35 +281,4 @@ def _not_finite(plan: GlobalPlan, snapshot: Snapshot, written: Sequence[tuple[in
     held = {live.entry.key: live for live in snapshot.entries}
     places = ((*plan.names[number], worst) for number, worst in written)
     found = finite.classified((held[plan.entries[index].key], path, worst) for index, path, worst in places)
-    return finite.merged([found, snapshot.run.not_finite])
-
-
-def _records_by_rank(plan: GlobalPlan, everyone: list[Records]) -> list[Records]:
-    shares: list[Records] = [{} for _ in everyone]
-    for records in everyone:
-        for (number, file), record in records.items():
-            shares[plan.names[number][0] % len(shares)][number, file] = record
-    return shares
-
-
-def _write_manifests(
-    collective: Collective, plan: GlobalPlan, writers: Sequence[EntryWriter], records: Records, threads: int
-) -> dict[int, Listing]:
-    # An entry of a delta may have no array of its own.
-    mine = range(collective.rank, len(writers), collective.size)
-    files: dict[int, dict[str, list[FileRecord]]] = {index: {} for index in mine}
-    for number, (index, path) in enumerate(plan.names):
-        if index % collective.size == collective.rank:
-            count = writers[index].plans[path].grid.file_count
-            files[index][path] = [records[number, file] for file in range(count)]
-    listings = map_in_order(lambda index: writers[index].write_manifests(files[index]), list(files), threads)
-    return dict(zip(files, listings, strict=True))
-
-
-def _commit(begun: _Begun, everyone: list[dict[int, Listing]]) -> str:
-    reached(Stage.COMMITTING)
-    listings = {index: listing for share in everyone for index, listing in share.items()}
-    ordered = [listings[index] for index in sorted(listings)]
-    begun.draft.commit(root := write_top(begun.draft, begun.save_id, begun.run, ordered, begun.state))
-    reached(Stage.COMMITTED)
-    return digest(root)
+    return finite.merged([found, snapshot.record.not_finite])

@@ -23,10 +23,9 @@ from embzarr.format.optimizer import (
 )
 from embzarr.stack import is_torchrec
 from embzarr.torch.adapters.optimizers import in_backward_optimizers
-from embzarr.torch.live.entry import LiveEntry, OptimizerAdapter, OptimizerTraits, Shards
+from embzarr.torch.live.entry import SHARD_VALUES, LiveEntry, OptimizerAdapter, OptimizerTraits, Shards
 from embzarr.torch.live.shards import LocalShard
 from embzarr.torch.live.staging import synchronize
-from embzarr.torch.saving.global_plan import SHARD_VALUES
 
 _FUSED_KERNELS = ("BatchedFusedEmbeddingBag", "BatchedFusedEmbedding")
 _DENSE_KERNELS = ("BatchedDenseEmbeddingBag", "BatchedDenseEmbedding")

@@ -1,0 +1,339 @@
+"""Merge what the ranks hold into one plan, and decide who writes which file. Both are pure functions."""
+
+import math
+import pickle
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from embzarr.errors import UsageError
+from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import Entry, Sharding, TableEntry
+from embzarr.format.geometry import Box, Shape, ShardTable, run_starts, tiles
+from embzarr.format.grid import SHARED_FILE_BYTES, Cuts, Grid, choose_grid, with_larger_files
+from embzarr.format.optimizer import OptimizerRecord, same_value
+from embzarr.parallel import SMALL_BYTES
+from embzarr.torch.live.entry import SHARD_VALUES, LiveEntry
+
+_FEW_SHARDS = 8
+
+
+class PackedShards(NamedTuple):
+    """Shards as runs of equal steps from each to the next, so an even split is small on any world size."""
+
+    steps: NDArray
+    """In rank, offsets and sizes."""
+    counts: NDArray
+
+
+def packed(rows: NDArray) -> ShardTable | PackedShards:
+    """`rows` has each shard's rank, offsets and sizes."""
+    if len(rows) <= _FEW_SHARDS:
+        return _shard_table(rows.copy())  # a view would keep all arrays' shards alive
+    steps = np.diff(rows, axis=0, prepend=0)
+    starts = run_starts(steps)
+    return PackedShards(steps[starts], np.diff(starts, append=len(rows)))
+
+
+def _shard_table(rows: NDArray) -> ShardTable:
+    axes = rows.shape[1] // 2
+    return ShardTable(rows[:, 1 : 1 + axes], rows[:, 1 + axes :], rows[:, 0])
+
+
+class ShardedArray(NamedTuple):
+    shape: Shape
+    itemsize: int
+    held: ShardTable | PackedShards
+
+    @property
+    def shards(self) -> ShardTable:
+        if isinstance(self.held, ShardTable):
+            return self.held
+        return _shard_table(self.held.steps.T.repeat(self.held.counts, axis=1).cumsum(axis=1).T)
+
+
+class Transfer(NamedTuple):
+    array: int
+    file: int
+    box: Box
+
+
+@dataclass
+class FileTask:
+    """One rank's part in writing one file, or the files of a batch of small arrays."""
+
+    is_batch: bool
+    files: list[tuple[int, int]] = field(default_factory=list)
+    sends: dict[int, list[Transfer]] = field(default_factory=dict)
+    """By peer. Each list travels as one message."""
+    receives: dict[int, list[Transfer]] = field(default_factory=dict)
+
+
+@dataclass
+class WritePlan:
+    """One rank's share."""
+
+    grids: list[Grid]
+    tasks: list[FileTask]
+    """In an order that all ranks share, which rules out deadlock."""
+    replicated: list[int]
+    """The arrays of which some box has several holders."""
+
+
+class FileParts(NamedTuple):
+    """The overlaps of an array's shards with its files, ordered by file."""
+
+    files: NDArray
+    shards: ShardTable
+    owners: NDArray
+    """The rank that writes each part's file."""
+    replicated: bool
+
+
+def plan_writes(
+    arrays: Sequence[ShardedArray], world_size: int, rank: int, min_file_bytes: int = 0
+) -> WritePlan:
+    grids, replicated = [], []
+    tasks: dict[tuple[int, int], FileTask] = {}
+    assigned_bytes = np.zeros(world_size, np.int64)
+    batch, batch_bytes = (0, -1), 0
+    for array, sharded in enumerate(arrays):
+        grid, parts = assign_files(sharded, assigned_bytes, min_file_bytes)
+        grids.append(grid)
+        if parts.replicated:
+            replicated.append(array)
+        size = math.prod(sharded.shape) * sharded.itemsize
+        is_small = size < SMALL_BYTES
+        if is_small and (batch_bytes := batch_bytes + size) > SHARED_FILE_BYTES // 2:
+            batch, batch_bytes = (array, -1), size
+        mine = np.flatnonzero((parts.owners == rank) | (parts.shards.ranks == rank))
+        columns = (column[mine].tolist() for column in (parts.files, *parts.shards, parts.owners))
+        for file, offsets, sizes, holder, owner in zip(*columns, strict=True):
+            key = batch if is_small else (array, file)
+            task = tasks.get(key) or tasks.setdefault(key, FileTask(is_small))
+            if owner == rank and task.files[-1:] != [(array, file)]:
+                task.files.append((array, file))
+            if holder != owner:
+                messages, peer = (task.receives, holder) if owner == rank else (task.sends, owner)
+                messages.setdefault(peer, []).append(Transfer(array, file, Box(tuple(offsets), tuple(sizes))))
+    return WritePlan(grids, [tasks[key] for key in sorted(tasks)], replicated)
+
+
+def assign_files(
+    sharded: ShardedArray, assigned_bytes: NDArray, min_file_bytes: int = 0
+) -> tuple[Grid, FileParts]:
+    """Give each file to the rank that holds most of it, and add its size to that rank's `assigned_bytes`."""
+    # An axis per row from here on, as NumPy is slow along a short last axis. Indexing would undo that order.
+    offsets, sizes, ranks = (np.ascontiguousarray(column.T) for column in sharded.shards)
+    if not sizes.all():
+        filled = sizes.all(axis=0)
+        offsets, sizes, ranks = (
+            offsets.compress(filled, axis=1),
+            sizes.compress(filled, axis=1),
+            ranks[filled],
+        )
+    starts = None
+    if not (offsets[0, 1:] > offsets[0, :-1]).all():
+        # Replicas of a box end up together, the least loaded first.
+        order = np.lexsort((assigned_bytes[ranks], *offsets[::-1]))
+        ranks, starts = ranks[order], run_starts(offsets.T[order])
+        offsets, sizes = offsets.take(order[starts], axis=1), sizes.take(order[starts], axis=1)
+    cuts = [_cuts(axis) for axis in offsets]
+    grid = choose_grid(sharded.shape, sharded.itemsize, cuts)
+    grid = with_larger_files(grid, sharded.itemsize, cuts[0].step, min_file_bytes)
+    replicated = offsets.shape[1] < len(ranks)
+
+    if grid.file_count == 1:
+        files, holders = np.zeros(offsets.shape[1], np.int64), ranks if starts is None else ranks[starts]
+    else:
+        files, shard, ordinal, offsets, sizes = _cut_at_files(grid, offsets, sizes)
+        if starts is not None:  # a box's files go round its replicas
+            shard = starts[shard] + ordinal % np.diff(starts, append=len(ranks))[shard]
+        holders = ranks[shard]
+    volumes = sizes.prod(axis=0)
+    # Among equal shares the least loaded rank wins.
+    owners = holders[_best_of_each(files, volumes - assigned_bytes[holders] / (assigned_bytes.max() + 1))]
+    np.add.at(assigned_bytes, owners, volumes * sharded.itemsize)
+    return grid, FileParts(files, ShardTable(offsets.T, sizes.T, holders), owners, replicated)
+
+
+def _cuts(offsets: NDArray) -> Cuts:
+    step = int(np.gcd.reduce(offsets))
+    if not step:
+        return Cuts()
+    ordered = np.sort(offsets, kind="stable")
+    return Cuts(1 + int(np.count_nonzero(ordered[1:] != ordered[:-1])), step)
+
+
+def _cut_at_files(grid: Grid, offsets: NDArray, sizes: NDArray) -> tuple[NDArray, ...]:
+    """For each overlap of a box and a file: the file, the box, its place in the box, offsets and sizes."""
+    cell, ends = np.array(grid.file_shape)[:, None], offsets + sizes
+    first = offsets // cell
+    spans = (ends - 1) // cell - first + 1
+    counts = spans.prod(axis=0)
+    box = np.repeat(np.arange(len(counts)), counts)
+    ordinal = rest = np.arange(len(box)) - (np.cumsum(counts) - counts)[box]
+    position, files, stride = first.take(box, axis=1), np.zeros(len(box), np.int64), 1
+    for axis in reversed(range(len(cell))):
+        if grid.files_per_axis[axis] > 1:
+            rest, step = np.divmod(rest, spans[axis][box]) if axis else (rest, rest)
+            position[axis] += step
+            files += position[axis] * stride
+            stride *= grid.files_per_axis[axis]
+    corners = position * cell
+    offsets = np.maximum(corners, offsets.take(box, axis=1))
+    parts = files, box, ordinal, offsets, np.minimum(corners + cell, ends.take(box, axis=1)) - offsets
+    if (files[1:] >= files[:-1]).all():
+        return parts
+    order = np.argsort(files, kind="stable")
+    return tuple(values.take(order, axis=-1) for values in parts)
+
+
+def _best_of_each(files: NDArray, scores: NDArray) -> NDArray:
+    """For each item, the place of an item of the same file with the top score. Every file has an item."""
+    if not len(files) or not files[-1]:
+        return np.full(len(files), scores.argmax() if len(files) else 0)
+    is_best = scores == np.maximum.reduceat(scores, run_starts(files))[files]
+    places = np.flatnonzero(is_best)
+    best: NDArray = places[run_starts(files[places])][files]
+    return best
+
+
+class LocalPlan(NamedTuple):
+    """What one rank reports."""
+
+    entries: bytes
+    """Pickled, since most ranks send the same bytes and those need merging only once."""
+    boxes: dict[int, NDArray]
+    """By number of axes, a row per shard: its array's place among this rank's arrays, offsets, sizes."""
+
+
+class GlobalPlan(NamedTuple):
+    entries: list[Entry]
+    names: list[tuple[int, str]]
+    """Each array's entry, and its path in that entry."""
+    arrays: list[ShardedArray]
+    first_replica_only: set[int]
+    """The entries with replicas that nothing keeps equal, of which `arrays` lists only the first."""
+
+    def numbers(self, index: int) -> range:
+        """Those of an entry's arrays, the values first."""
+        first = bisect_left(self.names, (index,))
+        return range(first, first + len(self.entries[index].arrays))
+
+    def check_cover(self, index: int) -> None:
+        entry = self.entries[index]
+        for number, path in zip(self.numbers(index), entry.arrays, strict=True):
+            offsets, sizes, _ = self.arrays[number].shards
+            if not tiles(self.arrays[number].shape, offsets, sizes):
+                message = f"the ranks of this process group do not hold all of its {path} exactly once"
+                raise UsageError(message, table=entry.key)
+
+    def completed(self, index: int, world_size: int) -> Entry:
+        """An entry as its manifest will have it."""
+        self.check_cover(index)
+        entry = self.entries[index]
+        if entry.optimizer and entry.optimizer.fused and SHARD_VALUES in entry.optimizer.values:
+            values = dict(entry.optimizer.values)
+            if all(own == values for own in values.pop(SHARD_VALUES).values()):
+                entry = replace(entry, optimizer=replace(entry.optimizer, values=values))
+        if not isinstance(entry, TableEntry):
+            return entry
+        shards = self.arrays[self.numbers(index)[0]].shards
+        order = np.lexsort((shards.ranks, *shards.offsets.T))  # TorchRec's order: by column, then by row
+        table = ShardTable(*(column[order] for column in shards))
+        return replace(entry, sharding=Sharding(entry.sharding.type, world_size, table))
+
+
+def local_plan(entries: Sequence[LiveEntry]) -> LocalPlan:
+    rows: dict[int, list[tuple[int, ...]]] = {}
+    arrays = (live.arrays.get(path, ()) for live in entries for path in live.entry.arrays)
+    for place, shards in enumerate(arrays):
+        for shard in shards:
+            rows.setdefault(len(shard.box.sizes), []).append((place, *shard.box.offsets, *shard.box.sizes))
+    described = pickle.dumps([(live.entry, live.unsynced) for live in entries])
+    return LocalPlan(described, {axes: np.array(boxes, np.int64) for axes, boxes in rows.items()})
+
+
+def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
+    views = {data: pickle.loads(data) for data in dict.fromkeys(plan.entries for plan in everyone)}
+    merged: dict[str, Entry] = {}
+    unsynced: set[tuple[str, str]] = set()
+    for view in views.values():
+        for entry, unsynced_paths in view:
+            merged[entry.key] = _merge_entries(merged[entry.key], entry) if entry.key in merged else entry
+            unsynced.update((entry.key, path) for path in unsynced_paths)
+    entries = list(merged.values())
+    names = [(index, path) for index, entry in enumerate(entries) for path in entry.arrays]
+    numbers = {(entries[index].key, path): number for number, (index, path) in enumerate(names)}
+    narrow = np.min_scalar_type(len(names))  # NumPy sorts up to 16 bits by radix
+    renumber = {
+        data: np.array([numbers[entry.key, path] for entry, *_ in view for path in entry.arrays], narrow)
+        for data, view in views.items()
+    }
+    shards = _shards_by_array(everyone, renumber)
+
+    plan = GlobalPlan(entries, names, [], set())
+    for (key, path), number in numbers.items():
+        spec = merged[key].arrays[path]
+        axes = len(spec.stored_shape)
+        rows = shards.get(number, np.empty((0, 1 + 2 * axes), np.int64))
+        if (key, path) in unsynced:
+            lowest_ranks = np.sort(np.unique(rows[:, 1:], axis=0, return_index=True)[1])
+            if len(lowest_ranks) < len(rows):
+                plan.first_replica_only.add(names[number][0])
+            rows = rows[lowest_ranks]
+        plan.arrays.append(ShardedArray(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, packed(rows)))
+    return plan
+
+
+def _shards_by_array(everyone: Sequence[LocalPlan], renumber: dict[bytes, NDArray]) -> dict[int, NDArray]:
+    """A row per shard, in the order of the ranks: its rank, offsets and sizes."""
+    shards: dict[int, NDArray] = {}
+    for axes in {axes for plan in everyone for axes in plan.boxes}:
+        held = [(rank, p.entries, p.boxes[axes]) for rank, p in enumerate(everyone) if axes in p.boxes]
+        array_of = np.concatenate([renumber[data][boxes[:, 0]] for _, data, boxes in held])
+        order = np.argsort(array_of, kind="stable")
+        table = np.concatenate([boxes for *_, boxes in held]).take(order, axis=0)
+        table[:, 0] = np.repeat([rank for rank, *_ in held], [len(boxes) for *_, boxes in held])[order]
+        array_of = array_of[order]
+        starts = run_starts(array_of)
+        shards |= zip(array_of[starts].tolist(), np.split(table, starts[1:]), strict=True)
+    return shards
+
+
+def _merge_entries(a: Entry, b: Entry) -> Entry:
+    if (a.section, a.shape, a.dtype) != (b.section, b.shape, b.dtype):
+        raise _disagreement(a, "shape or type", f"{a.shape} {a.dtype}", f"{b.shape} {b.dtype}")
+    if a.has_extended_state != b.has_extended_state:
+        a, b = replace(a, has_extended_state=True), replace(b, has_extended_state=True)
+    if a.optimizer is None or b.optimizer is None:
+        return a if a.optimizer or not b.optimizer else replace(b, row_space=a.row_space)  # only rank 0 has ids
+    if a.optimizer == b.optimizer:
+        return a
+    return replace(a, optimizer=_merge_optimizers(a, a.optimizer, b.optimizer))
+
+
+def _merge_optimizers(entry: Entry, a: OptimizerRecord, b: OptimizerRecord) -> OptimizerRecord:
+    if (a.kind, a.slots) != (b.kind, b.slots):
+        raise _disagreement(entry, "optimizer", f"{a.kind} {list(a.slots)}", f"{b.kind} {list(b.slots)}")
+    for name in {**a.hyperparameters, **b.hyperparameters}:
+        if not same_value(ours := a.hyperparameters.get(name), theirs := b.hyperparameters.get(name)):
+            raise _disagreement(entry, name, ours, theirs)
+    if a.step != b.step and a.uses_step:
+        raise _disagreement(entry, "optimizer step", a.step, b.step)
+    if a.values != b.values and not a.fused:
+        raise _disagreement(entry, "optimizer state", a.values, b.values)
+    values = dict(a.values)
+    for name, value in b.values.items() if a.fused else ():
+        # A fused kernel's own values are running maxima over its rows.
+        values[name] = value | values[name] if name == SHARD_VALUES else max(value, values[name])
+    return replace(a, step=max((s for s in (a.step, b.step) if s is not None), default=None), values=values)
+
+
+def _disagreement(entry: Entry, what: str, ours: object, theirs: object) -> UsageError:
+    return UsageError(f"the ranks disagree on its {what}: {ours} and {theirs}", table=entry.key)
