@@ -1,6 +1,5 @@
 """`diff`: compare two checkpoints by their values and optimizer state, whatever their layout."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,9 +8,9 @@ import numpy as np
 from embzarr.analysis.diff_report import Difference, DiffReport
 from embzarr.analysis.row_differences import SHOWN_ROWS, ArrayPair, Detail, DifferingRows, Tally, match_ids
 from embzarr.array.source import ArraySource, Regrouped
-from embzarr.checkpoint.pairing import Catalog
+from embzarr.checkpoint.pairing import Catalog, pair_entries
 from embzarr.checkpoint.state import StoredState
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import tagged
 from embzarr.format.documents import digest
@@ -52,12 +51,12 @@ def diff(
     """
     if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 0:
         raise UsageError(f"top must be a whole number of at least 0, not {top!r:.80}")
-    tree_a, tree_b = Tree(open_store(a)), Tree(open_store(b))
+    tree_a, tree_b = open_with_hints(open_store(a)), open_with_hints(open_store(b))
     meter, detail, compared = Meter(progress), Detail(all_rows, top), 0
     found: list[Note | Difference] = []
     weights: dict[Listing, DifferingRows] = {}
     try:
-        pairs = list(_pair_up(_listings(tree_a, weights_only), _listings(tree_b, weights_only)))
+        pairs = _pair_up(_listings(tree_a, weights_only), _listings(tree_b, weights_only))
         for ours, theirs in pairs if table is None else _only(table, pairs):
             listing = ours or theirs
             assert listing
@@ -168,22 +167,12 @@ def _listings(tree: Tree, weights_only: bool) -> list[Listing]:
 _Pair = tuple[Listing | None, Listing | None]
 
 
-def _pair_up(a: list[Listing], b: list[Listing]) -> Iterator[_Pair]:
-    """By key or alias, and then tables by a short name that is unique on both sides."""
-    by_key = {key: listing for listing in b for key in listing.keys}
-    keys_in_a = {key for listing in a for key in listing.keys}
-    uses = Counter(listing.name for listing in a + b if listing.section == TABLES)
-    by_name = {each.name: each for each in b if each.section == TABLES and keys_in_a.isdisjoint(each.keys)}
-    paired = set()
-    for listing in a:
-        partners = list(dict.fromkeys(by_key[key] for key in listing.keys if key in by_key))
-        if not partners and listing.section == TABLES and uses[listing.name] == 2 and listing.name in by_name:
-            partners = [by_name[listing.name]]
-        paired.update(partners)
-        yield from ((listing, partner) for partner in partners)
-        if not partners:
-            yield listing, None
-    yield from ((None, listing) for listing in b if listing not in paired)
+def _pair_up(a: list[Listing], b: list[Listing]) -> list[_Pair]:
+    """None stands for the partner of an entry that has none."""
+    partners = pair_entries(a, b)
+    paired = {partner for found in partners.values() for partner in found}
+    pairs: list[_Pair] = [(ours, theirs) for ours in a for theirs in partners[ours.key] or [None]]
+    return pairs + [(None, theirs) for theirs in b if theirs not in paired]
 
 
 def _only(table: str, pairs: list[_Pair]) -> list[_Pair]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from embzarr.checkpoint.tree import Tree
+from embzarr.checkpoint.tree import Tree, open_with_hints
 from embzarr.errors import UnsupportedError
 from embzarr.format import tagged
 from embzarr.format.delta import Delta
@@ -108,7 +108,7 @@ class InfoReport:
 
 
 def info(path: Location) -> InfoReport:
-    tree = Tree(open_store(path))
+    tree = open_with_hints(open_store(path))
     run, threads = tree.run(), tree.store.threads_for_small_io
     tables = map_in_order(partial(_entry_info, tree), tree.index(TABLES), threads)
     dense = map_in_order(partial(_entry_info, tree), tree.index(DENSE), threads)

@@ -21,7 +21,7 @@ from embzarr.analysis.stats_report import (
     Unexamined,
 )
 from embzarr.array.source import ArraySource, column_blocks
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
@@ -53,7 +53,7 @@ _SPARSE_ADAM = "SparseAdam"
 
 def stats(path: Location, *, html: Location | None = None, progress: Progress | None = None) -> StatsReport:
     """With `html`, also write a page there. Damage is an error; an unsupported entry is only left out."""
-    tree = Tree(open_store(path))
+    tree = open_with_hints(open_store(path))
     if html is None:
         return _report(tree, progress)
     from embzarr.analysis.stats_page import render  # Jinja2 is slow to import

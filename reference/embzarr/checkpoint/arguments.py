@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -126,39 +126,23 @@ def table_entry(key: str, shape: Shape, dtype: str, features: Sequence[str]) -> 
     )
 
 
-class NamedIds:
-    """A writer's `ids=`, checked and indexed. Each name is one table's key or short name."""
-
-    def __init__(self, ids: Mapping[str, Any] | None) -> None:
-        if not isinstance(ids, Mapping | None):
-            raise UsageError(f"ids must be a dict from a table's key to its ids, not {type(ids).__name__}")
-        self._ids = {name: index_ids(each, None, name) for name, each in (ids or {}).items()}
-        self._takers: dict[str, str] = {}
-
-    def take(self, entry: TableEntry, own: Any = None) -> IndexedIds | None:
-        """`own` are ids that came with the table itself."""
-        name = next((name for name in (entry.key, entry.name) if name in self._ids), None)
-        if name is None:
-            return None if own is None else index_ids(own, entry.shape[0], entry.key)
-        if own is not None:
-            raise UsageError("its ids are given twice, to the writer and with the table", table=entry.key)
-        if (taker := self._takers.setdefault(name, entry.key)) != entry.key:
-            raise UsageError(
-                f"ids names {name!r}, which fits both {taker!r} and {entry.key!r}; use full keys"
-            )
-        return index_ids(self._ids[name], entry.shape[0], entry.key)
-
-    def check_taken(self) -> None:
-        if unused := [name for name in self._ids if name not in self._takers]:
-            raise UsageError(f"ids has {listed(unused)}, but no table took them")
+def indexed_by_name(ids: Mapping[str, Any] | None) -> dict[str, IndexedIds]:
+    """A writer's `ids=`, checked and copied."""
+    if not isinstance(ids, Mapping | None):
+        raise UsageError(f"ids= must be a dict from a table's key to its ids, not {type(ids).__name__}")
+    return {name: index_ids(each, None, name) for name, each in (ids or {}).items()}
 
 
-def with_ids(
-    entry: TableEntry, ids: IndexedIds | None, weight: Any = None
-) -> tuple[TableEntry, dict[str, ArraySource]]:
+def check_ids_taken(names: Iterable[str], taken: Container[str]) -> None:
+    if unused := [name for name in names if name not in taken]:
+        raise UsageError(f"ids= has {listed(unused)}, but no table took them")
+
+
+def with_ids(entry: TableEntry, ids: Any, weight: Any = None) -> tuple[TableEntry, dict[str, ArraySource]]:
     """The entry with `ids`, or else with those of a `Table` given as its weight; and their arrays."""
     if ids is not None:
-        return replace(entry, row_space=ids.record), ids.sources()
+        indexed = index_ids(ids, entry.shape[0], entry.key)
+        return replace(entry, row_space=indexed.record), indexed.sources()
     if not isinstance(weight, Table):
         return entry, {}
     stored = weight.__embzarr_entry__()

@@ -10,9 +10,9 @@ import numpy as np
 from embzarr.array.source import check_whole_rows
 from embzarr.checkpoint.arrow import table_stream
 from embzarr.checkpoint.indexing import Array, Ids, rows_named
-from embzarr.checkpoint.pairing import Catalog
+from embzarr.checkpoint.pairing import Catalog, catalog_of
 from embzarr.checkpoint.state import RankValues, StoredState
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.display import as_html
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
@@ -32,7 +32,7 @@ from embzarr.storage import Location, open_store
 
 def open(path: Location) -> "Checkpoint":
     """Open a committed checkpoint for reading."""
-    return Checkpoint(Tree(open_store(path)))
+    return Checkpoint(open_with_hints(open_store(path)))
 
 
 class Checkpoint:
@@ -119,13 +119,7 @@ class Checkpoint:
 
     def _catalog(self, what: str, section: str, kind: type["_PublicEntry"]) -> Catalog[Any]:
         listings = {listing.key: listing for listing in self._tree.index(section)}
-        return Catalog(
-            what,
-            listings,
-            partial(_open_entry, kind, self._tree, listings),
-            aliases=[(alias, key) for key, listing in listings.items() for alias in listing.aliases],
-            short_names=[(listing.name, key) for key, listing in listings.items()],
-        )
+        return catalog_of(what, listings.values(), partial(_open_entry, kind, self._tree, listings))
 
     def __repr__(self) -> str:
         return f"<embzarr.Checkpoint {self.path!r}, format {self.version}>"

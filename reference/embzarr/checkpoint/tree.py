@@ -178,10 +178,7 @@ def _link(stored: StoredEntry, name: str) -> _Link:
 class Tree:
     """Holds little but the root, so it is cheap to send to other processes."""
 
-    def __init__(
-        self, store: Store, uncommitted_root: bytes | None = None, explain: bool = True, is_base: bool = False
-    ) -> None:
-        """With `explain`, a failure looks around for a hint, which costs requests."""
+    def __init__(self, store: Store, uncommitted_root: bytes | None = None, is_base: bool = False) -> None:
         self.store, self._is_base = store, is_base
         if not uncommitted_root and (reason := store.why_no_checkpoint()):
             raise self._root_error(
@@ -191,7 +188,6 @@ class Tree:
             data = uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED)
             self.root, self.root_sha256 = Root.parse(data), digest(data)
         except CheckpointError as error:
-            error.message += _hint_for(error, store) if explain else ""
             self._root_error(locate(error, file=MANIFEST_NAME))
             raise
 
@@ -210,7 +206,7 @@ class Tree:
                 InvalidCheckpointError(message, rule=Rule.BASE_PRESENT, file=f"run/{MANIFEST_NAME}"),
                 checkpoint=self.store.location,
             )
-        base = Tree(self.store.relative(named.path), explain=False, is_base=True)
+        base = Tree(self.store.relative(named.path), is_base=True)
         base.check_is(named)
         if base.run().base:
             raise base._root_error(InvalidCheckpointError("it is itself a delta", rule=Rule.BASE_FULL))
@@ -388,14 +384,17 @@ class Tree:
 FOREIGN_INDEXES = {".metadata": "a DCP", ".snapshot_metadata": "a torchsnapshot"}
 
 
-def _hint_for(error: CheckpointError, store: Store) -> str:
-    """Say what a location holds instead of a checkpoint. `error` came from its root."""
-    inside = re.fullmatch(r"(.+)/(?:run|tables|dense|state)(?:/[^/]+){0,3}", store.location)
-    if inside and error.rule == Rule.MANIFEST_SCHEMA:
-        return f"; if this is a part of a checkpoint, name the whole: {inside[1]}"
-    if error.rule != Rule.ROOT_COMMITTED:
-        return ""
-    return f"; {store.location} is not a committed embzarr checkpoint{_instead(store)}"
+def open_with_hints(store: Store, is_base: bool = False) -> Tree:
+    """For a location that a user named. If it is no checkpoint, spend some requests on saying what it is."""
+    try:
+        return Tree(store, is_base=is_base)
+    except CheckpointError as error:
+        whole = re.fullmatch(r"(.+)/(?:run|tables|dense|state)(?:/[^/]+){0,3}", store.location)
+        if whole and error.rule == Rule.MANIFEST_SCHEMA:
+            error.message += f"; if this is a part of a checkpoint, name the whole: {whole[1]}"
+        elif error.file and error.rule in (Rule.ROOT_COMMITTED, Rule.BASE_PRESENT):
+            error.message += f"; {store.location} is not a committed embzarr checkpoint{_instead(store)}"
+        raise
 
 
 def as_foreign(store: Store) -> str | None:

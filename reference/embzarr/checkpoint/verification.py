@@ -12,7 +12,7 @@ import numpy as np
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import TASK_BYTES, ArraySource
 from embzarr.checkpoint.state import StoredState
-from embzarr.checkpoint.tree import Tree
+from embzarr.checkpoint.tree import Tree, open_with_hints
 from embzarr.display import as_html
 from embzarr.errors import (
     CheckpointError,
@@ -101,7 +101,7 @@ def verify_store(store: Store, quick: bool, finite: bool = False, meter: Meter |
     if quick and finite:
         raise UsageError("a quick check reads no values, so it cannot tell whether they are finite")
     try:
-        report = verify_tree(tree := Tree(store), quick, meter)
+        report = verify_tree(tree := open_with_hints(store), quick, meter)
         return replace(report, problems=list(_not_finite(tree))) if finite and report.ok else report
     except CheckpointError as error:
         return VerifyReport([error, *error.related], 0, 0, quick=quick)

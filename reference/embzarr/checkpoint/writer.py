@@ -8,16 +8,18 @@ from typing import Any, Self
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.arguments import (
-    NamedIds,
     OptimizerState,
     UserArray,
+    check_ids_taken,
     check_optimizer,
+    indexed_by_name,
     optimizer_record,
     table_entry,
     with_ids,
     with_optimizer,
 )
 from embzarr.checkpoint.builder import Builder, check_entry
+from embzarr.checkpoint.pairing import ids_by_key
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
@@ -118,14 +120,12 @@ def write(
     if not isinstance(tables, Mapping):
         raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")
     names = [(TABLES, short_name(check_text(key, "a table's key"))) for key in tables]
-    run, named_ids = RunRecord.checked(step, metadata), NamedIds(ids)
-    entries = []
-    for key, weight in tables.items():
-        source = UserArray(weight, key)
-        entry = table_entry(key, source.entry_shape, source.dtype, ())
-        entry, id_arrays = with_ids(entry, named_ids.take(entry), weight)
-        entries.append((entry, {"weight": source, **id_arrays}))
-    named_ids.check_taken()
+    run, named_ids = RunRecord.checked(step, metadata), indexed_by_name(ids)
+    weights = {key: UserArray(weight, key) for key, weight in tables.items()}
+    bare = [table_entry(key, weight.entry_shape, weight.dtype, ()) for key, weight in weights.items()]
+    given = ids_by_key(named_ids, bare)
+    check_ids_taken(given, tables)
+    entries = [with_ids(entry, given.get(entry.key), tables[entry.key]) for entry in bare]
     with Builder(
         path,
         run,
@@ -134,8 +134,8 @@ def write(
         expected=names,
         discard_incomplete=discard_incomplete,
     ) as builder:
-        for entry, sources in entries:
-            builder.write(entry, sources)
+        for entry, id_arrays in entries:
+            builder.write(entry, {"weight": weights[entry.key], **id_arrays})
 
 
 class Writer:
@@ -153,7 +153,9 @@ class Writer:
         discard_incomplete: bool = False,
     ) -> None:
         """The options are as for `write`. `ids` may also be given with each table."""
-        self._ids = NamedIds(ids)
+        self._ids = indexed_by_name(ids)
+        self._takers: dict[str, str] = {}
+        """The key of the table that each name in `ids=` went to."""
         self._builder = Builder(
             path,
             RunRecord.checked(step, metadata),
@@ -170,7 +172,7 @@ class Writer:
 
     def _check_ids_taken(self, failure: type[BaseException] | None, *_: object) -> None:
         if not failure:
-            self._ids.check_taken()
+            check_ids_taken(self._ids, self._takers)
 
     def __exit__(self, *failure: Any) -> None:
         self._open.__exit__(*failure)
@@ -187,7 +189,7 @@ class Writer:
         """Write a whole table. `weight` and the optimizer's state are read a slice at a time."""
         source = UserArray(weight, key)
         entry = table_entry(key, source.entry_shape, source.dtype, features)
-        self._add(*with_ids(entry, self._ids.take(entry, ids), weight), source, optimizer)
+        self._add(*with_ids(entry, self._ids_for(entry, ids), weight), source, optimizer)
 
     def add_dense(self, key: str, value: Any, *, optimizer: OptimizerState | None = None) -> None:
         """Write a parameter or buffer of any rank."""
@@ -210,9 +212,22 @@ class Writer:
             raise UsageError("give a streamed table's optimizer state to append(), with its rows", table=key)
         lengths = tuple(check_step(length, "a length") or 0 for length in shape)
         entry = table_entry(key, lengths, dtypes.logical_name(dtype, key), features)
-        stream = TableStream(self._builder, *with_ids(entry, self._ids.take(entry, ids)), optimizer)
+        stream = TableStream(self._builder, *with_ids(entry, self._ids_for(entry, ids)), optimizer)
         self._open.push(stream.__exit__)
         return stream
+
+    def _ids_for(self, entry: TableEntry, own: Any) -> Any:
+        """`own` came with the table. Later tables are unknown, so a name goes to the first that it fits."""
+        name = entry.key if entry.key in self._ids else entry.name
+        if name not in self._ids:
+            return own
+        if own is not None:
+            raise UsageError("its ids are given twice, to the writer and with the table", table=entry.key)
+        if (taker := self._takers.setdefault(name, entry.key)) != entry.key:
+            raise UsageError(
+                f"ids= names {name!r}, which fits both {taker!r} and {entry.key!r}; use full keys"
+            )
+        return self._ids[name]
 
     def _add(
         self,

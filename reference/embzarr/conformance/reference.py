@@ -12,7 +12,7 @@ from embzarr.array.source import InMemory
 from embzarr.checkpoint import reader
 from embzarr.checkpoint.builder import Builder
 from embzarr.checkpoint.indexing import Array
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, open_with_hints
 from embzarr.checkpoint.verification import verify
 from embzarr.conformance.cases import FEATURES
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
@@ -28,7 +28,7 @@ from embzarr.storage import open_store
 
 def read_checkpoint(path: str) -> Json:
     checkpoint = reader.open(path)
-    tree = Tree(open_store(path))
+    tree = open_with_hints(open_store(path))
     state, listings = tree.state()
     entries = [_entry(reader.Dense(tree, listing)) for listing in listings]
     return {

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from embzarr.checkpoint.tree import Tree
+from embzarr.checkpoint.tree import Tree, open_with_hints
 from embzarr.errors import CheckpointError, UnsupportedError
 from embzarr.messages import log, warn
 from embzarr.run.folder import is_checkpoint
@@ -57,7 +57,7 @@ def where_to_save(path: Location) -> tuple[Location, Path | None]:
 
 def _is_replaceable(path: Path) -> bool:
     try:
-        return path.is_symlink() or bool(Tree(open_store(path), explain=False))
+        return path.is_symlink() or bool(Tree(open_store(path)))
     except CheckpointError:
         return False
 
@@ -80,7 +80,7 @@ def remove(path: Location) -> None:
         if local and local.is_symlink():
             local.unlink()
         elif not local or local.exists():
-            tree = Tree(open_store(path), explain=False)
+            tree = Tree(open_store(path))
             tree.store.delete([file.path for file in tree.files()])
             if local and local.exists():
                 warn(f"{path} is left, with the files in it that were not the checkpoint's")
@@ -98,7 +98,7 @@ def open_tree(path: Location) -> Tree | None:
         )
     store = open_store(successor(local) if local and _has_successor(local) else path)
     if not _is_killed_requeue(store):
-        return Tree(store)
+        return open_with_hints(store)
     folder = store.child("..")
     names = [name for name in folder.children() if re.fullmatch(rf"{_REQUEUED}[0-9]+\.ckpt", name)]
     earlier = (folder.child(name) for name in sorted(names, key=_number, reverse=True))
@@ -106,7 +106,7 @@ def open_tree(path: Location) -> Tree | None:
     log.warning(
         "a save for a requeue was killed, so the job starts from %s", found.location if found else "0"
     )
-    return Tree(found) if found else None
+    return open_with_hints(found) if found else None
 
 
 def _is_killed_requeue(store: Store) -> bool:

@@ -14,7 +14,7 @@ from embzarr.array.source import (
 )
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.builder import Builder
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.checkpoint.verification import VerifyReport, verify_tree
 from embzarr.display import as_html
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError, raise_first
@@ -47,7 +47,7 @@ class _Original:
     def __init__(
         self, source: Location, destination: Location, weights_only: bool, discard_state: bool = False
     ) -> None:
-        self.tree = Tree(open_store(source))
+        self.tree = open_with_hints(open_store(source))
         if self.tree.root.is_newer:
             message = f"the source has format {self.tree.root.version}, whose new fields a rewrite would drop"
             raise UnsupportedError(f"{message}; upgrade embzarr", rule=Rule.REWRITE_MINOR)

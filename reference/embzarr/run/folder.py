@@ -90,7 +90,7 @@ class Folder:
         store = self.store.child(name)
         is_link = "://" not in store.location and os.path.islink(os.path.join(self.location, name))
         try:
-            return Member(name, store, is_link, Tree(store, explain=False).run())
+            return Member(name, store, is_link, Tree(store).run())
         except StorageError:
             raise
         except CheckpointError as error:
@@ -141,7 +141,7 @@ class Folder:
 def is_checkpoint(store: Store) -> bool:
     """Whether it has a root, whole or not."""
     try:
-        Tree(store, explain=False)
+        Tree(store)
     except StorageError:
         raise
     except CheckpointError as error:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 
 from embzarr.checkpoint.reader import Checkpoint
-from embzarr.checkpoint.tree import Tree
+from embzarr.checkpoint.tree import open_with_hints
 from embzarr.errors import UnknownNameError, UsageError
 from embzarr.run import recovery
 from embzarr.run.folder import Folder
@@ -93,7 +93,7 @@ class Run:
         raise UnknownNameError(f"{self.path} has no checkpoint {what}; {hint}")
 
     def _open(self, place: StepName) -> Checkpoint:
-        return Checkpoint(Tree(self._folder.store.child(place.name)))
+        return Checkpoint(open_with_hints(self._folder.store.child(place.name)))
 
 
 def _is_named(place: StepName, step: int | str) -> bool:

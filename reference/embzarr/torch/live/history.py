@@ -55,7 +55,7 @@ def descent_of(module: nn.Module) -> Descent:
 
 def _was_of(last: LastLoad, checkpoint: Store) -> bool:
     try:
-        return Tree(checkpoint, explain=False).root.save_id == last.save_id
+        return Tree(checkpoint).root.save_id == last.save_id
     except CheckpointError:  # it may have been pruned by now, and then its path must do
         return last.location == checkpoint.location
 
