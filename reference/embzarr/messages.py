@@ -27,6 +27,7 @@ def _spell_out(record: logging.LogRecord) -> bool:
 log = logging.getLogger("embzarr")
 log.addFilter(_spell_out)
 
+EXACT_IN_FLOAT64 = 2**53
 OVERWRITTEN = "the model is now partly overwritten, so load another checkpoint before using it"
 
 
@@ -61,6 +62,11 @@ def grouped(notes: Iterable[Note], most: int = 8) -> list[str]:
 def listed(names: Sequence[object], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def id_in_json(raw_id: int | str | None) -> int | str | None:
+    """An integer that JavaScript and jq would round becomes a string."""
+    return str(raw_id) if isinstance(raw_id, int) and abs(raw_id) >= EXACT_IN_FLOAT64 else raw_id
 
 
 def byte_size(count: float) -> str:

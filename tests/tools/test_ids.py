@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embzarr import UsageError
-from embzarr.analysis.ids import IdFile, read_integers
+from embzarr.analysis.id_files import IdFileReader
 
 
 @pytest.fixture
 def read():
     def run(content, limit=2**63):
-        file = IdFile("ids", content if isinstance(content, bytes) else content.encode())
-        ids, notes = read_integers(file, limit)
-        run.notes = [note.text for note in notes]
+        file = IdFileReader("ids", "user", limit, strings=None)
+        ids = file.read(content if isinstance(content, bytes) else content.encode())
+        run.notes = [note.text for note in file.notes]
         return [x for part in ids for x in ([part] if isinstance(part, slice) else part.tolist())]
 
     return run

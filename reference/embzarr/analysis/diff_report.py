@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from embzarr.analysis.ids import id_in_json
 from embzarr.analysis.row_differences import SHOWN_ROWS, DifferingRows
 from embzarr.display import as_html
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, TABLES
-from embzarr.messages import Note, grouped, listed, printable
+from embzarr.messages import Note, grouped, id_in_json, listed, printable
 
 _MOST_DENSE = 2
 """The text sums up the dense entries if more than this many differ."""

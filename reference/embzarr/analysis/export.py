@@ -7,7 +7,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from embzarr.analysis.ids import IdFile
 from embzarr.analysis.selection import Batch, Selection, Selector, select_changes
 from embzarr.array.source import SUSPECT_BYTES
 from embzarr.checkpoint.arrow import Records, provenance
@@ -21,6 +20,9 @@ from embzarr.rows.given_ids import encode
 from embzarr.rows.space import RowIds
 from embzarr.storage import Location
 from embzarr.storage.output import output_path, replacing
+from embzarr.storage.base import writing
+from embzarr.storage.file_systems import copy_access
+from embzarr.storage.urls import is_url
 
 ROW_GROUP_BYTES = 8 * 2**20
 _WITH_IDS = ".parquet or .safetensors"
@@ -74,7 +76,7 @@ def export(
         if ids is not None:
             selector.add(ids)
         for file in files:
-            selector.add_file(IdFile.read(file))
+            selector.add_file(file)
         return export_selection(selector.selection(), out, progress)
     if ids is not None or files:
         raise UsageError("since= chooses the rows, so give no ids")

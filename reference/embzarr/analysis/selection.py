@@ -1,5 +1,6 @@
 """The rows that ids name, for `rows` and `export`. Every id is checked before a value is read."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embzarr.analysis.changes import changes_by_id, changes_by_row
-from embzarr.analysis.ids import IdFile, Ids, read_integers
-from embzarr.analysis.string_ids import read_strings
+from embzarr.analysis.id_files import IdFileReader, Ids
 from embzarr.array.source import WIDE_ROW, ArraySource, Rows, column_blocks, read_chosen
 from embzarr.checkpoint import reader
 from embzarr.checkpoint.arrow import MOST_STRINGS
@@ -25,6 +25,7 @@ from embzarr.parallel import map_ahead
 from embzarr.rows.given_ids import as_ids
 from embzarr.rows.space import RowIds, RowNumbers, as_array
 from embzarr.storage import Location
+from embzarr.storage.urls import is_url
 
 BATCH_BYTES = 2 * 2**20
 GATHER_BYTES = 128 * 2**20
@@ -139,14 +140,23 @@ class Selector:
         else:
             self._wanted.append(known.checked(as_ids(ids, entry.key).reshape(-1)))
 
-    def add_file(self, file: IdFile) -> None:
-        if self._row_ids and self.takes_strings:
-            strings, notes = read_strings(file, self._row_ids, self._stored.entry.short_name)
-            self._wanted.append(strings)
-        else:
-            ids, notes = read_integers(file, self.limit)
-            self._wanted += ids
-        self._notes += notes
+    def add_file(self, location: Location) -> None:
+        path = os.fsdecode(location)
+        if is_url(path) or "\0" in path:
+            raise UsageError("a file of ids must have a local path")
+        try:
+            with open(os.path.expanduser(path), "rb") as file:
+                data = file.read()
+        except OSError as error:
+            raise UsageError(f"cannot read ids from {path}: {error.strerror or error}") from None
+        self.add_contents(path, data)
+
+    def add_contents(self, name: str, data: bytes) -> None:
+        """The bytes of a file of ids, which messages call `name`."""
+        strings = self._row_ids if self.takes_strings else None
+        file = IdFileReader(name, self._stored.entry.short_name, self.limit, strings)
+        self._wanted += file.read(data)
+        self._notes += file.notes
 
     def selection(self) -> Selection:
         """If nothing was added, all that the table has."""

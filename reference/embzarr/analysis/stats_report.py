@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from embzarr.analysis.ids import id_in_json
 from embzarr.display import as_html
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.geometry import Shape
+from embzarr.messages import id_in_json
 
 COLUMNS = ("table", "rows", "dim", "NaN", "inf", "min norm", "median", "max norm", "zero rows", "untouched")
 _LISTED_ROWS = 10

@@ -15,15 +15,15 @@ import numpy as np
 
 import embzarr
 from embzarr.analysis.export import WRITERS, export, export_selection, writer_for
-from embzarr.analysis.ids import EXACT_IN_FLOAT64, IdFile, Ids, id_in_json, parse_list
+from embzarr.analysis.id_files import FORMULA, Ids, parse_list
 from embzarr.analysis.selection import ID_COLUMNS, Batch, Selection, Selector
-from embzarr.analysis.string_ids import as_csv_cell
 from embzarr.array.source import WIDE_ROW
 from embzarr.cli import CHECKPOINT, literal, local_path
 from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.rows.neighbours import METRICS
+from embzarr.messages import EXACT_IN_FLOAT64, id_in_json
 
 _BATCH_BYTES = 2**18
 _CELLS = 2**16
@@ -177,12 +177,12 @@ def _select(options: Namespace, slot: str | None, id_kind: str | None) -> Select
         if selector.takes_strings:
             selector.add([word])
         elif word == _STANDARD_INPUT:
-            selector.add_file(_id_file(word))
+            _add_file(selector, word)
         else:
             for ids in _integers_in(word, selector.limit):
                 selector.add(ids)
     for path in options.ids_file:
-        selector.add_file(_id_file(path))
+        _add_file(selector, path)
     return selector.selection()
 
 
@@ -197,13 +197,15 @@ def _integers_in(word: str, limit: int) -> Ids:
     raise UsageError(f"{word!r} is not an id")
 
 
-def _id_file(path: str) -> IdFile:
+def _add_file(selector: Selector, path: str) -> None:
     if path != _STANDARD_INPUT:
-        return IdFile.read(path)
+        selector.add_file(path)
+        return
     try:
-        return IdFile("standard input", sys.stdin.buffer.read() if sys.stdin else b"")
+        data = sys.stdin.buffer.read() if sys.stdin else b""
     except OSError as error:
         raise UsageError(f"cannot read ids from standard input: {error.strerror or error}") from None
+    selector.add_contents("standard input", data)
 
 
 def _batches(selection: Selection) -> Iterator[Batch]:
@@ -255,10 +257,16 @@ def _as_csv(selection: Selection) -> Iterator[str]:
         sys.stdout.reconfigure(encoding="utf-8")
 
     def label(raw_id: int | str) -> str:
-        cell = as_csv_cell(raw_id) if isinstance(raw_id, str) else str(raw_id)
+        cell = _csv_cell(raw_id) if isinstance(raw_id, str) else str(raw_id)
         return _shown(cell) if at_terminal else cell
 
     return _delimited(selection, ",", label, lambda row: map(repr, row.tolist()))
+
+
+def _csv_cell(text: str) -> str:
+    """Quoted, and after an apostrophe if a spreadsheet would take it for a formula or drop an apostrophe."""
+    marked = f"'{text}" if FORMULA.match(text) else text
+    return '"' + marked.replace('"', '""') + '"'
 
 
 def _as_json(selection: Selection) -> Iterator[str]:

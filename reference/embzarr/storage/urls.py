@@ -14,6 +14,11 @@ _SETTING = re.compile(r"(AWS|AZURE|GOOGLE)_.*(URL|URI|ENDPOINT|HOST).*|.*_PROXY"
 _ECHOED_TOKEN = re.compile(r"<(Token-\d+|CanonicalRequest\w*)>.*?</\1>", re.DOTALL)
 
 
+def is_url(path: str) -> bool:
+    """Even one that has lost a slash to pathlib. No message may quote it, as it may hold a password."""
+    return "://" in path or (":/" in path and not os.path.isdir(os.path.dirname(path)))
+
+
 def without_secrets(location: str) -> str:
     """What may be shown of a URL, however malformed. Text that holds no URL is left as it is."""
     if not (start := _START.search(location)):

@@ -1,0 +1,352 @@
+"""Files of ids as people save them. A file is read whole or refused, and nothing ambiguous is guessed."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from itertools import chain, groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
+from embzarr.errors import UsageError
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import INT64
+from embzarr.messages import EXACT_IN_FLOAT64, Note
+
+Ids = list[NDArray | slice]
+"""Runs of ids, and ranges, in the order given."""
+
+FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']")
+"""CSV for a spreadsheet has an apostrophe before a cell that starts like this."""
+_INTEGER = r"[+-]?\d{1,100}"
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.'_\s])\d{3}(\1\d{3})*")
+_COMMENT = re.compile(r"^[ \t]*#+([ \t].*)?$", re.MULTILINE)  # but not a spreadsheet's #N/A
+_NOT_A_NAME = re.compile(r"(?i):|nan|<?n/?a>?|null|none|true|false|[+-]?inf(inity)?|#n/a|#\S+[!?]")
+_ID_NAME = re.compile(r"(?i:([^\W\d]+[ _-])?ids?)|[a-z]+I[dD]s?")
+_TWO_MEANINGS = "could mean two things; save the ids as a JSON list"
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+    separator: str
+    cells: list[str]
+    values: list[str]
+    """The cells that are not empty."""
+
+    def refused(self, cause: str) -> UsageError:
+        return UsageError(f"line {self.number}: {self.text.strip()[:40]!r} {cause}")
+
+
+class IdFileReader:
+    """Reads one file of a table's ids. `notes` then points out what else the file held."""
+
+    def __init__(self, name: str, table: str, limit: int, strings: RowIds | None) -> None:
+        """No integer id of the table reaches `limit`. `strings` are its ids, if those are strings."""
+        self._name, self._table, self._limit, self._strings = name, table, limit, strings
+        self._own_header = re.compile(rf"(?i){re.escape(table)}[ _-]?ids?")
+        self.notes: list[Note] = []
+
+    def read(self, data: bytes) -> Ids:
+        try:
+            if data.startswith(np.lib.format.MAGIC_PREFIX):
+                ids: Ids = [_from_npy(data, are_strings=bool(self._strings))]
+            elif self._strings:
+                ids = [np.fromiter(self._read_strings(_decoded(data), self._strings), object)]
+            else:
+                ids = self._read_integers(_decoded(data))
+            if not any(isinstance(part, slice) or len(part) for part in ids):
+                raise UsageError("it holds no ids")
+        except UsageError as error:
+            raise UsageError(f"{self._name}: {error}") from None
+        return ids
+
+    def _read_integers(self, text: str) -> Ids:
+        uncommented = _COMMENT.sub("", text)
+        if uncommented.lstrip().startswith(("[", "{")):
+            return _integers(enumerate(_from_json(uncommented, are_strings=False), 1), "item")
+        lines = (line for line in _lines(uncommented, default_separator=" ") if line.values)
+        top = list(islice(lines, 4))  # a title, a header, and enough to tell a list from a column
+        headings = self._headings(top)
+        header, body = headings[-1] if headings else None, top[len(headings) :]
+        for line in headings:
+            if not _ID_NAME.fullmatch(line.values[0]) and line.values not in (["row"], ["rows"]):
+                self._note(line, "was skipped as a heading")
+        if header and not body:
+            raise header.refused("is not an id, and no ids follow it")
+        if header and (name := self._id_column(header)):
+            return _integers(((line.number, line.text) for line in self._column(name, header, text)), "line")
+        if is_list := len(body) == 1 and len(body[0].values) > 1:
+            _refuse_a_record(
+                body[0], text.split("\n")[header.number - 1 if header else 0 : body[0].number - 1]
+            )
+        if header and len(header.values) > 1 and header.separator != " ":
+            raise self._several_columns(header)
+        if is_list:
+            return parse_list(body[0].text, self._limit, body[0].number)
+        return _integers(self._only_column(header, chain(body, lines)), "line")
+
+    def _headings(self, top: list[_Line]) -> list[_Line]:
+        """At most a title and a header. A line that may be another kind of id, such as `u5`, is neither."""
+        texts = [" ".join(line.values) for line in top]
+        is_words = [not re.search(r"\d", text) and not _NOT_A_NAME.fullmatch(text) for text in texts]
+        if not top or self._id_column(top[0]):
+            return top[:1]
+        if len(top) > 1 and (is_words[1] or self._id_column(top[1])):
+            is_phrase = texts[0][0].isalpha() and " " in texts[0]
+            # Two bare words are more likely names, unless the second says that ids follow.
+            if is_phrase or (is_words[0] and re.search(r"(?i)(?<![a-z])(id|row)s?\b", texts[1])):
+                return top[:2]
+        return top[:1] if is_words[0] or re.fullmatch(r"[^\W\d]+ .* [^\W\d]+", texts[0]) else []
+
+    def _only_column(self, header: _Line | None, lines: Iterable[_Line]) -> Iterator[tuple[int, str]]:
+        column = header.cells.index(header.values[0]) if header and "" in header.cells else None
+        for line in lines:
+            if len(line.values) > 1:
+                raise self._several_columns(line)
+            place = line.cells.index(line.values[0])
+            if column not in (None, place):
+                raise line.refused("is in another column than the lines above it")
+            column = place
+            yield line.number, line.values[0]
+
+    def _read_strings(self, text: str, table: RowIds) -> Iterator[str]:
+        """Any line could be an id, so the table says which are."""
+        if re.match(r'\s*[\[{]\s*(["\]}]|$)', text):  # a vocabulary may well start with [PAD]
+            yield from _from_json(text, are_strings=True)
+            return
+        lines = _with_ids(list(_lines(text, default_separator=",")), table)
+        # Only a spreadsheet that pads its rows writes an empty one as ",,". Elsewhere that is punctuation.
+        pads_rows = any(line.values and "" in line.cells and id_ != line.text for line, id_ in lines)
+        at_top = True
+        for line, id_ in lines:
+            word = line.values[0] if at_top and len(line.values) == 1 else ""
+            is_plain_header = word.lower() in ("id", "ids") or self._own_header.fullmatch(word)
+            if id_ is not None and is_plain_header:
+                raise line.refused(_TWO_MEANINGS)
+            if id_ is not None:
+                yield id_
+            elif not line.text.strip() or (pads_rows and len(line.cells) > 1 and not line.values):
+                continue
+            elif _COMMENT.fullmatch(line.text):
+                self._note(line, "was skipped as a comment")
+                continue
+            elif at_top and (name := self._id_column(line)):
+                if table.rows_of(np.array([name], object), NO_ROW) != NO_ROW:
+                    raise line.refused(_TWO_MEANINGS)
+                for cell, found in _with_ids(list(self._column(name, line, text)), table):
+                    if found is None:
+                        raise cell.refused("is not among the table's ids")
+                    yield found
+                return
+            elif len(line.values) > 1:
+                raise self._several_columns(line, "is not an id, and has")
+            elif not is_plain_header:
+                if not re.fullmatch(r"(?i)\w+_ids?", word):  # "Fake ID" may be an id that the table lacks
+                    advice = "; if it is a header, make it 'id'" if at_top else ""
+                    raise line.refused(f"is not among the table's ids{advice}")
+                self._note(line, "was skipped as a heading")
+            at_top = False
+
+    def _id_column(self, header: _Line) -> str | None:
+        """Of several columns, the one named for this table's ids, or else the only one that may hold ids."""
+        follows_index = len(header.cells) == 2 and not header.cells[0]  # as pandas writes one column
+        if header.separator == " " or not (len(header.values) > 1 or follows_index):
+            return None
+        if own := list(filter(self._own_header.fullmatch, header.values)):
+            return own[0] if len(own) == 1 else None
+        may_hold_ids = re.compile(rf"(?i).*ids?|rows?|{re.escape(self._table)}")
+        names = list(filter(may_hold_ids.fullmatch, header.values))
+        return names[0] if len(names) == 1 and _ID_NAME.fullmatch(names[0]) else None
+
+    def _column(self, name: str, header: _Line, text: str) -> Iterator[_Line]:
+        """Each cell of that column as a line. A record may start with `#`, so none is a comment."""
+        self._note(header, f"is a header, and only its column {name!r} was read")
+        column, width = header.cells.index(name), len(header.cells)
+        below = islice(io.StringIO(text), header.number, None)
+        records = csv.reader(below, delimiter=header.separator, strict=True)
+        try:
+            for cells in filter(lambda cells: "".join(cells).strip(), records):
+                if len(cells) != width:
+                    raise csv.Error(f"it has {len(cells)} columns, and the header has {width}")
+                if not (value := cells[column].strip()) or "\n" in cells[column]:
+                    raise csv.Error(f"its {name!r} is empty, or has a line break")
+                yield _Line(header.number + records.line_num, cells[column], "", [value], [value])
+        except csv.Error as error:
+            raise UsageError(f"line {header.number + records.line_num}: {error}") from None
+
+    def _several_columns(self, line: _Line, verb: str = "has") -> UsageError:
+        return line.refused(
+            f"{verb} {len(line.values)} columns, and any of them could hold the ids; keep just one, with no "
+            f"separators inside its ids, or name it {self._table + '_id'!r} in a CSV header"
+        )
+
+    def _note(self, line: _Line, what: str) -> None:
+        self.notes.append(Note(self._name, f"line {line.number} {what}: {line.text.strip()[:60]!r}"))
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        advice = "save the ids as UTF-8 text, CSV, JSON or .npy"
+        raise UsageError(f"line {number}: not valid {error.encoding} text; {advice}") from None
+
+
+def _lines(text: str, default_separator: str) -> Iterator[_Line]:
+    """Each has one kind of separator, so that `5,0;17,0` is never four ids."""
+    for number, ended in enumerate(io.StringIO(text), 1):
+        line = ended.removesuffix("\n")
+        separator, cells = default_separator, [line]
+        if not line.isalnum():
+            unquoted = re.sub(r'"[^"]*"', "", line)
+            separator = next((mark for mark in ";\t," if mark in unquoted), separator)
+            with suppress(csv.Error):  # then it is one cell, which a string id may well be
+                [cells] = csv.reader(
+                    [line.strip(" ")], delimiter=separator, skipinitialspace=True, strict=True
+                )
+            cells = [cell if '"' in line and cell.strip() else cell.strip() for cell in cells]
+        yield _Line(number, line, separator, cells, list(filter(None, cells)))
+
+
+def _refuse_a_record(line: _Line, above: list[str]) -> None:
+    """One line is a list of ids, unless as many names stand above it. NumPy writes those as a comment."""
+    for text in above:
+        if any(len(names.values) == len(line.values) for names in _lines(text.strip().lstrip("#"), " ")):
+            cause = f"has {len(line.values)} columns, which {text.strip()[:40]!r} may name"
+            raise line.refused(f"{cause}; put each id on a line of its own")
+
+
+def _with_ids(lines: list[_Line], table: RowIds) -> list[tuple[_Line, str | None]]:
+    """Each line with the string id that it is, as it stands or as a cell of CSV."""
+
+    def readings(line: _Line) -> tuple[str, ...]:
+        if len(line.values) != 1:
+            return (line.text, "") if line.text.strip(" ,;\t") == '""' else (line.text,)
+        cell = line.values[0]
+        return line.text, cell[1:] if cell[0] == "'" and FORMULA.match(cell, 1) else cell
+
+    asked = np.array(list({text for line in lines for text in readings(line)}), object)
+    known = set(asked[table.rows_of(asked, NO_ROW) != NO_ROW])
+    result = []
+    for line in lines:
+        ids = known.intersection(readings(line))
+        if len(ids) > 1 or (ids and not line.text.strip()):
+            raise line.refused(_TWO_MEANINGS)
+        result.append((line, ids.pop() if ids else None))
+    return result
+
+
+def _from_json(text: str, are_strings: bool) -> Iterator[str]:
+    number = float if are_strings else str  # as text, a number follows the same rules as on a line
+    try:
+        # Members stay pairs, to show a repeated key.
+        items = json.loads(text, parse_int=number, parse_float=number, object_pairs_hook=tuple)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise UsageError("the JSON is nested too deeply for a list of ids") from None
+    if isinstance(items, tuple):  # as the command `rows` prints it
+        found = [value for key, value in items if key == "ids"]
+        items = found[0] if len(found) == 1 else None
+    if not isinstance(items, list):
+        raise UsageError('expected a JSON list of ids, or an object with just one under "ids"')
+    for place, item in enumerate(items, 1):
+        if isinstance(item, list | tuple):
+            raise UsageError(f"item {place}: it has columns or fields; save a flat list of ids")
+        if are_strings and not isinstance(item, str):
+            raise UsageError(f"item {place}: the table's ids are strings, not {json.dumps(item)}")
+        yield item if isinstance(item, str) else json.dumps(item)
+
+
+def _from_npy(data: bytes, are_strings: bool) -> NDArray:
+    file = io.BytesIO(data)
+    try:
+        values: NDArray = np.load(file, allow_pickle=False)
+    except Exception as error:  # NumPy's header parser lets several kinds through
+        raise UsageError(f"cannot read it as .npy: {error}") from None
+    if file.read(1):
+        raise UsageError("more follows the first array; save all the ids as one")
+    if sum(length > 1 for length in values.shape) > 1:
+        raise UsageError(f"the array has the shape {values.shape}; save just one column of ids")
+    if values.dtype.kind not in ("U" if are_strings else "iuf"):
+        kind = "strings" if are_strings else "integers"
+        raise UsageError(f"the array holds {values.dtype} values, but the table's ids are {kind}")
+    values = values.ravel()
+    if are_strings:
+        return values.astype(object)
+    if values.dtype.kind == "f":
+        is_exact = np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        wrong, cause = ~is_exact | (values != np.floor(values)), "is not whole, or may have been rounded"
+    else:
+        wrong, cause = values > 2**63 - 1, "does not fit a signed 64-bit integer"
+    if wrong.any():
+        raise UsageError(f"item {wrong.argmax() + 1}: the {values.dtype} {values[wrong.argmax()]} {cause}")
+    return values.astype(np.int64, copy=False)
+
+
+def parse_list(text: str, limit: int, line: int | None = None) -> Ids:
+    """Integers and ranges on one line. Refuses `1,234` wherever it could as well be one id below `limit`."""
+    for piece in text.strip().strip(",;").split(", "):
+        if (found := _THOUSANDS.fullmatch(piece)) and found[1] in ", " and len(piece) < 30:
+            first, *rest = groups = piece.split(found[1])
+            is_padded = len(first) < 3 and any(group.startswith("0") for group in rest)
+            if is_padded or int("".join(groups)) < limit:
+                ways = f"write {''.join(groups)} for one, or '{', '.join(groups)}' for several"
+                raise _at("line", line, f"{piece!r} may be one id or several; {ways}")
+    return _integers(((line, value) for each in _lines(text, " ") for value in each.values), "line")
+
+
+def _at(unit: str, number: int | None, cause: object) -> UsageError:
+    return UsageError(f"{unit} {number}: {cause}" if number else str(cause))
+
+
+def _integers(numbered: Iterable[tuple[int | None, str]], unit: str) -> Ids:
+    def parsed() -> Iterator[Any]:
+        for number, text in numbered:
+            try:
+                yield _id_or_range(text.strip().strip("'"))
+            except UsageError as error:
+                raise _at(unit, number, error) from None
+
+    ids: Ids = []
+    for kind, run in groupby(parsed(), type):
+        ids += [np.fromiter(run, np.int64)] if kind is int else run
+    return ids
+
+
+def _id_or_range(text: str) -> int | slice:
+    if len(text) < 19 and text.isdecimal():  # nearly every id, and it always fits
+        return int(text)
+    if ends := re.fullmatch(rf"({_INTEGER})?:({_INTEGER})?", text):
+        start, stop = (None if end is None else _integer(end) for end in ends.groups())
+        if start is not None and stop is not None and stop <= start:
+            raise UsageError(f"the range {text} is empty: it stops before its second number")
+        return slice(start, stop)
+    if dashed := re.fullmatch(r"(\d{1,19})(?:-|\.\.)(\d{1,19})", text):
+        example = f"{dashed[1]}:{int(dashed[2]) + 1}"
+        raise UsageError(f"{text!r} is not an id; a range leaves out its end and is written {example}")
+    return _integer(text)
+
+
+def _integer(text: str) -> int:
+    if _THOUSANDS.fullmatch(text):
+        raise UsageError(f"{text!r} is ambiguous; write an id with no thousands separator or decimals")
+    if not (parts := re.fullmatch(rf"{_INTEGER}(\.\d{{0,100}})?([eE][+-]?\d{{1,3}})?", text)):
+        raise UsageError(f"{text[:40]!r} is not " + ("valid CSV" if '"' in text else "an id"))
+    number = Decimal(text)
+    if int(number.as_tuple().exponent) > 0:
+        raise UsageError(f"{text} may have lost digits to scientific notation; save ids as whole numbers")
+    if number != (whole := int(number)):
+        raise UsageError(f"{text} is not a whole number")
+    if any(parts.groups()) and abs(whole) >= EXACT_IN_FLOAT64:
+        raise UsageError(f"{text} may have been rounded as a float; save ids as whole numbers")
+    if whole not in INT64:
+        raise UsageError(f"id {whole} does not fit a signed 64-bit integer")
+    return whole
