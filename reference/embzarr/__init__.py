@@ -25,17 +25,18 @@ if TYPE_CHECKING:
     from embzarr.analysis.stats import stats
     from embzarr.foreign.converting import convert
     from embzarr.foreign.importing.steps import import_checkpoint
-    from embzarr.rewrite.engine import archive, quantize
+    from embzarr.rewrite.archive import archive
+    from embzarr.rewrite.quantize import quantize
     from embzarr.run.run import Run
 
 _ON_FIRST_USE = {
     "Run": "run.run",
-    "archive": "rewrite.engine",
+    "archive": "rewrite.archive",
     "convert": "foreign.converting",
     "diff": "analysis.diff",
     "export": "analysis.export",
     "import_checkpoint": "foreign.importing.steps",
-    "quantize": "rewrite.engine",
+    "quantize": "rewrite.quantize",
     "stats": "analysis.stats",
 }
 """The module of each tool. They are imported late so that every command starts quickly."""

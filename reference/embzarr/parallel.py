@@ -1,16 +1,22 @@
 """Run tasks on threads that live for one call. A pool kept between calls would hang after a fork."""
 
 import itertools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 THREADS = 4
+BUSY_THREADS = max(
+    2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+)
+"""For work that keeps a core busy: one for each that this process may use."""
 _SIGNAL_SECONDS = 0.1
 SMALL_BYTES = 2**20
 """Below this a task is mostly Python, so threads would only take turns, and pay for it."""
@@ -72,27 +78,28 @@ def interruptibly(block: Callable[[], R], cancel: Callable[[], object]) -> R:
     """
     if threading.current_thread() is not threading.main_thread():
         return block()
-    results: list[R] = []
-    failures: list[BaseException] = []
-    ended = threading.Event()
-
-    def run() -> None:
-        try:
-            results.append(block())
-        except BaseException as failure:
-            failures.append(failure)
-        ended.set()
-
+    outcome: futures.Future[R] = futures.Future()
     try:
-        threading.Thread(target=run, name="embzarr-wait", daemon=True).start()
-        wait_for(ended)
+        # Not an executor's thread, which the interpreter would wait for at its exit.
+        threading.Thread(target=_settle, args=(outcome, block), name="embzarr-wait", daemon=True).start()
+        while not outcome.done():
+            futures.wait([outcome], _SIGNAL_SECONDS)
     except BaseException:
         cancel()
-        ended.wait(5 * _SIGNAL_SECONDS)
+        futures.wait([outcome], 5 * _SIGNAL_SECONDS)
         raise
-    if failures:
-        raise failures.pop()
-    return results[0]
+    try:
+        return outcome.result()
+    finally:
+        del outcome  # or a failure and its traceback would keep each other alive
+
+
+def _settle(outcome: futures.Future[R], block: Callable[[], R]) -> None:
+    try:
+        outcome.set_result(block())
+    except BaseException as failure:
+        outcome.set_exception(failure)
+        del outcome
 
 
 def map_in_order(function: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
@@ -124,5 +131,5 @@ class Meter:
 def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, a few items at a time. No thread runs while the caller holds a result."""
     pending = iter(items)
-    while group := list(islice(pending, THREADS)):
+    while group := list(itertools.islice(pending, THREADS)):
         yield from map_in_order(function, group)

@@ -80,7 +80,7 @@ def test_zarr_reads_what_we_write(case, compression, streamed, data):
                 values, sorted(data.draw(st.lists(st.integers(0, len(values)), max_size=5)))
             ):
                 appender.append(block)
-            manifest = plan.manifest(appender.records)
+            manifest = plan.manifest([appender.records[file] for file in range(grid.file_count)])
         else:
             source = InMemory(values, values.dtype.name)
             manifest = plan.manifest(

@@ -21,12 +21,17 @@ def zstd_without_a_content_size(data):
     return b"\x28\xb5\x2f\xfd\x00\x58" + (len(data) << 3 | 1).to_bytes(3, "little") + data
 
 
+def zstd_with_a_window_of_1_gib(data):
+    return zstd_without_a_content_size(data).replace(b"\x58", b"\xa0", 1)
+
+
 @pytest.mark.parametrize("size", [100, 300, 70_000])
 @pytest.mark.parametrize(
     ("name", "encode"),
     [
         ("zstd", numcodecs.Zstd().encode),
         ("zstd", zstd_without_a_content_size),
+        ("zstd", zstd_with_a_window_of_1_gib),
         ("blosc", numcodecs.Blosc().encode),
     ],
 )
@@ -34,7 +39,8 @@ def test_a_chunk_must_decompress_to_exactly_its_size(name, encode, size):
     data = memoryview(encode(b"x" * size))
     codecs.decompress_into({"name": name}, data, out := memoryview(bytearray(size)))
     assert out == b"x" * size
-    for payload, length in [(data, size - 1), (data, size + 1), (data[:-1], size), (data[:3], size)]:
+    wrong = [(data, size - 1), (data, size + 1), (data[:-1], size), (data[:3], size)]
+    for payload, length in [*wrong, (memoryview(bytes(data) + encode(b"x")), size)]:
         with pytest.raises(ValueError):
             codecs.decompress_into({"name": name}, payload, memoryview(bytearray(length)))
 

@@ -40,7 +40,6 @@ def test_wide_rows_give_the_same_results_in_pieces(cli, tmp_path, monkeypatch):
     for name in (
         "array.source.WIDE_ROW",
         "tools.selection.WIDE_ROW",
-        "tools.rewrite.WIDE_ROW",
         "cli.rows._CELLS",
     ):
         monkeypatch.setattr(f"embzarr.{name}", 7)

@@ -20,8 +20,10 @@ import zarr
 
 import embzarr
 from embzarr import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
+from embzarr.checkpoint.tree import Tree
 from embzarr.cli import main
 from embzarr.storage import open_store, retries
+from embzarr.storage.base import Remains
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import run
 
@@ -269,13 +271,23 @@ def test_a_zarr_library_lists_a_copy_of_the_objects_without_a_warning(s3, tmp_pa
         assert "tables/t/weight" in dict(zarr.open_group(tmp_path / "c", mode="r").members(max_depth=None))
 
 
-def test_the_claim_of_a_1_0_writer_holds_until_it_is_replaced(s3):
-    s3.put("c/.embzarr-claim", b"1" * 32)
-    s3.put(f"c/.embzarr-claims/{'1' * 32}", b"")
-    with pytest.raises(StorageError, match="another save has begun"):
-        embzarr.write(f"{s3.url}/c", SMALL)
-    embzarr.write(f"{s3.url}/c", SMALL, discard_incomplete=True)
-    assert s3.get("c/.embzarr-claim") != b"1" * 32
+def test_a_checkpoint_of_format_1_0_opens_is_never_saved_onto_and_is_deleted_whole(s3):
+    frozen = Path(__file__).parents[2] / "conformance/frozen/1.0/adam/checkpoint"
+    for file in filter(Path.is_file, frozen.rglob("*")):
+        s3.put(f"c/{file.relative_to(frozen)}", file.read_bytes())
+    for name in "c", "killed":
+        s3.put(f"{name}/.embzarr-claim", b"1" * 32)
+        s3.put(f"{name}/.embzarr-claims/{'1' * 32}", b"")
+    url, before = f"{s3.url}/c", s3.names()
+    assert embzarr.open(url).version == "1.0" and embzarr.verify(url).ok
+    with pytest.raises(StorageError, match="already exists"):
+        embzarr.write(url, SMALL, discard_incomplete=True)
+    assert s3.names() == before
+    store, killed = open_store(url), open_store(f"{s3.url}/killed")
+    assert killed.remains(killed.files()) == Remains.UNFINISHED
+    assert store.delete([file.path for file in Tree(store).files()])
+    assert killed.take_over() and killed.delete([])
+    assert not s3.names()
 
 
 def test_an_outage_is_waited_out_for_as_long_as_promised_however_many_tries_that_takes(s3, monkeypatch):

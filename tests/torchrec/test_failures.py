@@ -37,7 +37,7 @@ def test_arguments_that_differ_between_ranks_are_refused(tmp_path):
             ("x", {"metadata": {"position": odd}}, "same metadata.*rank_state="),
             ("x", {"metadata": {"bad": {1} if odd else 1}}, r"metadata\['bad'\] is a set.*on rank 2"),
             ("x", {"step": -1}, "step must be"),
-            ("x", {"compression": "zip"}, "compression must be"),
+            ("x", {"compression": "zip"}, "compression= must be"),
         ]:
             with pytest.raises(UsageError, match=message):
                 job.save(tmp_path / name, **options)

@@ -20,7 +20,7 @@ CRC_TYPE = np.dtype("<u4")
 crc32c: Any = crc32.iscsi
 
 _ONE_BLOSC_BLOCK = 2**16
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_per_thread = threading.local()
 
 
 def crcs_of(chunks: Sequence[Buffer]) -> NDArray:
@@ -41,8 +41,8 @@ def split(data: memoryview, size: int) -> list[memoryview]:
 
 
 def check_compression(compression: str | None) -> None:
-    if compression not in (None, "zstd", "blosc"):
-        raise UsageError(f"compression must be None, 'zstd' or 'blosc', not {compression!r}")
+    if compression not in (None, "none", "zstd", "blosc"):
+        raise UsageError(f"compression= must be 'zstd', 'blosc', 'none' or None, not {compression!r:.80}")
 
 
 def compressor_for(compression: str | None, itemsize: int) -> Json | None:
@@ -76,47 +76,44 @@ def compress(compressor: Json, chunk: memoryview) -> bytes:
 
 
 def decompress_into(compressor: Json, data: memoryview, out: memoryview) -> None:
-    """Raises ValueError unless the data fills `out` exactly. numcodecs would accept less."""
-    from numcodecs import blosc, zstd
+    """Raises ValueError unless the data is a single frame that fills `out` exactly."""
+    if compressor["name"] == "zstd":
+        _decompress_zstd(data, out)
+    else:
+        _decompress_blosc(data, out)
 
-    is_zstd = compressor["name"] == "zstd"
-    declared = _zstd_size(data) if is_zstd else _blosc_size(data)
-    if declared not in (None, len(out)):
-        raise ValueError(f"it holds {declared} bytes, not {len(out)}")
+
+def _decompress_zstd(frame: memoryview, out: memoryview) -> None:
+    import zstandard  # numcodecs would accept further frames
+
+    if not hasattr(_per_thread, "zstd"):
+        _per_thread.zstd = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
     try:
-        (zstd if is_zstd else blosc).decompress(data, out)
+        if (declared := zstandard.frame_content_size(frame)) != -1:  # or it would allocate that much
+            _check_decoded_size(declared, out)
+        chunk = _per_thread.zstd.decompress(frame, max_output_size=len(out), allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from None
+    _check_decoded_size(len(chunk), out)
+    out[:] = chunk
+
+
+def _decompress_blosc(data: memoryview, out: memoryview) -> None:
+    from numcodecs import blosc
+
+    # The C library trusts the header's own length, and would read past a shorter buffer.
+    if len(data) < 16 or int.from_bytes(data[12:16], "little") != len(data):
+        raise ValueError("its blosc header is wrong")
+    _check_decoded_size(int.from_bytes(data[4:8], "little"), out)
+    try:
+        blosc.decompress(data, out)
     except RuntimeError as error:
         raise ValueError(str(error)) from None
 
 
-def _zstd_size(frame: memoryview) -> int | None:
-    """The content size in a frame's header (RFC 8878), which is optional. Nothing may follow the frame."""
-    if len(frame) < 6 or frame[:4] != _ZSTD_MAGIC:
-        raise ValueError("it is not a zstd frame")
-    descriptor = frame[4]
-    single_segment = descriptor >> 5 & 1
-    start = 6 - single_segment + (0, 1, 2, 4)[descriptor & 3]
-    width = (single_segment, 2, 4, 8)[descriptor >> 6]
-    if _zstd_blocks_end(frame, start + width) + (descriptor & 4) != len(frame):  # 4 bytes of checksum
-        raise ValueError("it is not exactly one zstd frame")
-    return int.from_bytes(frame[start : start + width], "little") + 256 * (width == 2) if width else None
-
-
-def _zstd_blocks_end(frame: memoryview, at: int) -> int:
-    while at + 3 <= len(frame):
-        header = int.from_bytes(frame[at : at + 3], "little")
-        is_run = header >> 1 & 3 == 1
-        at += 3 + (1 if is_run else header >> 3)
-        if header & 1:
-            return at
-    raise ValueError("its zstd frame is cut short")
-
-
-def _blosc_size(data: memoryview) -> int:
-    # The C library trusts the header's own length, and would read past a shorter buffer.
-    if len(data) < 16 or int.from_bytes(data[12:16], "little") != len(data):
-        raise ValueError("its blosc header is wrong")
-    return int.from_bytes(data[4:8], "little")
+def _check_decoded_size(size: int, out: memoryview) -> None:
+    if size != len(out):
+        raise ValueError(f"it holds {size} bytes, not {len(out)}")
 
 
 MOST_CHUNKS = 512

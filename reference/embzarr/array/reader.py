@@ -45,8 +45,6 @@ class _ChunkColumns(NamedTuple):
 
 class ArrayReader(ArraySource):
     reads_in_place = True
-    was_read_back = False
-    """Its writer has just checked the contents of every file against this very manifest."""
 
     def __init__(
         self, store: Store, path: str, manifest: ArrayManifest, key: str, root: str, in_base: bool = False
@@ -144,9 +142,6 @@ class ArrayReader(ArraySource):
             self._fail(error, file)
 
     def check_contents(self, file: int) -> None:
-        if self.was_read_back:
-            self.check_size(file)
-            return
         recorded = self.manifest.files[file].sha256
         found = self.read_file(file, hashing=bool(recorded))
         if recorded and found != recorded:

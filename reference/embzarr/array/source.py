@@ -1,7 +1,6 @@
 """`ArraySource`, anything that boxes or rows are read from, and the sources that convert another one."""
 
 import math
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,10 +18,6 @@ from embzarr.format.optimizer import block_mean
 from embzarr.parallel import run_tasks
 
 TASK_BYTES = 16 * 2**20
-BUSY_THREADS = max(
-    2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-)
-"""For work that keeps a core busy: one for each that this process may use."""
 WIDE_ROW = 2**20
 """A row of more values than this is read in pieces."""
 SUSPECT_BYTES = 2**36
@@ -157,9 +152,9 @@ def check_whole_rows(source: ArraySource, purpose: str, key: str) -> None:
         raise UsageError(message, table=key)
 
 
-def whole_row_slabs(source: ArraySource, max_bytes: int) -> Iterator[Box]:
+def whole_row_slabs(source: ArraySource, max_bytes: int, rows: Box | None = None) -> Iterator[Box]:
     """Like `slabs`, but of a bounded size even where the chunks are very tall."""
-    for slab in source.slabs(source.whole, max_bytes):
+    for slab in source.slabs(rows or source.whole, max_bytes):
         yield from slab.slabs(max(1, _MOST_IN_BLOCK // source.width), origin=slab.offsets[0])
 
 

@@ -107,13 +107,15 @@ class FileEncoder:
 class Appender:
     """Writes an array whose rows arrive in order, in blocks of any height."""
 
-    def __init__(self, draft: Draft, plan: ArrayPlan) -> None:
+    def __init__(self, draft: Draft, plan: ArrayPlan, start: int = 0) -> None:
+        """The row `start` must be the first of a file."""
         self.plan = plan
         self._draft = draft
         self._open_files = ExitStack()
         self._encoders: dict[int, FileEncoder] = {}
-        self.records: list[FileRecord] = []
-        self._written = 0
+        self.records: dict[int, FileRecord] = {}
+        """Of the files that are finished."""
+        self._written = start
         self._held: NDArray | None = None
 
     def append(self, rows: NDArray) -> None:
@@ -141,7 +143,7 @@ class Appender:
                 self._encoders[file].append(rows[batch.overlap(grid.file_box(file)).within(box)])
             if batch.ends[0] % grid.file_shape[0] == 0 or batch.ends[0] == grid.shape[0]:
                 with self._open_files:
-                    self.records += [encoder.finish() for encoder in self._encoders.values()]
+                    self.records |= {file: encoder.finish() for file, encoder in self._encoders.items()}
                 self._encoders = {}
         self._written += len(rows)
 

@@ -1,7 +1,6 @@
 """Write entries from their chunk files up to their manifests, and whole checkpoints in one process."""
 
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Self
 from embzarr.array.codecs import check_compression
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import Appender, ArrayPlan, write_file
+from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import FileRecord
@@ -21,13 +21,12 @@ from embzarr.format.grid import Grid, plain_grid
 from embzarr.format.names import Folders
 from embzarr.format.root import Listing, Root, RunRecord, index_bytes, parse_index, parse_state
 from embzarr.format.state import JobState
-from embzarr.parallel import Meter, Task, run_tasks
+from embzarr.parallel import Meter, run_tasks
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Draft
 
 FileRecords = Mapping[str, Sequence[FileRecord]]
 """The files of each of an entry's arrays, by its path."""
-FileWriter = Callable[[Draft, ArrayPlan, int, ArraySource, Meter], FileRecord]
 _CHUNK_BYTES = range(2**10, 2**16 + 1)
 
 
@@ -111,13 +110,21 @@ def _put(draft: Draft, path: str, manifest: bytes) -> str:
     return digest(manifest)
 
 
-def _checked_chunk_bytes(size: object) -> int | None:
+def checked_chunk_bytes(size: object) -> int | None:
     if size is None:
         return None
     if not isinstance(size, Integral) or int(size) not in _CHUNK_BYTES:
         limits = f"from {_CHUNK_BYTES[0]:,} to {_CHUNK_BYTES[-1]:,}"
-        raise UsageError(f"chunk_bytes must be a whole number {limits}, not {size!r:.80}")
+        raise UsageError(f"chunk_bytes= must be a whole number {limits}, not {size!r:.80}")
     return int(size)
+
+
+def plain_grids(entry: Entry, chunk_bytes: int | None) -> dict[str, Grid]:
+    """For each of the arrays of an entry whose files follow no shards."""
+    return {
+        name: plain_grid(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, chunk_bytes)
+        for name, spec in entry.arrays.items()
+    }
 
 
 class Builder:
@@ -134,26 +141,22 @@ class Builder:
         meter: Meter | None = None,
         discard_incomplete: bool = False,
         chunk_bytes: int | None = None,
-        file_writer: FileWriter = write_file,
-        before_commit: Callable[[Draft, bytes], object] | None = None,
     ) -> None:
         """
         Args:
             state: The job's named objects, whose entries must be among those written.
             expected: The section and short name of the entries to come, where those are known.
-            file_writer: Writes each chunk file, other than those of `appending`.
-            before_commit: Is given the finished draft and its root. It may add files, or raise.
         """
         check_compression(compression)
-        self._chunk_bytes = _checked_chunk_bytes(chunk_bytes)
+        self._chunk_bytes = checked_chunk_bytes(chunk_bytes)
         self._run, self._state, self._save_id = run, state, new_save_id()
         self._draft = open_store(path).draft(self._save_id, discard_incomplete)
         self._compression, self._meter = compression, meter or Meter(None)
-        self._file_writer, self._before_commit = file_writer, before_commit
         self._folders = EntryFolders(expected)
         self._listings: dict[str, Listing | None] = {}
         self._refusal: str | None = "use the writer in a `with` block"
         self._entered = False
+        self._root = b""
 
     def __enter__(self) -> Self:
         if self._entered:
@@ -166,62 +169,44 @@ class Builder:
         try:
             if not failure:
                 with self.writing():
-                    listings = [listing for listing in self._listings.values() if listing]
-                    root = write_top(self._draft, self._save_id, self._run, listings, self._state)
-                    if self._before_commit:
-                        self._before_commit(self._draft, root)
-                    self._draft.commit(root)
+                    self._draft.commit(self._root or self._write_top())
         finally:
             self._refusal = "the writer is closed"
             self._draft.abort()  # nothing is left to remove after a commit
 
+    def finish(self) -> Tree:
+        """End the writing, and open the checkpoint as it will be committed, for a last check."""
+        with self.writing():
+            self._root = self._write_top()
+            return Tree(self._draft.readable(), self._root)
+
+    def _write_top(self) -> bytes:
+        listings = [listing for listing in self._listings.values() if listing]
+        return write_top(self._draft, self._save_id, self._run, listings, self._state)
+
     def write(self, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
         """`sources` has one for each of `entry.arrays`."""
         writer = self._writer(entry, self.reserve(entry))
-        with self.writing():
-            run_tasks(self._file_tasks(writer, sources))
-
-    def write_all(self, entries: Iterable[tuple[Entry, Mapping[str, ArraySource]]], threads: int) -> None:
-        """Like `write` for each, but several at once, so that small entries keep every thread busy too."""
-        tasks = (
-            task
-            for entry, sources in entries
-            for task in self._file_tasks(self._writer(entry, self.reserve(entry)), sources)
-        )
-        with self.writing():
-            run_tasks(tasks, threads)
-
-    def _writer(self, entry: Entry, folder: str) -> EntryWriter:
-        grids = [
-            plain_grid(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, self._chunk_bytes)
-            for spec in entry.arrays.values()
-        ]
-        return EntryWriter(self._draft, entry, folder, self._compression, grids)
-
-    def _file_tasks(self, writer: EntryWriter, sources: Mapping[str, ArraySource]) -> Iterator[Task]:
-        """The last to end writes the entry's manifests."""
-        files = {name: range(plan.grid.file_count) for name, plan in writer.plans.items()}
-        count, lock = sum(map(len, files.values())), threading.Lock()
-        done: dict[tuple[str, int], FileRecord] = {}
-
-        def finish() -> None:
-            self._finish(writer, {name: [done[name, file] for file in files[name]] for name in files})
+        files = [(name, file) for name, plan in writer.plans.items() for file in range(plan.grid.file_count)]
+        records: dict[str, dict[int, FileRecord]] = {name: {} for name in writer.plans}
 
         def write(name: str, file: int) -> None:
-            record = self._file_writer(self._draft, writer.plans[name], file, sources[name], self._meter)
-            with lock:
-                done[name, file] = record
-                if len(done) == count:
-                    finish()
+            records[name][file] = write_file(
+                self._draft, writer.plans[name], file, sources[name], self._meter
+            )
 
-        if not count:
-            yield finish
-        yield from (partial(write, name, file) for name in files for file in files[name])
+        with self.writing():
+            run_tasks(partial(write, name, file) for name, file in files)
+            self._write_manifests(writer, records)
+
+    def _writer(self, entry: Entry, folder: str) -> EntryWriter:
+        grids = plain_grids(entry, self._chunk_bytes)
+        return EntryWriter(self._draft, entry, folder, self._compression, grids.values())
 
     def reserve(self, entry: Entry) -> str:
         """Check an entry, and give it its folder and its place in the index."""
-        if self._refusal:
-            raise UsageError(self._refusal)
+        if self._refusal or self._root:
+            raise UsageError(self._refusal or "the checkpoint is finished")
         check_entry(entry)
         folder = self._folders.assign(entry)
         self._listings[entry.key] = None
@@ -235,7 +220,9 @@ class Builder:
         try:
             yield partial(self._append, appenders)
             with self.writing():
-                self._finish(writer, {name: appender.records for name, appender in appenders.items()})
+                self._write_manifests(
+                    writer, {name: appender.records for name, appender in appenders.items()}
+                )
         finally:
             for appender in appenders.values():
                 appender.close()
@@ -244,8 +231,9 @@ class Builder:
         with self.writing():
             appenders[name].append(rows)
 
-    def _finish(self, writer: EntryWriter, records: FileRecords) -> None:
-        self._listings[writer.entry.key] = writer.write_manifests(records)
+    def _write_manifests(self, writer: EntryWriter, records: Mapping[str, Mapping[int, FileRecord]]) -> None:
+        in_order = {name: [files[file] for file in sorted(files)] for name, files in records.items()}
+        self._listings[writer.entry.key] = writer.write_manifests(in_order)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

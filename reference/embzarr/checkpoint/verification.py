@@ -1,7 +1,7 @@
 """Check a whole checkpoint and list everything that is wrong with it."""
 
 import threading
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +23,7 @@ from embzarr.errors import (
     locate,
 )
 from embzarr.format import dtypes
+from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.delta import PATCH_ROWS
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.dtypes import NDArray
@@ -108,10 +109,17 @@ def verify_store(store: Store, quick: bool, finite: bool = False, meter: Meter |
 
 
 def verify_tree(
-    tree: Tree, quick: bool = False, meter: Meter | None = None, suspects: Files = frozenset()
+    tree: Tree,
+    quick: bool = False,
+    meter: Meter | None = None,
+    suspects: Files = frozenset(),
+    already_read: Mapping[str, ArrayManifest] | None = None,
 ) -> VerifyReport:
-    """Even a quick check reads the `suspects`."""
-    walk = _Walk(quick, meter or Meter(None), suspects)
+    """Even a quick check reads the `suspects`.
+
+    No check reads an array again whose path and very manifest are in `already_read`.
+    """
+    walk = _Walk(quick, meter or Meter(None), suspects, already_read or {})
     run_tasks(walk.tasks(tree), max(THREADS, tree.store.threads_for_small_io))
     problems = sorted(walk.problems, key=lambda problem: problem.file or "")
     return VerifyReport(problems, walk.files, walk.bytes, tuple(walk.unchecked), quick)
@@ -181,11 +189,14 @@ def _why_it_cannot_follow(own: _FirstAxis, leader: _FirstAxis | None, is_table: 
 
 
 class _Walk:
-    def __init__(self, quick: bool, meter: Meter, suspects: Files) -> None:
+    def __init__(
+        self, quick: bool, meter: Meter, suspects: Files, already_read: Mapping[str, ArrayManifest]
+    ) -> None:
         self.problems: list[CheckpointError] = []
         self.unchecked: list[str] = []
         self.files = self.bytes = 0
         self._quick, self._meter, self._suspects = quick, meter, suspects
+        self._already_read = already_read
         self._said: set[str] = set()
         self._axes: dict[Listing, _FirstAxis] = {}
         self._lock = threading.Lock()
@@ -255,8 +266,9 @@ class _Walk:
             for holder, name in places:
                 with self._noting():
                     reader = holder.reader(name)
+                    only_sizes = self._quick or reader.manifest == self._already_read.get(reader.path)
                     for file in range(reader.grid.file_count):
-                        yield partial(self._check_file, reader, file)
+                        yield partial(self._check_file, reader, file, only_sizes)
             opened = {name for holder, name in places if name in holder.readers}
             if not self._quick and PATCH_ROWS in opened:
                 yield partial(self._check_rules, stored.patch_rows().check, Rule.PATCH_ROWS)
@@ -264,10 +276,10 @@ class _Walk:
             if not self._quick and can_read_ids and (row_ids := stored.row_ids()):
                 yield from (partial(self._check_rules, check, *rules) for check, rules in row_ids.checks())
 
-    def _check_file(self, reader: ArrayReader, file: int) -> None:
+    def _check_file(self, reader: ArrayReader, file: int, only_sizes: bool) -> None:
         with self._noting():
             is_suspect = self._suspects and (reader.store.location, reader.file_path(file)) in self._suspects
-            (reader.check_size if self._quick and not is_suspect else reader.check_contents)(file)
+            (reader.check_size if only_sizes and not is_suspect else reader.check_contents)(file)
             size = reader.manifest.files[file].size
             with self._lock:
                 self.files, self.bytes = self.files + 1, self.bytes + size

@@ -14,7 +14,8 @@ from embzarr.cli.output import (
     progress_bar,
 )
 from embzarr.messages import byte_size
-from embzarr.rewrite.engine import archive, quantize
+from embzarr.rewrite.archive import archive
+from embzarr.rewrite.quantize import quantize
 from embzarr.storage import open_store
 
 

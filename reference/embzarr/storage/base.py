@@ -78,7 +78,10 @@ class OutputFile(ABC):
 
 
 class Draft(ABC):
-    """A save in progress. One process begins and commits it; others join it and write too."""
+    """A save in progress. One process begins and commits it; others join it and write too.
+
+    A pickled copy can only `create` files. It needs no `join` and no `flush`.
+    """
 
     @abstractmethod
     def begin(self) -> None: ...
@@ -89,6 +92,9 @@ class Draft(ABC):
 
     @abstractmethod
     def create(self, path: str) -> AbstractContextManager[OutputFile]: ...
+
+    def allow_repeated_files(self) -> None:  # noqa: B027
+        """From now on a file may be created again, even at the same time, if it gets the same bytes."""
 
     def put(self, path: str, data: bytes) -> None:
         with self.create(path) as sink:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from embzarr.errors import StorageError
 from embzarr.format.documents import MANIFEST_NAME
@@ -136,7 +136,7 @@ class _LocalOutputFile(OutputFile):
 
 class LocalDraft(Draft):
     def __init__(self, destination: str, save_id: str) -> None:
-        self._destination = destination
+        self._destination, self._save_id = destination, save_id
         self._parent, name = os.path.split(destination)
         if len(os.fsencode(name)) > 128:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
@@ -147,6 +147,16 @@ class LocalDraft(Draft):
         self._new_ancestors: list[str] = []
         self._file_system: int | None = None
         self._unlock: Callable[[], object] = lambda: None
+        self._create_flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | syscalls.BINARY
+        self._is_copy = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"_create_flags": self._create_flags, "_is_copy": True}
+        return LocalDraft, (self._destination, self._save_id), state
+
+    def allow_repeated_files(self) -> None:
+        """Nothing is truncated, so a second writer that dies halfway leaves the first one's file whole."""
+        self._create_flags &= ~os.O_EXCL
 
     def begin(self) -> None:
         with self._writing():
@@ -202,7 +212,7 @@ class LocalDraft(Draft):
         full_path = f"{self._folder}/{path}"
         with self._writing(path):
             self._make_folder(path.rpartition("/")[0])
-            fd = os.open(full_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | syscalls.BINARY, 0o666)
+            fd = os.open(full_path, self._create_flags, 0o666)
         try:
             yield (sink := _LocalOutputFile(fd, partial(self._writing, path)))
         except BaseException:
@@ -220,6 +230,8 @@ class LocalDraft(Draft):
                     self._unsynced_files.append(full_path)
             finally:
                 os.close(fd)
+        if self._is_copy:  # the process that commits does not know of this file
+            self.flush()
 
     def flush(self) -> None:
         files, self._unsynced_files = self._unsynced_files, []

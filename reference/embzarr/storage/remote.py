@@ -34,13 +34,17 @@ from embzarr.storage.urls import checked_url
 CLAIMS = ".embzarr-claims"
 CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
 """Claims are Zarr groups, since Zarr libraries warn of any other object that they list."""
-CLAIM_1_0 = ".embzarr-claim"
 _COMMITTED = f"{CLAIMS}/committed/{MANIFEST_NAME}"
 _SMALL_REQUESTS = 32
 """In flight at once."""
 _MOST_UNSENT = 2**12
 _UNSENT_BYTES = 2**14
 _CONFLICT_PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8)
+
+
+def _is_claim(path: str) -> bool:
+    """A checkpoint of format 1.0 has one beside the folder of claims."""
+    return path.startswith(f"{CLAIMS}/") or path == ".embzarr-claim"
 
 
 class _RemoteOutputFile(OutputFile):
@@ -53,17 +57,16 @@ class _RemoteOutputFile(OutputFile):
         reached(Stage.CHUNKS_WRITTEN)
 
 
-def _claims_in(bucket: Bucket) -> list[str]:
-    return [path for path in (CLAIM, CLAIM_1_0) if bucket.get_or_none(path) is not None]
-
-
 class RemoteDraft(Draft):
     def __init__(self, bucket: Bucket, save_id: str, discard_incomplete: bool, store: Store) -> None:
         self._bucket, self._url, self._store = bucket, store.location, store
-        self._discard_incomplete = discard_incomplete
+        self._save_id, self._discard_incomplete = save_id, discard_incomplete
         self._claim, self._own_path = group_bytes({"save_id": save_id}), f"{CLAIMS}/{save_id}/{MANIFEST_NAME}"
         self._unsent: list[tuple[str, bytes]] = []
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._store.draft, (self._save_id,)
 
     def begin(self) -> None:
         bucket = self._bucket
@@ -72,13 +75,12 @@ class RemoteDraft(Draft):
             if not bucket.objects(most=1):
                 if not self._create(CLAIM, self._claim):
                     raise self._claimed()
-            elif bucket.get_or_none(MANIFEST_NAME) is not None or not (claims := _claims_in(bucket)):
+            elif bucket.get_or_none(MANIFEST_NAME) is not None or bucket.get_or_none(CLAIM) is None:
                 message = f"{self._url} already exists, and embzarr never overwrites; save to a new path"
                 raise StorageError(message, rule=Rule.COMMIT_IMMUTABLE)
             elif self._discard_incomplete:
                 presumed_dead = bucket.objects(CLAIMS)
-                for path in {CLAIM, *claims}:
-                    bucket.put(path, self._claim)
+                bucket.put(CLAIM, self._claim)
             else:
                 raise self._claimed()
             # For stores that ignore "only if absent": of two who write and then look, one sees the other.
@@ -160,7 +162,7 @@ class RemoteDraft(Draft):
     def _claimed(self) -> StorageError:
         return StorageError(
             f"another save has begun at {self._url}; save to a new path, or, if its writer is surely dead, "
-            "delete what it left, or in Python pass discard_incomplete=True",
+            "delete what it left or pass discard_incomplete=True",
             rule=Rule.COMMIT_EXCLUSIVE,
         )
 
@@ -282,7 +284,7 @@ class RemoteStore(Store):
             return Remains.NOTHING
         if DELETING in files:
             return Remains.PARTLY_DELETED
-        is_claimed = CLAIM in files or CLAIM_1_0 in files
+        is_claimed = any(map(_is_claim, files))
         return Remains.UNFINISHED if is_claimed and _COMMITTED not in files else Remains.CUT_SHORT
 
     def note_commit(self) -> None:
@@ -291,8 +293,7 @@ class RemoteStore(Store):
 
     def take_over(self) -> bool:
         with writing(self.location):
-            for path in _claims_in(self._bucket):
-                self._bucket.put(path, group_bytes({"save_id": "0" * 32}))
+            self._bucket.put(CLAIM, group_bytes({"save_id": "0" * 32}))
             return self._bucket.get_or_none(MANIFEST_NAME) is None
 
     def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
@@ -304,9 +305,10 @@ class RemoteStore(Store):
                 return False
             self._bucket.delete([MANIFEST_NAME])
             reached(Stage.ROOT_DELETED)
+            self._bucket.delete(paths)
             # The claims go late, so that no save takes the path while its old files are being deleted.
-            for batch in (paths, [*self._bucket.objects(CLAIMS), CLAIM_1_0], [DELETING]):
-                self._bucket.delete(batch)
+            self._bucket.delete(list(filter(_is_claim, self._bucket.objects())))
+            self._bucket.delete([DELETING])
         return True
 
     def put(self, name: str, data: bytes) -> None:

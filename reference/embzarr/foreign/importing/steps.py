@@ -51,7 +51,6 @@ from embzarr.messages import unknown_name
 from embzarr.parallel import Meter, Progress
 from embzarr.rows.given_ids import IndexedIds, index_ids
 from embzarr.storage import Location
-from embzarr.storage.base import Draft
 
 
 class _PlannedEntry(NamedTuple):
@@ -156,7 +155,6 @@ def _write(
         compression=compression,
         expected=names,
         meter=meter,
-        before_commit=check,
     ) as builder:
         for entry, arrays in plan.entries:
             _copy(builder, entry, arrays, plan.ids)

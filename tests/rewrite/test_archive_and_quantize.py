@@ -1,5 +1,6 @@
 import json
 import subprocess
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,10 +12,11 @@ from embzarr.array.source import InMemory
 from embzarr.checkpoint.builder import Builder
 from embzarr.conformance.cases import job_state
 from embzarr.format import root
+from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.entries import StateEntry
 from embzarr.format.state import JobState
 from embzarr.format.tagged import Tagged
-from embzarr.rewrite import checked_copy
+from embzarr.rewrite import tasks
 from tests.support.damage import edit_manifest, flip_bit, manifest
 from tests.support.tables import add
 
@@ -76,7 +78,7 @@ def test_weights_are_salvaged_where_only_the_jobs_state_is_damaged(cli, path, tm
     flip_bit(path / "state/zarr.json", 9)
     for command in ["archive", "--weights-only"], ["quantize", "--bits", 8]:
         status, _, err = cli(*command, path, tmp_path / "b")
-        assert status == 1 and "state/zarr.json" in err and "--discard-state" in err
+        assert status == 1 and "state/zarr.json" in err and "archive with discard_state=True" in err
     assert cli("archive", path, tmp_path / "b", "--discard-state").status == 0
     assert embzarr.diff(path, tmp_path / "b", table="user", weights_only=True).same
     assert embzarr.open(tmp_path / "b").tables["user"].optimizer is None
@@ -129,34 +131,50 @@ def test_only_a_newer_minor_version_is_refused(cli, source, tmp_path, monkeypatc
     assert embzarr.verify(tmp_path / "copy").ok == (not status)
 
 
-def test_quantize_says_when_there_is_no_table(cli, source, tmp_path):
-    with embzarr.Writer(tmp_path / "dense") as writer:
+def test_quantize_refuses_a_checkpoint_with_no_table(cli, path, tmp_path):
+    with embzarr.Writer(path) as writer:
         writer.add_dense("user.weight", np.ones((4, 2), np.float32))
-    status, _, err = cli("quantize", tmp_path / "dense", tmp_path / "copy", "--bits", 8)
-    assert status == 0 and "it has no table" in err and "embzarr.torch saves it as a table" in err
-    assert cli("diff", tmp_path / "dense", tmp_path / "copy").status == 0
-    assert cli("quantize", source, tmp_path / "small", "--bits", 8).err == ""
+    status, _, err = cli("quantize", path, tmp_path / "copy", "--bits", 8)
+    assert status == 2 and "has no table to quantize" in err and list(tmp_path.iterdir()) == [path]
+
+
+def test_quantize_refuses_a_row_that_is_too_wide_to_hold(path, tmp_path):
+    embzarr.write(path, {"t": np.zeros((1, 2**22 + 1), np.float16)})
+    with pytest.raises(embzarr.UsageError, match="for quantizing, a row may have 4,194,304 values at most"):
+        embzarr.quantize(path, tmp_path / "copy", bits=8)
+
+
+def test_every_writer_takes_none_for_no_compression(path, tmp_path):
+    tables = {"t": np.ones((300, 8), np.float32)}
+    embzarr.write(path, tables)
+    embzarr.write(tmp_path / "written", tables, compression="none")
+    embzarr.archive(path, tmp_path / "archived", compression="none")
+    assert (
+        contents(path, "c.*")
+        == contents(tmp_path / "written", "c.*")
+        == contents(tmp_path / "archived", "c.*")
+    )
 
 
 @pytest.mark.parametrize("compression", ["zstd", "none"])
 @pytest.mark.parametrize("place", [0, 100, -30, -1])
 def test_a_copy_that_the_disk_damages_is_not_committed(cli, source, tmp_path, compression, place):
-    def write_badly(draft, plan, file, *rest, write=checked_copy.write_file):
+    def write_badly(draft, plan, file, *rest, write=tasks.write_file):
         record = write(draft, plan, file, *rest)
         if plan.path.endswith("weight"):
             flip_bit(next(tmp_path.glob(".*draft")) / plan.file_path(file), place % record.size)
         return record
 
-    with mock.patch.object(checked_copy, "write_file", write_badly):
+    with mock.patch.object(tasks, "write_file", write_badly):
         status, _, err = cli("archive", source, tmp_path / "archive", "--compression", compression)
     assert status == 1 and "tables/t/weight/c.0.0" in err and list(tmp_path.iterdir()) == [source]
 
 
 def test_a_manifest_other_than_the_one_read_back_with_is_checked_in_full(cli, source, tmp_path):
-    def misreport(*arguments, copy=checked_copy.Copier.copy):
-        return copy(*arguments)._replace(sha256="0" * 64)
+    def misreport(manifest, to_bytes=ArrayManifest.to_bytes):
+        return to_bytes(replace(manifest, files=[file._replace(sha256="0" * 64) for file in manifest.files]))
 
-    with mock.patch.object(checked_copy.Copier, "copy", misreport):
+    with mock.patch.object(ArrayManifest, "to_bytes", misreport):
         status, _, err = cli("archive", source, tmp_path / "archive")
     assert status == 1 and "file-sha256" in err and list(tmp_path.iterdir()) == [source]
 
@@ -209,7 +227,7 @@ def test_slabs_are_quantized_in_order_and_the_first_bad_row_is_named(tmp_path, m
     values = np.random.default_rng(0).random((3000, 8), np.float32)
     embzarr.write(tmp_path / "good", {"t": values}, chunk_bytes=1024)
     whole = embzarr.quantize(tmp_path / "good", tmp_path / "whole", bits=4)
-    monkeypatch.setattr("embzarr.rewrite.quantizer._SLAB_VALUES", 100)
+    monkeypatch.setattr("embzarr.rewrite.quantize._SLAB_VALUES", 100)
     in_slabs = embzarr.quantize(tmp_path / "good", tmp_path / "slabs", bits=4)
     assert contents(tmp_path / "whole", "c.*") == contents(tmp_path / "slabs", "c.*")
     assert in_slabs.tables[0].relative_error == pytest.approx(whole.tables[0].relative_error, rel=1e-5)
