@@ -8,6 +8,12 @@ INSTALL := $(BIN)/python -m pip install --quiet
 
 JS_READER := conformance/implementations/zarrita_reader
 
+# Many tests wait for a disk, a server or a rank, so three workers keep two cores busy.
+WORKERS ?= 3
+# By file, as a file's tests share ranks and fixtures.
+SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations=10
+RAN := $(VENV)/ran-without-torch.json
+
 .PHONY: setup demo quick quick-core quick-torch test lint bench gpu stacks
 
 # `make demo USE=python` runs in an environment that you already have, and builds none.
@@ -35,8 +41,14 @@ demo: $(ENVIRONMENT)
 $(JS_READER)/node_modules: $(JS_READER)/package-lock.json
 	if command -v npm >/dev/null; then cd $(JS_READER) && npm ci --silent --no-audit --no-fund && touch node_modules; fi
 
+# Every test runs once: with torch hidden if it can, and otherwise in the second pass.
 test: $(READY) $(JS_READER)/node_modules
+ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
+else
+	$(SIDE_BY_SIDE) --without-torch -rfE --write-ran=$(RAN); status=$$?; \
+		$(SIDE_BY_SIDE) --skip-ran=$(RAN) && exit $$status
+endif
 
 quick: $(ENVIRONMENT)
 	$(MAKE) --no-print-directory --jobs=2 quick-core quick-torch
@@ -49,7 +61,7 @@ quick-torch:
 	$(RUN) -m pytest -q -m 'not slow' tests/torch $(ARGS)
 
 stacks:
-	.ci/stacks
+	.ci/stacks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

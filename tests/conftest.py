@@ -1,5 +1,6 @@
-import importlib.util
-import sys
+import gc
+from contextlib import ExitStack
+from functools import cache
 from typing import NamedTuple
 
 import pytest
@@ -14,29 +15,37 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+pytest_plugins = ["tests.support.without_torch"]
+
+# Workers take whole files, and these take longest, so that they must not come last.
+FIRST = [
+    "test_examples.py",
+    "test_packaging.py",
+    "test_mutation.py",
+    "test_lightning.py",
+    "test_whole_job.py",
+]
+
+
 def pytest_addoption(parser):
-    parser.addoption("--without-torch", action="store_true", help="run as if torch were not installed")
     parser.addoption("--long", action="store_true", help="run the random jobs with many more seeds")
 
 
-class WithoutTorch:
-    def find_spec(self, name, *_):
-        if name in ("torch", "torchrec", "fbgemm_gpu"):
-            raise ModuleNotFoundError("No module named 'torch'", name=name)
+def pytest_generate_tests(metafunc):
+    if "s3" in metafunc.fixturenames:
+        both = metafunc.definition.get_closest_marker("both_servers")
+        names = ["moto", "seaweedfs"] if both else ["moto"]
+        metafunc.parametrize(
+            "s3", [pytest.param(name, marks=pytest.mark.slow) for name in names], indirect=True
+        )
 
 
-def pytest_configure(config):
-    config.has_torch = not config.getoption("--without-torch") and bool(importlib.util.find_spec("torch"))
-    if not config.has_torch:
-        sys.meta_path.insert(0, WithoutTorch())
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    report = yield
-    if report.failed and not collector.config.has_torch and "No module named 'torch'" in str(report.longrepr):
-        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, "needs torch")
-    return report
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the test files have imported
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,22 +54,21 @@ def _stop_ranks():
     ranks.stop_all()
 
 
-@pytest.fixture(
-    scope="session", params=[pytest.param(name, marks=pytest.mark.slow) for name in ("moto", "seaweedfs")]
-)
-def s3_server(request, tmp_path_factory):
+@pytest.fixture(scope="session")
+def port_of(tmp_path_factory):
+    """The port of an S3 server, which starts when it is first asked for and then lives on."""
     from tests.support import servers
 
-    with getattr(servers, request.param)(tmp_path_factory.mktemp(request.param)) as server:
-        yield server.port
+    with ExitStack() as running:
+        yield cache(lambda name: servers.start(name, tmp_path_factory, running).port)
 
 
 @pytest.fixture
-def s3(s3_server, monkeypatch):
+def s3(request, port_of, monkeypatch):
     """A fresh prefix in a bucket, reached through a proxy that can misbehave."""
     from tests.support.servers import Bucket
 
-    with Bucket(s3_server) as bucket:
+    with Bucket(port_of(request.param)) as bucket:
         for name, value in bucket.environment.items():
             monkeypatch.setenv(name, value)
         yield bucket

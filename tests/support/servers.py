@@ -1,6 +1,7 @@
 """S3 servers on loopback, and a proxy in front of them that counts requests and injects faults."""
 
 import contextlib
+import functools
 import http.client
 import http.server
 import os
@@ -19,6 +20,7 @@ from benchmarks import servers
 from benchmarks.servers import BUCKET, S3Server, client_for
 
 _SIGNATURE = ("authorization", "x-amz-date", "x-amz-content-sha256")
+_client_for = functools.cache(client_for)
 
 
 def moto(folder):
@@ -30,6 +32,14 @@ def seaweedfs(folder):
     if not shutil.which("weed"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS's `weed` on PATH")
     return servers.seaweedfs(folder)
+
+
+def start(name, tmp_path_factory, running):
+    server = {"moto": moto, "seaweedfs": seaweedfs}[name]
+    try:
+        return running.enter_context(server(tmp_path_factory.mktemp(name)))
+    except RuntimeError:  # another worker may take a free port before the server binds it
+        return running.enter_context(server(tmp_path_factory.mktemp(name)))
 
 
 class Request(NamedTuple):
@@ -118,7 +128,7 @@ class Bucket:
         self.fault = lambda request: None
         self.prefix = uuid.uuid4().hex
         self.url = f"s3://{BUCKET}/{self.prefix}"
-        self.client = client_for(port)
+        self.client = _client_for(port)
         self._proxy = _QuietServer(("127.0.0.1", 0), _Proxy)
         self._proxy.bucket = self
         self.environment = servers.environment_for(self._proxy.server_port)
