@@ -5,7 +5,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from embzarr.messages import printable
+from embzarr.errors import printable
 
 SHOWN_ROWS = 30
 

@@ -171,7 +171,9 @@ def _pair_up(a: list[Listing], b: list[Listing]) -> list[_Pair]:
     """None stands for the partner of an entry that has none."""
     partners = pair_entries(a, b)
     paired = {partner for found in partners.values() for partner in found}
-    pairs: list[_Pair] = [(ours, theirs) for ours in a for theirs in partners[ours.key] or [None]]
+    pairs: list[_Pair] = []
+    for ours in a:
+        pairs += [(ours, theirs) for theirs in partners[ours.key]] or [(ours, None)]
     return pairs + [(None, theirs) for theirs in b if theirs not in paired]
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from embzarr.analysis.row_differences import SHOWN_ROWS, DifferingRows
 from embzarr.display import as_html
+from embzarr.errors import printable
 from embzarr.format import tagged
 from embzarr.format.documents import Json
 from embzarr.format.entries import DENSE, TABLES
-from embzarr.messages import Note, grouped, id_in_json, listed, printable
+from embzarr.messages import Note, grouped, id_in_json, listed
 
 _MOST_DENSE = 2
 """The text sums up the dense entries if more than this many differ."""

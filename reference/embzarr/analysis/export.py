@@ -11,18 +11,15 @@ from embzarr.analysis.selection import Batch, Selection, Selector, select_change
 from embzarr.array.source import SUSPECT_BYTES
 from embzarr.checkpoint.arrow import Records, provenance
 from embzarr.display import as_html
-from embzarr.errors import UsageError
+from embzarr.errors import UsageError, printable
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.messages import Note, import_extra, listed, printable
+from embzarr.messages import Note, import_extra, listed
 from embzarr.parallel import Meter, Progress
 from embzarr.rows.given_ids import encode
 from embzarr.rows.space import RowIds
 from embzarr.storage import Location
 from embzarr.storage.output import output_path, replacing
-from embzarr.storage.base import writing
-from embzarr.storage.file_systems import copy_access
-from embzarr.storage.urls import is_url
 
 ROW_GROUP_BYTES = 8 * 2**20
 _WITH_IDS = ".parquet or .safetensors"

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embzarr.checkpoint.stored_ids import NO_ROW, RowIds
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import INT64
+from embzarr.format.row_space import INT64
 from embzarr.messages import EXACT_IN_FLOAT64, Note
+from embzarr.rows.space import NO_ROW, RowIds
 
 Ids = list[NDArray | slice]
 """Runs of ids, and ranges, in the order given."""
@@ -317,7 +317,10 @@ def _integers(numbered: Iterable[tuple[int | None, str]], unit: str) -> Ids:
 
     ids: Ids = []
     for kind, run in groupby(parsed(), type):
-        ids += [np.fromiter(run, np.int64)] if kind is int else run
+        if kind is int:
+            ids.append(np.fromiter(run, np.int64))
+        else:
+            ids += run
     return ids
 
 

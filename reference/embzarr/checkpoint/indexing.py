@@ -10,11 +10,11 @@ import numpy as np
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import SUSPECT_BYTES, TASK_BYTES, ArraySource, read_in_parallel
-from embzarr.errors import OutOfRangeError, UsageError
+from embzarr.errors import OutOfRangeError, UsageError, printable
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape
-from embzarr.messages import import_extra, printable
+from embzarr.messages import import_extra
 from embzarr.rows.given_ids import as_ids
 from embzarr.rows.space import NO_ROW, RowIds, slabs
 

@@ -14,7 +14,7 @@ from embzarr.checkpoint.pairing import Catalog, catalog_of
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.display import as_html
-from embzarr.errors import CheckpointError, UsageError
+from embzarr.errors import CheckpointError, UsageError, printable
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import DENSE, QUANTIZED, TABLES, Sharding, TableEntry
 from embzarr.format.names import is_extra_state
@@ -22,7 +22,7 @@ from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Listing, Origin, RunRecord
 from embzarr.format.state import MODEL, TENSOR
 from embzarr.format.tagged import Tagged
-from embzarr.messages import import_extra, printable
+from embzarr.messages import import_extra
 from embzarr.parallel import Meter, Progress
 from embzarr.rows.given_ids import as_ids
 from embzarr.rows.neighbours import Neighbours, as_vectors, search

@@ -21,6 +21,7 @@ from embzarr.errors import (
     UnsupportedError,
     UsageError,
     locate,
+    printable,
 )
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import ArrayManifest
@@ -34,7 +35,6 @@ from embzarr.format.row_space import IdsRecord
 from embzarr.format.rules import Rule, broken
 from embzarr.format.state import NUMBER, Path, place
 from embzarr.format.tagged import Tagged
-from embzarr.messages import printable
 from embzarr.parallel import THREADS, Meter, Task, map_ahead, run_tasks
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Store

@@ -22,8 +22,8 @@ from embzarr.cli import CHECKPOINT, literal, local_path
 from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.rows.neighbours import METRICS
 from embzarr.messages import EXACT_IN_FLOAT64, id_in_json
+from embzarr.rows.neighbours import METRICS
 
 _BATCH_BYTES = 2**18
 _CELLS = 2**16

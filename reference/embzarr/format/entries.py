@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from embzarr.errors import CheckpointError, raise_first
+from embzarr.errors import CheckpointError, printable, raise_first
 from embzarr.format import dtypes
 from embzarr.format.delta import FROM_BASE, PATCH_ROWS, Delta
 from embzarr.format.documents import BEFORE_1_2, VERSION, Json, group_bytes, integers, parse_group
@@ -16,7 +16,6 @@ from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.row_space import INDEX, SLOT_ROWS, SPARE_ROWS, IdsRecord, RowSpace
 from embzarr.format.rules import Rule, broken
-from embzarr.messages import printable
 
 
 @dataclass(frozen=True)

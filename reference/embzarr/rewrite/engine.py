@@ -17,7 +17,7 @@ from embzarr.checkpoint.builder import (
     plain_grids,
     write_top,
 )
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, open_with_hints
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.array_manifest import ArrayManifest, FileRecord
 from embzarr.format.entries import OPTIMIZER_PREFIX, Entry

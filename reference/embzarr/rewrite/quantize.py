@@ -18,8 +18,8 @@ from embzarr.array.source import (
     check_whole_rows,
     whole_row_slabs,
 )
-from embzarr.checkpoint.display import as_html
 from embzarr.checkpoint.tree import StoredEntry
+from embzarr.display import as_html
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format import dtypes, quantized
 from embzarr.format.dtypes import NDArray
@@ -119,7 +119,7 @@ class _Loss(NamedTuple):
     @classmethod
     def total(cls, losses: Iterable["_Loss"]) -> "_Loss":
         largest, errors, values = zip(cls(0.0, Fraction(), Fraction()), *losses, strict=True)
-        return cls(max(largest), sum(errors), sum(values))
+        return cls(max(largest), sum(errors, Fraction()), sum(values, Fraction()))
 
     @property
     def relative(self) -> float:

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.array.source import BUSY_THREADS, ArraySource, ReusedMemory, read_rows, whole_row_slabs
+from embzarr.array.source import ArraySource, ReusedMemory, read_rows, whole_row_slabs
 from embzarr.display import as_html
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.parallel import Meter, Task, run_tasks
+from embzarr.parallel import BUSY_THREADS, Meter, Task, run_tasks
 from embzarr.rows.space import NO_ROW, RowIds
 
 METRICS = ("cosine", "dot", "euclidean")

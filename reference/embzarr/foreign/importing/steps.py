@@ -8,7 +8,6 @@ import numpy as np
 
 from embzarr.array.source import ArraySource
 from embzarr.checkpoint.builder import Builder
-from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.foreign.contents import (
     ANY_RANK,
@@ -46,7 +45,7 @@ from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.names import short_name
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import RunRecord
-from embzarr.format.row_space import INDEX
+from embzarr.format.row_space import INDEX, IdMap
 from embzarr.messages import unknown_name
 from embzarr.parallel import Meter, Progress
 from embzarr.rows.given_ids import IndexedIds, index_ids
@@ -136,15 +135,6 @@ def _write(
     compression: str | None,
     progress: Progress | None,
 ) -> None:
-    def check(draft: Draft, root: bytes) -> None:
-        # Only now, as tensors may share a storage and its one CRC.
-        to_check = [(entry.key, array) for entry, arrays in plan.entries for array in arrays.values()]
-        for key, array in to_check + plan.per_rank.copies:
-            with located(table=key):
-                array.check()
-        if any(entry.id_map for entry, _ in plan.entries):
-            check_id_maps(Tree(draft.readable(), root), contents.index_file)
-
     entries = [entry for entry, _ in (*plan.entries, *plan.per_rank.arrays)]
     meter = Meter(progress, sum(entry.decoded_bytes for entry in entries))
     names = [(entry.section, entry.short_name) for entry in entries]
@@ -160,6 +150,13 @@ def _write(
             _copy(builder, entry, arrays, plan.ids)
         for entry, values in plan.per_rank.arrays:
             builder.write(entry, {entry.value_path: values})
+        # Only now, as tensors may share a storage and its one CRC.
+        to_check = [(entry.key, array) for entry, arrays in plan.entries for array in arrays.values()]
+        for key, array in to_check + plan.per_rank.copies:
+            with located(table=key):
+                array.check()
+        if any(isinstance(entry.row_space, IdMap) for entry, _ in plan.entries):
+            check_id_maps(builder.finish(), contents.index_file)
 
 
 def _copy(builder: Builder, entry: Entry, arrays: dict[str, ForeignArray], ids: IndexedIds | None) -> None:

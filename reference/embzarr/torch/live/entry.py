@@ -11,9 +11,10 @@ from torch import nn
 
 from embzarr.array.source import ArraySource, Regrouped
 from embzarr.checkpoint.tree import StoredEntry
-from embzarr.format.entries import SORTED, Entry, IdMap
+from embzarr.format.entries import Entry
 from embzarr.format.geometry import Box, Shape
 from embzarr.format.optimizer import SLOT_AXES, SLOT_TYPES, OptimizerRecord, is_by_row
+from embzarr.format.row_space import SORTED, IdMap
 from embzarr.torch.live.hooks import HookedModule
 from embzarr.torch.live.optimizer import LiveOptimizer
 from embzarr.torch.live.shards import LocalShard

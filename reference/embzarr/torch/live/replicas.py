@@ -17,7 +17,7 @@ from embzarr.format.state import REPLICAS, TENSOR
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import map_in_order
-from embzarr.torch.live.entry import LiveEntry, LiveModel, needs_rerouting
+from embzarr.torch.live.entry import LiveEntry, LiveModel
 from embzarr.torch.live.shards import LocalShard
 from embzarr.torch.live.staging import Staging
 from embzarr.torch.report import LoadReport

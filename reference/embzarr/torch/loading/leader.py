@@ -7,15 +7,15 @@ from functools import partial
 from operator import call
 from typing import Any, NamedTuple
 
-from embzarr.checkpoint.given_ids import IndexedIds
 from embzarr.checkpoint.state import StoredState
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.errors import MismatchError, raise_first
 from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX, TABLES
 from embzarr.format.root import Listing, RunRecord, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note
 from embzarr.parallel import map_in_order
+from embzarr.rows.given_ids import IndexedIds
 from embzarr.stages import Stage, reached
 from embzarr.storage.base import Store
 from embzarr.torch.live import ids, labels, schedulers
@@ -152,7 +152,8 @@ class Leader:
         ids.check_same_ids([description.ids for description in everyone])
         views = [pickle.loads(view) for view in dict.fromkeys(description.view for description in everyone)]
         self._merge(views)
-        job, options, entries, tree = self._job, self._options, self._entries, Tree(self._store)
+        job, options, entries = self._job, self._options, self._entries
+        tree = open_with_hints(self._store)
         record, saved, state = _read_indexes(tree)
         saved_keys = [
             *(key for listing in saved for key in listing.keys),

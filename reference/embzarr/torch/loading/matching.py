@@ -12,7 +12,7 @@ from embzarr.format.geometry import Shape
 from embzarr.format.root import Listing
 from embzarr.format.row_space import HASHED, IdMap
 from embzarr.messages import Note, listed
-from embzarr.torch.live.entry import LiveEntry, needs_rerouting
+from embzarr.torch.live.entry import LiveEntry
 from embzarr.torch.live.job import Job
 from embzarr.torch.options import LoadOptions, is_prefix
 from embzarr.torch.report import LoadReport

@@ -15,7 +15,7 @@ from embzarr.format.optimizer import (
     same_value,
 )
 from embzarr.messages import Note
-from embzarr.torch.live.entry import LiveEntry, OptimizerTraits, RowChange, needs_rerouting
+from embzarr.torch.live.entry import LiveEntry, OptimizerTraits, RowChange
 from embzarr.torch.options import LoadOptions
 from embzarr.torch.report import LoadReport
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from embzarr.array.reader import ArrayReader
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.delta import MOST_STEPS_DOWN, MOST_STEPS_UP, PATCH_ROWS, Base, Delta, is_base_path
@@ -88,7 +88,7 @@ class Changes(NamedTuple):
     def check_base(self) -> None:
         """The base may have been deleted or replaced since the delta was begun."""
         if self.readers:
-            Tree(self.tree.store, explain=False, is_base=True).check_is(self.base)
+            Tree(self.tree.store, is_base=True).check_is(self.base)
         self.tree.check_sizes(self.readers)
 
 
@@ -100,7 +100,7 @@ class OpenBase(NamedTuple):
 
 def open_base(base: Store, is_manager: bool, everyone: list[LocalPlan]) -> OpenBase:
     """On rank 0."""
-    plan, tree = merge_plans(everyone), Tree(base, is_base=True)
+    plan, tree = merge_plans(everyone), open_with_hints(base, is_base=True)
     record, _ = tree.run(), tree.by_key  # read once, and sent to all
     if theirs := record.base:
         raise UsageError(f"{base.location} is itself a delta; give its base, {theirs.path} from there")

@@ -312,7 +312,9 @@ def _merge_entries(a: Entry, b: Entry) -> Entry:
     if a.has_extended_state != b.has_extended_state:
         a, b = replace(a, has_extended_state=True), replace(b, has_extended_state=True)
     if a.optimizer is None or b.optimizer is None:
-        return a if a.optimizer or not b.optimizer else replace(b, row_space=a.row_space)  # only rank 0 has ids
+        return (
+            a if a.optimizer or not b.optimizer else replace(b, row_space=a.row_space)
+        )  # only rank 0 has ids
     if a.optimizer == b.optimizer:
         return a
     return replace(a, optimizer=_merge_optimizers(a, a.optimizer, b.optimizer))

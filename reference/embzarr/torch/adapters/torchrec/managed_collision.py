@@ -16,7 +16,7 @@ from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.row_space import HASHED, RAW_IDS, ROWS, SORTED, IdMap
-from embzarr.torch.live.entry import LiveEntry, ReadPlan, RowChange, needs_rerouting
+from embzarr.torch.live.entry import LiveEntry, ReadPlan, RowChange
 from embzarr.torch.live.shards import LocalShard, shard_at
 from embzarr.torch.live.staging import ReadRequest
 
