@@ -3,11 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from embzarr.checkpoint.arguments import OptimizerState
 from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.reader import Checkpoint, Table, open
 from embzarr.checkpoint.verification import verify
-from embzarr.checkpoint.writer import Writer, write
+from embzarr.checkpoint.writer import OptimizerState, Writer, write
 from embzarr.errors import (
     CheckpointError,
     CheckpointWarning,

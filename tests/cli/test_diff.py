@@ -123,7 +123,7 @@ def test_tables_come_first_and_dense_layers_are_summed_up(cli, tmp_path):
 def test_equal_bytes_are_passed_over_but_still_checked(tmp_path, monkeypatch, chunk_bytes):
     monkeypatch.setattr("embzarr.array.reader.BATCH_BYTES", 4096)
     monkeypatch.setattr("embzarr.format.grid.FILE_BYTES", 2**14)
-    monkeypatch.setattr("embzarr.analysis.row_differences._SCAN_BYTES", 10_000)
+    monkeypatch.setattr("embzarr.analysis.differences._SCAN_BYTES", 10_000)
     values = np.zeros((2003, 7), np.float32)
     embzarr.write(tmp_path / "a", {"t": values}, chunk_bytes=1024)
     values[[0, 700, 1999, 2002], 6], values[900] = 1, -0.0

@@ -21,7 +21,7 @@ each_format = pytest.mark.parametrize("suffix", [".npy", ".parquet", ".safetenso
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr("embzarr.analysis.selection.BATCH_BYTES", 2000)
+    monkeypatch.setattr("embzarr.checkpoint.batches.BATCH_BYTES", 2000)
     monkeypatch.setattr("embzarr.analysis.export.ROW_GROUP_BYTES", 5000)
 
 

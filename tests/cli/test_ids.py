@@ -204,7 +204,7 @@ def test_nearest(cli, saved):
 
 
 def test_diff_pairs_rows_by_id_under_a_new_vocabulary(cli, saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("embzarr.analysis.row_differences.IDS_PER_PASS", 3)
+    monkeypatch.setattr("embzarr.rows.comparison.IDS_PER_PASS", 3)
     values = np.vstack([VALUES[:0:-1], VALUES[:2]])
     values[4] += [3, 4]
     values[9, 0] += 1

@@ -155,7 +155,7 @@ assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.foreign"}} & set(
 @pytest.mark.parametrize("command", [["rows", "--format", "csv"], ["export", "a.npy"]])
 def test_scattered_rows_read_each_chunk_once(cli, path, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("embzarr.analysis.selection.BATCH_BYTES", 2**12)
+    monkeypatch.setattr("embzarr.checkpoint.batches.BATCH_BYTES", 2**12)
     embzarr.write(path, {"t": np.ones((20_000, 4), np.float32)})
     ids, chunks, read = np.random.default_rng(0).integers(0, 20_000, 3000), [], FileReader.read
     monkeypatch.setattr(FileReader, "read", lambda *call: chunks.extend(call[1]) or read(*call))

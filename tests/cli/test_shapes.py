@@ -37,12 +37,7 @@ def test_wide_rows_give_the_same_results_in_pieces(cli, tmp_path, monkeypatch):
         return printed, reports, np.load(tmp_path / "a.npy").tolist()
 
     whole = results("whole")
-    for name in (
-        "array.source.WIDE_ROW",
-        "tools.selection.WIDE_ROW",
-        "cli.rows._CELLS",
-    ):
-        monkeypatch.setattr(f"embzarr.{name}", 7)
+    monkeypatch.setattr("embzarr.array.source.WIDE_ROW", 7)
     assert results("pieces") == whole
 
 

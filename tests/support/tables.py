@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from embzarr.array.source import InMemory
-from embzarr.checkpoint.arguments import UserArray, table_entry, with_optimizer
 from embzarr.checkpoint.builder import Builder
+from embzarr.checkpoint.writer import UserArray, table_entry, with_optimizer
 from embzarr.format.root import RunRecord
 from embzarr.format.row_space import IdMap
 

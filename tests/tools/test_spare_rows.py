@@ -38,7 +38,7 @@ def exported(*arguments, **options):
 @settings(max_examples=40)
 @given(st.data(), st.sampled_from([INTEGERS, STRINGS]))
 def test_changes_and_differences_are_those_of_the_ids(tmp_path_factory, monkeypatch, data, each_id):
-    monkeypatch.setattr("embzarr.analysis.row_differences.IDS_PER_PASS", 3)
+    monkeypatch.setattr("embzarr.rows.comparison.IDS_PER_PASS", 3)
     monkeypatch.setattr("embzarr.rows.space.SLAB_ITEMS", 3)
     folder, held = tmp_path_factory.mktemp("spare"), []
     first = data.draw(vocabularies(each_id))

@@ -5,8 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from embzarr.analysis.diff_report import Difference, DiffReport
-from embzarr.analysis.row_differences import SHOWN_ROWS, ArrayPair, Detail, DifferingRows, Tally, match_ids
+from embzarr.analysis.differences import (
+    SHOWN_ROWS,
+    ArrayPair,
+    Detail,
+    Difference,
+    DifferingRows,
+    DiffReport,
+    Tally,
+)
 from embzarr.array.source import ArraySource, Regrouped
 from embzarr.checkpoint.pairing import Catalog, pair_entries
 from embzarr.checkpoint.state import StoredState
@@ -24,6 +31,7 @@ from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress
+from embzarr.rows.comparison import match_ids
 from embzarr.rows.ids import StoredIds
 from embzarr.rows.space import RowIds
 from embzarr.storage import Location, open_store
@@ -296,7 +304,7 @@ class _Comparison:
     def _compare_by_id(self, per_row: list[ArrayPair], per_item: list[ArrayPair]) -> _Findings:
         assert self._ids_a and self._ids_b
         only_in = Tally(self._detail), Tally(self._detail)
-        for ours, theirs in match_ids(self._ids_a, self._ids_b, *only_in):
+        for ours, theirs in match_ids(self._ids_a, self._ids_b, *(tally.add for tally in only_in)):
             for pair in per_row:
                 pair.compare_matched(ours.rows, ours.rows, theirs.rows, self._meter)
             for pair in per_item:

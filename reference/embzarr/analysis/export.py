@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from embzarr.analysis.selection import Batch, Selection, Selector, select_changes
+from embzarr.analysis.selection import Selector, select_changes
 from embzarr.array.source import SUSPECT_BYTES
-from embzarr.checkpoint.arrow import Records, provenance
+from embzarr.checkpoint.batches import Batch, Records, Selection, provenance
 from embzarr.display import as_html
 from embzarr.errors import UsageError, printable
 from embzarr.format import dtypes
@@ -98,13 +98,13 @@ def export_selection(selection: Selection, out: Location, progress: Progress | N
     if selection.source.whole.volume * selection.source.itemsize > SUSPECT_BYTES and selection.is_whole:
         selection.source.probe()
     with replacing(path, selection.table.tree.store.location) as file:
-        write(file, selection, _metered(selection, write is _write_parquet, progress))
+        write(file, selection, _metered(selection, progress))
     return ExportReport(path, selection.name, (selection.count, selection.width), selection.notes)
 
 
-def _metered(selection: Selection, whole_rows: bool, progress: Progress | None) -> Iterator[Batch]:
+def _metered(selection: Selection, progress: Progress | None) -> Iterator[Batch]:
     meter = Meter(progress, selection.count * selection.width * selection.source.itemsize)
-    for batch in selection.batches(whole_rows=whole_rows) if selection.width else ():
+    for batch in selection.batches() if selection.width else ():
         yield batch
         meter.advance(batch.values.nbytes)
 

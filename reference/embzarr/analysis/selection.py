@@ -2,117 +2,30 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from embzarr.analysis.changes import changes_by_id, changes_by_row
 from embzarr.analysis.id_files import IdFileReader, Ids
-from embzarr.array.source import WIDE_ROW, ArraySource, Rows, column_blocks, read_chosen
+from embzarr.array.source import ArraySource, Rows
 from embzarr.checkpoint import reader
-from embzarr.checkpoint.arrow import MOST_STRINGS
+from embzarr.checkpoint.batches import IdsAndRows, Selection
 from embzarr.checkpoint.indexing import check_row
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
-from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import Entry
 from embzarr.messages import Note, unknown_name
-from embzarr.parallel import map_ahead
+from embzarr.rows.comparison import changes_by_id, changes_by_row
 from embzarr.rows.given_ids import as_ids
 from embzarr.rows.space import RowIds, RowNumbers, as_array
 from embzarr.storage import Location
 from embzarr.storage.urls import is_url
 
-BATCH_BYTES = 2 * 2**20
-GATHER_BYTES = 128 * 2**20
-"""Scattered rows are fetched this much at a time, as each fetch may read most of the table's chunks."""
 ID_COLUMNS = {"row": "row", "raw": "id", "hashed": "hashed_id"}
 """For each kind of id, the name of its column where rows have ids."""
 _SHORT_RANGE = 1024
-
-_Part = tuple[Rows, Rows]
-"""Ids and their rows."""
-
-
-class Batch(NamedTuple):
-    ids: NDArray
-    values: NDArray
-    """One row per id, in the stored type. A very wide row comes in several batches."""
-    first_column: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Selection:
-    """Rows of a table's weight or of one optimizer slot, read a batch at a time."""
-
-    table: StoredEntry
-    name: str
-    """The slot's name, or "weight"."""
-    source: ArraySource
-    id_name: str
-    parts: list[_Part] | RowIds
-    """A table's ids stand for every one of them."""
-    are_strings: bool
-    is_whole: bool
-    """Whether it is every row in order, and so needs no ids beside it."""
-    notes: list[Note]
-
-    @property
-    def width(self) -> int:
-        return self.source.width
-
-    @cached_property
-    def count(self) -> int:
-        if isinstance(self.parts, RowIds):
-            return self.parts.count()
-        return sum(len(ids) for ids, _ in self.parts)
-
-    def ids(self) -> Iterator[NDArray]:
-        return (as_array(ids) for ids, _ in self._cut(MOST_STRINGS, MOST_STRINGS))
-
-    def rows(self) -> Iterator[NDArray]:
-        return (as_array(rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
-
-    def batches(self, max_bytes: int | None = None, whole_rows: bool = False) -> Iterator[Batch]:
-        if self.width > WIDE_ROW and not whole_rows:
-            yield from self._pieces_of_rows()
-            return
-        row_bytes = 8 + self.width * dtypes.readable(self.source.dtype).itemsize
-        height = max(1, min((max_bytes or BATCH_BYTES) // row_bytes, MOST_STRINGS))
-        parts = self._cut(max(1, BATCH_BYTES // row_bytes), max(1, GATHER_BYTES // row_bytes))
-        for is_large, run in groupby(parts, lambda part: len(part[0]) * row_bytes > BATCH_BYTES):
-            for ids, values, _ in map(self._read, run) if is_large else map_ahead(self._read, run):
-                for start in range(0, len(ids), height):
-                    yield Batch(ids[start : start + height], values[start : start + height].copy())
-                del values  # or two fetches would be held at once
-
-    def readable(self, batch: Batch) -> NDArray:
-        return dtypes.to_readable(batch.values, self.source.dtype)
-
-    def _cut(self, in_order: int, scattered: int) -> Iterator[_Part]:
-        """Into parts of up to that many rows."""
-        if isinstance(self.parts, RowIds):
-            yield from self.parts.in_row_order(in_order)
-            return
-        for ids, rows in self.parts:
-            height = in_order if isinstance(rows, range) else scattered
-            for start in range(0, len(ids), height):
-                yield ids[start : start + height], rows[start : start + height]
-
-    def _read(self, part: _Part) -> Batch:
-        ids, rows = part
-        stored = np.ascontiguousarray(read_chosen(self.source, rows), dtypes.stored(self.source.dtype))
-        return Batch(as_array(ids), stored.reshape(len(ids), self.width))
-
-    def _pieces_of_rows(self) -> Iterator[Batch]:
-        for ids, (row,) in self._cut(1, 1):
-            for block in column_blocks(self.source.whole.with_rows(int(row), int(row) + 1)):
-                values = np.ascontiguousarray(self.source.read(block), dtypes.stored(self.source.dtype))
-                yield Batch(as_array(ids), values, block.offsets[1])
 
 
 class Selector:
@@ -161,7 +74,7 @@ class Selector:
     def selection(self) -> Selection:
         """If nothing was added, all that the table has."""
         entry, row_ids, wanted = self._stored.entry, self._row_ids, self._wanted
-        parts: list[_Part] | RowIds
+        parts: list[IdsAndRows] | RowIds
         if not row_ids:
             checked = [_checked_rows(part, entry) for part in wanted or [slice(None)]]
             parts = [(rows, rows) for rows in _joined(checked)]
@@ -195,8 +108,8 @@ def select_changes(
     if not row_ids and id_kind != "row" and old.row_ids():
         message = 'only the older table has ids; to pair rows by number, pass id_kind="row"'
         raise UsageError(message, table=entry.key)
-    rows, evicted = changes_by_id(*sources, (new, old)) if row_ids else changes_by_row(*sources)
-    parts: list[_Part] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
+    rows, evicted = changes_by_id(*sources, row_ids, old.row_ids()) if row_ids else changes_by_row(*sources)
+    parts: list[IdsAndRows] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
     id_name, are_strings = _id_name(entry, id_kind), bool(row_ids and row_ids.are_strings)
     return Selection(new, slot or "weight", sources[0], id_name, parts, are_strings, False, []), evicted
 

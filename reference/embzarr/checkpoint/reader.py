@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from embzarr.array.source import check_whole_rows
-from embzarr.checkpoint.arrow import table_stream
+from embzarr.checkpoint.batches import table_stream
 from embzarr.checkpoint.indexing import Array, Ids, rows_named
 from embzarr.checkpoint.pairing import Catalog, catalog_of
 from embzarr.checkpoint.state import RankValues, StoredState
@@ -69,9 +69,8 @@ class Checkpoint:
             values = self._state.value(MODEL)
         if MODEL in self._state.manifest.rank_values:
             values |= self._state.rank_value(MODEL, 0)
-        return {key: value for key, value in values.items() if is_extra_state(key)} | {
-            **self._run.extra_state
-        }
+        extra_state = {key: value for key, value in values.items() if is_extra_state(key)}
+        return {**extra_state, **self._run.extra_state}
 
     @property
     def created(self) -> datetime | None:

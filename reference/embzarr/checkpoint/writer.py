@@ -1,33 +1,209 @@
-"""Write a checkpoint from one process."""
+"""`write` and `Writer`, and the checks of what a user gives them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+import sys
+import threading
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from embzarr.array.source import ArraySource
+import numpy as np
+
+from embzarr.array.source import SUSPECT_BYTES, ArraySource
 from embzarr.array.writer import BATCH_BYTES
-from embzarr.checkpoint.arguments import (
-    OptimizerState,
-    UserArray,
-    check_ids_taken,
-    check_optimizer,
-    indexed_by_name,
-    optimizer_record,
-    table_entry,
-    with_ids,
-    with_optimizer,
-)
 from embzarr.checkpoint.builder import Builder, check_entry
+from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.pairing import ids_by_key
+from embzarr.checkpoint.reader import Dense, Table
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import TABLES, Entry, TableEntry
+from embzarr.format.entries import TABLES, Entry, Sharding, TableEntry
+from embzarr.format.geometry import Box, Shape
 from embzarr.format.names import short_name
+from embzarr.format.optimizer import KINDS, OTHER_KIND, OptimizerRecord, Slot
 from embzarr.format.root import RunRecord, check_step
+from embzarr.format.rules import Rule
 from embzarr.format.tagged import check_text
+from embzarr.messages import listed
+from embzarr.rows.given_ids import IndexedIds, index_ids
 from embzarr.storage import Location
+
+
+class UserArray(ArraySource):
+    """Anything with a shape, a dtype and slicing."""
+
+    def __init__(self, values: Any, key: str, as_column: bool = False) -> None:
+        """With `as_column`, a 1-D array counts as having one column."""
+        if isinstance(values, Table):
+            values = values.weight
+        elif isinstance(values, Dense):
+            values = values.value
+        elif not all(hasattr(values, name) for name in ("shape", "dtype", "__getitem__")):
+            try:
+                values = np.asarray(values)
+            except ValueError as error:
+                raise UsageError(f"the values are not an array: {error}", table=key) from None
+        if np.ma.is_masked(values):
+            raise UsageError("the format cannot hold a mask; use .filled()", table=key)
+        self._values, self._key, self._ndim = values, key, len(values.shape)
+        self._stored = values.__embzarr_source__() if isinstance(values, Array) else None
+        if self._stored and values.nbytes > SUSPECT_BYTES:
+            self._stored.probe()
+        self.entry_shape: Shape = tuple(map(int, values.shape))
+        """As an entry records it, which is () for a scalar."""
+        if as_column and self._ndim == 1:
+            self.entry_shape += (1,)
+        self.shape = self.entry_shape or (1,)
+        self.dtype = self._stored.dtype if self._stored else dtypes.logical_name(values.dtype, key)
+        # Other array types need not be safe to slice from several threads.
+        self._lock: Any = nullcontext() if isinstance(values, np.ndarray) else threading.Lock()
+
+    def read(self, box: Box) -> NDArray:
+        own = Box(box.offsets[: self._ndim], box.sizes[: self._ndim])
+        if self._stored:
+            return self._stored.read(own if self._ndim else box).reshape(box.sizes)
+        with self._lock:
+            block = _to_numpy(self._values[own.within(Box.whole(own.sizes))] if self._ndim else self._values)
+        stored = dtypes.stored(self.dtype)
+        if self.dtype == "bfloat16" and block.dtype.name in ("bfloat16", "uint16"):
+            block = block.view(np.uint16)
+        if block.shape != own.sizes or block.dtype.name != stored.name:
+            message = f"slicing gave {block.shape} {block.dtype}, where {own.sizes} {self.dtype} was expected"
+            raise UsageError(message, table=self._key)
+        return block.astype(stored, copy=False).reshape(box.sizes)
+
+
+def _to_numpy(block: Any) -> NDArray:
+    torch = sys.modules.get("torch")  # never imported here: whoever holds a tensor has done that
+    if torch and isinstance(block, torch.Tensor):
+        block = block.detach().cpu()
+        block = block.view(torch.uint16) if block.dtype == torch.bfloat16 else block
+        return np.asarray(block.numpy())
+    return np.asarray(block)
+
+
+_OTHER_NAMES = {"learning_rate": "'lr'", "epsilon": "'eps'", "betas": "'beta1' and 'beta2'"}
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """The optimizer of a table or dense parameter, as given to a `Writer`."""
+
+    kind: str
+    """Such as "adagrad"; SPEC.md lists the kinds and their slots."""
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """A sliceable array per slot. A row-wise slot is [rows] or [rows, k]."""
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    """Such as "lr" and "eps"."""
+    step: int | None = None
+    """How many updates it has made."""
+    column_bounds: Sequence[int] | None = None
+    """The k + 1 bounds of the row-wise slots' column blocks. Needed only where k > 1."""
+
+    def __post_init__(self) -> None:
+        """Unknown kinds and names are kept as they are, so a near miss would never be restored."""
+        kind = check_text(self.kind, "the optimizer's kind")
+        if kind not in KINDS and kind.lower() in KINDS:
+            raise UsageError(f"the optimizer kind {kind!r} is spelled {kind.lower()!r}")
+        for name, value in (("state", self.state), ("hyperparameters", self.hyperparameters)):
+            if not isinstance(value, Mapping):
+                raise UsageError(f"the optimizer's {name} must be a dict, not {type(value).__name__}")
+        for other, ours in _OTHER_NAMES.items() if kind in KINDS else ():
+            if other in self.hyperparameters:
+                raise UsageError(f"the hyperparameter {other!r} is called {ours}")
+
+
+def check_optimizer(optimizer: object, key: str) -> None:
+    if not isinstance(optimizer, OptimizerState | None):
+        message = f"optimizer must be an embzarr.OptimizerState, not {type(optimizer).__name__}"
+        raise UsageError(message, table=key)
+
+
+def table_entry(key: str, shape: Shape, dtype: str, features: Sequence[str]) -> TableEntry:
+    if len(shape) != 2:
+        raise UsageError(f"a table must have the shape [rows, dim], not {shape}", table=key)
+    name = short_name(check_text(key, "a table's key"))
+    names = (features,) if isinstance(features, str) else tuple(features)
+    return TableEntry(
+        key=key, name=name, shape=shape, dtype=dtype, sharding=Sharding.unsharded(shape), features=names
+    )
+
+
+def indexed_by_name(ids: Mapping[str, Any] | None) -> dict[str, IndexedIds]:
+    """A writer's `ids=`, checked and copied."""
+    if not isinstance(ids, Mapping | None):
+        raise UsageError(f"ids= must be a dict from a table's key to its ids, not {type(ids).__name__}")
+    return {name: index_ids(each, None, name) for name, each in (ids or {}).items()}
+
+
+def check_ids_taken(names: Iterable[str], taken: Container[str]) -> None:
+    if unused := [name for name in names if name not in taken]:
+        raise UsageError(f"ids= has {listed(unused)}, but no table took them")
+
+
+def with_ids(entry: TableEntry, ids: Any, weight: Any = None) -> tuple[TableEntry, dict[str, ArraySource]]:
+    """The entry with `ids`, or else with those of a `Table` given as its weight; and their arrays."""
+    if ids is not None:
+        indexed = index_ids(ids, entry.shape[0], entry.key)
+        return replace(entry, row_space=indexed.record), indexed.sources()
+    if not isinstance(weight, Table):
+        return entry, {}
+    stored = weight.__embzarr_entry__()
+    return replace(entry, row_space=stored.entry.row_space), stored.id_arrays()
+
+
+def with_optimizer(
+    entry: Entry, value: UserArray, optimizer: OptimizerState | None, total_rows: int | None = None
+) -> tuple[Entry, dict[str, ArraySource]]:
+    """The entry and the source of each of its arrays. With `total_rows`, the sources are a block of rows."""
+    if optimizer is None:
+        return entry, {entry.value_path: value}
+    kind = KINDS.get(optimizer.kind, OTHER_KIND)
+    slots, state = {}, {}
+    for name, values in optimizer.state.items():
+        source = state[name] = UserArray(
+            values, entry.key, as_column=entry.section == TABLES or name in kind.per_block
+        )
+        shape, bounds = source.entry_shape, None
+        is_extra_column = (
+            name not in kind.per_element and shape != value.entry_shape and shape[:1] == value.entry_shape[:1]
+        )
+        if len(entry.shape) == 2 and (
+            name in kind.per_block or (entry.section == TABLES and is_extra_column)
+        ):
+            given = optimizer.column_bounds
+            if given is None and shape[1:] != (1,) and name in kind.per_block:
+                raise UsageError(
+                    f"slot {name!r} has the shape {shape}, so it needs column_bounds", table=entry.key
+                )
+            if given is not None or shape[1:] == (1,):
+                bounds = (0, entry.shape[1]) if given is None else tuple(map(int, given))
+        if bounds and shape[1:] != (len(bounds) - 1,):
+            wanted = (*value.entry_shape[:1], len(bounds) - 1)
+            message = f"slot {name!r} has one value per row and column block: {wanted}, not {shape}"
+            raise UsageError(message, rule=Rule.OPTIMIZER_SHAPE, table=entry.key)
+        if total_rows is not None:
+            if shape[:1] != value.entry_shape[:1]:
+                raise UsageError(
+                    f"slot {name!r} is {shape}, beside {value.entry_shape[0]} rows", table=entry.key
+                )
+            shape = (total_rows, *shape[1:])
+        slots[check_text(name, "a slot's name")] = Slot.of(
+            optimizer.kind, shape, source.dtype, column_bounds=bounds
+        )
+    record = optimizer_record(optimizer, slots)
+    sources: dict[str, ArraySource] = {entry.value_path: value}
+    sources |= {record.slot_path(name): source for name, source in state.items()}
+    return replace(entry, optimizer=record), sources
+
+
+def optimizer_record(optimizer: OptimizerState, slots: Mapping[str, Slot]) -> OptimizerRecord:
+    step = check_step(optimizer.step, "the optimizer's step")
+    hyperparameters = dict.fromkeys(KINDS.get(optimizer.kind, OTHER_KIND).hyperparameters) | dict(
+        optimizer.hyperparameters
+    )
+    return OptimizerRecord(optimizer.kind, hyperparameters, step, slots)
 
 
 class TableStream:

@@ -26,7 +26,7 @@ COMMANDS = {
     "conformance": ("conformance", "Test a reader or writer, in any language, against the specification."),
     "convert": ("convert", "Write a checkpoint's model as a DCP folder or as safetensors."),
     "diff": (
-        "analyze",
+        "inspect",
         "Compare the values and optimizer state of two checkpoints, whatever plans saved them.",
     ),
     "export": ("rows", "Write a table, an optimizer slot or chosen rows to .npy, Parquet or safetensors."),
@@ -44,7 +44,7 @@ COMMANDS = {
     ),
     "rows": ("rows", "Print chosen rows of a table or of an optimizer slot."),
     "stats": (
-        "analyze",
+        "inspect",
         "Find NaN and infinite values, the spread of row norms, and rows that the optimizer never touched.",
     ),
     "unpin": ("runs", "Remove a checkpoint's pin, so that a manager may delete it."),

@@ -9,8 +9,7 @@ from embzarr.cli import local_path
 from embzarr.cli.output import Exit, print_json, print_table, printable
 from embzarr.conformance.cases import FEATURES
 from embzarr.conformance.export import export_cases
-from embzarr.conformance.report import VERDICTS, Report
-from embzarr.conformance.runner import Settings, run_kit
+from embzarr.conformance.runner import VERDICTS, Report, Settings, run_kit
 from embzarr.errors import UsageError
 
 _FAILURES_SHOWN = 20

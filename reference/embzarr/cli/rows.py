@@ -16,8 +16,8 @@ import numpy as np
 import embzarr
 from embzarr.analysis.export import WRITERS, export, export_selection, writer_for
 from embzarr.analysis.id_files import FORMULA, Ids, parse_list
-from embzarr.analysis.selection import ID_COLUMNS, Batch, Selection, Selector
-from embzarr.array.source import WIDE_ROW
+from embzarr.analysis.selection import ID_COLUMNS, Selector
+from embzarr.checkpoint.batches import Batch, Selection
 from embzarr.cli import CHECKPOINT, literal, local_path
 from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
@@ -26,7 +26,7 @@ from embzarr.messages import EXACT_IN_FLOAT64, id_in_json
 from embzarr.rows.neighbours import METRICS
 
 _BATCH_BYTES = 2**18
-_CELLS = 2**16
+_MOST_LINED_UP = 2**16
 _STANDARD_INPUT = "-"
 _SLOT = "read this optimizer slot instead of the weights"
 
@@ -47,8 +47,6 @@ def _rows(options: Namespace) -> int:
             raise UsageError("no ids: give some, such as 5 17 100:110, or --ids-file, or pipe them in")
         options.ids_file = [_STANDARD_INPUT]
     selection = _select(options, options.slot, options.id_kind)
-    if selection.width > WIDE_ROW and not selection.count:
-        raise UsageError(f"there are no rows to print, only {selection.width:,} empty columns")
     print_notes(selection.notes)
     sys.stdout.writelines(FORMATS[options.format](selection))
     return Exit.FINE
@@ -217,17 +215,12 @@ def _batches(selection: Selection) -> Iterator[Batch]:
 def _delimited(
     selection: Selection, mark: str, label: Callable[[Any], str], cells: Callable[[NDArray], Iterable[str]]
 ) -> Iterator[str]:
-    """A header and a line for each row, in pieces, as a row may be of any width."""
-    batches, width = _batches(selection), selection.width
-    yield selection.id_name
-    for start in range(0, width, _CELLS):
-        yield "".join(f"{mark}{column}" for column in range(start, min(width, start + _CELLS)))
-    for ids, values, first_column in batches:
+    """A header and a line for each row."""
+    batches = _batches(selection)
+    yield mark.join([selection.id_name, *map(str, range(selection.width))]) + "\n"
+    for ids, values in batches:
         for raw_id, row in zip(ids.tolist(), values, strict=True):
-            yield "" if first_column else f"\n{label(raw_id)}"
-            for start in range(0, len(row), _CELLS):
-                yield mark + mark.join(cells(row[start : start + _CELLS]))
-    yield "\n"
+            yield mark.join([label(raw_id), *cells(row)]) + "\n"
 
 
 def _shown(raw_id: int | str) -> str:
@@ -236,12 +229,12 @@ def _shown(raw_id: int | str) -> str:
 
 def _as_table(selection: Selection) -> Iterator[str]:
     """With the fewest digits that give the value back in the array's own type."""
-    if selection.width > _CELLS:  # too wide to line up
+    if selection.width > _MOST_LINED_UP:
         yield from _delimited(selection, "  ", _shown, lambda row: map(str, row))
         return
     header = [[selection.id_name, *map(str, range(selection.width))]]
     widths = [0] * len(header[0])
-    for ids, values, _ in _batches(selection):
+    for ids, values in _batches(selection):
         lines = header + [
             [_shown(id_), *map(str, row)] for id_, row in zip(ids.tolist(), values, strict=True)
         ]
@@ -273,12 +266,10 @@ def _as_json(selection: Selection) -> Iterator[str]:
     batches = _batches(selection)
     yield '{"ids": ['
     for number, ids in enumerate(selection.ids()):
-        yield ", " * bool(number) + _json_items(ids)
+        yield (", " if number else "") + _json_items(ids)
     yield '], "rows": ['
-    for number, (_, values, first_column) in enumerate(batches):
-        is_last_piece = first_column + values.shape[1] == selection.width
-        text = _json_items(values)
-        yield ", " * bool(number) + text[bool(first_column) : len(text) - (not is_last_piece)]
+    for number, (_, values) in enumerate(batches):
+        yield (", " if number else "") + _json_items(values)
     yield "]}\n"
 
 

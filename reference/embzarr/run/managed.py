@@ -16,8 +16,7 @@ from embzarr.run.descent import Descent
 from embzarr.run.folder import Folder, Member
 from embzarr.run.names import Contents, StepName, as_ranges, within
 from embzarr.run.pruning import Pruner
-from embzarr.run.retention import Decision, Marks, decide, spare_for
-from embzarr.run.rules import slip_in
+from embzarr.run.retention import Decision, Marks, decide, slip_in, spare_for
 from embzarr.run.survey import Survey, Surveyed
 from embzarr.stages import Stage, reached
 

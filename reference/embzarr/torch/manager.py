@@ -17,7 +17,7 @@ from embzarr.run.folder import Folder
 from embzarr.run.managed import ManagedRun
 from embzarr.run.names import StepName
 from embzarr.run.recovery import Choice, Recovery
-from embzarr.run.rules import INHERITED, Inherited, at_least_1, passed_rules
+from embzarr.run.retention import INHERITED, Inherited, at_least_1, passed_rules
 from embzarr.storage import Location
 from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch import background

@@ -206,13 +206,13 @@ class PerRankState:
         self.arrays: list[tuple[StateEntry, ArraySource]] = []
         self.copies: list[tuple[str, ForeignArray]] = []
         """Every rank's copy of the buffers, with its key."""
-        self.extra_state: dict[str, Any] = {}
-        """The lowest rank's."""
+        self._shared: dict[str, Any] = {}
         differing = {}
         for key, leaves in sections.extra_state.items():
             values = self._by_rank(key, leaves) if contents.has_rank_copies else {0: one_value(key, leaves)}
-            self.extra_state[key] = values[min(values)]
-            if not all_same(values.values()):
+            if all_same(values.values()):
+                self._shared[key] = values[min(values)]
+            else:
                 differing[key] = values
                 report.notes.add(key, _KEPT)
         if differing:
@@ -223,7 +223,10 @@ class PerRankState:
 
     @property
     def manifest(self) -> JobState:
-        return JobState(len(self._ranks), {REPLICAS: self._replicas} if self._replicas else {}, self._records)
+        values = {MODEL: state.to_tagged(self._shared, MODEL, lambda *_: None), REPLICAS: self._replicas}
+        return JobState(
+            len(self._ranks), {name: each for name, each in values.items() if each}, self._records
+        )
 
     def _by_rank(self, key: str, leaves: Leaves) -> ByRank:
         """Ranks may differ in which leaves they have, too."""

@@ -122,7 +122,7 @@ def _plan(contents: SourceContents, options: ImportOptions, report: ImportReport
     per_rank = PerRankState(contents, sections, buffers, report)
     metadata = _metadata(contents, sections.others | optimizers.others, report)
     try:
-        return _Plan(entries, ids, per_rank, RunRecord.checked(options.step, metadata, per_rank.extra_state))
+        return _Plan(entries, ids, per_rank, RunRecord.checked(options.step, metadata))
     except CheckpointError as error:
         message = f"its other values do not fit in metadata: {error.message}; leave some out with skip="
         raise UnsupportedError(message, file=contents.index_file) from None

@@ -14,7 +14,6 @@ from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format.entries import Entry
 from embzarr.format.geometry import Box, Shape
 from embzarr.format.optimizer import SLOT_AXES, SLOT_TYPES, OptimizerRecord, is_by_row
-from embzarr.format.row_space import SORTED, IdMap
 from embzarr.torch.live.hooks import HookedModule
 from embzarr.torch.live.optimizer import LiveOptimizer
 from embzarr.torch.live.shards import LocalShard
@@ -251,8 +250,3 @@ class LiveModel:
         """Those that are no entry's, and the modules that may have more."""
         hooked = [each.prefix.rstrip(".") for each in self.hooked if each.prefix]
         return [*self.extra_state, *self.skipped, *self.metrics, *hooked]
-
-
-def needs_rerouting(ours: IdMap, theirs: IdMap) -> bool:
-    routing = [(m.shard_bounds, m.parameters.get("input_hash_size")) for m in (ours, theirs)]
-    return ours.scheme == SORTED and routing[0] != routing[1]

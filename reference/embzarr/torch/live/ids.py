@@ -1,10 +1,10 @@
 """`ids=`: which tables it gives ids, and what it says of the entries whose rows may follow theirs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from embzarr.checkpoint.pairing import Catalog
+from embzarr.checkpoint.pairing import Catalog, catalog_of, ids_by_key
 from embzarr.errors import UsageError
 from embzarr.format.entries import TABLES, Entry
 from embzarr.format.names import matches
@@ -19,7 +19,7 @@ Digests = Mapping[str, str | None]
 def indexed(ids: Any) -> Ids:
     """Check and copy the argument. What an earlier call returned costs nothing."""
     if not isinstance(ids, Mapping | None) or not all(isinstance(name, str) for name in ids or ()):
-        raise UsageError(f"ids must be a dict from a table's key or name to its ids, not {ids!r:.80}")
+        raise UsageError(f"ids= must be a dict from a table's key or name to its ids, not {ids!r:.80}")
     return {
         name: each if each is None or isinstance(each, str) else index_ids(each, None, name)
         for name, each in (ids or {}).items()
@@ -60,13 +60,6 @@ class Followers:
         return any(key in self.rules for key in keys)
 
 
-def tables_by_name(entries: Iterable[Entry]) -> Catalog[Entry]:
-    tables = {entry.key: entry for entry in entries if entry.section == TABLES}
-    aliases = [(alias, key) for key, entry in tables.items() for alias in entry.aliases]
-    names = [(entry.short_name, key) for key, entry in tables.items()]
-    return Catalog("table in the model", tables, tables.__getitem__, aliases, names)
-
-
 def by_key(
     ids: Ids, entries: Sequence[Entry], others: Sequence[str]
 ) -> tuple[dict[str, IndexedIds], Followers]:
@@ -75,11 +68,10 @@ def by_key(
     followers = Followers()
     if not ids:
         return own, followers
-    tables, keys = tables_by_name(entries), [key for entry in entries for key in (entry.key, *entry.aliases)]
-    named = {tables[name].key if name in tables else name: each for name, each in ids.items()}
-    if len(named) < len(ids):
-        twice = [tables[name].key for name in ids if name in tables]
-        raise UsageError("ids names it twice", table=max(twice, key=twice.count))
+    by_table_key = {entry.key: entry for entry in entries if entry.section == TABLES}
+    tables = catalog_of("table in the model", by_table_key.values(), by_table_key.__getitem__)
+    keys = [key for entry in entries for key in (entry.key, *entry.aliases)]
+    named = ids_by_key(ids, entries)
     for key, each in named.items():
         if key in tables and tables[key].row_space.has_slots and each is not None:
             raise UsageError("a managed-collision table has its ids in its id map; give it none", table=key)
@@ -102,6 +94,6 @@ def _last_leader(name: str, named: Ids, tables: Catalog[Entry]) -> str:
     chain = [name]
     while isinstance(leader := named.get(chain[-1]), str):
         if tables[leader].key in chain:
-            raise UsageError("ids makes it follow itself; give one of the tables its ids", table=name)
+            raise UsageError("ids= makes it follow itself; give one of the tables its ids", table=name)
         chain.append(tables[leader].key)
     return chain[-1]

@@ -1,10 +1,9 @@
 """Pair the model's entries with the checkpoint's, and check that each pair fits."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from embzarr.checkpoint.pairing import Catalog
+from embzarr.checkpoint.pairing import catalog_of, pair_entries
 from embzarr.errors import MismatchError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.entries import OPTIMIZER_PREFIX, TABLES, Entry
@@ -106,7 +105,7 @@ def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: L
 
 def _wanted(live: Mapping[str, Entry], options: LoadOptions) -> dict[str, None]:
     tables = {key: entry for key, entry in live.items() if entry.section == TABLES}
-    names = _lookup("table in the model", [(e.key, e.short_name, e.aliases) for e in tables.values()])
+    names = catalog_of("table in the model", tables.values(), str)
     chosen = tables.keys() if options.tables is None else {names[name] for name in options.tables}
     return {
         key: None
@@ -116,45 +115,21 @@ def _wanted(live: Mapping[str, Entry], options: LoadOptions) -> dict[str, None]:
     }
 
 
-def _lookup(what: str, entries: Sequence[tuple[str, str, tuple[str, ...]]]) -> Catalog[str]:
-    aliases = [(alias, key) for key, _, others in entries for alias in others]
-    return Catalog(
-        what, [key for key, *_ in entries], str, aliases, [(name, key) for key, name, _ in entries]
-    )
-
-
 def _pair(live: Mapping[str, Entry], saved: Sequence[Listing], options: LoadOptions) -> dict[str, Listing]:
     rename = {old: new for old, new in options.rename.items() if not is_prefix(old)}
     by_key = {listing.key: listing for listing in saved}
-    saved_names = _lookup("entry in the checkpoint", [(s.key, s.name, s.aliases) for s in saved])
-    live_names = _lookup("entry in the model", [(e.key, e.short_name, e.aliases) for e in live.values()])
-    pairs = {live_names[new]: by_key[saved_names[old]] for old, new in rename.items()}
-    if len(pairs) < len(rename):
-        raise UsageError("rename maps two saved entries onto one of the model's")
-    renamed = {listing.key for listing in pairs.values()}
-    keys = {key: listing for listing in saved if listing.key not in renamed for key in listing.keys}
-    # A key that was moved onto another takes its place.
-    free = {
-        options.renamed(key): keys[key] for key in sorted(keys, key=lambda key: options.renamed(key) != key)
-    }
-    for entry in live.values():
-        found = {free[key].key: free[key] for key in (entry.key, *entry.aliases) if key in free}
-        if len(found) > 1 and entry.key not in pairs:
-            message = f"the model ties {listed(list(found))}, which were saved with separate values"
+    saved_named = catalog_of("entry in the checkpoint", saved, by_key.__getitem__)
+    live_keys = catalog_of("entry in the model", live.values(), str)
+    chosen = {live_keys[new]: saved_named[old] for old, new in rename.items()}
+    if len(chosen) < len(rename):
+        raise UsageError("rename= maps two saved entries onto one of the model's")
+    partners = pair_entries(list(live.values()), saved, chosen, options.renamed)
+    for found in partners.values():
+        if len(found) > 1:
+            keys = listed([listing.key for listing in found])
+            message = f"the model ties {keys}, which were saved with separate values"
             raise MismatchError(f"{message}; choose one with rename={{saved: new}} and strict=False")
-        if found:
-            pairs.setdefault(entry.key, *found.values())
-
-    # What is left may pair up by short name, if that is unique on both sides.
-    taken = {listing.key for listing in pairs.values()}
-    saved_tables = [listing for listing in saved if listing.section == TABLES]
-    live_tables = [entry for entry in live.values() if entry.section == TABLES]
-    counts = Counter(s.name for s in saved_tables) + Counter(e.short_name for e in live_tables)
-    by_name = {s.name: s for s in saved_tables if s.key not in taken and counts[s.name] == 2}
-    for entry in live_tables:
-        if entry.key not in pairs and entry.short_name in by_name:
-            pairs[entry.key] = by_name[entry.short_name]
-    return {key: pairs[key] for key in live if key in pairs}
+    return {key: found[0] for key, found in partners.items() if found}
 
 
 def _check_fit(live: LiveEntry, saved: Listing, options: LoadOptions, report: LoadReport) -> None:

@@ -1,7 +1,8 @@
-"""Find the rows in which two arrays differ, row by row or with the rows paired by their ids."""
+"""The rows in which two arrays differ, and the report of `diff` on them as text, JSON and HTML."""
 
+import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -11,17 +12,19 @@ import numpy as np
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, ReusedMemory, column_blocks
 from embzarr.array.writer import BATCH_BYTES
-from embzarr.format import dtypes
+from embzarr.display import as_html
+from embzarr.errors import printable
+from embzarr.format import dtypes, tagged
+from embzarr.format.documents import Json
 from embzarr.format.dtypes import NDArray
-from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.entries import DENSE, TABLES
+from embzarr.format.geometry import Box
+from embzarr.messages import Note, grouped, id_in_json, listed
 from embzarr.parallel import Meter, run_tasks
-from embzarr.rows.id_map import IdMapItems, StoredIdMap
-from embzarr.rows.space import NO_ROW, RowIds, as_array
+from embzarr.rows.space import RowIds
 
 SHOWN_ROWS = 10
 _SCAN_BYTES = 32 * 2**20
-IDS_PER_PASS = 2**19
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
 class MovedRow(NamedTuple):
@@ -178,45 +181,116 @@ def _same_bytes(a: NDArray, b: NDArray) -> bool:
     return np.array_equal(a.view(word), b.view(word))
 
 
-class Matches(NamedTuple):
-    """Some of the ids that both sides have, in the order of A's rows."""
-
-    a: IdMapItems
-    b: IdMapItems
+_MOST_DENSE = 2
+"""The text sums up the dense entries if more than this many differ."""
 
 
-def match_ids(a: RowIds, b: RowIds, only_in_a: Tally, only_in_b: Tally) -> Iterator[Matches]:
-    """A bounded share of the ids at a time. The rows of those that one side lacks go to its tally."""
-    if isinstance(a, StoredIdMap) and isinstance(b, StoredIdMap):
-        yield from _match_items(a, b, only_in_a, only_in_b)
-        return
-    shared = 0
-    for ids, span in a.in_row_order(IDS_PER_PASS):
-        rows, partners = as_array(span), b.rows_of(ids, NO_ROW)
-        only_in_a.add(rows[partners == NO_ROW])
-        ids, rows, partners = (each[partners != NO_ROW] for each in (ids, rows, partners))
-        shared += len(ids)
-        yield Matches(IdMapItems(ids, rows, rows), IdMapItems(ids, partners, partners))
-    for ids, span in b.in_row_order(IDS_PER_PASS) if shared < b.count() else ():
-        only_in_b.add(as_array(span)[a.rows_of(ids, NO_ROW) == NO_ROW])
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    message: str
+    rows: DifferingRows | None = None
+    section: str | None = None
+    """"tables" or "dense", or None for the rest of the job."""
+    by_id: bool = False
+    """Whether rows were paired by their ids."""
+
+    def lines(self) -> Iterator[str]:
+        text, rows = f"{self.key}: {self.message}", self.rows
+        if not rows:
+            yield text
+            return
+        ids = [None] * len(rows.rows) if rows.ids is None else rows.ids.tolist()
+        more = ", ..." if rows.count > len(ids) else ""
+        labels = ", ".join(map(self._label, rows.rows.tolist(), ids))
+        yield f"{text} ({labels}{more}){_by_up_to(rows.largest)}"
+        if (
+            self.section == TABLES
+            and self.message.startswith("weight")
+            and rows.count > 1
+            and rows.moved_most
+        ):
+            moved = (f"{self._label(each.row, each.id)} by {each.distance:.3g}" for each in rows.moved_most)
+            yield f"  moved most: {', '.join(moved)}"
+
+    def _label(self, row: int, raw_id: int | str | None) -> str:
+        if raw_id is None:
+            return f"empty row {row}" if self.rows and self.rows.ids is not None else str(row)
+        return repr(raw_id) if self.by_id or isinstance(raw_id, str) else f"id {raw_id}"
+
+    def to_json(self) -> Json:
+        document: Json = {"key": self.key, "message": self.message}
+        if not (rows := self.rows):
+            return document
+        ids = None if rows.ids is None else rows.ids.tolist()
+        first = (ids if self.by_id and ids else rows.rows.tolist())[:SHOWN_ROWS]
+        largest = math.inf if rows.largest is None else rows.largest
+        document |= tagged.encode({"count": rows.count, "first": first, "largest": largest}, "rows")
+        return document | {
+            "rows": rows.rows.tolist(),
+            "ids": ids and list(map(id_in_json, ids)),
+            "moved_most": [
+                {"row": row, "id": id_in_json(raw_id), "distance": tagged.encode(distance, "distance")}
+                for row, raw_id, distance in rows.moved_most
+            ],
+        }
 
 
-def _match_items(a: StoredIdMap, b: StoredIdMap, only_in_a: Tally, only_in_b: Tally) -> Iterator[Matches]:
-    passes = ceil_div(max(a.rows, b.rows), IDS_PER_PASS)
-    for share in range(passes):
-        ours, theirs = _share_of_ids(a, share, passes), _share_of_ids(b, share, passes)
-        _, in_a, in_b = np.intersect1d(ours.raw_ids, theirs.raw_ids, return_indices=True)
-        only_in_a.add(np.delete(ours.rows, in_a))
-        only_in_b.add(np.delete(theirs.rows, in_b))
-        order = np.argsort(ours.rows[in_a])  # so that at least one table is read from top to bottom
-        yield Matches(
-            *(IdMapItems(*np.stack(side)[:, at[order]]) for side, at in ((ours, in_a), (theirs, in_b)))
-        )
+def _by_up_to(largest: float | None) -> str:
+    if largest is None:
+        return ""
+    return f", by up to {largest:.3g}" if math.isfinite(largest) else ", not all finitely"
 
 
-def _share_of_ids(id_map: StoredIdMap, share: int, passes: int) -> IdMapItems:
-    parts = [np.empty((3, 0), np.int64)]
-    for block in id_map.in_item_order():
-        chosen = (block.raw_ids.view(np.uint64) * _SCRAMBLE >> np.uint64(32)) % passes == share
-        parts.append(np.stack([column[chosen] for column in block]))
-    return IdMapItems(*np.hstack(parts))
+@dataclass(frozen=True, repr=False)
+class DiffReport:
+    differences: list[Difference]
+    """Those of the tables first."""
+    notes: list[Note]
+    entries: int
+    """How many pairs of entries were compared."""
+    tables: Mapping[str, DifferingRows]
+    """The rows whose weights differ, for each table whose weights could be compared; by key or short name."""
+
+    @property
+    def same(self) -> bool:
+        return not self.differences
+
+    @property
+    def _verdict(self) -> str:
+        return f"{'same' if self.same else 'different'}: {self.entries} entries compared"
+
+    def lines(self) -> Iterator[str]:
+        dense = [each for each in self.differences if each.section == DENSE]
+        keys = list(dict.fromkeys(each.key for each in dense))
+        for difference in self.differences:
+            if difference.section != DENSE or len(keys) <= _MOST_DENSE:
+                yield from difference.lines()
+            elif difference is dense[0]:
+                gaps = [each.rows.largest for each in dense if each.rows and each.rows.largest is not None]
+                extent = _by_up_to(max(gaps, default=None))
+                yield f"{len(keys):,} dense entries differ{extent}: {listed(keys, 3)}"
+                yield from (f"  {line}" for line in _grouped(dense))
+        yield from (f"note: {note.key}: {note.text}" for note in self.notes)
+        yield self._verdict
+
+    def __repr__(self) -> str:
+        return "\n".join(printable(line, keep="") for line in self.lines())
+
+    def _repr_html_(self) -> str:
+        moved = ((key, *each) for key, rows in self.tables.items() for each in rows.moved_most)
+        cells = ([key, row, raw_id, f"{distance:.4g}"] for key, row, raw_id, distance in moved)
+        lines = [line for line in self.lines() if not line.startswith("  moved most")][:-1]
+        return as_html(self._verdict, lines, ["moved most in", "row", "id", "distance"], cells)
+
+    def to_json(self) -> Json:
+        return {
+            "same": self.same,
+            "differences": [difference.to_json() for difference in self.differences],
+            "notes": [{"key": note.key, "message": note.text} for note in self.notes],
+        }
+
+
+def _grouped(differences: list[Difference]) -> list[str]:
+    """What differs other than values, such as a learning rate, which is mostly the same for every layer."""
+    return grouped((Note(each.key, each.message) for each in differences if not each.rows), most=3)
