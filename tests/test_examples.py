@@ -53,7 +53,7 @@ def test_first_run(tmp_path, monkeypatch):
 
 def test_deltas():
     output = output_of("deltas.py", *(["--ratings", RATINGS] if RATINGS.exists() else []))
-    assert re.search(r"step-35 .* whole +step-5\n", output), "a delta against a base of another plan"
+    assert re.search(r"step-35 .* whole +step-10\n", output), "a delta against a base of another plan"
     assert "After 11 updates it serves exactly" in output
 
 

@@ -30,7 +30,7 @@ each_reader = pytest.mark.parametrize("read", READERS.values(), ids=READERS)
     ],
 )
 def test_a_table_is_queried_directly_and_again(path, monkeypatch, read, ids, dtype):
-    monkeypatch.setattr("embzarr.checkpoint.arrow.BATCH_BYTES", 70)
+    monkeypatch.setattr("embzarr.checkpoint.batches.BATCH_BYTES", 70)
     embzarr.write(path, {"t": VALUES.astype(dtype)}, ids=ids and {"t": ids})
     table = embzarr.open(path).tables["t"]
     assert read(table) == read(table) == {"id": list(ids or range(20)), "weight": VALUES.tolist()}
@@ -51,7 +51,7 @@ def test_damage_ends_a_query_with_an_error(path, read):
 
 
 def test_a_stream_holds_little_of_the_table(path, monkeypatch):
-    monkeypatch.setattr("embzarr.checkpoint.arrow.BATCH_BYTES", 2**16)
+    monkeypatch.setattr("embzarr.checkpoint.batches.BATCH_BYTES", 2**16)
     embzarr.write(path, {"t": (values := np.ones((2**15, 64), np.float32))})
     stream = pyarrow.RecordBatchReader.from_stream(embzarr.open(path).tables["t"])
     tracemalloc.start()

@@ -125,7 +125,7 @@ def test_ids_that_fit_no_table_or_two_commit_nothing(path):
         embzarr.Writer(path, ids={"usr": [1]}) as w,
     ):
         w.add_table("user", np.ones((1, 1)))
-    with pytest.raises(embzarr.UsageError, match="fits both"):
+    with pytest.raises(embzarr.UsageError, match="more than one table is named 'a'"):
         tables = {f"{tower}.embedding_bags.a.weight": np.ones((1, 1)) for tower in "xy"}
         embzarr.write(path, tables, ids={"a": [1]})
     assert not path.exists()

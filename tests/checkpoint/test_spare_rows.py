@@ -36,7 +36,7 @@ def test_a_table_agrees_with_a_list(tmp_path_factory, tiny_files, monkeypatch, d
     monkeypatch.setattr(given_ids, "_BATCH_IDS", 4)
     monkeypatch.setattr(space, "SLAB_ITEMS", 3)
     monkeypatch.setattr(space, "_LEAST_READ", 1)
-    monkeypatch.setattr("embzarr.checkpoint.arrow.BATCH_BYTES", 40)
+    monkeypatch.setattr("embzarr.checkpoint.batches.BATCH_BYTES", 40)
     ids = data.draw(vocabularies(each_id))
     by_row, folder = ids + [None] * trailing, tmp_path_factory.mktemp("spare")
     used = [row for row, each in enumerate(by_row) if each is not None]

@@ -25,7 +25,7 @@ def saved(tmp_path, monkeypatch):
         ("export c t 0:5 out.npy", ["the output name '0:5'"]),
         ("stats c --html=", ["'' is not a path"]),
         ("import t.npy new --table u", ["no source tensor 'u'; there are: 't'"]),
-        ("import t.npy new --skip u", ["--skip 'u' matches none of 't'"]),
+        ("import t.npy new --skip u", ["'u'", "matches none of 't'", "--skip"]),
     ],
 )
 def test_wrong_usage_names_the_cause(cli, command, phrases):

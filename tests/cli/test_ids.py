@@ -86,7 +86,7 @@ def test_string_ids_as_people_save_them(rows, tmp_path, content):
         ("7\n,\n007", "line 2: ',' is not among"),
         ('7\n""\n007', "line 2: '\"\"' is not among"),
         ("7\nid", "line 2: 'id' is not among"),
-        ("id,score\n7,1", "line 1: 'id,score' is not an id, and has 2 columns"),
+        ("a,score\n7,1", "line 1: 'a,score' is not an id, and has 2 columns"),
         ('["7", 7]', "item 2: the table's ids are strings"),
         ('["7"', "not valid JSON"),
         ("id\n", "holds no ids"),
@@ -117,7 +117,7 @@ def test_a_line_with_two_meanings_is_refused(path, tmp_path, content):
 
 @pytest.mark.parametrize(("ids", "places"), [(None, range(11)), (["é", "7", "é"], [6, 1, 6]), ([], [])])
 def test_exports_have_the_ids(saved, tmp_path, monkeypatch, ids, places):
-    monkeypatch.setattr("embzarr.analysis.selection.MOST_STRINGS", 2)
+    monkeypatch.setattr("embzarr.checkpoint.batches.MOST_STRINGS", 2)
     names, values = [NAMES[place] for place in places], VALUES[list(places)].tolist()
     assert embzarr.export(saved, "t", tmp_path / "a.parquet", ids, id_kind="raw").shape == (len(names), 2)
     assert pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pydict() == {"id": names, "weight": values}

@@ -147,7 +147,7 @@ assert main(["rows", {str(saved)!r}, "user", "5"]) == main(["stats", {str(saved)
 for name in "a.npy", "a.safetensors":
     assert main(["export", {str(saved)!r}, "user", name]) == 0
 assert not {{"torch", "pyarrow", "pandas", "dask", "xarray", "safetensors", "zarr"}} & set(sys.modules)
-assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.foreign"}} & set(sys.modules)
+assert not {{"jinja2", "tqdm", "embzarr.conformance", "embzarr.foreign.importing"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, capture_output=True)
 

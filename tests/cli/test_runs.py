@@ -71,6 +71,7 @@ def test_clean_removes_only_what_is_dead(folder, cli):
     assert "nothing to remove" in cli("clean", folder).out
 
 
+@pytest.mark.both_servers
 def test_ls_clean_and_verify_on_a_store(s3, cli):
     for step in (1, 3):
         embzarr.Writer(f"{s3.url}/step-{step}").__enter__()

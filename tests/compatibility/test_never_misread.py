@@ -14,14 +14,14 @@ READ = """
 import json, sys, embzarr
 assert not hasattr(embzarr, "Run")
 
-def rows(table):
+def rows(key):
     try:
-        return table()[:].tolist()
+        return tables[key].weight[:].tolist()
     except embzarr.UnsupportedError:
         return "unsupported"
 
 tables = embzarr.open(sys.argv[1]).tables
-print(json.dumps({key: rows(lambda: tables[key]) for key in tables}))
+print(json.dumps({key: rows(key) for key in tables}))
 """
 
 

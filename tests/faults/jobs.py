@@ -7,6 +7,7 @@ import torch
 
 import embzarr
 from embzarr import InvalidCheckpointError
+from embzarr.torchrec import CheckpointManager
 from tests.support.models import Job, Table, rng
 
 TABLES = [Table("a", rows=40_003), Table("b", "column_wise")]
@@ -14,6 +15,15 @@ TABLES = [Table("a", rows=40_003), Table("b", "column_wise")]
 
 def job_at(seed):
     return Job(TABLES, "adagrad", seed=seed)
+
+
+def save_next(folder, step, **options):
+    """Go on with the run in the folder, and save the weights of that step."""
+    job = job_at(0)
+    with CheckpointManager(folder, job.model, job.optimizer, keep_last=1, **options) as manager:
+        manager.restore()
+        job.model.load_state_dict(job_at(step).model.state_dict())
+        manager.save(step)
 
 
 def weights_at(seed):

@@ -13,8 +13,7 @@ import torch.distributed as dist
 
 import embzarr
 from embzarr import StorageError
-from embzarr.torchrec import CheckpointManager
-from tests.faults.jobs import assert_holds, job_at
+from tests.faults.jobs import assert_holds, save_next
 from tests.support.ranks import Ranks, run
 
 
@@ -30,16 +29,10 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def save(folder, step, background=True):
-    job = job_at(step)
-    with CheckpointManager(folder, job.model, job.optimizer, keep_last=1, background=background) as manager:
-        manager.save(step)
-
-
 def fail_to_save(folder, message):
     for background in (False, True):
         with pytest.raises(StorageError, match=message):
-            save(folder, 2, background)
+            save_next(folder, 2, background=background)
 
 
 def assert_only(folder, step):
@@ -49,12 +42,12 @@ def assert_only(folder, step):
 
 @pytest.mark.parametrize(("fault", "message"), [("size=8m", "No space left"), ("ro", "Read-only")])
 def test_a_full_or_read_only_disk(small_disk, fault, message):
-    run(2, save, small_disk, 1)
+    run(2, save_next, small_disk, 1)
     subprocess.run(["mount", "-o", f"remount,{fault}", small_disk], check=True)
     run(2, fail_to_save, small_disk, message)
     assert_only(small_disk, 1)
     subprocess.run(["mount", "-o", "remount,rw,size=16m", small_disk], check=True)
-    run(2, save, small_disk, 2)
+    run(2, save_next, small_disk, 2)
     assert_only(small_disk, 2)
 
 
@@ -63,11 +56,11 @@ def test_a_limit_on_the_size_of_files(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         fail_to_save(tmp_path, "File too large")
 
-    run(2, save, tmp_path, 1)
+    run(2, save_next, tmp_path, 1)
     with Ranks(2) as ranks:
         assert ranks.run(limited) == [None, None]
     assert_only(tmp_path, 1)
-    run(2, save, tmp_path, 2)
+    run(2, save_next, tmp_path, 2)
     assert_only(tmp_path, 2)
 
 
@@ -81,7 +74,7 @@ def folder():
 
 def test_a_folder_without_write_permission(folder):
     def job():
-        save(folder, 1)
+        save_next(folder, 1)
         dist.barrier()
         if (user := os.geteuid()) == 0:
             os.seteuid(65534)  # root ignores permission bits
@@ -94,7 +87,7 @@ def test_a_folder_without_write_permission(folder):
         assert ranks.run(job) == [None, None]
     folder.chmod(0o700)
     assert_only(folder, 1)
-    run(2, save, folder, 2)
+    run(2, save_next, folder, 2)
     assert_only(folder, 2)
 
 

@@ -51,6 +51,7 @@ def test_two_jobs_save_to_one_folder(tmp_path, stage):
     assert os.listdir(tmp_path / "run") == ["c"]
 
 
+@pytest.mark.both_servers
 def test_two_jobs_save_to_one_url(s3, tmp_path):
     winners = race(f"{s3.url}/c", s3.environment, tmp_path / "met", "save_agreed")
     assert len(winners) == opens(f"{s3.url}/c")  # both may stand back, if the server's create is not atomic

@@ -12,7 +12,7 @@ import embzarr
 from embzarr import StorageError
 from embzarr.storage import open_store
 from embzarr.torchrec import CheckpointManager
-from tests.faults.jobs import assert_holds, job_at, opens, reach, weights_at
+from tests.faults.jobs import assert_holds, job_at, opens, reach, save_next, weights_at
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import run
 from tests.support.servers import Refusal
@@ -22,9 +22,7 @@ SMALL = {"t": np.ones((2, 2), np.float32)}
 
 def save(environment, url, step, patience=10):
     reach(environment, patience)
-    job = job_at(step)
-    with CheckpointManager(url, job.model, job.optimizer, keep_last=1) as manager:
-        manager.save(step)
+    save_next(url, step)
 
 
 def restore(environment, url, patience=10):
@@ -64,8 +62,9 @@ def test_every_request_fails_once(s3):
 def test_an_outage_fails_every_rank_and_is_not_taken_for_damage(s3, fault):
     place = s3.environment, s3.url
     run(2, save, *place, 1)
-    s3.fault = lambda request: fault if request.path.endswith("/a/weight/c.1.0") else None
+    s3.fault = lambda request: fault if request.path.endswith("step-2/tables/a/weight/c.1.0") else None
     run(2, refused, save, *place, 2)
+    s3.fault = lambda request: fault if request.path.endswith("/a/weight/c.1.0") else None
     run(2, refused, restore, *place)
     s3.fault = lambda request: fault
     run(2, refused, restore, *place)  # and not a clean start

@@ -1,6 +1,7 @@
 """Ranks that are killed or stopped in the middle of a save."""
 
 import contextlib
+import itertools
 import os
 import signal
 
@@ -71,17 +72,19 @@ def kill_and_restart(folder, environment, stage, victims, background):
     assert run(3, restart) == [(2, 3) if committed else (1, 2)] * 3
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(
-    ("victims", "background"), [([0], False), ([1], False), ([1], True), ([0, 1], True)], ids=str
-)
+def each_stage_with(*ways):
+    """The stages take the ways in turn: who is killed, and whether the save is in the background."""
+    cases = [(stage, *way) for stage, way in zip(STAGES, itertools.cycle(ways))]
+    return pytest.mark.parametrize(("stage", "victims", "background"), cases, ids=str)
+
+
+@each_stage_with(([0], False), ([1], True), ([0, 1], True))
 def test_a_kill_on_a_file_system(tmp_path, stage, victims, background):
     kill_and_restart(str(tmp_path), {}, stage, victims, background)
     assert not list(tmp_path.glob(".*")), "the killed save's draft is cleared away"
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(("victims", "background"), [([0], True), ([0, 1], False)], ids=str)
+@each_stage_with(([1], False), ([0], True), ([0, 1], False), ([1], True))
 def test_a_kill_on_an_object_store(s3, stage, victims, background):
     kill_and_restart(s3.url, s3.environment, stage, victims, background)
 

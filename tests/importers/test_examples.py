@@ -1,4 +1,4 @@
-"""The example checkpoints beside the repository, against values gathered from the live models."""
+"""Checkpoints that other tools wrote, against values gathered from the live models."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,15 @@ import pytest
 import embzarr
 from tests.importers.common import assert_refused
 
-EXAMPLES = Path(__file__).parents[3] / "shared" / "checkpoints"
+EXAMPLES = Path(__file__).with_name("examples")
+FURTHER = Path(__file__).parents[3] / "shared" / "checkpoints"
+"""Beside the repository, and not in a fresh clone."""
 LOSSY = "dcp_adam_dp_rw"
-NAMES = sorted(file.name.removesuffix(".info.json") for file in EXAMPLES.glob("*.info.json"))
-pytestmark = pytest.mark.skipif(not NAMES, reason="the example checkpoints are not beside the repository")
+FOLDERS = {
+    file.name.removesuffix(".info.json"): folder
+    for folder in (FURTHER, EXAMPLES)
+    for file in folder.glob("*.info.json")
+}
 
 
 def assert_bits(actual, expected):
@@ -20,14 +25,16 @@ def assert_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != LOSSY])
+@pytest.mark.parametrize("name", sorted(FOLDERS.keys() - {LOSSY}))
 def test_imports_bit_for_bit(name, cli, path):
-    info = json.loads((EXAMPLES / f"{name}.info.json").read_text())
-    result = cli("import", EXAMPLES / name, path, "--optimizer", info["optimizer"], "--lr", 0.05, "--step", 3)
+    info = json.loads((FOLDERS[name] / f"{name}.info.json").read_text())
+    result = cli(
+        "import", FOLDERS[name] / name, path, "--optimizer", info["optimizer"], "--lr", 0.05, "--step", 3
+    )
     assert result.status == 0 and "warning" not in result.err, result
     assert embzarr.verify(path).ok
     checkpoint = embzarr.open(path)
-    for key, expected in np.load(EXAMPLES / f"{name}.expected.npz").items():
+    for key, expected in np.load(FOLDERS[name] / f"{name}.expected.npz").items():
         owner, part = key.split("/")
         if owner == "dense":
             assert_bits(checkpoint.dense[part].value[...], expected)
@@ -68,7 +75,7 @@ def test_the_lossy_example_says_what_is_lost_and_gives_its_weights(cli, path):
 
 def test_merged_groups_give_each_parameter_only_its_own_values(cli, path):
     result = cli("import", EXAMPLES / "dcp_adagrad_param_groups", path, "--lr", 0.3)
-    assert "--lr 0.3 was ignored, as the source records 0.05" in result.err
+    assert "lr=0.3 was ignored, as the source records 0.05" in result.err
     checkpoint = embzarr.open(path)
     shop, country = (checkpoint.tables[name].optimizer.hyperparameters for name in ("shop", "country"))
     assert (shop["lr"], shop["eps"], country["eps"]) == (0.05, None, 1e-8)

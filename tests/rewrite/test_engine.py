@@ -139,6 +139,7 @@ def test_a_rewrite_changes_and_drops_entries(source, tmp_path):
 @pytest.mark.parametrize("bits", [8, 2])
 @pytest.mark.parametrize("shape", [(40_001, 1), (20_011, 3), (5003, 24), (301, 700), (37, 5000)])
 def test_a_table_of_many_files_is_quantized_as_a_whole_one_is(source, tmp_path, monkeypatch, shape, bits):
+    monkeypatch.setattr("embzarr.format.grid.FILE_BYTES", 2**13)
     monkeypatch.setattr("embzarr.format.grid._WIDEST_CHUNK_BYTES", 2**10)  # files side by side, too
     values = np.random.default_rng(0).standard_normal(shape, np.float32)
     embzarr.write(tmp_path / "a", {"t": values})

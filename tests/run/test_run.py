@@ -51,6 +51,7 @@ def test_a_run_in_a_folder(tmp_path):
     check_a_run(tmp_path / "run")
 
 
+@pytest.mark.both_servers
 def test_a_run_on_a_store(s3):
     check_a_run(s3.url)
 

@@ -42,6 +42,7 @@ def weight(url):
     return embzarr.open(url).tables["t"].weight
 
 
+@pytest.mark.both_servers
 def test_every_call_and_command(s3, capsys):
     embzarr.write(f"{s3.url}/c/", {"t": VALUES}, step=1)
     np.testing.assert_array_equal(weight(f"{s3.url}/c"), VALUES)
@@ -106,6 +107,7 @@ def test_a_sharded_model_resumes(s3):
         (lambda s3: s3.put(FILE, b"x" + s3.get(FILE)[1:]), "chunk-crc"),
     ],
 )
+@pytest.mark.both_servers
 def test_damage(s3, damage, rule):
     embzarr.write(f"{s3.url}/c", SMALL)
     damage(s3)
@@ -114,6 +116,7 @@ def test_damage(s3, damage, rule):
     assert [problem.rule for problem in embzarr.verify(f"{s3.url}/c").problems] == [rule]
 
 
+@pytest.mark.both_servers
 def test_taken_paths_are_refused(s3):
     embzarr.write(f"{s3.url}/c", SMALL)
     s3.put("mine/notes.txt", b"mine")
@@ -140,6 +143,7 @@ def test_a_failed_save_does_not_open_and_is_retried_only_on_request(s3, stage, m
     np.testing.assert_array_equal(weight(f"{s3.url}/c"), SMALL["t"])
 
 
+@pytest.mark.both_servers
 def test_a_writer_that_was_presumed_dead_cannot_commit(s3):
     with contextlib.ExitStack() as stack:
         zombie = embzarr.Writer(f"{s3.url}/c", step=1).__enter__()
@@ -169,6 +173,7 @@ def test_transient_faults_are_retried(s3, fault):
 
 
 @pytest.mark.parametrize("honours_conditions", [True, False])
+@pytest.mark.both_servers
 def test_racing_saves_never_mix(s3, honours_conditions):
     for attempt, together in enumerate([".embzarr-claims/zarr.json", "c.0.0"]):
         url, barrier = f"{s3.url}/{attempt}", threading.Barrier(2)
@@ -203,6 +208,7 @@ def test_racing_saves_never_mix(s3, honours_conditions):
     embzarr.write(f"{s3.url}/alone", SMALL)
 
 
+@pytest.mark.both_servers
 def test_a_listing_of_several_pages(s3):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda i: s3.put(f"step-{i}/x", b""), range(1005)))
@@ -332,6 +338,7 @@ def test_a_mistyped_bucket_or_host_is_not_retried(s3, monkeypatch):
         embzarr.open(f"http://{'x' * 70}.invalid/c")
 
 
+@pytest.mark.both_servers
 def test_a_failed_upload_is_aborted(s3):
     s3.fault = lambda request: 403 if "partNumber=2" in request.path else None
     with pytest.raises(StorageError):
@@ -394,6 +401,7 @@ def test_a_small_file_takes_one_request_and_the_root_follows_every_other_object(
 
 
 @pytest.mark.parametrize("sizes", [[1], [3, 2], [6], [2, 3, 1], [5, 5, 5], [7, 1]])
+@pytest.mark.both_servers
 def test_a_file_is_whole_on_either_side_of_the_size_of_a_part(s3, sizes):
     pieces = [np.random.default_rng(seed).bytes(size * 2**20) for seed, size in enumerate(sizes)]
     with open_store(s3.url).draft("0" * 32).create("file") as file:

@@ -17,6 +17,8 @@ from tests.support import optimizers
 from tests.support.optimizers import UNUSUAL, CountsInGroups, Elementwise, Lookahead
 from tests.support.ranks import run
 
+pytestmark = pytest.mark.stack
+
 
 def build(make, seed=0, rows=20, dtype=torch.float32, **options):
     torch.manual_seed(seed)

@@ -19,6 +19,8 @@ from embzarr import CheckpointWarning
 from embzarr.torch import CheckpointManager, load, save
 from tests.support.ranks import run
 
+pytestmark = pytest.mark.stack
+
 
 class Net(nn.Module):
     def __init__(self, seed=0, sparse=False, users=11):

@@ -12,6 +12,8 @@ from embzarr.torch import load, save
 from tests.support.ranks import on_ranks, run
 from tests.support.state import assert_identical
 
+pytestmark = pytest.mark.stack
+
 torchmetrics = pytest.importorskip("torchmetrics")
 
 

@@ -202,6 +202,7 @@ def test_a_saves_requests_do_not_grow_with_the_number_kept(s3):
     assert counts[23] <= counts[7] and counts[24] <= counts[8]
 
 
+@pytest.mark.both_servers
 def test_a_failed_save_on_a_store_is_cleared_once_a_later_one_has_committed_and_it_has_been_still(s3):
     zombie = embzarr.Writer(f"{s3.url}/step-1").__enter__()
     run_steps(s3.url, [2])
@@ -213,6 +214,7 @@ def test_a_failed_save_on_a_store_is_cleared_once_a_later_one_has_committed_and_
         zombie.__exit__(None, None, None)
 
 
+@pytest.mark.both_servers
 def test_on_a_store_a_lost_root_is_not_taken_for_a_killed_save(s3):
     run_steps(s3.url, [1, 2])
     s3.delete("step-2/zarr.json")

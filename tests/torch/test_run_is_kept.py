@@ -495,6 +495,7 @@ def test_a_pin_that_races_a_prune_either_holds_or_raises(tmp_path):
     check_a_pin_races_a_prune(tmp_path)
 
 
+@pytest.mark.both_servers
 def test_a_pin_races_a_prune_on_a_store(s3):
     check_a_pin_races_a_prune(s3.url)
 

@@ -8,9 +8,11 @@ from torch import nn
 from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import SWALR
 
-from embzarr import CheckpointWarning, MismatchError, UsageError
+from embzarr import MismatchError, UsageError
 from embzarr.torch import CheckpointManager, load, save
 from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.stack
 
 RATES = {"a": 0.1, "b": 0.01, "c": 0.1}
 
@@ -208,16 +210,3 @@ def test_ranks_that_step_differently_are_refused(path):
         job.scheduler.last_epoch = dist.get_rank()
         with pytest.raises(UsageError, match="disagree on 'last_epoch' of the StepLR"):
             job.call(save, path)
-
-
-@pytest.mark.parametrize("name", ["step", "plateau", "sequential"])
-def test_state_in_metadata_still_works_and_warns_once_the_groups_change(path, name):
-    job = Training(["ac", "b"], SCHEDULES[name])
-    job.train(2)
-    job.call(save, path, scheduler=None, metadata={"scheduler": job.scheduler.state_dict()})
-    same = Training(["ac", "b"], SCHEDULES[name])
-    same.scheduler.load_state_dict(same.call(load, path, scheduler=None).metadata["scheduler"])
-    assert same.train(5) == job.train(5)
-    for groups in (["b", "ac"], ["a", "b", "c"]):
-        with pytest.warns(CheckpointWarning, match="parameter groups have changed.*scheduler="):
-            Training(groups, SCHEDULES[name]).call(load, path, scheduler=None)

@@ -24,6 +24,8 @@ from embzarr.torch import async_save, load, save
 from tests.support.ranks import on_ranks, run
 from tests.support.state import Holder, assert_identical
 
+pytestmark = pytest.mark.stack
+
 NOTHING = nn.Module()
 ARRAYS = arrays(
     st.sampled_from(["bool", "int8", "uint32", "int64", "float16", "float64"]),

@@ -105,7 +105,7 @@ def test_replicas_that_differ_and_ranks_that_disagree_on_the_base_are_refused(tm
     @on_ranks(2)
     def _():
         job = job_under(["data_parallel"], "sgd").save(tmp_path / "base")
-        with pytest.raises(UsageError, match="with base="):
+        with pytest.raises(UsageError, match="must pass the same base"):
             job.save(tmp_path / "delta", base=tmp_path / "base" if dist.get_rank() else None)
         job.model.state_dict()[job.key("t0")][7] += dist.get_rank()
         with pytest.raises(UsageError, match="different copies of its weight"):

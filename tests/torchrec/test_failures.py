@@ -20,6 +20,8 @@ from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import DIED, Ranks, on_ranks
 from tests.support.stages import at
 
+pytestmark = pytest.mark.stack
+
 TABLES = [Table("a"), Table("b", "column_wise"), Table("c", rows=100_003)]
 
 

@@ -18,6 +18,8 @@ from tests.support.models import Job, Table, assert_same, place, rng
 from tests.support.ranks import on_ranks, run
 from tests.torch.test_schedulers import SCHEDULES
 
+pytestmark = pytest.mark.stack
+
 
 def scheduled(shardings, name, seed=0, head_lr=0.01):
     tables = [Table("a", shardings[0]), Table("b", shardings[1])]

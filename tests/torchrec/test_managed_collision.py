@@ -32,6 +32,8 @@ from embzarr.torchrec import load, save
 from tests.support.models import Job, Table, assemble, assert_same, local_shards, place
 from tests.support.ranks import on_ranks, run
 
+pytestmark = pytest.mark.stack
+
 # Below and above input_hash_size, which are routed differently.
 IDS = torch.cat(
     [torch.randperm(4000, generator=torch.Generator().manual_seed(0))[:24], 10**12 + 7 * torch.arange(24)]

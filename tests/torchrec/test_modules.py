@@ -17,6 +17,8 @@ from embzarr.torchrec import load, save
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import on_ranks, run
 
+pytestmark = pytest.mark.stack
+
 
 class Assorted(nn.Module):
     def __init__(self, seed):
@@ -228,30 +230,21 @@ def test_an_optimizer_for_another_model_is_refused(path):
         save(path, nn.Linear(2, 2), 100)
 
 
-def test_either_module_loads_the_embeddings_that_the_other_saved(tmp_path):
-    def build(seed):
-        torch.manual_seed(seed)
-        model = nn.ModuleDict({"user": nn.Embedding(5, 4)})
-        return model, torch.optim.Adam(model.parameters())
+@pytest.mark.parametrize("options", [{}, {"dense": False}, {"tables": ["user"]}, {"grow": True}])
+def test_an_embedding_that_was_saved_as_a_dense_entry_loads_into_its_table(tmp_path, options):
+    """Releases before format 1.2 saved it so through `embzarr.torchrec`."""
+    source = nn.ModuleDict({"user": nn.Linear(4, 5, bias=False)})
+    source.user.weight.sum().backward()
+    (optimizer := torch.optim.Adam(source.parameters())).step()
+    save(tmp_path / "old", source, optimizer)
+    assert list(embzarr.open(tmp_path / "old").dense) == ["user.weight"]
 
-    source, optimizer = build(0)
-    source.user(torch.tensor([1, 2])).sum().backward()
-    optimizer.step()
-    for name, saving, loading in [
-        ("a", embzarr.torch, embzarr.torchrec),
-        ("b", embzarr.torchrec, embzarr.torch),
-    ]:
-        saving.save(tmp_path / name, source, optimizer)
-        loading.load(tmp_path / name, *(target := build(1)))
-        torch.testing.assert_close(target[0].state_dict(), source.state_dict(), rtol=0, atol=0)
-        torch.testing.assert_close(
-            target[1].state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
-        )
-    assert (
-        list(embzarr.open(tmp_path / "a").tables)
-        == list(embzarr.open(tmp_path / "b").dense)
-        == ["user.weight"]
-    )
+    target = nn.ModuleDict({"user": nn.Embedding(5, 4)})
+    load(tmp_path / "old", target, resumed := torch.optim.Adam(target.parameters()), **options)
+    torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+    save(tmp_path / "new", target, resumed, base=tmp_path / "old")
+    assert embzarr.open(tmp_path / "new").tables["user"][:].tolist() == source.user.weight.tolist()
 
 
 def test_embzarr_torch_takes_torchrec_models(path):

@@ -21,6 +21,8 @@ from tests.support.models import Job, Table, assert_same, place, trains_a_counte
 from tests.support.optimizers import UNUSUAL
 from tests.support.ranks import on_ranks
 
+pytestmark = pytest.mark.stack
+
 
 def record(path, table="t"):
     return embzarr.open(path).tables[table].optimizer

@@ -12,6 +12,8 @@ import embzarr
 from tests.support.models import SHARDINGS, Job, Table, assert_same
 from tests.support.ranks import on_ranks, run
 
+pytestmark = pytest.mark.stack
+
 PAIRS = list(itertools.product(SHARDINGS, SHARDINGS))
 KINDS = ["sgd", "adagrad", "rowwise_adagrad"]
 

@@ -24,6 +24,8 @@ from embzarr.torchrec import load, save
 from tests.support.ranks import on_ranks
 from tests.support.serving import awkward_rows
 
+pytestmark = pytest.mark.stack
+
 ROWS, DIM = 300, 64
 TYPES = {8: torch.qint8, 4: torch.quint4x2, 2: torch.quint2x4, 16: torch.float16}
 PLANS = {

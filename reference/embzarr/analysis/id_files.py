@@ -75,7 +75,8 @@ class IdFileReader:
         headings = self._headings(top)
         header, body = headings[-1] if headings else None, top[len(headings) :]
         for line in headings:
-            if not _ID_NAME.fullmatch(line.values[0]) and line.values not in (["row"], ["rows"]):
+            is_plain = _ID_NAME.fullmatch(line.values[0]) or line.values in (["row"], ["rows"])
+            if not is_plain and not self._id_column(line):
                 self._note(line, "was skipped as a heading")
         if header and not body:
             raise header.refused("is not an id, and no ids follow it")

@@ -129,13 +129,8 @@ class Leader:
     def __init__(
         self, job: Job, live: LiveModel, store: Store, options: LoadOptions, manifests: Manifests
     ) -> None:
-        self._job, self._live, self._store, self._options, self._manifests = (
-            job,
-            live,
-            store,
-            options,
-            manifests,
-        )
+        self._job, self._live, self._store = job, live, store
+        self._options, self._manifests = options, manifests
         self._entries: dict[str, LiveEntry] = {}
         """Of all ranks."""
         self._groups: list[list[str]] = []

@@ -23,10 +23,8 @@ def load(
 ) -> LoadReport:
     """The caller emits the report's warnings."""
     with _noting_failure(collective, job, store), collective.sharing_errors():
-        reader, manifests = (
-            RankReader(collective, job, store, options),
-            Manifests(collective, options.weights_only),
-        )
+        reader = RankReader(collective, job, store, options)
+        manifests = Manifests(collective, options.weights_only)
         leader = Leader(job, reader.live, store, options, manifests)
 
         # Rank 0 pairs the model with the checkpoint, and decides where rows and optimizer state go.

@@ -5,12 +5,12 @@ import pyarrow.parquet
 import pytest
 
 import embzarr
-from embzarr.analysis import export, selection
+from embzarr.analysis import export
 
 
 @pytest.mark.parametrize("suffix", export.WRITERS)
 def test_an_export_holds_little_of_the_table_and_counts_its_bytes(path, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(selection, "BATCH_BYTES", 2**16)
+    monkeypatch.setattr("embzarr.checkpoint.batches.BATCH_BYTES", 2**16)
     monkeypatch.setattr(export, "ROW_GROUP_BYTES", 2**18)
     values = np.ones((2**15, 64), np.float32)
     embzarr.write(path, {"t": values})

@@ -65,7 +65,7 @@ def test_ids_as_people_save_them(read, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("id,score\n5,1\n17,2\n", "line 1: 'id,score' has 2 columns"),
+        ("a,score\n5,1\n17,2\n", "line 1: 'a,score' has 2 columns"),
         ("5,1\n17,2\n", "line 1: '5,1' has 2 columns"),
         ("user,item\n5\n17\n", "line 1: 'user,item' has 2 columns"),
         ("user,item\n,5\n,17\n", "line 1: 'user,item' has 2 columns"),
