@@ -6,7 +6,7 @@ STACK ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 READY := $(VENV)/.ready-$(STACK)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-JS_READER := conformance/implementations/zarrita_reader
+NODE_MODULES := conformance/implementations/zarrita_reader/node_modules tests/storage/azurite/node_modules
 
 # Many tests wait for a disk, a server or a rank, so three workers keep two cores busy.
 WORKERS ?= 3
@@ -14,7 +14,7 @@ WORKERS ?= 3
 SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations=10
 RAN := $(VENV)/ran-without-torch.json
 
-.PHONY: setup demo quick quick-core quick-torch test lint bench gpu stacks
+.PHONY: setup node demo quick quick-core quick-torch test lint bench gpu stacks
 
 # `make demo USE=python` runs in an environment that you already have, and builds none.
 USE ?= $(GPU_PYTHON)
@@ -38,11 +38,13 @@ endif
 demo: $(ENVIRONMENT)
 	$(RUN) reference/examples/demo.py $(if $(RATINGS),--ratings '$(RATINGS)') $(ARGS)
 
-$(JS_READER)/node_modules: $(JS_READER)/package-lock.json
-	if command -v npm >/dev/null; then cd $(JS_READER) && npm ci --silent --no-audit --no-fund && touch node_modules; fi
+node: $(NODE_MODULES)
+
+%/node_modules: %/package-lock.json
+	if command -v npm >/dev/null; then cd $* && npm ci --silent --no-audit --no-fund && touch node_modules; fi
 
 # Every test runs once: with torch hidden if it can, and otherwise in the second pass.
-test: $(READY) $(JS_READER)/node_modules
+test: $(READY) node
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
@@ -73,5 +75,5 @@ bench: $(ENVIRONMENT)
 
 # Needs only torch and embzarr's own dependencies, pytest, hypothesis and cloudpickle.
 gpu: $(ENVIRONMENT)
-	$(RUN) -m pytest tests/torch/test_gpu.py
+	$(RUN) -m pytest tests/devices/test_cuda.py
 	cd reference && $(RUN) -m benchmarks.cuda $(ARGS)

@@ -15,6 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+pytest.register_assert_rewrite("tests.devices.jobs")
 pytest_plugins = ["tests.support.without_torch"]
 
 # Workers take whole files, and these take longest, so that they must not come last.
@@ -32,11 +33,11 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "s3" in metafunc.fixturenames:
-        both = metafunc.definition.get_closest_marker("both_servers")
-        names = ["moto", "seaweedfs"] if both else ["moto"]
+    if "bucket" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("stores")
+        names = (marker.args or ["moto", "seaweedfs", "azurite", "google"]) if marker else ["moto"]
         metafunc.parametrize(
-            "s3", [pytest.param(name, marks=pytest.mark.slow) for name in names], indirect=True
+            "bucket", [pytest.param(name, marks=pytest.mark.slow) for name in names], indirect=True
         )
 
 
@@ -56,7 +57,7 @@ def _stop_ranks():
 
 @pytest.fixture(scope="session")
 def port_of(tmp_path_factory):
-    """The port of an S3 server, which starts when it is first asked for and then lives on."""
+    """The port of a server, which starts when it is first asked for and then lives on."""
     from tests.support import servers
 
     with ExitStack() as running:
@@ -64,14 +65,14 @@ def port_of(tmp_path_factory):
 
 
 @pytest.fixture
-def s3(request, port_of, monkeypatch):
+def bucket(request, port_of, monkeypatch):
     """A fresh prefix in a bucket, reached through a proxy that can misbehave."""
-    from tests.support.servers import Bucket
+    from tests.support.servers import BUCKETS
 
-    with Bucket(port_of(request.param)) as bucket:
-        for name, value in bucket.environment.items():
+    with BUCKETS[request.param](port_of(request.param)) as fresh:
+        for name, value in fresh.environment.items():
             monkeypatch.setenv(name, value)
-        yield bucket
+        yield fresh
 
 
 @pytest.fixture

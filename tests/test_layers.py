@@ -23,13 +23,13 @@ LAYERS = [
     ["checkpoint"],
     ["run", "foreign"],
     ["torch"],
-    ["torchrec", "lightning", "analysis"],
+    ["torchrec", "lightning", "dcp", "analysis"],
     ["rewrite"],
     ["conformance"],
     ["cli", "__init__", "__main__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-WITH_TORCH = {"torch", "torchrec", "lightning"}
+WITH_TORCH = {"torch", "torchrec", "lightning", "dcp"}
 ONLY_IN = {
     "torch": {*WITH_TORCH, "foreign/formats/dcp_writer.py", "foreign/converting.py"},
     "torchrec": {"torch/adapters"},
@@ -121,6 +121,8 @@ def test_every_round_of_a_save_or_a_load_is_in_its_steps():
         "embzarr.torch.ranks.collective",
         "embzarr.torch.ranks.preemption",
         "embzarr.lightning.strategy",
+        "embzarr.dcp.saving",
+        "embzarr.dcp.loading",
     }
 
 

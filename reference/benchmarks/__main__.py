@@ -10,6 +10,7 @@ from benchmarks.measuring import Figures, Settings
 
 PARTS = {
     "main": "training.saving_and_loading",
+    "drop-in": "training.drop_in",
     "plans": "training.other_plans",
     "tables": "training.many_tables",
     "growth": "training.growth",

@@ -1,4 +1,4 @@
-"""Save and load GPU shards beside DCP, with torch alone: `python -m benchmarks.cuda`.
+"""Save, load and pause on GPU shards beside DCP, with torch alone: `python -m benchmarks.cuda`.
 
 Each rank holds its rows of one table as a DTensor. `--device cpu` runs the same code without a GPU.
 """
@@ -12,11 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from benchmarks.measuring import GIB, Figures, Samples, Settings
 from benchmarks.ranks import launch, on_rank_0, together
-from embzarr.torch import load, save
+from embzarr.torch import async_save, load, save
 
 
 def _job(settings: Settings, device: str) -> Figures:
@@ -46,7 +47,33 @@ def _job(settings: Settings, device: str) -> Figures:
         )
         if not torch.equal(shard, expected):
             raise AssertionError(f"{name} loaded wrong values")
+    _time_pauses(samples, settings, model, device)
     return samples.medians()
+
+
+def _time_pauses(samples: Samples, settings: Settings, model: torch.nn.Module, device: str) -> None:
+    """Until training may change the model again. Both engines keep their pinned memory between saves."""
+    on_gpu, path, writes = device == "cuda", settings.folder / "c", []
+    group = dist.new_group(backend="gloo")  # DCP goes on using it in the background
+    stager = DefaultStager(
+        StagingOptions(use_pinned_memory=on_gpu, use_async_staging=False, use_non_blocking_copy=on_gpu)
+    )
+    engines: dict[str, Any] = {
+        "embzarr": lambda: async_save(path, model),
+        "DCP": lambda: dcp.async_save(
+            model.state_dict(), checkpoint_id=path, async_stager=stager, process_group=group
+        ),
+    }
+
+    def pause(name: str) -> None:
+        writes.append(engines[name]())
+        torch.get_device_module(device).synchronize()
+
+    for name in samples.rounds(settings.rounds, engines):
+        on_rank_0(shutil.rmtree, path, True)
+        samples.add("pause of a background save, s", name, together(pause, name).seconds)
+        writes.pop().result()
+    stager.close()
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+import embzarr.dcp
 import embzarr.torchrec
 from benchmarks.measuring import fsync_all
 from benchmarks.models import Model
@@ -40,6 +41,24 @@ class Embzarr:
 
     def load(self, path: Path, model: Model, weights_only: bool = False) -> None:
         embzarr.torchrec.load(path, model.dmp)  # always with optimizer state
+
+
+class DropIn:
+    """`embzarr.dcp`, with the live objects or with the state dicts that DCP is given."""
+
+    def __init__(self, is_live: bool) -> None:
+        self.name, self._is_live = "drop-in" if is_live else "drop-in, state dicts", is_live
+
+    def _state(self, model: Model) -> dict[str, Any]:
+        return (
+            {"model": model.dmp, "optim": model.dmp.fused_optimizer} if self._is_live else model.state_dict()
+        )
+
+    def save(self, path: Path, model: Model) -> None:
+        embzarr.dcp.save(self._state(model), checkpoint_id=path)
+
+    def load(self, path: Path, model: Model, weights_only: bool = False) -> None:
+        embzarr.dcp.load(self._state(model), checkpoint_id=path)
 
 
 class Dcp:

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import Dcp, Embzarr, Engine, Raw, RunaiStreamer, Safetensors, Torchsnapshot, installed
+from benchmarks.engines import (
+    Dcp,
+    DropIn,
+    Embzarr,
+    Engine,
+    Raw,
+    RunaiStreamer,
+    Safetensors,
+    Torchsnapshot,
+    installed,
+)
 from benchmarks.measuring import (
     GIB,
     Figures,
@@ -41,6 +51,11 @@ def saving_and_loading(settings: Settings) -> Figures:
 
 def other_plans(settings: Settings) -> Figures:
     return _best_dcp(launch(2, _other_plans, settings))
+
+
+def drop_in(settings: Settings) -> Figures:
+    figures: Figures = launch(2, _drop_in, settings)
+    return figures
 
 
 def many_tables(settings: Settings) -> Figures:
@@ -101,6 +116,16 @@ def _two_ranks(settings: Settings) -> Figures:
             trial.load("load into column-wise, warm", engine, other, weights_only=True)
         trial.load("load, cold", engine, model)
         on_rank_0(drop_from_cache, trial.path(engine))
+    return trial.samples.medians()
+
+
+def _drop_in(settings: Settings) -> Figures:
+    trial, model = _Trial(settings), Model(TABLES, rows_for(settings.gib), "row_wise")
+    model.fill()
+    for engine in trial.rounds([Embzarr(), DropIn(is_live=True), DropIn(is_live=False)]):
+        trial.save("save from a dict", engine, model)
+        trial.load("load into a dict, warm", engine, model)
+        trial.discard(engine)
     return trial.samples.medians()
 
 

@@ -1,9 +1,18 @@
-"""`embzarr.torch`, after a check that TorchRec and FBGEMM work."""
+"""`embzarr.torch`, after a check that TorchRec and FBGEMM work, and a loader for TorchRec's pipelines."""
 
 from embzarr.stack import require_torchrec
 
 require_torchrec()
 
 from embzarr.torch import CheckpointManager, LoadReport, async_save, load, release_memory, save  # noqa: E402
+from embzarr.torch.adapters.torchrec.pipelines import PipelineLoader  # noqa: E402
 
-__all__ = ["CheckpointManager", "LoadReport", "async_save", "load", "release_memory", "save"]
+__all__ = [
+    "CheckpointManager",
+    "LoadReport",
+    "PipelineLoader",
+    "async_save",
+    "load",
+    "release_memory",
+    "save",
+]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embzarr import UsageError
-from embzarr.analysis.id_files import IdFileReader
+from embzarr.rows.id_files import IdFileReader
 
 
 @pytest.fixture

@@ -71,21 +71,21 @@ def test_clean_removes_only_what_is_dead(folder, cli):
     assert "nothing to remove" in cli("clean", folder).out
 
 
-@pytest.mark.both_servers
-def test_ls_clean_and_verify_on_a_store(s3, cli):
+@pytest.mark.stores
+def test_ls_clean_and_verify_on_a_store(bucket, cli):
     for step in (1, 3):
-        embzarr.Writer(f"{s3.url}/step-{step}").__enter__()
-    saved(s3.url, "step-2", 2)
-    assert states(cli("ls", s3.url, "--json")) == {
+        embzarr.Writer(f"{bucket.url}/step-{step}").__enter__()
+    saved(bucket.url, "step-2", 2)
+    assert states(cli("ls", bucket.url, "--json")) == {
         "step-1": "unfinished",
         "step-2": "whole",
         "step-3": "unfinished",
     }
-    assert cli("verify", s3.url).status == 0
-    assert "Nothing was removed" in cli("clean", s3.url).out
+    assert cli("verify", bucket.url).status == 0
+    assert "Nothing was removed" in cli("clean", bucket.url).out
     time.sleep(1.1)
-    assert "once a later one has committed" in cli("clean", s3.url, "--timeout", 0).out
-    assert states(cli("ls", s3.url, "--json")) == {"step-2": "whole", "step-3": "unfinished"}
+    assert "once a later one has committed" in cli("clean", bucket.url, "--timeout", 0).out
+    assert states(cli("ls", bucket.url, "--json")) == {"step-2": "whole", "step-3": "unfinished"}
 
 
 def test_verify_takes_several_checkpoints_or_a_run(folder, cli):

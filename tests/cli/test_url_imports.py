@@ -13,7 +13,7 @@ VALUES = np.random.default_rng(0).normal(size=(300, 8)).astype(np.float32)
 
 
 @pytest.mark.parametrize("source", [*TOOLS, "user.npy", "model.safetensors", "ranks", "step", "user.txt"])
-def test_import(cli, s3, source, tmp_path, monkeypatch):
+def test_import(cli, bucket, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if source in TOOLS:
         save_with(source, {"net": {USER: torch.from_numpy(VALUES)}}, tmp_path / source)
@@ -25,8 +25,8 @@ def test_import(cli, s3, source, tmp_path, monkeypatch):
     lines = (f"w{i} {' '.join(map(str, row))}\n" for i, row in enumerate(VALUES))
     (tmp_path / "user.txt").write_text("".join(lines))
     for file in filter(lambda file: file.is_file(), tmp_path.rglob("*")):
-        s3.put(str(file.relative_to(tmp_path)), file.read_bytes())
-    remote = f"{s3.url}/{source}"
-    for old, new in (remote, "new"), (source, f"{s3.url}/up"), (remote, f"{s3.url}/across"):
+        bucket.put(str(file.relative_to(tmp_path)), file.read_bytes())
+    remote = f"{bucket.url}/{source}"
+    for old, new in (remote, "new"), (source, f"{bucket.url}/up"), (remote, f"{bucket.url}/across"):
         assert cli("import", old, new).status == 0
         assert_array_equal(embzarr.open(new).tables["user"].weight, VALUES)

@@ -19,17 +19,17 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def url(s3):
-    with embzarr.Writer(f"{s3.url}/c") as writer:
+def url(bucket):
+    with embzarr.Writer(f"{bucket.url}/c") as writer:
         writer.add_table("t", VALUES, optimizer=embzarr.OptimizerState("adagrad", {"sum": VALUES**2}))
-    return f"{s3.url}/c"
+    return f"{bucket.url}/c"
 
 
 @pytest.mark.parametrize("name", ["absent", "absent.npy"])
-def test_import_of_nothing(cli, s3, name):
-    status, _, err = cli("import", f"{s3.url}/{name}", f"{s3.url}/new")
+def test_import_of_nothing(cli, bucket, name):
+    status, _, err = cli("import", f"{bucket.url}/{name}", f"{bucket.url}/new")
     assert status == 1 and f"{name} does not exist" in err
-    assert s3.names() == []
+    assert bucket.names() == []
 
 
 def test_rows_export_and_stats(cli, url, tmp_path):
@@ -65,22 +65,22 @@ def test_copies_between_a_bucket_and_a_folder(cli, url, command):
         "conformance reader --junit {url}-report.xml -- true",
     ],
 )
-def test_other_files_are_local(cli, s3, url, command, tmp_path):
-    before = s3.names()
+def test_other_files_are_local(cli, bucket, url, command, tmp_path):
+    before = bucket.names()
     status, out, err = cli(*command.format(url=url).split())
     assert (status, out) == (2, "") and "local" in err.splitlines()[-1]
-    assert s3.names() == before and list(tmp_path.iterdir()) == []
+    assert bucket.names() == before and list(tmp_path.iterdir()) == []
 
 
-def test_scattered_rows_ask_for_no_more_than_indexing_does(cli, s3):
-    url, ids = f"{s3.url}/c", np.random.default_rng(0).integers(0, 100_000, 20_000)
+def test_scattered_rows_ask_for_no_more_than_indexing_does(cli, bucket):
+    url, ids = f"{bucket.url}/c", np.random.default_rng(0).integers(0, 100_000, 20_000)
     embzarr.write(url, {"t": np.ones((100_000, 32), np.float32)})
     np.save("ids.npy", ids)
 
     def cost(call):
-        s3.log.clear()
+        bucket.log.clear()
         call()
-        return np.array([len(s3.log), sum(size for _, size in s3.log)])
+        return np.array([len(bucket.log), sum(size for _, size in bucket.log)])
 
     indexing = cost(lambda: embzarr.open(url).tables["t"][ids])
     for command in ["rows", url, "t", "--format", "csv"], ["export", url, "t", "a.parquet"]:

@@ -51,12 +51,14 @@ def test_two_jobs_save_to_one_folder(tmp_path, stage):
     assert os.listdir(tmp_path / "run") == ["c"]
 
 
-@pytest.mark.both_servers
-def test_two_jobs_save_to_one_url(s3, tmp_path):
-    winners = race(f"{s3.url}/c", s3.environment, tmp_path / "met", "save_agreed")
-    assert len(winners) == opens(f"{s3.url}/c")  # both may stand back, if the server's create is not atomic
+@pytest.mark.stores
+def test_two_jobs_save_to_one_url(bucket, tmp_path):
+    winners = race(f"{bucket.url}/c", bucket.environment, tmp_path / "met", "save_agreed")
+    assert len(winners) == opens(
+        f"{bucket.url}/c"
+    )  # both may stand back, if the server's create is not atomic
     for winner in winners:
-        assert_holds(f"{s3.url}/c", winner)
+        assert_holds(f"{bucket.url}/c", winner)
 
 
 @pytest.mark.parametrize("replaced", [False, True])
@@ -102,5 +104,5 @@ def test_an_open_folder_never_gives_the_rows_of_its_replacement(path):
     read_across_a_replacement(path, lambda: shutil.rmtree(path))
 
 
-def test_an_open_url_never_gives_the_rows_of_its_replacement(s3):
-    read_across_a_replacement(f"{s3.url}/c", lambda: [s3.delete(name) for name in s3.names()])
+def test_an_open_url_never_gives_the_rows_of_its_replacement(bucket):
+    read_across_a_replacement(f"{bucket.url}/c", lambda: [bucket.delete(name) for name in bucket.names()])

@@ -5,7 +5,6 @@ import time
 import zlib
 
 import numpy as np
-import obstore
 import pytest
 
 import embzarr
@@ -38,7 +37,8 @@ def refused(call, *arguments):
         call(*arguments, patience=0.2)
 
 
-def test_every_request_fails_once(s3):
+@pytest.mark.stores("moto", "azurite", "google")
+def test_every_request_fails_once(bucket):
     seen, dealt = set(), set()
 
     def first_attempt_fails(request):
@@ -47,36 +47,39 @@ def test_every_request_fails_once(s3):
             return None
         seen.add(identity)
         faults = [500, 503, "drop", "delay", "cut the body" if request.method == "GET" else "lose the reply"]
-        dealt.add(fault := faults[zlib.crc32(repr(identity).replace(s3.prefix, "").encode()) % len(faults)])
+        dealt.add(
+            fault := faults[zlib.crc32(repr(identity).replace(bucket.prefix, "").encode()) % len(faults)]
+        )
         return time.sleep(0.1) if fault == "delay" else fault
 
-    s3.fault = first_attempt_fails
+    bucket.fault = first_attempt_fails
     for step in (1, 2):
-        run(2, save, s3.environment, s3.url, step)
-    assert run(3, restore, s3.environment, s3.url) == [2] * 3
-    assert {name.partition("/")[0] for name in s3.names()} == {"step-2"}
+        run(2, save, bucket.environment, bucket.url, step)
+    assert run(3, restore, bucket.environment, bucket.url) == [2] * 3
+    assert {name.partition("/")[0] for name in bucket.names()} == {"step-2"}
     assert len(dealt) == 6
 
 
 @pytest.mark.parametrize("fault", [503, "drop"])
-def test_an_outage_fails_every_rank_and_is_not_taken_for_damage(s3, fault):
-    place = s3.environment, s3.url
+@pytest.mark.stores("moto", "azurite", "google")
+def test_an_outage_fails_every_rank_and_is_not_taken_for_damage(bucket, fault):
+    place = bucket.environment, bucket.url
     run(2, save, *place, 1)
-    s3.fault = lambda request: fault if request.path.endswith("step-2/tables/a/weight/c.1.0") else None
+    bucket.fault = lambda request: fault if request.path.endswith("step-2/tables/a/weight/c.1.0") else None
     run(2, refused, save, *place, 2)
-    s3.fault = lambda request: fault if request.path.endswith("/a/weight/c.1.0") else None
+    bucket.fault = lambda request: fault if request.path.endswith("/a/weight/c.1.0") else None
     run(2, refused, restore, *place)
-    s3.fault = lambda request: fault
+    bucket.fault = lambda request: fault
     run(2, refused, restore, *place)  # and not a clean start
-    s3.fault = lambda request: None
-    assert not opens(f"{s3.url}/step-2")
-    assert_holds(f"{s3.url}/step-1", 1)
+    bucket.fault = lambda request: None
+    assert not opens(f"{bucket.url}/step-2")
+    assert_holds(f"{bucket.url}/step-1", 1)
     run(2, save, *place, 2)
     assert run(2, restore, *place) == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["/.embzarr-claims/zarr.json", "/c/zarr.json"])
-def test_a_conflict_that_leaves_no_object_is_retried(s3, name):
+def test_a_conflict_that_leaves_no_object_is_retried(bucket, name):
     conflicts = [409, 409]
 
     def conflict(request):
@@ -84,13 +87,13 @@ def test_a_conflict_that_leaves_no_object_is_retried(s3, name):
             conflicts.pop() if conflicts and request.method == "PUT" and request.path.endswith(name) else None
         )
 
-    s3.fault = conflict
-    embzarr.write(f"{s3.url}/c", SMALL)
-    assert not conflicts and embzarr.verify(f"{s3.url}/c").ok
+    bucket.fault = conflict
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    assert not conflicts and embzarr.verify(f"{bucket.url}/c").ok
 
 
 @pytest.mark.parametrize("code", ["OperationAborted", "ConditionalRequestConflict"])
-def test_a_passing_conflict_on_any_put_or_delete_is_retried(s3, code):
+def test_a_passing_conflict_on_any_put_or_delete_is_retried(bucket, code):
     seen = set()
 
     def first_attempt_conflicts(request):
@@ -99,45 +102,39 @@ def test_a_passing_conflict_on_any_put_or_delete_is_retried(s3, code):
             seen.add((request.method, request.path))
             return Refusal(409, code)
 
-    s3.fault = first_attempt_conflicts
-    embzarr.write(f"{s3.url}/c", SMALL)
-    assert embzarr.verify(f"{s3.url}/c").ok
-    store = open_store(f"{s3.url}/c")
+    bucket.fault = first_attempt_conflicts
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    assert embzarr.verify(f"{bucket.url}/c").ok
+    store = open_store(f"{bucket.url}/c")
     store.delete(list(store.files()))
-    assert s3.names() == [] and len(seen) > 8
+    assert bucket.names() == [] and len(seen) > 8
 
 
 @pytest.mark.parametrize("name", ["/c.0.0", "/run/zarr.json"])
-def test_a_lasting_conflict_is_given_in_the_words_of_the_store(s3, name):
-    s3.fault = lambda request: Refusal(409, "InvalidBucketState") if request.path.endswith(name) else None
+def test_a_lasting_conflict_is_given_in_the_words_of_the_store(bucket, name):
+    bucket.fault = lambda request: Refusal(409, "InvalidBucketState") if request.path.endswith(name) else None
     with pytest.raises(StorageError, match="409.*InvalidBucketState") as caught:
-        embzarr.write(f"{s3.url}/c", SMALL)
+        embzarr.write(f"{bucket.url}/c", SMALL)
     assert "exists" not in str(caught.value)
 
 
-def test_endless_conflicts_are_not_blamed_on_another_save(s3):
-    s3.fault = lambda request: 409 if request.method == "PUT" else None
+def test_endless_conflicts_are_not_blamed_on_another_save(bucket):
+    bucket.fault = lambda request: 409 if request.method == "PUT" else None
     with pytest.raises(StorageError, match="keeps reporting a conflict"):
-        embzarr.write(f"{s3.url}/c", SMALL)
+        embzarr.write(f"{bucket.url}/c", SMALL)
 
 
-def test_deleting_goes_on_past_a_missing_object(s3, monkeypatch):
-    delete = obstore.delete
-
-    def as_on_google_cloud_and_azure(client, paths):
-        for path in [paths] if isinstance(paths, str) else paths:
-            obstore.head(client, path)
-            delete(client, path)
-
-    embzarr.write(f"{s3.url}/c", SMALL)
-    files = [name.removeprefix("c/") for name in s3.names() if ".embzarr" not in name]
-    monkeypatch.setattr(obstore, "delete", as_on_google_cloud_and_azure)
-    open_store(f"{s3.url}/c").delete(["missing", *files])
-    assert s3.names() == []
+@pytest.mark.stores("moto", "azurite", "google")
+def test_deleting_goes_on_past_a_missing_object(bucket):
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    files = [name.removeprefix("c/") for name in bucket.names() if ".embzarr" not in name]
+    open_store(f"{bucket.url}/c").delete(["missing", *files])
+    assert bucket.names() == []
 
 
-def test_a_sharded_job_restarts_at_another_world_size(s3):
-    environment, url = s3.environment, s3.url
+@pytest.mark.stores("moto", "azurite", "google")
+def test_a_sharded_job_restarts_at_another_world_size(bucket):
+    environment, url = bucket.environment, bucket.url
 
     def job(sharding, until):
         os.environ.update(environment)

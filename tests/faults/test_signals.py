@@ -85,8 +85,8 @@ def test_a_kill_on_a_file_system(tmp_path, stage, victims, background):
 
 
 @each_stage_with(([1], False), ([0], True), ([0, 1], False), ([1], True))
-def test_a_kill_on_an_object_store(s3, stage, victims, background):
-    kill_and_restart(s3.url, s3.environment, stage, victims, background)
+def test_a_kill_on_an_object_store(bucket, stage, victims, background):
+    kill_and_restart(bucket.url, bucket.environment, stage, victims, background)
 
 
 @pytest.mark.parametrize("next_call", ["save", "restore"])

@@ -95,8 +95,7 @@ def test_npz(save, dtype, order, cli, tmp_path, path):
     words = np.array([f"wörd {i}" for i in range(3000)])
     others = {"small": VALUES, "words": words, "numbers": -np.arange(3000), "objects": np.array([None])}
     save(source := tmp_path / "a.npz", vectors=values, **others)
-    assert_refused(result := cli("import", source, path), path, 2)
-    assert result.err.index("--table vectors") < result.err.index("--table small")
+    assert_refused(cli("import", source, path), path, 3, "--skip objects")
     for ids in ("words", "numbers"):
         import_checkpoint(source, tmp_path / ids, tables=["vectors"], ids=ids)
         table = embzarr.open(tmp_path / ids).tables["vectors"]

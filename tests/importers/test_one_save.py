@@ -157,7 +157,7 @@ def test_what_ranks_have_of_their_own_is_kept(tool, tmp_path, path):
 
     report = embzarr.import_checkpoint(source, path)
     kept = {note.key for note in report.notes if "kept for its rank" in note.text}
-    assert kept == {*saved[0], "norm._extra_state"} and not report.warnings
+    assert kept == {*saved[0], "norm._extra_state", "run"} and not report.warnings
     checkpoint = embzarr.open(path)
     assert embzarr.verify(path).ok and checkpoint.metadata["run"]["step"] == 7
     assert checkpoint.metadata["run"]["loss"] == {"by_rank": {0: 1.0, 1: 2.0}}

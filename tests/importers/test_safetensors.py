@@ -30,10 +30,9 @@ def safetensors(tmp_path):
 
 
 def test_safetensors_tables_are_chosen_by_name(safetensors, cli, path):
-    assert_refused(cli("import", safetensors, path), path, 2, "--table", "wte.weight")
+    assert "--as-table wte.weight" in cli("import", safetensors.parent, path.with_name("whole")).err
     assert_refused(cli("import", safetensors, path, "--table", "wte.weigth"), path, 2, "wte.weight")
     assert_refused(cli("import", safetensors, path, "--table", "b"), path, 2, "[rows, dim]")
-    assert_refused(cli("import", safetensors.parent, path), path, 2, "--table wte.weight")
     result = cli("import", safetensors, path, "--table", "wte.weight", "--name", "tokens")
     assert "'wpe.weight'" in result.err and "left out" in result.err
     checkpoint = embzarr.open(path)

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import pathlib
+import shutil
 
 import numpy as np
 import pytest
@@ -110,12 +111,15 @@ def test_state_keyed_by_position_is_kept_for_the_load_to_match(run, path):
 
 
 def test_a_second_model_is_kept_or_skipped(run, cli, tmp_path, path):
-    state = {"m": {USER: WEIGHT}, "ema": {USER: WEIGHT * 2}, "head": {"bias": torch.ones(2)}, "o": ROW_WISE}
+    state = {"m": {USER: WEIGHT}, "twin": {USER: WEIGHT * 2}, "head": {"bias": torch.ones(2)}, "o": ROW_WISE}
     assert_refused(run(state), path, 3, "names no single tensor", f"--skip o.state.{USER}")
     result = run(state, "--skip", f"o.state.{USER}")
-    assert "several state dicts" in result.err and "'head.bias': it lies outside" in result.err
-    assert set(embzarr.open(path).tables) == {f"m.{USER}", f"ema.{USER}"}
-    assert "left out by skip=" in cli("import", tmp_path / "source", tmp_path / "one", "--skip", "ema").err
+    assert "several state dicts" in result.err and embzarr.open(path).state["head"]["bias"][:].tolist() == [
+        1,
+        1,
+    ]
+    assert set(embzarr.open(path).tables) == {f"m.{USER}", f"twin.{USER}"}
+    assert "left out by skip=" in cli("import", tmp_path / "source", tmp_path / "one", "--skip", "twin").err
     assert embzarr.open(tmp_path / "one").tables[USER].optimizer.kind == "rowwise_adagrad"
 
 
@@ -200,14 +204,11 @@ def test_a_real_quantized_module_is_refused(run, path):
     assert_refused(run({"m": module.state_dict()}), path, 3, "quantized")
 
 
-def test_the_likeliest_tables_are_suggested_largest_first(run, path):
+def test_a_source_with_no_table_is_imported_whole_and_its_largest_matrix_pointed_out(run, path):
     model = {"small": torch.ones(2, 2), "ids": torch.ones(90, 9).long(), "my big": torch.ones(1200, 2)}
-    state = {"m": model | {"bias": torch.ones(5000)}, "o": {"state": {"x": {"sum": torch.ones(3000, 2)}}}}
-    assert_refused(result := run(state), path, 2)
-    assert result.err.splitlines()[1:] == [
-        "  tables=['m.my big']  # 1,200 x 2 float32",
-        "  tables=['m.small']  # 2 x 2 float32",
-        "  tables=['m.ids']  # 90 x 9 int64",
-        "(on the command line: --table 'm.my big', --table m.small, --table m.ids)",
-    ]
+    state = {"m": model | {"bias": torch.ones(5000)}}
+    assert "--as-table 'my big'" in run(state).err
+    assert set(embzarr.open(path).dense) == {*model, "bias"}
+    shutil.rmtree(path)
+    assert_refused(run(state, "--as-table", "bias"), path, 2, "matches none of the matrices", "'m.small'")
     assert run(state, "--table", "m.my big").status == 0

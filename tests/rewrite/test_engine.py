@@ -80,14 +80,14 @@ def test_tasks_run_twice_in_other_processes_and_in_any_order(source, tmp_path, p
     assert rewriter.summaries == in_order.summaries and embzarr.verify(tmp_path / "shuffled").ok
 
 
-def test_pickled_tasks_write_to_an_object_store(source, tmp_path, s3):
+def test_pickled_tasks_write_to_an_object_store(source, tmp_path, bucket):
     rewritten(source, tmp_path / "local", to_4_bits)
-    with Rewriter(Original(source), f"{s3.url}/c", to_4_bits) as rewriter:
+    with Rewriter(Original(source), f"{bucket.url}/c", to_4_bits) as rewriter:
         for task in [*rewriter.tasks()][::-1] * 2:
             rewriter.add(pickle.loads(pickle.dumps(task))())
         rewriter.draft.commit(rewriter.finish())
-    assert all(s3.get(f"c/{name}") == data for name, data in entry_files(tmp_path / "local").items())
-    assert embzarr.verify(f"{s3.url}/c").ok
+    assert all(bucket.get(f"c/{name}") == data for name, data in entry_files(tmp_path / "local").items())
+    assert embzarr.verify(f"{bucket.url}/c").ok
 
 
 def test_a_pickled_task_makes_its_own_file_durable(source, tmp_path):

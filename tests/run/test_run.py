@@ -51,9 +51,9 @@ def test_a_run_in_a_folder(tmp_path):
     check_a_run(tmp_path / "run")
 
 
-@pytest.mark.both_servers
-def test_a_run_on_a_store(s3):
-    check_a_run(s3.url)
+@pytest.mark.stores
+def test_a_run_on_a_store(bucket):
+    check_a_run(bucket.url)
 
 
 def test_the_commands(tmp_path, cli):

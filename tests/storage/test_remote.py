@@ -22,10 +22,11 @@ import embzarr
 from embzarr import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.checkpoint.tree import Tree
 from embzarr.cli import main
-from embzarr.storage import open_store, retries
+from embzarr.storage import clients, open_store, retries
 from embzarr.storage.base import Remains
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import run
+from tests.support.servers import Refusal
 
 VALUES = np.random.default_rng(0).random((110_000, 32), np.float32)  # a multipart upload
 SMALL = {"t": VALUES[:300]}
@@ -42,47 +43,51 @@ def weight(url):
     return embzarr.open(url).tables["t"].weight
 
 
-@pytest.mark.both_servers
-def test_every_call_and_command(s3, capsys):
-    embzarr.write(f"{s3.url}/c/", {"t": VALUES}, step=1)
-    np.testing.assert_array_equal(weight(f"{s3.url}/c"), VALUES)
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(weight(f"{s3.url}/c")))[[9, 3]], VALUES[[9, 3]])
+@pytest.mark.stores
+def test_every_call_and_command(bucket, capsys):
+    embzarr.write(f"{bucket.url}/c/", {"t": VALUES}, step=1)
+    np.testing.assert_array_equal(weight(f"{bucket.url}/c"), VALUES)
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(weight(f"{bucket.url}/c")))[[9, 3]], VALUES[[9, 3]]
+    )
     for command in ("info c", "verify c", "archive c a", "diff c a", "quantize c q --bits=8", "verify a"):
         name, *words = command.split()
-        assert main([name, *(word if word[0] == "-" else f"{s3.url}/{word}" for word in words)]) == 0
-    assert not any(request.method == "DELETE" or "delete" in request.path for request, _ in s3.log)
+        assert main([name, *(word if word[0] == "-" else f"{bucket.url}/{word}" for word in words)]) == 0
+    assert not any(request.method == "DELETE" or "delete" in request.path for request, _ in bucket.log)
 
 
-def test_row_reads_merge_their_requests(s3):
-    embzarr.write(f"{s3.url}/c", {"t": VALUES})
-    table = weight(f"{s3.url}/c")
+@pytest.mark.stores("moto", "azurite", "google")
+def test_row_reads_merge_their_requests(bucket):
+    embzarr.write(f"{bucket.url}/c", {"t": VALUES})
+    table = weight(f"{bucket.url}/c")
     ids = [0, 300, 600, 50_000, 100_000, 100_001]
-    s3.log.clear()
+    bucket.log.clear()
     np.testing.assert_array_equal(table[ids], VALUES[ids])
-    assert len(s3.log) == 1 + 3  # the file's tail, and three clusters of rows
-    assert sum(size for _, size in s3.log) < 160 * 2**10
+    assert len(bucket.log) == 1 + 3  # the file's tail, and three clusters of rows
+    assert sum(size for _, size in bucket.log) < 160 * 2**10
 
 
-def test_reads_and_writes_work_after_a_fork(s3):
-    embzarr.write(f"{s3.url}/c", {"t": VALUES})
-    table = weight(f"{s3.url}/c")
+def test_reads_and_writes_work_after_a_fork(bucket):
+    embzarr.write(f"{bucket.url}/c", {"t": VALUES})
+    table = weight(f"{bucket.url}/c")
     table[0]
 
     def in_child():
-        embzarr.write(f"{s3.url}/copy", {"t": table})
+        embzarr.write(f"{bucket.url}/copy", {"t": table})
         with pytest.raises(InvalidCheckpointError):
-            embzarr.open(f"{s3.url}/absent")
+            embzarr.open(f"{bucket.url}/absent")
 
     child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
     child.start()
     child.join(40)
     child.kill()
     assert child.exitcode == 0
-    np.testing.assert_array_equal(weight(f"{s3.url}/copy"), VALUES)
+    np.testing.assert_array_equal(weight(f"{bucket.url}/copy"), VALUES)
 
 
-def test_a_sharded_model_resumes(s3):
-    environment, url = s3.environment, f"{s3.url}/c"
+@pytest.mark.stores("moto", "azurite", "google")
+def test_a_sharded_model_resumes(bucket):
+    environment, url = bucket.environment, f"{bucket.url}/c"
 
     def job(sharding, seed):
         os.environ.update(environment)
@@ -91,96 +96,107 @@ def test_a_sharded_model_resumes(s3):
         return model.values()
 
     expected = run(2, job, "row_wise", 0)[0]
-    s3.log.clear()
+    bucket.log.clear()
     assert_same(run(3, job, "column_wise", 1)[0], expected)
-    manifests = [request.path for request, _ in s3.log if request.path.endswith("zarr.json")]
+    manifests = [request.path for request, _ in bucket.log if request.path.endswith("zarr.json")]
     assert len(manifests) == len(set(manifests)) > 5
 
 
 @pytest.mark.parametrize(
     ("damage", "rule"),
     [
-        (lambda s3: s3.delete(FILE), "file-present"),
-        (lambda s3: s3.put(FILE, b""), "file-size"),
-        (lambda s3: s3.put(FILE, s3.get(FILE)[:-9]), "file-size"),
-        (lambda s3: s3.put(FILE, s3.get(FILE)[:99]), "file-size"),
-        (lambda s3: s3.put(FILE, b"x" + s3.get(FILE)[1:]), "chunk-crc"),
+        (lambda bucket: bucket.delete(FILE), "file-present"),
+        (lambda bucket: bucket.put(FILE, b""), "file-size"),
+        (lambda bucket: bucket.put(FILE, bucket.get(FILE)[:-9]), "file-size"),
+        (lambda bucket: bucket.put(FILE, bucket.get(FILE)[:99]), "file-size"),
+        (lambda bucket: bucket.put(FILE, b"x" + bucket.get(FILE)[1:]), "chunk-crc"),
     ],
 )
-@pytest.mark.both_servers
-def test_damage(s3, damage, rule):
-    embzarr.write(f"{s3.url}/c", SMALL)
-    damage(s3)
+@pytest.mark.stores
+def test_damage(bucket, damage, rule):
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    damage(bucket)
     with pytest.raises(InvalidCheckpointError, match=rf"c\.0\.0.*{rule}"):
-        weight(f"{s3.url}/c")[0]
-    assert [problem.rule for problem in embzarr.verify(f"{s3.url}/c").problems] == [rule]
+        weight(f"{bucket.url}/c")[0]
+    assert [problem.rule for problem in embzarr.verify(f"{bucket.url}/c").problems] == [rule]
 
 
-@pytest.mark.both_servers
-def test_taken_paths_are_refused(s3):
-    embzarr.write(f"{s3.url}/c", SMALL)
-    s3.put("mine/notes.txt", b"mine")
-    before = s3.names()
+@pytest.mark.stores
+def test_taken_paths_are_refused(bucket):
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    bucket.put("mine/notes.txt", b"mine")
+    before = bucket.names()
     for name in ("c", "mine"):
         with pytest.raises(StorageError, match="already exists"):
-            embzarr.write(f"{s3.url}/{name}", SMALL, discard_incomplete=True)
-    assert s3.names() == before
-    embzarr.write(f"{s3.url}/min", SMALL)  # a mere prefix of a taken name
+            embzarr.write(f"{bucket.url}/{name}", SMALL, discard_incomplete=True)
+    assert bucket.names() == before
+    embzarr.write(f"{bucket.url}/min", SMALL)  # a mere prefix of a taken name
 
 
 @pytest.mark.parametrize("stage", ["c.0.0", "weight/zarr.json", "run/zarr.json", "/c/zarr.json"])
-def test_a_failed_save_does_not_open_and_is_retried_only_on_request(s3, stage, monkeypatch):
+@pytest.mark.stores("moto", "azurite", "google")
+def test_a_failed_save_does_not_open_and_is_retried_only_on_request(bucket, stage, monkeypatch):
     monkeypatch.setattr(retries, "PATIENCE", 0.2)
-    s3.fault = lambda request: 503 if request.method == "PUT" and request.path.endswith(stage) else None
+    bucket.fault = lambda request: 503 if request.method == "PUT" and request.path.endswith(stage) else None
     with pytest.raises(StorageError, match="503"):
-        embzarr.write(f"{s3.url}/c", {"t": VALUES[300:600]})
-    s3.fault = lambda request: None
+        embzarr.write(f"{bucket.url}/c", {"t": VALUES[300:600]})
+    bucket.fault = lambda request: None
     with pytest.raises(InvalidCheckpointError, match="not a committed"):
-        embzarr.open(f"{s3.url}/c")
+        embzarr.open(f"{bucket.url}/c")
     with pytest.raises(StorageError, match="discard_incomplete=True"):
-        embzarr.write(f"{s3.url}/c", SMALL)
-    embzarr.write(f"{s3.url}/c", SMALL, discard_incomplete=True)
-    np.testing.assert_array_equal(weight(f"{s3.url}/c"), SMALL["t"])
+        embzarr.write(f"{bucket.url}/c", SMALL)
+    embzarr.write(f"{bucket.url}/c", SMALL, discard_incomplete=True)
+    np.testing.assert_array_equal(weight(f"{bucket.url}/c"), SMALL["t"])
 
 
-@pytest.mark.both_servers
-def test_a_writer_that_was_presumed_dead_cannot_commit(s3):
+@pytest.mark.stores
+def test_a_writer_that_was_presumed_dead_cannot_commit(bucket):
     with contextlib.ExitStack() as stack:
-        zombie = embzarr.Writer(f"{s3.url}/c", step=1).__enter__()
-        stack.enter_context(embzarr.Writer(f"{s3.url}/c", step=2, discard_incomplete=True))
+        zombie = embzarr.Writer(f"{bucket.url}/c", step=1).__enter__()
+        stack.enter_context(embzarr.Writer(f"{bucket.url}/c", step=2, discard_incomplete=True))
         with pytest.raises(StorageError, match="taken .* over"):
             zombie.__exit__(None, None, None)
-    assert embzarr.open(f"{s3.url}/c").step == 2 and embzarr.verify(f"{s3.url}/c").ok
+    assert embzarr.open(f"{bucket.url}/c").step == 2 and embzarr.verify(f"{bucket.url}/c").ok
 
 
 @pytest.mark.parametrize("fault", [500, 503, 429, "drop", "lose the reply", "cut the body", "delay"])
-def test_transient_faults_are_retried(s3, fault):
+@pytest.mark.stores("moto", "azurite", "google")
+def test_transient_faults_are_retried(bucket, fault):
     seen = set()
 
     def first_attempt_fails(request):
-        identity = request.method, request.path, request.headers.get("range")
+        identity = (
+            request.method,
+            re.sub("(uploadId|blockid)=[^&]*", "", request.path),
+            request.headers.get("range"),
+        )
         if identity in seen or (fault == "cut the body" and request.method != "GET"):
             return None
-        if fault == "lose the reply" and "uploadId" in request.path and request.method == "POST":
-            return None  # whether completing an upload twice works is up to the server
         seen.add(identity)
         return time.sleep(0.05) if fault == "delay" else fault
 
-    s3.fault = first_attempt_fails
-    embzarr.write(f"{s3.url}/c", {"t": VALUES})
-    np.testing.assert_array_equal(weight(f"{s3.url}/c"), VALUES)
+    bucket.fault = first_attempt_fails
+    embzarr.write(f"{bucket.url}/c", {"t": VALUES})
+    np.testing.assert_array_equal(weight(f"{bucket.url}/c"), VALUES)
     assert len(seen) > 10
 
 
-@pytest.mark.parametrize("honours_conditions", [True, False])
-@pytest.mark.both_servers
-def test_racing_saves_never_mix(s3, honours_conditions):
+@pytest.mark.parametrize("conditions", ["honoured", "ignored", "rejected"])
+@pytest.mark.stores
+def test_racing_saves_never_mix(bucket, conditions):
+    if conditions != "honoured" and not bucket.url.startswith("s3"):
+        pytest.skip("only imitations of S3 lack them")
+    honours_conditions = conditions == "honoured"
     for attempt, together in enumerate([".embzarr-claims/zarr.json", "c.0.0"]):
-        url, barrier = f"{s3.url}/{attempt}", threading.Barrier(2)
+        url, barrier = f"{bucket.url}/{attempt}", threading.Barrier(2)
 
         def fault(request, together=together, barrier=barrier):
-            if not honours_conditions:
-                request.headers.pop("if-none-match", None)
+            if (
+                not honours_conditions
+                and request.headers.pop("if-none-match", None)
+                and conditions == "rejected"
+            ):
+                return Refusal(501, "NotImplemented")
             if request.method == "PUT" and request.path.endswith(together):
                 with contextlib.suppress(threading.BrokenBarrierError):
                     barrier.wait(0.5)
@@ -193,7 +209,7 @@ def test_racing_saves_never_mix(s3, honours_conditions):
                 return None
             return step
 
-        s3.fault = fault
+        bucket.fault = fault
         with ThreadPoolExecutor() as pool:
             winners = [step for step in pool.map(save, [1, 2]) if step]
         assert len(winners) == 1 or not (winners or honours_conditions)
@@ -202,24 +218,25 @@ def test_racing_saves_never_mix(s3, honours_conditions):
             np.testing.assert_array_equal(weight(url), SMALL["t"] + winners[0])
         # Where claims overwrite each other both saves may fail, one as late as its commit. But never
         # do both write data.
-        chunk = f"{s3.prefix}/{attempt}/tables/t/weight/c.0.0"
-        uploads = sum(request.method == "PUT" and request.path.endswith(chunk) for request, _ in s3.log)
+        chunk = f"{bucket.prefix}/{attempt}/tables/t/weight/c.0.0"
+        uploads = sum(request.method == "PUT" and request.path.endswith(chunk) for request, _ in bucket.log)
         assert len(winners) <= uploads <= 1
-    embzarr.write(f"{s3.url}/alone", SMALL)
+    embzarr.write(f"{bucket.url}/alone", SMALL)
 
 
-@pytest.mark.both_servers
-def test_a_listing_of_several_pages(s3):
+@pytest.mark.stores
+def test_a_listing_of_several_pages(bucket):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda i: s3.put(f"step-{i}/x", b""), range(1005)))
-    assert len(set(open_store(s3.url).children())) == 1005
+        list(pool.map(lambda i: bucket.put(f"step-{i}/x", b""), range(1005)))
+    assert len(set(open_store(bucket.url).children())) == 1005
 
 
-def test_denied_access_is_not_mistaken_for_damage(s3):
-    embzarr.write(f"{s3.url}/c", SMALL)
-    s3.fault = lambda request: 403
+@pytest.mark.stores("moto", "azurite", "google")
+def test_denied_access_is_not_mistaken_for_damage(bucket):
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    bucket.fault = lambda request: 403
     with pytest.raises(StorageError, match="403"):
-        embzarr.open(f"{s3.url}/c")
+        embzarr.open(f"{bucket.url}/c")
 
 
 class RangeHandler(http.server.SimpleHTTPRequestHandler):
@@ -268,35 +285,35 @@ def test_bad_urls(path):
     assert open_store(path.as_uri()).location == str(path)
 
 
-def test_a_zarr_library_lists_a_copy_of_the_objects_without_a_warning(s3, tmp_path):
-    embzarr.write(f"{s3.url}/c", SMALL)
-    for name in s3.names():
+def test_a_zarr_library_lists_a_copy_of_the_objects_without_a_warning(bucket, tmp_path):
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    for name in bucket.names():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(s3.get(name))
+        (tmp_path / name).write_bytes(bucket.get(name))
     with warnings.catch_warnings(action="error"):
         assert "tables/t/weight" in dict(zarr.open_group(tmp_path / "c", mode="r").members(max_depth=None))
 
 
-def test_a_checkpoint_of_format_1_0_opens_is_never_saved_onto_and_is_deleted_whole(s3):
+def test_a_checkpoint_of_format_1_0_opens_is_never_saved_onto_and_is_deleted_whole(bucket):
     frozen = Path(__file__).parents[2] / "conformance/frozen/1.0/adam/checkpoint"
     for file in filter(Path.is_file, frozen.rglob("*")):
-        s3.put(f"c/{file.relative_to(frozen)}", file.read_bytes())
+        bucket.put(f"c/{file.relative_to(frozen)}", file.read_bytes())
     for name in "c", "killed":
-        s3.put(f"{name}/.embzarr-claim", b"1" * 32)
-        s3.put(f"{name}/.embzarr-claims/{'1' * 32}", b"")
-    url, before = f"{s3.url}/c", s3.names()
+        bucket.put(f"{name}/.embzarr-claim", b"1" * 32)
+        bucket.put(f"{name}/.embzarr-claims/{'1' * 32}", b"")
+    url, before = f"{bucket.url}/c", bucket.names()
     assert embzarr.open(url).version == "1.0" and embzarr.verify(url).ok
     with pytest.raises(StorageError, match="already exists"):
         embzarr.write(url, SMALL, discard_incomplete=True)
-    assert s3.names() == before
-    store, killed = open_store(url), open_store(f"{s3.url}/killed")
+    assert bucket.names() == before
+    store, killed = open_store(url), open_store(f"{bucket.url}/killed")
     assert killed.remains(killed.files()) == Remains.UNFINISHED
     assert store.delete([file.path for file in Tree(store).files()])
     assert killed.take_over() and killed.delete([])
-    assert not s3.names()
+    assert not bucket.names()
 
 
-def test_an_outage_is_waited_out_for_as_long_as_promised_however_many_tries_that_takes(s3, monkeypatch):
+def test_an_outage_is_waited_out_for_as_long_as_promised_however_many_tries_that_takes(bucket, monkeypatch):
     monkeypatch.setattr(retries, "PATIENCE", 60)
     tries = Counter()
 
@@ -305,16 +322,16 @@ def test_an_outage_is_waited_out_for_as_long_as_promised_however_many_tries_that
         tries[kind] += 1
         return ["drop", 503, 429][tries[kind] % 3] if tries[kind] < 30 else None
 
-    s3.fault = down_at_first
-    embzarr.write(f"{s3.url}/c", {"t": VALUES})
-    np.testing.assert_array_equal(weight(f"{s3.url}/c"), VALUES)
+    bucket.fault = down_at_first
+    embzarr.write(f"{bucket.url}/c", {"t": VALUES})
+    np.testing.assert_array_equal(weight(f"{bucket.url}/c"), VALUES)
     assert tries["PUT", True, False] >= 30 and tries["PUT", False, True] >= 30
 
 
 @pytest.mark.parametrize("arrives", [False, True])
-def test_a_time_out_on_the_last_write(s3, monkeypatch, arrives):
+def test_a_time_out_on_the_last_write(bucket, monkeypatch, arrives):
     monkeypatch.setattr(retries, "PATIENCE", 60)
-    monkeypatch.setenv("AWS_TIMEOUT", "2s")
+    monkeypatch.setattr(clients, "SILENCE", 2)
     late = [True]
 
     def stall(request):
@@ -323,13 +340,13 @@ def test_a_time_out_on_the_last_write(s3, monkeypatch, arrives):
             return None if arrives else "drop"
         return None if late else time.sleep(0.7 * arrives)
 
-    s3.fault = stall
-    embzarr.write(f"{s3.url}/c", SMALL)
-    s3.fault = lambda request: None
-    assert not late and embzarr.verify(f"{s3.url}/c").ok
+    bucket.fault = stall
+    embzarr.write(f"{bucket.url}/c", SMALL)
+    bucket.fault = lambda request: None
+    assert not late and embzarr.verify(f"{bucket.url}/c").ok
 
 
-def test_a_mistyped_bucket_or_host_is_not_retried(s3, monkeypatch):
+def test_a_mistyped_bucket_or_host_is_not_retried(bucket, monkeypatch):
     monkeypatch.setattr(retries.time, "sleep", lambda seconds: seconds and pytest.fail("it waits"))
     with pytest.raises(StorageError, match="s3://chekpoints/c"):
         open_store("s3://chekpoints/c").children()
@@ -338,16 +355,16 @@ def test_a_mistyped_bucket_or_host_is_not_retried(s3, monkeypatch):
         embzarr.open(f"http://{'x' * 70}.invalid/c")
 
 
-@pytest.mark.both_servers
-def test_a_failed_upload_is_aborted(s3):
-    s3.fault = lambda request: 403 if "partNumber=2" in request.path else None
+@pytest.mark.stores("moto", "seaweedfs")
+def test_a_failed_upload_is_aborted(bucket):
+    bucket.fault = lambda request: 403 if "partNumber=2" in request.path else None
     with pytest.raises(StorageError):
-        embzarr.write(f"{s3.url}/c", {"t": VALUES})
-    assert not s3.client.list_multipart_uploads(Bucket="checkpoints", Prefix=s3.prefix).get("Uploads")
+        embzarr.write(f"{bucket.url}/c", {"t": VALUES})
+    assert not bucket.client.list_multipart_uploads(Bucket="checkpoints", Prefix=bucket.prefix).get("Uploads")
 
 
-def test_a_profile_is_honoured_or_refused(s3, tmp_path, monkeypatch):
-    endpoint = s3.environment["AWS_ENDPOINT_URL"]
+def test_a_profile_is_honoured_or_refused(bucket, tmp_path, monkeypatch):
+    endpoint = bucket.environment["AWS_ENDPOINT_URL"]
     keys = "aws_access_key_id = trainer\naws_secret_access_key = dummy"
     (tmp_path / "config").write_text(f"[profile training]\n{keys}\nendpoint_url = {endpoint}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
@@ -356,14 +373,14 @@ def test_a_profile_is_honoured_or_refused(s3, tmp_path, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     seen = []
-    s3.fault = lambda request: seen.append(request.headers["authorization"]) or 403
+    bucket.fault = lambda request: seen.append(request.headers["authorization"]) or 403
     monkeypatch.setenv("AWS_PROFILE", "training")
     with pytest.raises(StorageError, match="403"):
-        embzarr.open(f"{s3.url}/c")
+        embzarr.open(f"{bucket.url}/c")
     assert seen and all("Credential=trainer/" in header for header in seen)
     monkeypatch.setenv("AWS_PROFILE", "trainig")
     with pytest.raises(UsageError, match="AWS_PROFILE=trainig"):
-        embzarr.open(f"{s3.url}/c")
+        embzarr.open(f"{bucket.url}/c")
 
 
 @pytest.mark.parametrize(
@@ -389,22 +406,22 @@ def test_a_file_url_opens_what_it_names(tmp_path):
     assert open_store(path.as_uri().replace("://", "://localhost")).location == str(path)
 
 
-def test_a_small_file_takes_one_request_and_the_root_follows_every_other_object(s3):
-    embzarr.write(f"{s3.url}/c", {f"t{n}": VALUES[n : n + 300] for n in range(20)})
-    puts = [request.path for request, _ in s3.log if request.method == "PUT"]
-    assert puts[-1].endswith("/c/zarr.json") and len(puts) == len(s3.names())
-    table = embzarr.open(f"{s3.url}/c").tables["t7"].weight
+def test_a_small_file_takes_one_request_and_the_root_follows_every_other_object(bucket):
+    embzarr.write(f"{bucket.url}/c", {f"t{n}": VALUES[n : n + 300] for n in range(20)})
+    puts = [request.path for request, _ in bucket.log if request.method == "PUT"]
+    assert puts[-1].endswith("/c/zarr.json") and len(puts) == len(bucket.names())
+    table = embzarr.open(f"{bucket.url}/c").tables["t7"].weight
     assert table.shape == (300, 32)
-    s3.log.clear()
+    bucket.log.clear()
     np.testing.assert_array_equal(table[[0, 299]], VALUES[[7, 306]])
-    assert len([request for request, _ in s3.log if request.path.endswith("c.0.0")]) == 1
+    assert len([request for request, _ in bucket.log if request.path.endswith("c.0.0")]) == 1
 
 
 @pytest.mark.parametrize("sizes", [[1], [3, 2], [6], [2, 3, 1], [5, 5, 5], [7, 1]])
-@pytest.mark.both_servers
-def test_a_file_is_whole_on_either_side_of_the_size_of_a_part(s3, sizes):
+@pytest.mark.stores
+def test_a_file_is_whole_on_either_side_of_the_size_of_a_part(bucket, sizes):
     pieces = [np.random.default_rng(seed).bytes(size * 2**20) for seed, size in enumerate(sizes)]
-    with open_store(s3.url).draft("0" * 32).create("file") as file:
+    with open_store(bucket.url).draft("0" * 32).create("file") as file:
         for piece in pieces:
             file.write([piece])
-    assert s3.get("file") == b"".join(pieces)
+    assert bucket.get("file") == b"".join(pieces)

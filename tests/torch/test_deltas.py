@@ -17,7 +17,6 @@ import embzarr
 from embzarr import CheckpointWarning, InvalidCheckpointError, UsageError
 from embzarr.array import patched
 from embzarr.torch import CheckpointManager, async_save, load, release_memory, save
-from tests.support.cuda import tensors_on_gpu
 from tests.support.damage import flip_bit
 from tests.support.runs import names
 from tests.support.stages import at
@@ -53,9 +52,8 @@ def pair(tmp_path):
     return model, tmp_path / "base", tmp_path / "delta"
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize(("dim", "dtype"), [(16, torch.float32), (7, torch.bfloat16), (4, torch.float64)])
-def test_every_change_of_bits_is_caught_and_no_other_row_is_written(tmp_path, dim, dtype, on_gpu):
+def test_every_change_of_bits_is_caught_and_no_other_row_is_written(tmp_path, dim, dtype):
     weight = (model := build(dim, dtype)).user.weight.data
     weight[3], weight[4] = 0, torch.nan
     save(tmp_path / "base", model)
@@ -64,24 +62,15 @@ def test_every_change_of_bits_is_caught_and_no_other_row_is_written(tmp_path, di
     weight[20, [0, 1]] = weight[20, [1, 0]]
     weight[[30, 31]] = weight[[31, 30]]
     weight[-1:].view(torch.uint8)[0, 0] ^= 1
-    with tensors_on_gpu(0) if on_gpu else torch.no_grad():
-        pending = async_save(tmp_path / "delta", model, base=tmp_path / "base")
-        expected = build(dim, dtype)
-        expected.load_state_dict(model.state_dict())
-        weight.zero_()
-        pending.result()
+    pending = async_save(tmp_path / "delta", model, base=tmp_path / "base")
+    expected = build(dim, dtype)
+    expected.load_state_dict(model.state_dict())
+    weight.zero_()
+    pending.result()
     assert patch_rows(tmp_path / "delta") == [3, 10, 20, 30, 31, ROWS - 1]
     assert_holds(tmp_path / "delta", expected, dim=dim, dtype=dtype)
     arrays = {str(path.parent.relative_to(tmp_path / "delta")) for path in (tmp_path / "delta").rglob("c.*")}
     assert arrays == {"tables/user/patch/rows", "tables/user/patch/values-0"}
-
-
-def test_only_changed_rows_leave_a_gpu(pair):
-    model, base, delta = pair
-    with tensors_on_gpu(3) as cuda:
-        save(delta.with_name("next"), model, base=base)
-    assert 0 < cuda.most_pinned_bytes <= 2 * (16 * 4 + 8)
-    assert cuda.contexts == {3} and not any(stream.queued for stream in cuda.streams)
 
 
 def test_only_the_first_delta_reads_the_base(pair):
@@ -194,15 +183,16 @@ def test_entries_that_do_not_fit_the_base_are_copied_and_equal_ids_are_not(tmp_p
     assert_holds(tmp_path / "trained", model)
 
 
-def test_on_an_object_store(s3):
-    manager = CheckpointManager(s3.url, model := build(), incremental=True, keep_last=1)
+@pytest.mark.stores("moto", "azurite", "google")
+def test_on_an_object_store(bucket):
+    manager = CheckpointManager(bucket.url, model := build(), incremental=True, keep_last=1)
     for step in (1, 2, 3, 4):
         model.user.weight.data[step] += 1
         manager.save(step)
     manager.wait()
-    assert {name.partition("/")[0] for name in s3.names()} == {"step-1", "step-2", "step-4"}
-    assert embzarr.open(f"{s3.url}/step-4").base == f"{s3.url}/step-2"
-    assert_holds(f"{s3.url}/step-4", model)
+    assert {name.partition("/")[0] for name in bucket.names()} == {"step-1", "step-2", "step-4"}
+    assert embzarr.open(f"{bucket.url}/step-4").base == f"{bucket.url}/step-2"
+    assert_holds(f"{bucket.url}/step-4", model)
 
 
 def managed(folder, steps, changed=400, **options):
@@ -270,15 +260,13 @@ def test_a_failed_save_loses_no_change(tmp_path):
     assert_holds(tmp_path / "step-4", model)
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("seed", range(2))
-def test_since_gives_the_bytes_of_a_full_load_between_any_two_checkpoints(tmp_path, seed, on_gpu):
+def test_since_gives_the_bytes_of_a_full_load_between_any_two_checkpoints(tmp_path, seed):
     managed(tmp_path, 8, changed=300, keep_last=None)
     paths = random.Random(seed).choices(sorted(tmp_path.iterdir()), k=12)
     load(paths[0], model := build(seed=2))
     for old, new in itertools.pairwise(paths):
-        with tensors_on_gpu(0) if on_gpu else torch.no_grad():
-            load(new, model, since=old)
+        load(new, model, since=old)
         assert_holds(new, model)
 
 

@@ -100,6 +100,9 @@ def test_training_resumes_under_another_wrapper_and_world_size(path, before, aft
     assert list(embzarr.open(path).tables) == ["user.weight", "towers.tags.weight"]
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="its gloo corrupts memory when it reduces sparse gradients"
+)
 @pytest.mark.parametrize("kind", SPARSE)
 def test_sparse_gradients_resume_under_ddp_and_in_one_process(path, kind):
     def build(seed):

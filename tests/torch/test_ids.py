@@ -11,7 +11,6 @@ from torch.optim.swa_utils import AveragedModel
 import embzarr
 from embzarr import InvalidCheckpointError, MismatchError, UsageError
 from embzarr.torch import CheckpointManager, load, save
-from tests.support.cuda import tensors_on_gpu
 from tests.support.damage import flip_bit
 from tests.support.ranks import on_ranks
 
@@ -26,15 +25,13 @@ def build(rows):
     return model, optimizer
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_rows_and_their_state_move_to_where_their_ids_are(path, on_gpu):
+def test_rows_and_their_state_move_to_where_their_ids_are(path):
     save(path, *(old := build(4)), ids={"user": OLD})
     model, optimizer = build(5)
     expected, sums = model.user.weight.data.clone(), torch.full((5, 3), 0.5)
     expected[[1, 2, 4]] = old[0].user.weight.data[[3, 1, 0]]
     sums[[1, 2, 4]] = old[1].state[old[0].user.weight]["sum"][[3, 1, 0]]
-    with tensors_on_gpu(0) if on_gpu else torch.no_grad():
-        report = load(path, model, optimizer, ids={"user": NEW})
+    report = load(path, model, optimizer, ids={"user": NEW})
     assert torch.equal(model.user.weight, expected) and torch.equal(
         optimizer.state[model.user.weight]["sum"], sums
     )

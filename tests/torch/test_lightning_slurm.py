@@ -103,8 +103,8 @@ def test_a_killed_save_does_not_block_the_restart(on, folder, has_earlier, is_ol
     torch.testing.assert_close(values(folder / "end"), values(folder.parent / "unbroken/end"), rtol=0, atol=0)
 
 
-def test_a_killed_save_on_a_store_gives_way_to_the_one_before(on, s3):
-    environment, url = s3.environment, s3.url
+def test_a_killed_save_on_a_store_gives_way_to_the_one_before(on, bucket):
+    environment, url = bucket.environment, bucket.url
 
     def save_twice():
         os.environ.update(environment)

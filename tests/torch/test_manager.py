@@ -110,16 +110,16 @@ def test_bad_settings(tmp_path, options):
         CheckpointManager(tmp_path, counter(), **options)
 
 
-def test_on_an_object_store_a_failed_save_prunes_nothing_and_is_retried_under_a_fresh_name(s3):
-    run_steps(s3.url, [1], keep_last=1)
-    s3.fault = lambda request: 403 if request.method == "PUT" and request.path.endswith("c.0") else None
+def test_on_an_object_store_a_failed_save_prunes_nothing_and_is_retried_under_a_fresh_name(bucket):
+    run_steps(bucket.url, [1], keep_last=1)
+    bucket.fault = lambda request: 403 if request.method == "PUT" and request.path.endswith("c.0") else None
     with pytest.raises(StorageError):
-        run_steps(s3.url, [2], keep_last=1)
-    s3.fault = lambda request: None
-    assert restored(s3.url) == 1
-    run_steps(s3.url, [2], keep_last=1)
-    assert restored(s3.url) == 2
-    assert {key.partition("/")[0] for key in s3.names()} == {"step-2", "step-2.1"}
+        run_steps(bucket.url, [2], keep_last=1)
+    bucket.fault = lambda request: None
+    assert restored(bucket.url) == 1
+    run_steps(bucket.url, [2], keep_last=1)
+    assert restored(bucket.url) == 2
+    assert {key.partition("/")[0] for key in bucket.names()} == {"step-2", "step-2.1"}
 
 
 def test_wrong_options_are_refused_before_there_is_a_checkpoint(path):
@@ -192,34 +192,34 @@ def test_pruning_follows_no_link_out_of_a_checkpoint(tmp_path):
     assert names(folder / "step-1") == {"dense"}
 
 
-def test_a_saves_requests_do_not_grow_with_the_number_kept(s3):
+def test_a_saves_requests_do_not_grow_with_the_number_kept(bucket):
     counts = {}
-    with CheckpointManager(s3.url, counter(), keep_last=2, keep_every=2, background=False) as manager:
+    with CheckpointManager(bucket.url, counter(), keep_last=2, keep_every=2, background=False) as manager:
         for step in range(1, 25):
-            s3.log.clear()
+            bucket.log.clear()
             manager.save(step)
-            counts[step] = len(s3.log)
+            counts[step] = len(bucket.log)
     assert counts[23] <= counts[7] and counts[24] <= counts[8]
 
 
-@pytest.mark.both_servers
-def test_a_failed_save_on_a_store_is_cleared_once_a_later_one_has_committed_and_it_has_been_still(s3):
-    zombie = embzarr.Writer(f"{s3.url}/step-1").__enter__()
-    run_steps(s3.url, [2])
-    assert "step-1/.embzarr-claims/zarr.json" in s3.names()
+@pytest.mark.stores
+def test_a_failed_save_on_a_store_is_cleared_once_a_later_one_has_committed_and_it_has_been_still(bucket):
+    zombie = embzarr.Writer(f"{bucket.url}/step-1").__enter__()
+    run_steps(bucket.url, [2])
+    assert "step-1/.embzarr-claims/zarr.json" in bucket.names()
     time.sleep(1.2)
-    run_steps(s3.url, [3], timeout=0.1)
-    assert {name.partition("/")[0] for name in s3.names()} == {"step-2", "step-3"}
+    run_steps(bucket.url, [3], timeout=0.1)
+    assert {name.partition("/")[0] for name in bucket.names()} == {"step-2", "step-3"}
     with pytest.raises(StorageError, match="taken .* over"):
         zombie.__exit__(None, None, None)
 
 
-@pytest.mark.both_servers
-def test_on_a_store_a_lost_root_is_not_taken_for_a_killed_save(s3):
-    run_steps(s3.url, [1, 2])
-    s3.delete("step-2/zarr.json")
+@pytest.mark.stores
+def test_on_a_store_a_lost_root_is_not_taken_for_a_killed_save(bucket):
+    run_steps(bucket.url, [1, 2])
+    bucket.delete("step-2/zarr.json")
     with pytest.warns(CheckpointWarning, match="step-2 is cut short"):
-        assert restored(s3.url) == 1
+        assert restored(bucket.url) == 1
 
 
 def cut_short(folder):

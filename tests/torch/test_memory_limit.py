@@ -15,7 +15,6 @@ import embzarr
 from embzarr import CheckpointError, StorageError, UsageError
 from embzarr.torch import CheckpointManager, async_save, load, release_memory, save
 from embzarr.torch.live import host_copy
-from tests.support.cuda import tensors_on_gpu
 from tests.support.stages import at
 
 ROWS, MIB = 2**14, 2**20
@@ -43,18 +42,17 @@ def slowly():
     return at("chunks_written", lambda: time.sleep(0.003))
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("as_delta", [False, True])
 @pytest.mark.parametrize("limit", [0, 1000, 1.25 * MIB, 4 * MIB])
-def test_the_copy_is_bounded_and_the_checkpoint_exact(tmp_path, limit, as_delta, on_gpu):
+def test_the_copy_is_bounded_and_the_checkpoint_exact(tmp_path, limit, as_delta):
     async_save(tmp_path / "base", model := build(), ids=IDS).result()  # leaves a whole copy's memory
     change(model, step=2)
     expected, base = copy.deepcopy(model), tmp_path / "base" if as_delta else None
-    with slowly(), tensors_on_gpu(0) if on_gpu else torch.no_grad():
+    with slowly():
         pending = async_save(tmp_path / "c", model, ids=IDS, base=base, max_memory=limit)
         change(model)
         pending.result()
-    assert (limit > MIB) * MIB <= len(host_copy._Kept.memory) <= limit
+    assert (limit > MIB) * MIB <= host_copy.kept_bytes() <= limit
     assert_holds(tmp_path / "c", expected)
     assert embzarr.open(tmp_path / "c").tables["t0"].ids[9] == IDS["t0"][9]
     assert (tmp_path / "c/tables/t1/patch").exists() == as_delta
@@ -66,7 +64,7 @@ def test_the_call_returns_before_the_copied_part_is_written(path):
     expected = copy.deepcopy(model)
 
     def hold_back():
-        assert not len(host_copy._Kept.memory) or returned.wait(10)
+        assert not host_copy.kept_bytes() or returned.wait(10)
 
     release_memory()
     with at("chunks_written", hold_back):

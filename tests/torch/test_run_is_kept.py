@@ -66,9 +66,9 @@ def test_a_model_that_is_not_of_the_run_is_refused_at_its_first_save(tmp_path, e
     assert names(run) == {"step-7", "step-8"}
 
 
-def test_every_rank_is_refused_on_a_store_too(s3):
-    run_steps(s3.url, [5])
-    url, environment = s3.url, s3.environment
+def test_every_rank_is_refused_on_a_store_too(bucket):
+    run_steps(bucket.url, [5])
+    url, environment = bucket.url, bucket.environment
 
     @on_ranks(2)
     def _():
@@ -82,7 +82,7 @@ def test_every_rank_is_refused_on_a_store_too(s3):
             manager.take_over()
             saves(manager, [2])
 
-    assert (steps(s3.url), list(pins(s3.url))) == ([5, 2], [5])
+    assert (steps(bucket.url), list(pins(bucket.url))) == ([5, 2], [5])
 
 
 def test_a_volume_that_comes_after_the_first_saves_is_noticed(tmp_path):
@@ -471,8 +471,8 @@ def test_a_pin_holds_a_delta_and_its_base_against_a_running_manager(tmp_path):
     check_a_pin_holds(tmp_path)
 
 
-def test_a_pin_holds_on_a_store(s3):
-    check_a_pin_holds(s3.url)
+def test_a_pin_holds_on_a_store(bucket):
+    check_a_pin_holds(bucket.url)
 
 
 def check_a_pin_races_a_prune(folder):
@@ -495,9 +495,9 @@ def test_a_pin_that_races_a_prune_either_holds_or_raises(tmp_path):
     check_a_pin_races_a_prune(tmp_path)
 
 
-@pytest.mark.both_servers
-def test_a_pin_races_a_prune_on_a_store(s3):
-    check_a_pin_races_a_prune(s3.url)
+@pytest.mark.stores
+def test_a_pin_races_a_prune_on_a_store(bucket):
+    check_a_pin_races_a_prune(bucket.url)
 
 
 # Events

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
 import embzarr
@@ -50,13 +51,13 @@ def test_later_calls_wait_and_the_memory_is_reused(tmp_path):
         for step in range(4):
             expected.append(job.train([step]).weights())
             async_save(tmp_path / str(step), job.model, job.optimizer)
-            addresses.add(host_copy._Kept.memory.data_ptr())
+            addresses.add(host_copy._kept[torch.device("cpu")].data_ptr())
         for step in reversed(range(4)):
             job.load(tmp_path / str(step))
             assert_same(job.weights(), expected[step])
         assert len(addresses) == 1
         release_memory()
-        assert not len(host_copy._Kept.memory)
+        assert not host_copy.kept_bytes()
 
 
 def test_a_failure_surfaces_on_every_rank(tmp_path):

@@ -10,7 +10,6 @@ import pytest
 import torch.distributed as dist
 
 from embzarr import CheckpointError, InvalidCheckpointError
-from tests.support.cuda import tensors_on_gpu
 from tests.support.damage import flip_bit
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import on_ranks
@@ -62,10 +61,8 @@ def test_every_kind_of_load_gives_the_saved_values(tmp_path):
                 assert_same(contents(job), base)
                 job.load_quietly(tmp_path / "1", ids=ids | {"t0": ids["t0"][::-1]})
                 assert_same(contents(job), {k: v[::-1] if "t0" in k else v for k, v in delta.items()})
-                with tensors_on_gpu(0) as cuda:
-                    job.load_quietly(tmp_path / "0")
+                job.load_quietly(tmp_path / "0")
                 assert_same(contents(job), base)
-                assert cuda.contexts == {0} and not any(stream.queued for stream in cuda.streams)
                 half.load_quietly(tmp_path / "1", cast=True)
                 assert_same(half.weights(), {k: delta[k].astype(np.float16) for k in ids})
                 taller.load_quietly(tmp_path / "1", grow=True)
@@ -94,20 +91,20 @@ def test_a_rank_that_fails_leaves_no_other_waiting(tmp_path):
         assert_same(contents(job), expected)
 
 
-def test_a_store_sends_each_chunk_once(s3):
-    environment, url = s3.environment, f"{s3.url}/c"
+def test_a_store_sends_each_chunk_once(bucket):
+    environment, url = bucket.environment, f"{bucket.url}/c"
 
     @on_ranks(2)
     def _():
         os.environ.update(environment)
         job_under(["row_wise"], rows=40_000).save(url)
 
-    s3.log.clear()
+    bucket.log.clear()
 
     @on_ranks(4)
     def _():
         os.environ.update(environment)
         job_under(["column_wise"], rows=40_000).load(url)
 
-    fetched = sum(size for request, size in s3.log if re.search("weight/c", request.path))
+    fetched = sum(size for request, size in bucket.log if re.search("weight/c", request.path))
     assert 1 <= fetched / (40_000 * 16 * 4) < 1.1

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.analysis.id_files import IdFileReader, Ids
 from embzarr.array.source import ArraySource, Rows
 from embzarr.checkpoint import reader
 from embzarr.checkpoint.batches import IdsAndRows, Selection
@@ -19,9 +18,9 @@ from embzarr.format.entries import Entry
 from embzarr.messages import Note, unknown_name
 from embzarr.rows.comparison import changes_by_id, changes_by_row
 from embzarr.rows.given_ids import as_ids
+from embzarr.rows.id_files import IdFileReader, Ids, contents_of
 from embzarr.rows.space import RowIds, RowNumbers, as_array
 from embzarr.storage import Location
-from embzarr.storage.urls import is_url
 
 ID_COLUMNS = {"row": "row", "raw": "id", "hashed": "hashed_id"}
 """For each kind of id, the name of its column where rows have ids."""
@@ -54,15 +53,7 @@ class Selector:
             self._wanted.append(known.checked(as_ids(ids, entry.key).reshape(-1)))
 
     def add_file(self, location: Location) -> None:
-        path = os.fsdecode(location)
-        if is_url(path) or "\0" in path:
-            raise UsageError("a file of ids must have a local path")
-        try:
-            with open(os.path.expanduser(path), "rb") as file:
-                data = file.read()
-        except OSError as error:
-            raise UsageError(f"cannot read ids from {path}: {error.strerror or error}") from None
-        self.add_contents(path, data)
+        self.add_contents(path := os.fsdecode(location), contents_of(path))
 
     def add_contents(self, name: str, data: bytes) -> None:
         """The bytes of a file of ids, which messages call `name`."""

@@ -55,14 +55,19 @@ class ArrayPlan:
 def write_file(
     draft: Draft, plan: ArrayPlan, file: int, source: ArraySource, meter: Meter | None = None
 ) -> FileRecord:
-    with draft.create(plan.file_path(file)) as sink:
+    counted: set[Box] = set()
+
+    def fill(sink: OutputFile) -> FileRecord:
         encoder = FileEncoder(sink, plan)
         for batch in plan.batches(plan.grid.file_box(file)):
             values = source.read(batch)
             encoder.append(values)
-            if meter:
+            if meter and batch not in counted:
+                counted.add(batch)
                 meter.advance(values.nbytes)
         return encoder.finish()
+
+    return draft.write(plan.file_path(file), fill)
 
 
 class FileEncoder:

@@ -164,7 +164,7 @@ def _as_index(item: Any, rows: int, key: str) -> Any:
             item.indices(0)
         if item is None or item is Ellipsis or isinstance(item, slice):
             return item
-        array = np.asarray(item)
+        array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
         if array.dtype.kind in "iu" or (array.dtype == bool and array.ndim):
             return array
         if not array.size:

@@ -45,6 +45,15 @@ class StoredState:
         instead: Callable[[Tagged, StoredEntry, Path], Any] = lambda *_: None,
     ) -> Any:
         """What all ranks share. `instead` may return a stand-in for an entry, which is then not read."""
+        return self.decoded(self.manifest.values[name], convert, instead)
+
+    def decoded(
+        self,
+        part: Any,
+        convert: Convert,
+        instead: Callable[[Tagged, StoredEntry, Path], Any] = lambda *_: None,
+    ) -> Any:
+        """As `value`, for any part of one."""
 
         def fetch(array: Tagged, path: Path) -> Any:
             if "key" not in array.body:
@@ -55,7 +64,7 @@ class StoredState:
             values = read_in_parallel(source := stored.values(), source.whole, self._tree.store.threads)
             return convert(array, values.reshape(stored.entry.shape), source.dtype, path)
 
-        return state.from_tagged(self.manifest.values[name], fetch)
+        return state.from_tagged(part, fetch)
 
     def rank_value(self, name: str, rank: int, convert: Convert = as_numpy) -> Any:
         """What one rank had of its own."""

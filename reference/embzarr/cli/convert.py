@@ -38,8 +38,19 @@ def add_import(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="import only this tensor, as a table; may be repeated",
     )
+    parser.add_argument(
+        "--as-table",
+        dest="as_tables",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="import everything, with what fits a pattern such as 'item_emb.*' as tables; may be repeated",
+    )
     parser.add_argument("--name", help="rename the only table; one with no name is named after its file")
     parser.add_argument("--ids", metavar="NAME", help="the column, array or list that has the id of each row")
+    parser.add_argument(
+        "--ids-file", metavar="FILE", help="a text, JSON or .npy file with the id of each row"
+    )
     parser.add_argument(
         "--skip",
         action="append",
@@ -67,6 +78,8 @@ def _import(options: Namespace) -> int:
             name=options.name,
             skip=options.skip,
             ids=options.ids,
+            as_tables=options.as_tables,
+            ids_file=options.ids_file,
             compression=compression_of(options),
             progress=progress,
         )
@@ -76,11 +89,12 @@ def _import(options: Namespace) -> int:
         print_json({"tool": report.tool, "keys": keys, **_remarks_json(notes, warnings)})
         return Exit.FINE
     tables = [entry for entry in report.entries if isinstance(entry, TableEntry)]
-    print_table(
-        ["table", "rows", "dim", "dtype", "sharding", "optimizer", "lr", "step"],
-        [[t.name, *t.shape, t.dtype, t.sharding.type, *optimizer_cells(t.optimizer)] for t in tables],
-        right=["rows", "dim", "lr", "step"],
-    )
+    if tables:
+        print_table(
+            ["table", "rows", "dim", "dtype", "sharding", "optimizer", "lr", "step"],
+            [[t.name, *t.shape, t.dtype, t.sharding.type, *optimizer_cells(t.optimizer)] for t in tables],
+            right=["rows", "dim", "lr", "step"],
+        )
     counts = f"tables: {len(tables)}, dense entries: {len(report.entries) - len(tables)}"
     print_line(f"imported from {report.tool} into {_shown(options.destination)} ({counts})")
     _print_remarks(notes, warnings)

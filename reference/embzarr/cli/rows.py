@@ -15,7 +15,6 @@ import numpy as np
 
 import embzarr
 from embzarr.analysis.export import WRITERS, export, export_selection, writer_for
-from embzarr.analysis.id_files import FORMULA, Ids, parse_list
 from embzarr.analysis.selection import ID_COLUMNS, Selector
 from embzarr.checkpoint.batches import Batch, Selection
 from embzarr.cli import CHECKPOINT, literal, local_path
@@ -23,6 +22,7 @@ from embzarr.cli.output import Exit, print_json, print_notes, print_table, print
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.messages import EXACT_IN_FLOAT64, id_in_json
+from embzarr.rows.id_files import FORMULA, Ids, parse_list
 from embzarr.rows.neighbours import METRICS
 
 _BATCH_BYTES = 2**18

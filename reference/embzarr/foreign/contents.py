@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError
 from embzarr.foreign.files import Files, TemporaryStore
 from embzarr.foreign.tensors import ForeignArray
+from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
 from embzarr.messages import Note
@@ -17,6 +18,7 @@ ANY_RANK = -1
 MAX_PATH_PARTS = 40
 MAX_PLAIN_ELEMENTS = 2**16
 """A tensor up to this size can become a list."""
+_MAX_COUNTER_ELEMENTS = 2**14
 
 KeyPath = tuple[str | int, ...]
 """The keys that lead to a leaf."""
@@ -28,6 +30,38 @@ Ids = NDArray | list[str]
 
 class ListIndex(int):
     """A place in a list, as opposed to an integer key of a dict."""
+
+
+class Respelled:
+    """A plain value that stands for one that `metadata` cannot hold, such as a list for an array."""
+
+    original: Any
+    """None if it is of a type that only a pickle can hold."""
+
+
+_RESPELLED = {kind: type(kind.__name__, (kind, Respelled), {}) for kind in (list, dict, str, int, float)}
+
+
+def respelled(plain: Any, original: Any) -> Any:
+    if type(plain) not in _RESPELLED:
+        return plain
+    value = _RESPELLED[type(plain)](plain)
+    value.original = original
+    return value
+
+
+def original_of(value: Any) -> Any:
+    if isinstance(value, Respelled):
+        if value.original is None:
+            raise UnsupportedError(f"{value!r:.80} was of a type that only a pickle can hold")
+        return value.original
+    if isinstance(value, list | tuple):
+        return type(value)(map(original_of, value))
+    return (
+        type(value)({key: original_of(item) for key, item in value.items()})
+        if isinstance(value, dict)
+        else value
+    )
 
 
 class Notes(list[Note]):
@@ -46,6 +80,14 @@ class Copies(ByRank):
     def first(self) -> ForeignArray:
         array: ForeignArray = self[min(self)]
         return array
+
+    @property
+    def could_be_weights(self) -> bool:
+        """As opposed to a scalar, some counters or a generator's state."""
+        if not self.is_array:
+            return False
+        is_counters = self.first.dtype not in dtypes.FLOATS and 0 < self.first.size <= _MAX_COUNTER_ELEMENTS
+        return self.first.tensor_shape != () and not is_counters
 
     @cached_property
     def differing_rank(self) -> int | None:

@@ -20,7 +20,7 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import OPTIMIZER_PREFIX
 from embzarr.format.geometry import Box
 from embzarr.format.row_space import IdMap
-from embzarr.format.state import MODEL, REPLICAS, STATE_DICT, TENSOR, Path
+from embzarr.format.state import DICT, IMPORTED, MODEL, REPLICAS, STATE_DICT, TENSOR, Path
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note, import_extra
 from embzarr.parallel import Meter, Progress, map_ahead
@@ -110,7 +110,9 @@ def _state_dict(tree: Tree, report: ConvertReport) -> dict[str, Any]:
     _add(state_dict, _model_values(state, report) | dict(run.extra_state))
     for key in state.manifest.values.get(REPLICAS, {}).keys() & state_dict.keys():
         report.warnings.add(key, "its replicas differed, and the first one's values were kept")
-    others = [name for name in state.manifest.names if name not in (MODEL, STATE_DICT, REPLICAS)]
+    others = [
+        name for name in state.manifest.names if name not in (MODEL, STATE_DICT, REPLICAS, DICT, IMPORTED)
+    ]
     if run.step is not None:
         others.append("step")
     if run.metadata:

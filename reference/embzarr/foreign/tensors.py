@@ -87,10 +87,13 @@ class ForeignArray(ArraySource):
         for data in dict.fromkeys(part.data for part in self.parts):
             data.check()
 
-    def tolist(self) -> Any:
+    def checked_values(self) -> NDArray:
         values = self.read(self.whole).reshape(self.tensor_shape)
         self.check()
-        return dtypes.to_readable(values, self.dtype).tolist()
+        return values
+
+    def tolist(self) -> Any:
+        return dtypes.to_readable(self.checked_values(), self.dtype).tolist()
 
     def same_bytes(self, other: "ForeignArray") -> bool:
         if (self.tensor_shape, self.dtype) != (other.tensor_shape, other.dtype):

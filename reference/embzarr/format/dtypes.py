@@ -89,3 +89,10 @@ def _can_shift(halves: NDArray) -> bool:
         and halves.view("<i2").max(initial=0) < 0x7C00
         and halves.view("<u2").max(initial=0) < 0xFC00
     )
+
+
+def holds(wide: str, narrow: str) -> bool:
+    """Whether every value of one type is a value of the other."""
+    if "bfloat16" in (wide, narrow):
+        return wide == narrow or (narrow == "bfloat16" and wide in ("float32", "float64"))
+    return bool(np.can_cast(narrow, wide)) and (wide in FLOATS) == (narrow in FLOATS)

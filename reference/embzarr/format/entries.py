@@ -80,6 +80,7 @@ def sharding_of_type(sharding_type: str) -> Sharding:
 
 
 TABLES, DENSE, STATE = "tables", "dense", "state"
+STATE_PREFIX = "state:"
 OPTIMIZER_PREFIX = "optimizer:"
 """Starts the key of state that belongs to an optimizer itself, such as a warm-up counter."""
 QUANTIZED = "rowwise_quantized"

@@ -25,7 +25,7 @@ OWN_PREFIX = ":"
 """Starts the names that a writer gives, as opposed to its user."""
 MODEL, RNG, SCHEDULERS = ":model", ":rng", ":schedulers"
 OPTIMIZERS, REPLICAS, SHARDS, METRICS = ":optimizers", ":replicas", ":shards", ":metrics"
-STATE_DICT = ":state_dict"
+STATE_DICT, DICT, IMPORTED = ":state_dict", ":dict", ":imported"
 PER_RANK = "per_rank"
 """In `:optimizers`, the keys of each part that the ranks saved apart."""
 
@@ -198,6 +198,23 @@ def held_values(array: Tagged, data: memoryview | None = None) -> tuple[NDArray,
 
 def _size(body: Json) -> int:
     return math.prod(integers(body["shape"])) * dtypes.stored(body["dtype"]).itemsize
+
+
+def record_of(
+    value: Any, name: str, elements: Callable[[Any, str], tuple[str, NDArray, str, Json] | None]
+) -> bytes:
+    """One rank's record. `elements` gives an array's tag, values, type and further fields, or None."""
+    data = bytearray()
+
+    def store(array: Any, path: Path) -> Tagged | None:
+        if not (found := elements(array, place(name, path))):
+            return None
+        tag, values, dtype, fields = found
+        body = {"dtype": dtype, "shape": list(values.shape), "offset": len(data)}
+        data.extend(values.tobytes())
+        return Tagged(tag, body | fields)
+
+    return pack_record(to_tagged(value, name, store), data)
 
 
 def pack_record(value: Any, data: bytearray) -> bytes:

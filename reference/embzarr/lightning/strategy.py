@@ -13,6 +13,7 @@ from embzarr.array.codecs import check_compression
 from embzarr.checkpoint.state import RankValues, StoredState
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import MismatchError, UnsupportedError, UsageError
+from embzarr.format import dtypes
 from embzarr.format.state import to_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.lightning import paths
@@ -28,7 +29,6 @@ from embzarr.torch.ranks.collective import collective_for
 
 _NAME = "lightning"
 """In `rank_state`, of what is left of Lightning's checkpoint dict."""
-_WIDER = {"float16": ("float32", "float64"), "bfloat16": ("float32", "float64"), "float32": ("float64",)}
 
 
 class EmbzarrStrategy(DDPStrategy):
@@ -181,7 +181,7 @@ class EmbzarrStrategy(DDPStrategy):
         def compare(everyone: list[dict[str, str]]) -> bool:
             live = {key: dtype for types in everyone for key, dtype in types.items()}
             changed = [each for each in tree.listings() if live.get(each.key, each.dtype) != each.dtype]
-            for saved in (each for each in changed if live[each.key] not in _WIDER.get(each.dtype, ())):
+            for saved in (each for each in changed if not dtypes.holds(live[each.key], each.dtype)):
                 raise MismatchError(
                     f"it was saved as {saved.dtype}, which the module's {live[saved.key]} cannot hold. "
                     "Give the Trainer the precision that it had, or pass EmbzarrStrategy(cast=True)",

@@ -83,10 +83,12 @@ class _Checksummed(ArraySource):
 
     def __init__(self, source: ArraySource, memory: ReusedMemory) -> None:
         self.shape, self.dtype, self._source, self._memory = source.shape, source.dtype, source, memory
-        self.crc = 0
+        self.crc, self._next_row = 0, 0
 
     def read(self, box: Box) -> NDArray:
-        values = self._memory.read(self._source, box)
+        if box.offsets[0] < self._next_row:  # the file is being written again
+            self.crc = 0
+        values, self._next_row = self._memory.read(self._source, box), box.ends[0]
         self.crc = crc32c(byte_view(np.ascontiguousarray(values)), self.crc)
         return values
 

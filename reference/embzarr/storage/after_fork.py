@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from embzarr.errors import CheckpointError
+from embzarr.storage.base import PassingFailure
 
 _helper: "_Helper | None" = None
 
@@ -69,7 +70,7 @@ def serve() -> None:
         try:
             result = getattr(buckets.setdefault(url, bucket_for(url)), method)(*arguments, **options)
             reply = pickle.dumps((None, result))
-        except (OSError, CheckpointError) as failure:
+        except (OSError, CheckpointError, PassingFailure) as failure:
             reply = pickle.dumps((failure, None))
         sys.stdout.buffer.write(reply)
         sys.stdout.buffer.flush()

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import astuple, dataclass
 from enum import Enum, auto
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError
 from embzarr.format.rules import Rule
 from embzarr.parallel import THREADS
+
+T = TypeVar("T")
 
 NETWORK_THREADS = 12
 
@@ -18,6 +21,21 @@ DELETING = ".embzarr-deleting"
 """Takes the place of the root while a checkpoint is deleted, so that others can finish the job."""
 DEFAULT_TIMEOUT = 1800.0
 """How long, in seconds, a live save may stand still."""
+
+
+@dataclass
+class PassingFailure(Exception):
+    """A request has failed in a way that may pass. It never leaves the storage layer."""
+
+    message: str
+    patience: float
+    """For how many seconds to try again."""
+    is_unanswered: bool = False
+    is_overcome: bool = False
+    """The next try has a better chance, so this one does not count."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PassingFailure, astuple(self)
 
 
 class FileInfo(NamedTuple):
@@ -80,7 +98,7 @@ class OutputFile(ABC):
 class Draft(ABC):
     """A save in progress. One process begins and commits it; others join it and write too.
 
-    A pickled copy can only `create` files. It needs no `join` and no `flush`.
+    A pickled copy can only `create` and `write` files. It needs no `join` and no `flush`.
     """
 
     @abstractmethod
@@ -92,6 +110,11 @@ class Draft(ABC):
 
     @abstractmethod
     def create(self, path: str) -> AbstractContextManager[OutputFile]: ...
+
+    def write(self, path: str, fill: Callable[[OutputFile], T]) -> T:
+        """Like `create`, for a file whose source can be read again. After a failure `fill` may start anew."""
+        with self.create(path) as sink:
+            return fill(sink)
 
     def allow_repeated_files(self) -> None:  # noqa: B027
         """From now on a file may be created again, even at the same time, if it gets the same bytes."""

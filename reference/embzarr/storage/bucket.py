@@ -1,99 +1,70 @@
 """The objects below a URL, through obstore. Arguments, results and exceptions are all plain Python."""
 
 import itertools
-import os
-import re
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import cached_property, lru_cache, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from contextlib import contextmanager, nullcontext, suppress
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from urllib.parse import unquote
 
 import obstore
 import obstore.exceptions
 import obstore.store
 
-from embzarr.errors import UnsupportedError, UsageError
-from embzarr.messages import log
 from embzarr.storage import retries
-from embzarr.storage.base import FileInfo
-from embzarr.storage.urls import without_secrets
+from embzarr.storage.base import FileInfo, PassingFailure
+from embzarr.storage.clients import client_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ENDPOINT_SETTINGS = (
-    "AWS_ENDPOINT_URL_S3",
-    "AWS_ENDPOINT_URL",
-    "AWS_ENDPOINT",
-    "AZURE_STORAGE_ENDPOINT",
-    "AZURE_ENDPOINT",
-    "GOOGLE_BASE_URL",
-)
-_PLAIN_USER = re.compile(r"https?://[-\w.~%!$&'()*+,;=:@]*@[^@]*", re.ASCII | re.IGNORECASE)
 _PART_BYTES = 6 * 2**20
 """Above S3's least part size of 5 MiB. Its 10,000 parts then allow files of 58 GiB."""
-_KEYS_LIVE_FOR = timedelta(minutes=9)
-"""botocore hands out no keys that have less than ten minutes left."""
+_QUICK_UPLOAD = 2**14
+"""Bytes. If so few time out, the speed of the link is not to blame."""
 
 
 def _retried(request: Callable[Concatenate["Bucket", P], T]) -> Callable[Concatenate["Bucket", P], T]:
     @wraps(request)
     def retrying(bucket: "Bucket", /, *arguments: P.args, **options: P.kwargs) -> T:
-        return bucket.retries.run(lambda: request(bucket, *arguments, **options))
+        def attempt() -> T:
+            with retries.translating(bucket.client.service):
+                return request(bucket, *arguments, **options)
+
+        return bucket.retries.run(attempt)
 
     return retrying
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except (obstore.exceptions.BaseError, OSError, ValueError) as error:
-        raise retries.translated(error) from None
+class _Start(NamedTuple):
+    """Of an upload."""
 
-
-def _check_endpoints(url: str) -> None:
-    """obstore would panic, or take a part of the password for the host and the rest for a path."""
-    service = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "ab": "AZURE_"}.get(url[:2], ())
-    for name in _ENDPOINT_SETTINGS:
-        endpoint = os.environ.get(name, "")
-        if name.startswith(service) and "@" in endpoint and not _PLAIN_USER.fullmatch(endpoint):
-            raise UsageError(f"{name} is not a valid URL; give it as https://host:port, with no password")
+    time: float
+    silence: float
+    """The client's limit then."""
 
 
 class Bucket:
     def __init__(self, url: str) -> None:
-        _check_endpoints(url)
-        self._url = url
-        self._uploads: dict[str, Any] = {}
+        # A web server has no credentials to share, and its paths may not survive being decoded.
+        scheme, _, name, *folders = url.split("/")
+        is_web = scheme.startswith("http")
+        self.client = client_for(url if is_web else f"{scheme}//{name}")
+        self._prefix = "" if is_web else "".join(f"{unquote(folder)}/" for folder in folders)
+        self.retries = retries.Retries(url)
+        self._uploads: dict[str, tuple[Any, _Start]] = {}
         self._beginnings: dict[str, bytearray] = {}
-        """Of files that may yet fit one request. We retry that ourselves, since obstore gives up on a 409."""
-        self._options = _aws_profile_options() if url.startswith("s3:") else {}
-        settings = (os.environ.get(name, "") for name in _ENDPOINT_SETTINGS)
-        self._endpoints = [url, self._options.get("endpoint", ""), *settings]
-        self.retries = retries.Retries(url, " ".join([url.split("/")[2], *self._endpoints[1:]]))
-
-    @cached_property
-    def _client(self) -> Any:
-        return self._connect({"max_retries": 0})
-
-    @cached_property
-    def _upload_client(self) -> Any:
-        return self._connect(retries.upload_retries())
-
-    def _connect(self, retry_config: Any) -> Any:
-        is_plain = any(endpoint.strip().lower().startswith("http:") for endpoint in self._endpoints)
-        options: Any = {"allow_http": True} if is_plain else None
-        make = obstore.store.HTTPStore.from_url if self._url.startswith("http") else obstore.store.from_url
-        return make(self._url, client_options=options, retry_config=retry_config, **self._options)
+        """Of files that may yet fit one request."""
 
     @_retried
     def get(
         self, path: str, byte_range: tuple[int, int] | None = None, limit: int | None = None
     ) -> tuple[int, bytes]:
         """The object's size and the bytes asked for, or none if it is larger than `limit`."""
-        response = obstore.get(self._client, path, options={"range": byte_range} if byte_range else None)
+        response = obstore.get(
+            self.client.store, self._prefix + path, options={"range": byte_range} if byte_range else None
+        )
         size = response.meta["size"]
         return size, b"" if limit is not None and size > limit else bytes(response.bytes())
 
@@ -105,102 +76,110 @@ class Bucket:
 
     @_retried
     def get_ranges(self, path: str, starts: list[int], lengths: list[int], merge_gap: int) -> list[Any]:
-        return obstore.get_ranges(self._client, path, starts=starts, lengths=lengths, coalesce=merge_gap)
+        return obstore.get_ranges(
+            self.client.store, self._prefix + path, starts=starts, lengths=lengths, coalesce=merge_gap
+        )
 
     @_retried
     def size(self, path: str) -> int:
-        return obstore.head(self._client, path)["size"]
+        return obstore.head(self.client.store, self._prefix + path)["size"]
 
     @_retried
     def put(self, path: str, data: bytes, only_if_absent: bool = False) -> None:
         """A FileExistsError may come from our own earlier try, whose reply was lost."""
-        obstore.put(self._client, path, data, mode="create" if only_if_absent else None, use_multipart=False)
+        client, key = self.client, self._prefix + path
+        with self._uploading(path, self._now()) if len(data) > _QUICK_UPLOAD else nullcontext():
+            if only_if_absent and not client.rejects_conditions:
+                try:
+                    obstore.put(client.store, key, data, mode="create", use_multipart=False)
+                    return
+                except (NotImplementedError, obstore.exceptions.BaseError) as error:
+                    if not retries.is_not_implemented(error):
+                        raise
+                client.rejects_conditions = True
+            if only_if_absent and self.get_or_none(path) is not None:
+                raise FileExistsError(path)
+            obstore.put(client.store, key, data, use_multipart=False)
 
-    @_translated()
     def append(self, path: str, data: bytes) -> None:
+        """After a `PassingFailure` here or in `finish_upload`, abort the upload and begin it again."""
         if path not in self._uploads:
             beginning = self._beginnings.setdefault(path, bytearray())
-            if len(beginning) + len(data) < _PART_BYTES:
-                beginning += data
+            beginning += data
+            if len(beginning) < _PART_BYTES:
                 return
-            self._uploads[path] = obstore.open_writer(
-                self._upload_client, path, buffer_size=_PART_BYTES, max_concurrency=2
-            )
-            self._uploads[path].write(self._beginnings.pop(path))
-        self._uploads[path].write(data)
+            data, start = bytes(self._beginnings.pop(path)), self._now()
+            with self._uploading(path, start):
+                upload = obstore.open_writer(
+                    self.client.store, self._prefix + path, buffer_size=_PART_BYTES, max_concurrency=2
+                )
+            self._uploads[path] = upload, start
+        upload, start = self._uploads[path]
+        with self._uploading(path, start):
+            upload.write(data)
 
     def finish_upload(self, path: str) -> None:
-        if path in self._beginnings:
-            self.put(path, bytes(self._beginnings.pop(path)))
-        elif upload := self._uploads.get(path):
-            with _translated():
-                upload.close()
-            del self._uploads[path]
+        if path not in self._uploads:
+            self.put(path, bytes(self._beginnings.pop(path, b"")))
+            return
+        upload, start = self._uploads[path]
+        with self._uploading(path, start):
+            upload.close()
+        del self._uploads[path]
+
+    def _now(self) -> _Start:
+        return _Start(time.monotonic(), self.client.silence)
+
+    @contextmanager
+    def _uploading(self, path: str, start: _Start) -> Iterator[None]:
+        """A store is silent until it has all of a request, so a slow link looks like a store that hangs."""
+        try:
+            with retries.translating(self.client.service):
+                yield
+        except PassingFailure as failure:
+            if failure.is_unanswered and time.monotonic() - start.time >= start.silence:
+                with suppress(FileNotFoundError):
+                    self.size(path)  # raises if the store does not answer this either
+                failure.is_overcome = self.client.allow_more_than(start.silence)
+            raise
 
     def abort_upload(self, path: str) -> None:
         """The parts of an upload that is left open stay, and are billed."""
         self._beginnings.pop(path, None)
-        if upload := self._uploads.pop(path, None):
+        upload, _ = self._uploads.pop(path, (None, None))
+        if upload:
             with suppress(Exception):
                 upload.__exit__(OSError, OSError(), None)
 
     @_retried
     def objects(self, folder: str | None = None, most: int | None = None) -> dict[str, FileInfo]:
-        items = (
-            item for page in obstore.list(self._client, folder, chunk_size=most or 1000) for item in page
-        )
+        pages = obstore.list(self.client.store, self._folder(folder), chunk_size=most or 1000)
         return {
-            item["path"]: FileInfo(item["size"], item["last_modified"].timestamp())
-            for item in itertools.islice(items, most)
+            item["path"].removeprefix(self._prefix): FileInfo(item["size"], item["last_modified"].timestamp())
+            for item in itertools.islice(itertools.chain.from_iterable(pages), most)
+            if item["path"].startswith(self._prefix)  # a folder's own marker loses its slash
         }
 
     @_retried
     def names(self) -> list[str]:
-        found = obstore.list_with_delimiter(self._client)
-        folders = [prefix.rstrip("/") for prefix in found["common_prefixes"]]
-        return folders + [item["path"] for item in found["objects"]]
+        found = obstore.list_with_delimiter(self.client.store, self._folder(None))
+        paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
+        return [
+            path.removeprefix(self._prefix).rstrip("/") for path in paths if path.startswith(self._prefix)
+        ]
+
+    def _folder(self, name: str | None) -> str | None:
+        return (self._prefix + (name or "")).rstrip("/") or None
 
     def delete(self, paths: Sequence[str]) -> None:
         """An object that is missing counts as deleted."""
         try:
-            self.retries.run(lambda: obstore.delete(self._client, list(paths)))
+            self._delete(paths)
         except FileNotFoundError:
             # Google Cloud and Azure stop at a missing object, which a mere retried request can cause.
             for path in paths if len(paths) > 1 else ():
                 self.delete([path])
 
-
-def _aws_profile_options() -> dict[str, Any]:
-    """What makes an `S3Store` act as `AWS_PROFILE`, which obstore does not read by itself."""
-    return _options_of_profile(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
-
-
-@lru_cache(maxsize=1)
-def _options_of_profile(settings: frozenset[tuple[str, str]]) -> dict[str, Any]:
-    environment = dict(settings)
-    profile = environment.get("AWS_DEFAULT_PROFILE") or environment.get("AWS_PROFILE")
-    if not profile or environment.get("AWS_SKIP_SIGNATURE", "").lower() == "true":
-        return {}
-    if environment.get("AWS_ACCESS_KEY_ID"):
-        log.warning("AWS_ACCESS_KEY_ID is set, so it is used and AWS_PROFILE=%s is not", profile)
-        return {}
-    try:
-        import boto3
-        from obstore.auth.boto3 import Boto3CredentialProvider
-    except ImportError:
-        raise UnsupportedError(f"AWS_PROFILE={profile} needs boto3: pip install boto3, or unset it") from None
-    failure = None
-    try:
-        session = boto3.Session(profile_name=profile, region_name=environment.get("AWS_REGION"))
-        provider = Boto3CredentialProvider(session, ttl=_KEYS_LIVE_FOR)
-        provider()
-        endpoint = session.client("s3").meta.endpoint_url
-    except Exception as error:  # botocore's, and those of any credential process
-        failure = without_secrets(str(error))
-    if failure is not None:  # raised out here, as botocore's own error may quote an endpoint
-        raise UsageError(f"AWS_PROFILE={profile} gives no credentials: {failure}")
-    if provider.credentials.method in ("iam-role", "container-role"):
-        log.warning("AWS_PROFILE=%s has no credentials of its own, so the machine's role is used", profile)
-    # obstore finds Amazon's own endpoint from the region, and reads AWS_ENDPOINT, which boto3 does not.
-    is_own = endpoint.endswith(".amazonaws.com") or "AWS_ENDPOINT" in environment
-    return {"credential_provider": provider} | ({} if is_own else {"endpoint": endpoint})
+    @_retried
+    def _delete(self, paths: Sequence[str]) -> None:
+        obstore.delete(self.client.store, [self._prefix + path for path in paths])

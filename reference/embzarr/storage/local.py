@@ -251,7 +251,7 @@ class LocalDraft(Draft):
         self.put(MANIFEST_NAME, root)
         self.flush()
         with self._writing():
-            os.rename(self._folder, self._destination)  # fails unless the destination is absent or empty
+            self._take_name()
         with writing(self._destination):
             for folder in [self._parent, *self._new_ancestors]:
                 syscalls.sync_folder(folder)
@@ -259,6 +259,9 @@ class LocalDraft(Draft):
         for draft in drafts_in(self._parent):
             if draft.destination == self._name:  # it can no longer commit
                 draft.remove()
+
+    def _take_name(self) -> None:
+        os.rename(self._folder, self._destination)  # fails unless the destination is absent or empty
 
     def abort(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

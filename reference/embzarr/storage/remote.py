@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import add
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
@@ -29,7 +30,10 @@ from embzarr.storage.base import (
     writing,
 )
 from embzarr.storage.bucket import Bucket
+from embzarr.storage.retries import Retries
 from embzarr.storage.urls import checked_url
+
+T = TypeVar("T")
 
 CLAIMS = ".embzarr-claims"
 CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
@@ -37,6 +41,7 @@ CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
 _COMMITTED = f"{CLAIMS}/committed/{MANIFEST_NAME}"
 _SMALL_REQUESTS = 32
 """In flight at once."""
+_SPOOL_BYTES = 4 * 2**20
 _MOST_UNSENT = 2**12
 _UNSENT_BYTES = 2**14
 _CONFLICT_PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8)
@@ -57,13 +62,22 @@ class _RemoteOutputFile(OutputFile):
         reached(Stage.CHUNKS_WRITTEN)
 
 
+class _Spooled(OutputFile):
+    def __init__(self, spool: IO[bytes], path: str) -> None:
+        self._spool, self._path = spool, path
+
+    def write(self, buffers: list[Buffer]) -> None:
+        with writing("a temporary file", self._path):
+            self._spool.write(b"".join(buffers))
+
+
 class RemoteDraft(Draft):
     def __init__(self, bucket: Bucket, save_id: str, discard_incomplete: bool, store: Store) -> None:
         self._bucket, self._url, self._store = bucket, store.location, store
         self._save_id, self._discard_incomplete = save_id, discard_incomplete
         self._claim, self._own_path = group_bytes({"save_id": save_id}), f"{CLAIMS}/{save_id}/{MANIFEST_NAME}"
         self._unsent: list[tuple[str, bytes]] = []
-        self._lock = threading.Lock()
+        self._lock, self._retries = threading.Lock(), Retries(self._url)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._store.draft, (self._save_id,)
@@ -96,15 +110,31 @@ class RemoteDraft(Draft):
                 )
                 raise StorageError(message)
 
+    def write(self, path: str, fill: Callable[[OutputFile], T]) -> T:
+        def upload() -> T:
+            try:
+                result = fill(_RemoteOutputFile(self._bucket, self._url, path))
+                self._bucket.finish_upload(path)
+                return result
+            except BaseException:
+                self._bucket.abort_upload(path)
+                raise
+
+        with writing(self._url, path):
+            return self._retries.run(upload)
+
     @contextmanager
     def create(self, path: str) -> Iterator[OutputFile]:
-        try:
-            yield _RemoteOutputFile(self._bucket, self._url, path)
-            with writing(self._url, path):
-                self._bucket.finish_upload(path)
-        except BaseException:
-            self._bucket.abort_upload(path)
-            raise
+        """Its bytes come only once, so they wait in a temporary file until the upload has succeeded."""
+
+        def replay(sink: OutputFile) -> None:
+            spool.seek(0)
+            while piece := spool.read(_SPOOL_BYTES):
+                sink.write([piece])
+
+        with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+            yield _Spooled(spool, path)
+            self.write(path, replay)
 
     def put(self, path: str, data: bytes) -> None:
         """Small objects wait for a `flush`, so that a chain of manifests does not take a round trip each."""

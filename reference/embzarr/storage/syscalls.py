@@ -17,6 +17,7 @@ BINARY = getattr(os, "O_BINARY", 0)
 _IOV_MAX = 1024
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 _SYNC_FILE_RANGE_WRITE = 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def read(fd: int, offset: int, length: int) -> bytes:
@@ -143,3 +144,14 @@ def sync_folder(path: str) -> None:
             raise
     finally:
         os.close(fd)
+
+
+def exchange(a: str, b: str) -> bool:
+    """Swap two names in one step. False where the system or the file system cannot, as NFS cannot."""
+    if not (call := getattr(_libc(), "renameat2", None)):
+        return False
+    if not call(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE):
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code))

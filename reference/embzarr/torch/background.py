@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext
 
 from embzarr.errors import CheckpointError
@@ -49,6 +50,7 @@ class _Work(threading.Thread):
         self.collective = collective
         self.failure: BaseException | None = None
         self.reported = False
+        self.outcome: Future[None] = Future()
         self._write, self._live_reading = [write], live_reading
         self._warnings: list[str] = []
 
@@ -59,6 +61,10 @@ class _Work(threading.Thread):
             self.failure = failure
         if self._live_reading:
             self._live_reading.end()
+        if self.failure:
+            self.outcome.set_exception(self.failure)
+        else:
+            self.outcome.set_result(None)
 
     def emit_warnings(self) -> None:
         """On the user's thread, where a warning has a line to point at."""

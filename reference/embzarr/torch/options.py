@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from embzarr.array.codecs import check_compression
 from embzarr.errors import UsageError
@@ -60,6 +60,7 @@ class LoadOptions:
     grow: bool = False
     evict: bool = False
     since: str | None = None
+    is_partial: ClassVar[bool] = False
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -99,6 +100,12 @@ class LoadOptions:
         pairs = [(new, old) if back else (old, new) for old, new in self.rename.items() if is_prefix(old)]
         old, new = max((pair for pair in pairs if key.startswith(pair[0])), default=("", ""))
         return new + key.removeprefix(old)
+
+
+class PartialLoad(LoadOptions):
+    """As under DCP, the checkpoint may have more than the job, and a type may widen."""
+
+    is_partial = True
 
 
 def is_prefix(name: str) -> bool:

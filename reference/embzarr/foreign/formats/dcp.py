@@ -56,10 +56,10 @@ def _read(source: SourceFiles) -> SourceContents:
     """Where a step is kept as several folders, each one's name starts the paths of its values."""
     files, names = source.files, source.names
     if not names:
-        return _read_folder(files, "")
+        return read_folder(files, "")
     if len({re.sub("[0-9]+", "", name) for name in names}) < len(names):
         raise UsageError(f"{listed(names)} look like the steps of a run; name one of them")
-    folders = {name: _read_folder(files, f"{name}/") for name in names}
+    folders = {name: read_folder(files, f"{name}/") for name in names}
     leaves = {(name, *path): load for name, each in folders.items() for path, load in each.leaves.items()}
     world_size = max(each.world_size for each in folders.values())
     indexes = " and ".join(each.index_file for each in folders.values())
@@ -69,7 +69,7 @@ def _read(source: SourceFiles) -> SourceContents:
 FORMAT = Format(_read, _recognises, markers=_MARKERS, parts_in=_folders_in)
 
 
-def _read_folder(files: Files, folder: str) -> SourceContents:
+def read_folder(files: Files, folder: str = "") -> SourceContents:
     """`folder` is empty, or ends in a slash."""
     index_file, opened = folder + INDEX, cache(partial(SafetensorsFile, files))
     if not files.has(index_file):

@@ -82,7 +82,7 @@ def _pieces(tensor: LazyTensor, meter: Meter) -> Iterator[tuple[Box, torch.Tenso
 
 
 def _read(tensor: LazyTensor, box: Box) -> torch.Tensor:
-    values = torch.empty(box.sizes, dtype=getattr(torch, tensor.source.dtype))
+    values = torch.empty(box.sizes, dtype=getattr(torch, tensor.source.dtype), device="cpu")
     if box.volume:
         memory = values.view(torch.uint8).numpy().view(dtypes.stored(tensor.source.dtype))
         tensor.source.read_into(box, memory)

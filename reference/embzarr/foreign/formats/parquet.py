@@ -1,7 +1,9 @@
-"""Parquet with a column of vectors and a column of ids, in one file or in the parts of a dataset."""
+"""Parquet with ids and a column of vectors, or one for each dimension, in one file or in several."""
 
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -33,10 +35,13 @@ def _read(source: SourceFiles) -> SourceContents:
     dataset = _Dataset(files, names)
     columns = dict(zip(dataset.schema.names, dataset.schema.types, strict=True))
     vectors = [column for column, kind in columns.items() if dataset.is_vector(kind)]
-    if not vectors:
+    spread = {} if vectors else _spread_vectors(dataset, columns)
+    if not vectors and not spread:
         found = ", ".join(f"{column!r} ({kind})" for column, kind in list(columns.items())[:8])
-        raise UsageError(f"no column holds lists of numbers; there are {found}", file=names[0])
-    others = {column: kind for column, kind in columns.items() if column not in vectors}
+        message = "no column holds lists of numbers, and none are numbered as the dimensions of a vector are"
+        raise UsageError(f"{message}; there are {found}", file=names[0])
+    taken = {*vectors, *(column for each in spread.values() for column in each)}
+    others = {column: kind for column, kind in columns.items() if column not in taken}
     own_key = (dataset.schema.metadata or {}).get(_OWN_KEY)
     index_name = dataset.ranges[0].name if dataset.ranges else None
     if id_column is None:
@@ -45,13 +50,14 @@ def _read(source: SourceFiles) -> SourceContents:
         raise unknown_name(f"column of ids in {names[0]}", id_column, others)
     text = "left out, as it holds neither the vectors nor their ids"
     leaves: LazyLeaves = {(each,): cache(partial(_vectors, dataset, each, temporary)) for each in vectors}
+    leaves |= {(key,): cache(partial(_joined, dataset, each, temporary)) for key, each in spread.items()}
     name = own_key.decode(errors="replace") if own_key else name
     return SourceContents(
         "Parquet",
         files,
         names[0],
         leaves,
-        table_name=name if len(vectors) == 1 else None,
+        table_name=name if len(leaves) == 1 else None,
         ids=partial(_ids, dataset, id_column, bool(own_key)),
         notes=[Note(each, text) for each in others if each != id_column],
     )
@@ -116,13 +122,16 @@ class _Dataset:
         return bool(types.is_integer(kind) or "string" in str(kind).partition("<")[0])
 
     def batches(self, column: str, rows: int) -> Iterator[tuple[str, int, Any]]:
+        return ((name, start, batch.column(column)) for name, start, batch in self.records([column], rows))
+
+    def records(self, columns: list[str], rows: int) -> Iterator[tuple[str, int, Any]]:
         """Each batch with its file, and the row of that file at which it starts."""
         for name in self.names:
             with self._open(name) as file:
                 start = 0
                 for group in range(file.num_row_groups):  # one reader would keep every group's buffers
-                    for batch in file.iter_batches(rows, [group], [column], use_threads=False):
-                        yield name, start, batch.column(column)
+                    for batch in file.iter_batches(rows, [group], columns, use_threads=False):
+                        yield name, start, batch
                         start += len(batch)
                 if start != file.metadata.num_rows:
                     raise ValueError(f"it has {start:,} rows, and its footer says {file.metadata.num_rows:,}")
@@ -179,6 +188,52 @@ def _blocks(dataset: _Dataset, column: str, width: int, dtype: str) -> Iterator[
             has_null = np.asarray(values.is_null()).reshape(-1, width).any(axis=1)
             _refuse_first(has_null, file, start, f"has a null among its values in {column!r}")
         yield values.to_numpy(zero_copy_only=False).astype(dtypes.stored(dtype), copy=False).tobytes()
+
+
+def _spread_vectors(dataset: _Dataset, columns: dict[str, Any]) -> dict[str, list[str]]:
+    """Columns such as `0`, `1`, `2` or `dim_1`, `dim_2`, in order, by how their names begin."""
+    types, series = dataset.arrow.types, defaultdict(list)
+    for column, kind in columns.items():
+        numbered = re.fullmatch(r"(.*?)([0-9]{1,9})", column, re.DOTALL)
+        if numbered and (types.is_floating(kind) or types.is_integer(kind)):
+            series[numbered[1]].append((int(numbered[2]), column))
+    found = {}
+    for start, members in ((start, sorted(each)) for start, each in series.items() if len(each) > 1):
+        numbers, names = [number for number, _ in members], [column for _, column in members]
+        if numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+            raise UsageError(
+                f"the numbers of the columns {listed(names)} have a gap or a repeat", file=dataset.names[0]
+            )
+        if len({columns[column] for column in names}) > 1:
+            raise UsageError(f"the columns {listed(names)} have different types", file=dataset.names[0])
+        found[start.rstrip("_-. ") or "vectors"] = names
+    floats = [column for column, kind in columns.items() if types.is_floating(kind)]
+    is_all_but_the_ids = (
+        len(floats) > 1 and len(columns) <= len(floats) + 1 and len({columns[each] for each in floats}) == 1
+    )
+    return found or ({"vectors": floats} if is_all_but_the_ids else {})
+
+
+def _joined(dataset: _Dataset, columns: list[str], temporary: TemporaryStore) -> ByRank:
+    dtype = dtypes.logical_name(np.dtype(dataset.schema.field(columns[0]).type.to_pandas_dtype()), columns[0])
+
+    def blocks() -> Iterator[bytes]:
+        for file, start, batch in dataset.records(columns, max(1, _BATCH_VALUES // len(columns))):
+            for column in (each for each in columns if batch.column(each).null_count):
+                _refuse_first(batch.column(column).is_null(), file, start, f"has a null in {column!r}")
+            yield (
+                np.stack([batch.column(each).to_numpy() for each in columns], 1)
+                .astype(dtypes.stored(dtype))
+                .tobytes()
+            )
+
+    shape = dataset.rows, len(columns)
+    size = math.prod(shape) * dtypes.stored(dtype).itemsize
+    return {
+        0: ForeignArray.contiguous(
+            shape, dtype, ByteRange(Unpacked(temporary, blocks()), dataset.names[0], 0, size)
+        )
+    }
 
 
 def _refuse_first(wrong: Any, file: str, start: int, fault: str) -> None:

@@ -7,6 +7,7 @@ The opcodes are interpreted here, so nothing that a pickle names is imported or 
 import math
 import pickletools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from embzarr.errors import UnsupportedError
+from embzarr.foreign.contents import respelled
 from embzarr.foreign.files import ByteRange, count, counts, text
 from embzarr.foreign.tensors import ForeignArray, StoredBox
 from embzarr.format import dtypes
@@ -261,8 +263,8 @@ def _subclass_of(value: Any) -> str | None:
     return str(value.arguments[1].name.rpartition(".")[2]) if is_subclass else None
 
 
-def from_bytes(data: bytes) -> dict[str, str]:
-    return {"bytes_hex": data.hex()}
+def from_bytes(data: bytes) -> Any:
+    return respelled({"bytes_hex": data.hex()}, data)
 
 
 class PickleReader:
@@ -323,7 +325,7 @@ class PickleReader:
         if isinstance(value, list | tuple):
             return type(value)(self._plain(item, depth + 1) for item in value)
         if isinstance(value, _Global):
-            return value.name
+            return respelled(value.name, None)
         if isinstance(value, PickledCall):
             return self._called(value, depth + 1)
         return from_bytes(value) if isinstance(value, bytes) else value
@@ -332,27 +334,31 @@ class PickleReader:
         if is_tensor(call):
             tensor = self._tensor(call)
             self._charge(8 * math.prod(max(length, 1) for length in tensor.shape))
-            return tensor.tolist()
+            return respelled(tensor.tolist(), tensor)
         if numpy_call := _NUMPY.fullmatch(call.name):
             values = _numpy_values(numpy_call[1], call)
             self._charge(values.itemsize * math.prod(max(length, 1) for length in values.shape))
-            return values.tolist()
+            is_array = numpy_call[1] != "scalar" and values.dtype.kind != "U"
+            return respelled(values.tolist(), values.copy()) if is_array else values.tolist()
         if is_mapping(call):
             items = [(self._plain(key, depth), self._plain(value, depth)) for key, value in items_of(call)]
             if any(isinstance(key, list | dict) for key, _ in items):
                 raise UnsupportedError("a pickled dict has keys that are not plain values")
-            return dict(items)
+            return Counter(dict(items)) if call.name == "collections.Counter" else dict(items)
         match call.name:
             case "torch.Size":
                 return tuple(*self._plain(call.arguments, depth))
             case "torch.device":
-                return ":".join(map(str, self._plain(call.arguments, depth)))
+                return respelled(":".join(map(str, self._plain(call.arguments, depth))), None)
             case "builtins.set" | "builtins.frozenset":
-                return list(*self._plain(call.arguments, depth)) + self._plain(call.items, depth)
+                items = list(*self._plain(call.arguments, depth)) + self._plain(call.items, depth)
+                return respelled(items, None)
             case "_codecs.encode" | "builtins.bytes":
                 return self._plain(_bytes(call), depth)
             case name if _PATH.fullmatch(name):
-                return "/".join(self._plain(call.arguments, depth)).replace("//", "/", 1)
+                return respelled("/".join(self._plain(call.arguments, depth)).replace("//", "/", 1), None)
+            case "_io.BytesIO":
+                return self._plain(_bytes(call.state[0]), depth)
         raise never_run(call.name)
 
 

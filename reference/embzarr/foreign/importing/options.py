@@ -11,6 +11,7 @@ from embzarr.foreign.contents import Notes
 from embzarr.format.entries import Entry
 from embzarr.format.optimizer import KINDS
 from embzarr.format.root import check_step
+from embzarr.storage import Location
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class ImportOptions:
     skip: Sequence[str]
     ids: str | None
     compression: str | None
+    as_tables: Sequence[str]
+    ids_file: Location | None
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -37,6 +40,10 @@ class ImportOptions:
             raise UsageError(f"lr= must be finite and not negative, not {self.lr}")
         if self.weights_only and (self.optimizer or self.lr is not None):
             raise UsageError("weights_only=True imports no optimizer, so leave out optimizer= and lr=")
+        if self.tables and self.as_tables:
+            raise UsageError("tables= imports nothing else, and as_tables= keeps the rest; pass only one")
+        if self.ids and self.ids_file is not None:
+            raise UsageError("ids= and ids_file= both give the ids; pass only one")
         if self.name == "":
             raise UsageError("name= must not be empty")
 
@@ -47,10 +54,10 @@ class ImportOptions:
                 raise UsageError(f"{name}= must be a name, as a string, not {value!r:.80}")
         if isinstance(self.lr, bool) or not isinstance(self.lr, Real | None):
             raise UsageError(f"lr= must be a number, not {self.lr!r:.80}")
-        for names in self.tables, self.skip:
+        for names in self.tables, self.as_tables, self.skip:
             is_list = isinstance(names, Collection) and not isinstance(names, str)
             if not is_list or not all(isinstance(name, str) for name in names):
-                raise UsageError(f"tables= and skip= must be lists of strings, not {names!r:.80}")
+                raise UsageError(f"tables=, as_tables= and skip= must be lists of strings, not {names!r:.80}")
 
 
 @dataclass

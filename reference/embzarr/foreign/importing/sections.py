@@ -1,8 +1,8 @@
 """Tell a source's tables, dense tensors, optimizers and other values apart."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from embzarr.checkpoint.pairing import Catalog
@@ -15,8 +15,9 @@ from embzarr.format.names import matches, short_name
 from embzarr.messages import listed
 
 STATE, GROUPS = "state", "param_groups"
-_MAX_COUNTER_ELEMENTS = 2**14
-_MAX_SUGGESTED = 10
+MODEL_NAMES = ("model", "state_dict", "model_state_dict", "model_state", "module", "net")
+"""The keys under which people keep a model's state dict."""
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|average[ds]?)(?![a-z])", re.IGNORECASE)
 _WRAPPERS = re.compile(
     r"(?<![^.])(_dmp_wrapped_module(\.module)?|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
 )
@@ -46,7 +47,7 @@ class Sections:
     paths: list[KeyPath]
     """All that `skip=` has not left out, imported or not."""
     models: set[KeyPath]
-    """The state dicts that hold tables."""
+    """The state dicts whose tensors become entries."""
     imported: dict[KeyPath, str]
     """The key of each table and dense tensor."""
     keys: set[str]
@@ -59,18 +60,24 @@ class Sections:
     """The leaves of each optimizer, by its path."""
     extra_state: dict[str, Leaves]
     others: Leaves
+    """What goes into the metadata."""
+    objects: dict[str, Leaves]
+    """What becomes job state, by its name. Most of it is in `others` too."""
 
 
 def classify(contents: SourceContents, options: ImportOptions, report: ImportReport) -> Sections:
     paths = not_skipped = _not_skipped(list(contents.leaves), options.skip, report)
     table_paths = _named_tables(contents, paths, options.tables) or _recognised_tables(contents, paths)
+    table_paths = list(dict.fromkeys(table_paths + _marked_tables(contents, paths, options.as_tables)))
+    models = {path[:-1] for path in table_paths} or _likeliest_models(contents, paths)
+    if not options.tables and (trained := {each for each in models if not _AVERAGE.search(dotted(each))}):
+        models, table_paths = trained, [path for path in table_paths if path[:-1] in trained]
     id_maps = id_map_leaves(contents.leaves)
     in_id_maps = {path for buffers in id_maps.values() for path in buffers.values()}
     _refuse_skipped_id_maps(table_paths, id_maps, set(paths))
     plain_tables = [path for path in table_paths if path not in id_maps]
     _refuse_special(plain_tables, [path for path in contents.leaves if path not in in_id_maps])
-    paths = [path for path in paths if path not in in_id_maps]
-    models = {path[:-1] for path in table_paths}
+    paths = [path for path in paths if path not in in_id_maps or path[:-1] not in models]
     optimizers, paths = _split_optimizers(paths, models)
     keys = _keys(paths, models, report)
     tables = {path: _load_table(contents, path) for path in table_paths}
@@ -80,13 +87,25 @@ def classify(contents: SourceContents, options: ImportOptions, report: ImportRep
             report.notes.add(dotted(path), "left out, as tables= imports nothing else")
         elif path not in tables:
             rest[path] = contents.load(path)
-    dense, extra_state, others = _split_rest(rest, keys, models, report)
+    dense, extra_state, others = _split_rest(rest, keys, models)
     _refuse_shared_keys([*tables, *dense], keys)
     if len(models) > 1:
-        for path in tables:
-            report.notes.add(keys[path], "several state dicts hold tables, so keys begin with their names")
-    if options.name and len(tables) > 1:
+        for path in tables or dense:
+            report.notes.add(
+                keys[path],
+                "several state dicts are models, so keys begin with their names",
+            )
+    if not tables and (matrices := [path for path in dense if _is_matrix(dense[path])]):
+        largest = keys[max(matrices, key=lambda path: dense[path].first.size)]
+        report.notes.add(
+            largest,
+            f"no key is a TorchRec table's, so it is dense; as_tables={[largest]!r} makes it a table",
+        )
+    if options.name and len(tables) != 1:
         raise UsageError(f"name= needs a single table, and there are {len(tables)}; choose one with tables=")
+    if (contents.ids or options.ids_file is not None) and not tables:
+        choices = " or ".join(f"tables={[key]!r}" for key in [keys[path] for path in dense][:8])
+        raise UsageError(f"name the table that has the ids: {choices}", file=contents.index_file)
     return Sections(
         paths=not_skipped,
         models=models,
@@ -97,7 +116,8 @@ def classify(contents: SourceContents, options: ImportOptions, report: ImportRep
         id_maps={keys[path]: id_maps[path] for path in tables if path in id_maps},
         optimizers=optimizers,
         extra_state=extra_state,
-        others=others,
+        others={path: copies for path, copies in others.items() if _fits_metadata(copies)},
+        objects=_objects(others, models),
     )
 
 
@@ -136,33 +156,44 @@ def _holds_array(contents: SourceContents, path: KeyPath) -> bool:
 
 
 def _recognised_tables(contents: SourceContents, paths: list[KeyPath]) -> list[KeyPath]:
-    if len(paths) == 1 and (contents.table_name or not _has_table_key(paths[0])):
+    if len(paths) == 1 and (contents.table_name or _matrices(contents, paths)):
         return paths
-    tables = [path for path in paths if _has_table_key(path) and _is_matrix(contents.load(path))]
-    if not tables:
-        message = f"no key looks like a TorchRec table's; {_suggestion(contents, paths)}"
-        raise UsageError(message, file=contents.index_file)
-    return tables
+    return [path for path in paths if _has_table_key(path) and _is_matrix(contents.load(path))]
 
 
-def _suggestion(contents: SourceContents, paths: list[KeyPath]) -> str:
-    """Matrices of floats come before others, and then the largest first."""
-    matrices = {}
-    for path in paths:
-        with suppress(UnsupportedError):
-            if _optimizer_of(path, set()) is None and _is_matrix(copies := contents.load(path)):
-                matrices[dotted(path)] = copies.first
-    if not paths:
-        return "it is empty"
-    if not matrices:
-        return f"the source has no matrix among {listed(list(map(dotted, paths)), 20)}"
-    ranked = sorted(matrices.items(), key=lambda item: (item[1].dtype not in dtypes.FLOATS, -item[1].size))
-    lines = ["name the tables. The likeliest are:"]
-    for name, matrix in ranked[:_MAX_SUGGESTED]:
-        lines.append(f"  tables={[name]!r}  # {matrix.shape[0]:,} x {matrix.shape[1]:,} {matrix.dtype}")
-    if len(ranked) > _MAX_SUGGESTED:
-        lines.append(f"  and {len(ranked) - _MAX_SUGGESTED:,} more")
-    return "\n".join(lines)
+def _marked_tables(contents: SourceContents, paths: list[KeyPath], patterns: Iterable[str]) -> list[KeyPath]:
+    """A pattern may leave out the names above the state dict, and wrappers' prefixes."""
+    marked, matrices = [], _matrices(contents, paths) if patterns else []
+    for pattern in patterns:
+        names = {
+            path: (dotted(path), without_wrappers(str(path[-1])).removeprefix("module.")) for path in matrices
+        }
+        if not (found := [path for path in matrices if any(matches(name, pattern) for name in names[path])]):
+            known = listed(list(map(dotted, matrices)))
+            raise UsageError(f"as_tables={[pattern]!r} matches none of the matrices {known}")
+        marked += found
+    return marked
+
+
+def _matrices(contents: SourceContents, paths: list[KeyPath]) -> list[KeyPath]:
+    outside = (path for path in paths if _optimizer_of(path, set()) is None)
+    return [path for path in outside if _holds_array(contents, path) and _is_matrix(contents.load(path))]
+
+
+def _likeliest_models(contents: SourceContents, paths: list[KeyPath]) -> set[KeyPath]:
+    """Of the dicts that hold weights, the one that is named as a model is, or else all the outermost."""
+    outside = (
+        path for path in paths if _optimizer_of(path, set()) is None and "_extra_state" not in dotted(path)
+    )
+    tensors = [path for path in outside if _holds_array(contents, path)]
+    holders = {path[:-1] for path in tensors if contents.load(path).could_be_weights}
+    if not (holders := holders or {path[:-1] for path in tensors}):
+        has = f"has no tensor among {listed(list(map(dotted, paths)), 20)}" if paths else "is empty"
+        raise UsageError(f"the source {has}", file=contents.index_file)
+    named = {
+        each for each in holders if each and each[-1] in MODEL_NAMES and not _AVERAGE.search(dotted(each))
+    }
+    return named or {each for each in holders if len(each) == min(map(len, holders))}
 
 
 def _has_table_key(path: KeyPath) -> bool:
@@ -254,41 +285,40 @@ def _keys(paths: list[KeyPath], models: set[KeyPath], report: ImportReport) -> d
 
 
 def _split_rest(
-    leaves: Leaves, keys: dict[KeyPath, str], models: set[KeyPath], report: ImportReport
+    leaves: Leaves, keys: dict[KeyPath, str], models: set[KeyPath]
 ) -> tuple[Leaves, dict[str, Leaves], Leaves]:
-    """Dense tensors, extra state by its key, and values for metadata."""
-    # A strict load refuses dense entries that the model lacks, so RNG state and counters become metadata.
-    own = {path for path, copies in leaves.items() if path[:-1] not in models and _is_per_rank(copies)}
-    with_weights = models | {path[:-1] for path in leaves.keys() - own if _could_be_weights(leaves[path])}
+    """The models' dense tensors, their extra state by its key, and all that lies outside them."""
     dense, others = {}, {}
     extra_state: dict[str, Leaves] = {}
     for path, copies in leaves.items():
         depth = next((n for n, part in enumerate(path, 1) if str(part).endswith("_extra_state")), 0)
-        if copies.is_array and path[:-1] in with_weights and path not in own:
-            dense[path] = copies
-            if path[:-1] not in models:
-                text = "it lies outside the tables' state dict, so load may need rename= or strict=False"
-                report.notes.add(keys[path], text)
-        elif depth and path[: depth - 1] in models:
+        if depth and path[: depth - 1] in models:
             key = keys[path].removesuffix(f".{dotted(path[depth:])}")
             extra_state.setdefault(key, {})[path[depth:]] = copies
+        elif copies.is_array and path[:-1] in models:
+            dense[path] = copies
         else:
             others[path] = copies
     return dense, extra_state, others
 
 
-def _is_per_rank(copies: Copies) -> bool:
-    """A small tensor on which the ranks differ, such as a loss."""
-    is_small = copies.is_array and all(copy.size <= MAX_PLAIN_ELEMENTS for copy in copies.values())
-    return is_small and copies.differing_rank is not None
-
-
-def _could_be_weights(copies: Copies) -> bool:
+def _fits_metadata(copies: Copies) -> bool:
     if not copies.is_array:
-        return False
-    array = copies.first
-    is_counters = array.dtype not in dtypes.FLOATS and 0 < array.size <= _MAX_COUNTER_ELEMENTS
-    return array.tensor_shape != () and not is_counters
+        return True
+    is_small = all(copy.size <= MAX_PLAIN_ELEMENTS for copy in copies.values())
+    return not copies.could_be_weights or (is_small and copies.differing_rank is not None)
+
+
+def _objects(leaves: Leaves, models: set[KeyPath]) -> dict[str, Leaves]:
+    """An object is named by the first key at which its path leaves those of the models."""
+    above = {model[:depth] for model in models for depth in range(len(model) + 1)}
+    objects: dict[KeyPath, Leaves] = {}
+    for path, copies in leaves.items():
+        depth = next((n for n in range(1, len(path)) if path[:n] not in above), len(path))
+        if depth < len(path) or not _fits_metadata(copies):
+            objects.setdefault(path[:depth], {})[path[depth:]] = copies
+    uses = Counter(path[-1] for path in objects)
+    return {str(path[-1]) if uses[path[-1]] == 1 else dotted(path): each for path, each in objects.items()}
 
 
 def _refuse_shared_keys(paths: list[KeyPath], keys: dict[KeyPath, str]) -> None:

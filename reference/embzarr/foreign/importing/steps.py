@@ -1,5 +1,6 @@
 """The steps of an import, which are the same for every format. None of them needs torch."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ from embzarr.foreign.contents import (
 from embzarr.foreign.files import TemporaryStore, located
 from embzarr.foreign.formats.recognition import read_source
 from embzarr.foreign.id_maps import check_id_maps, read_id_map
+from embzarr.foreign.importing.job_state import ImportedState
+from embzarr.foreign.importing.mixtures import MixtureCheck
 from embzarr.foreign.importing.optimizer_layouts import in_one_layout
 from embzarr.foreign.importing.optimizer_record import optimizer_records, verbatim_record
 from embzarr.foreign.importing.optimizer_state import (
@@ -35,7 +38,6 @@ from embzarr.foreign.importing.optimizer_state import (
     read_optimizers,
 )
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.ranks import MixtureCheck, PerRankState
 from embzarr.foreign.importing.sections import Sections, classify
 from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
@@ -49,6 +51,7 @@ from embzarr.format.row_space import INDEX, IdMap
 from embzarr.messages import unknown_name
 from embzarr.parallel import Meter, Progress
 from embzarr.rows.given_ids import IndexedIds, index_ids
+from embzarr.rows.id_files import IdFileReader, contents_of
 from embzarr.storage import Location
 
 
@@ -61,7 +64,7 @@ class _PlannedEntry(NamedTuple):
 class _Plan(NamedTuple):
     entries: list[_PlannedEntry]
     ids: IndexedIds | None
-    per_rank: PerRankState
+    state: ImportedState
     run: RunRecord
 
 
@@ -74,9 +77,11 @@ def import_checkpoint(
     step: int | None = None,
     weights_only: bool = False,
     tables: Sequence[str] = (),
+    as_tables: Sequence[str] = (),
     name: str | None = None,
     skip: Sequence[str] = (),
     ids: str | None = None,
+    ids_file: Location | None = None,
     compression: str | None = None,
     progress: Progress | None = None,
 ) -> ImportReport:
@@ -89,11 +94,15 @@ def import_checkpoint(
         step: The checkpoint's step, and that of the tables' optimizer where the source did not record one.
         weights_only: Leave out all optimizer state.
         tables: Import only these tensors, as tables. Each is a key or a short name.
+        as_tables: Import everything, with the matrices that fit these shell patterns as tables.
         name: A new key for the only table.
         skip: Shell patterns for the dotted paths to leave out, with all that lies below them.
         ids: The column, array or list in the source that has the real id of each row.
+        ids_file: A local file that has the real id of each row, as text, JSON or `.npy`.
     """
-    options = ImportOptions(optimizer, lr, step, weights_only, tables, name, skip, ids, compression)
+    options = ImportOptions(
+        optimizer, lr, step, weights_only, tables, name, skip, ids, compression, as_tables, ids_file
+    )
     sources = source if isinstance(source, Sequence) and not isinstance(source, str | bytes) else [source]
     with TemporaryStore(destination) as temporary:
         contents = read_source(sources, ids, temporary)
@@ -114,15 +123,18 @@ def _plan(contents: SourceContents, options: ImportOptions, report: ImportReport
     mixture.check_counters()
     optimizers = read_optimizers(contents, sections, options, report)
     mixture.check_parameters(trained={*optimizers.states, *optimizers.groups})
-    if options.ids and sections.id_maps:
+    if (options.ids or options.ids_file is not None) and sections.id_maps:
         raise UsageError("a managed-collision table has its ids in its id map; leave out ids=")
+    if options.ids_file is not None:
+        rows = next(iter(sections.tables.values())).first.shape[0]
+        contents = _with_ids_of_file(contents, options.ids_file, rows, report)
     ids = _indexed_ids(contents, sections.tables)
     entries = _with_ties(_entries(contents, sections, optimizers, ids, options, report))
     buffers = [entry for entry, _ in entries if entry.has_extended_state]
-    per_rank = PerRankState(contents, sections, buffers, report)
+    state = ImportedState(contents, sections, buffers, report)
     metadata = _metadata(contents, sections.others | optimizers.others, report)
     try:
-        return _Plan(entries, ids, per_rank, RunRecord.checked(options.step, metadata))
+        return _Plan(entries, ids, state, RunRecord.checked(options.step, metadata))
     except CheckpointError as error:
         message = f"its other values do not fit in metadata: {error.message}; leave some out with skip="
         raise UnsupportedError(message, file=contents.index_file) from None
@@ -135,24 +147,24 @@ def _write(
     compression: str | None,
     progress: Progress | None,
 ) -> None:
-    entries = [entry for entry, _ in (*plan.entries, *plan.per_rank.arrays)]
+    entries = [entry for entry, _ in (*plan.entries, *plan.state.arrays)]
     meter = Meter(progress, sum(entry.decoded_bytes for entry in entries))
     names = [(entry.section, entry.short_name) for entry in entries]
     with Builder(
         destination,
         plan.run,
-        state=plan.per_rank.manifest,
+        state=plan.state.manifest,
         compression=compression,
         expected=names,
         meter=meter,
     ) as builder:
         for entry, arrays in plan.entries:
             _copy(builder, entry, arrays, plan.ids)
-        for entry, values in plan.per_rank.arrays:
+        for entry, values in plan.state.arrays:
             builder.write(entry, {entry.value_path: values})
         # Only now, as tensors may share a storage and its one CRC.
         to_check = [(entry.key, array) for entry, arrays in plan.entries for array in arrays.values()]
-        for key, array in to_check + plan.per_rank.copies:
+        for key, array in to_check + plan.state.to_check:
             with located(table=key):
                 array.check()
         if any(isinstance(entry.row_space, IdMap) for entry, _ in plan.entries):
@@ -187,6 +199,17 @@ def _with_named_ids(contents: SourceContents, name: str | None) -> SourceContent
         raise unknown_name(f"array or list in {contents.index_file}", name, paths)
     others = {path: load for path, load in contents.leaves.items() if path != paths[name]}
     return replace(contents, leaves=others, ids=lambda: _leaf_as_ids(contents, paths[name]))
+
+
+def _with_ids_of_file(
+    contents: SourceContents, file: Location, rows: int, report: ImportReport
+) -> SourceContents:
+    if contents.ids and contents.ids() is not None:
+        raise UsageError("the source has ids of its own; leave out ids_file=")
+    reader = IdFileReader(name := os.fsdecode(file), "id", 2**63, None)
+    ids = reader.read_one_per_row(contents_of(name), rows)
+    report.notes += reader.notes
+    return replace(contents, ids=lambda: ids, index_file=name)
 
 
 def _leaf_as_ids(contents: SourceContents, path: KeyPath) -> Ids:
@@ -244,9 +267,10 @@ def _entries(
             entry = Entry(key=key, shape=shape, dtype=dtype, optimizer=record, has_extended_state=differs)
         else:
             new_key = options.name or contents.table_name or key
+            is_marked = options.as_tables and short_name(new_key) == new_key  # named as a save would name it
             entry = TableEntry(
                 key=new_key,
-                name=short_name(new_key),
+                name=new_key.removesuffix(".weight") if is_marked else short_name(new_key),
                 shape=shape,
                 dtype=dtype,
                 optimizer=record,

@@ -17,7 +17,10 @@ def discover(job: Job, world_size: int, *, loading: bool) -> LiveModel:
     walk_type = _walk_type()
     optimizers = walk_type.optimizer_walk(job.optimizer)
     walk = walk_type(job, optimizers, world_size, loading)
-    walk.visit("", walk.model.module)
+    for prefix, module in (job.models or {"": job.model}).items():
+        walk.visit(prefix, walk_type.unwrap(module))
+    for key, tensor in job.tensors.items():
+        walk.add_loose(key, tensor)
     optimizers.attach_to(walk.model, walk.skipped_parameters)
     return walk.model
 

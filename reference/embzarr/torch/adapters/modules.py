@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from embzarr import stack
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
-from embzarr.format.entries import Entry, TableEntry, sharding_of_type
+from embzarr.format.entries import STATE_PREFIX, Entry, StateEntry, TableEntry, sharding_of_type
 from embzarr.format.geometry import Shape
+from embzarr.format.names import short_name
 from embzarr.torch.adapters.optimizers import OptimizerWalk
 from embzarr.torch.live import metrics
 from embzarr.torch.live.entry import LiveEntry, LiveModel
@@ -138,6 +139,25 @@ class ModuleWalk:
             unsynced=() if trainable else (entry.value_path,),
         )
         self.add(id(value), live)
+
+    def add_loose(self, key: str, value: torch.Tensor) -> None:
+        """A tensor of a state dict. Nothing says that the ranks keep it equal, so each keeps its own."""
+        shape, dtype = shape_of(value), dtypes.logical_name(value.dtype, key)
+        entry = Entry(key=key, shape=shape, dtype=dtype)
+        # The rows of a managed-collision table are slots, which mean nothing without a live id map.
+        is_table = len(shape) == 2 and short_name(key) != key and "_embedding_module." not in key
+        if key.startswith(STATE_PREFIX):
+            entry = StateEntry(key=key, shape=shape, dtype=dtype)
+        elif is_table:
+            sharding = "unknown" if is_distributed(value) else self._plain_sharding
+            entry = table_entry(key, shape, dtype, sharding, name=short_name(key))
+        self.model.tensors[key] = value
+        self.model.entries[key] = LiveEntry(
+            entry,
+            {entry.value_path: local_shards(value, key)},
+            column_bounds=(0, shape[1]) if len(shape) == 2 else (),
+            unsynced=(entry.value_path,),
+        )
 
     def add(self, identity: Hashable, live: LiveEntry) -> None:
         """Tied keys become one entry, which is a table if any of them names one."""

@@ -219,7 +219,11 @@ class TorchAdapter(OptimizerAdapter):
 
     @property
     def _scalar_device(self) -> torch.device:
-        on_device = self.group.get("capturable") or self.group.get("fused")
+        on_device = (
+            self.group.get("capturable")
+            or self.group.get("fused")
+            or isinstance(self.member.optimizer, torch.optim.ASGD)
+        )
         return self._parameter.device if on_device else torch.device("cpu")
 
     def reset(self) -> None:

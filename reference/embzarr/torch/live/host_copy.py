@@ -1,10 +1,11 @@
 """The host copy that a background save writes from, and what it does where that would not fit."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -12,6 +13,7 @@ from embzarr.errors import CheckpointError
 from embzarr.format import dtypes
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.parallel import Task, run_tasks, wait_for
+from embzarr.torch.live.devices import has_streams, pinned_bytes
 from embzarr.torch.live.entry import LiveEntry
 from embzarr.torch.live.shards import LocalShard
 from embzarr.torch.live.staging import SLAB_BYTES, ShardSource, Staging
@@ -48,14 +50,17 @@ class LiveReading:
         self._ended.set()
 
 
-class _Kept:
-    memory = torch.empty(0, dtype=torch.uint8, device="cpu")
-    """Reused, as the first touch of fresh memory costs several times the copy."""
+_kept: dict[torch.device, torch.Tensor] = {}
+"""Memory for the copies from each device. It is reused, as fresh memory costs several times the copy."""
+
+
+def kept_bytes() -> int:
+    return sum(map(len, _kept.values()))
 
 
 def free(above: int = 0) -> None:
-    if len(_Kept.memory) > above:
-        _Kept.memory = _Kept.memory.new_empty(0)
+    if kept_bytes() > above:
+        _kept.clear()
 
 
 def live_parts(entries: Sequence[LiveEntry]) -> list[ShardPart]:
@@ -83,26 +88,47 @@ def of_entries(entries: Sequence[LiveEntry]) -> list[LiveEntry]:
 
 def of_parts(parts: Sequence[ShardPart]) -> list[LocalShard]:
     """The copies are valid until the next call, which reuses their memory."""
-    sizes = [bytes_for([part]) for part in parts]
-    if sum(sizes) > len(_Kept.memory):
-        free()
-        _Kept.memory = _Kept.memory.new_empty(sum(sizes))
-    copies = [
-        LocalShard(box, memory.view(shard.tensor.dtype)[: box.volume].view(box.sizes))
-        for (shard, box), memory in zip(parts, _Kept.memory[: sum(sizes)].split(sizes), strict=True)
-    ]
-    run_tasks(_copy_tasks([shard for shard, _ in parts], copies))
-    return copies
-
-
-def _copy_tasks(originals: list[LocalShard], copies: list[LocalShard]) -> Iterator[Task]:
+    places: dict[torch.device, list[int]] = {}
+    for place, (shard, _) in enumerate(parts):
+        places.setdefault(shard.device, []).append(place)
+    _reserve({device: bytes_for(parts[place] for place in each) for device, each in places.items()})
     staging = Staging()
+    copies: dict[int, LocalShard] = {}
+    tasks: list[Iterable[Task]] = []
+    for device, each in places.items():
+        copies |= dict(zip(each, _laid_out([parts[place] for place in each], _kept[device]), strict=True))
+        pairs = [(parts[place][0], copies[place]) for place in each if copies[place].box.volume]
+        if has_streams(device):
+            tasks.insert(0, [partial(staging.copy_out, device, pairs)])
+        else:
+            tasks.append(_copy_tasks(staging, pairs))
+    run_tasks(chain.from_iterable(tasks))
+    return [copies[place] for place in range(len(parts))]
 
+
+def _reserve(sizes: Mapping[torch.device, int]) -> None:
+    if all(device in _kept and size <= len(_kept[device]) for device, size in sizes.items()):
+        return
+    _kept.clear()
+    for device, size in sizes.items():
+        is_pinned = size and has_streams(device)
+        _kept[device] = (
+            pinned_bytes(device, size) if is_pinned else torch.empty(size, dtype=torch.uint8, device="cpu")
+        )
+
+
+def _laid_out(parts: Sequence[ShardPart], memory: torch.Tensor) -> Iterator[LocalShard]:
+    sizes = [bytes_for([part]) for part in parts]
+    for (shard, box), own in zip(parts, memory[: sum(sizes)].split(sizes), strict=True):
+        yield LocalShard(box, own.view(shard.tensor.dtype)[: box.volume].view(box.sizes))
+
+
+def _copy_tasks(staging: Staging, pairs: Iterable[tuple[LocalShard, LocalShard]]) -> Iterator[Task]:
     def copy_slab(source: ShardSource, copy: LocalShard, slab: Box) -> None:
         with staging.writing(copy, source.dtype, slab) as out:
             source.read_into(slab, out)
 
-    for original, copy in zip(originals, copies, strict=True):
+    for original, copy in pairs:
         dtype = dtypes.logical_name(copy.tensor.dtype, "")
         source = ShardSource(original.box.ends, dtype, [original], staging)
         # Large copies between host tensors are the fastest; other slabs pass through a buffer.

@@ -1,11 +1,9 @@
 """All that a call saves or loads, as the user passed it."""
 
-import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -14,6 +12,7 @@ from embzarr.format.names import matches
 from embzarr.format.state import OWN_PREFIX, RNG
 from embzarr.format.tagged import check_text
 from embzarr.messages import listed
+from embzarr.torch.live.devices import Generators, devices_of, synchronize
 from embzarr.torch.live.ids import Ids, indexed
 
 OBJECT_ARGUMENTS = ("scheduler", "state", "rank_state", "rng", "skip", "ids")
@@ -32,6 +31,10 @@ class Job:
     """Those that a manager was made with. They give way to what the model has learnt since."""
     manager_made_at: int = 0
     """0 if no manager makes the call."""
+    models: Mapping[str, nn.Module] = field(default_factory=dict)
+    """If there are several, or one whose keys have a prefix: each by that prefix. `model` is the first."""
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Those that no module holds, by the keys of their entries."""
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -51,7 +54,7 @@ class Job:
         if not isinstance(rng, bool):
             raise UsageError(f"rng must be True or False, not {rng!r}")
         if rng:
-            own[RNG] = Generators()
+            own[RNG] = Generators(self.model)
         return replace(
             self,
             schedulers=_schedulers(scheduler),
@@ -71,6 +74,12 @@ class Job:
             "rank_state": sorted(self.rank_state),
             "skip": sorted(self.skip),
         }
+
+    def wait_for_devices(self) -> None:
+        """Until all that is queued on them, on any stream, has ended."""
+        synchronize(
+            *devices_of([self.model, *self.models.values(), *self.state.values(), *self.rank_state.values()])
+        )
 
     def skips(self, key: str) -> bool:
         return any(matches(key, pattern) for pattern in self.skip)
@@ -96,7 +105,7 @@ def _named_objects(argument: str, objects: Any) -> dict[str, Any]:
     for name, value in (objects or {}).items():
         if not check_text(name, f"a name in {argument}") or name.startswith(OWN_PREFIX):
             raise UsageError(f"a name in {argument} must not be empty or start with {OWN_PREFIX!r}: {name!r}")
-        if not _is_stateful(value):
+        if not is_stateful(value):
             raise UsageError(
                 f"{argument}[{name!r}] is a {type(value).__name__}, which lacks state_dict() or "
                 "load_state_dict(); pass the object itself, and put plain values in metadata"
@@ -118,27 +127,8 @@ def _schedulers(argument: Any) -> tuple[Any, ...]:
 
 
 def is_scheduler(value: Any) -> bool:
-    return _is_stateful(value) and hasattr(getattr(value, "optimizer", None), "param_groups")
+    return is_stateful(value) and hasattr(getattr(value, "optimizer", None), "param_groups")
 
 
-def _is_stateful(value: Any) -> bool:
+def is_stateful(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
-
-
-class Generators:
-    def state_dict(self) -> dict[str, Any]:
-        state = {
-            "python": random.getstate(),
-            "numpy": np.random.get_state(legacy=False),
-            "torch": torch.get_rng_state(),
-        }
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()  # of this rank's own device
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"])
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])

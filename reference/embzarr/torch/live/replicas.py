@@ -106,7 +106,9 @@ class SavedReplicas:
 
     def __init__(self, live: LiveModel, stored: Mapping[str, StoredEntry], state: StoredState) -> None:
         self._live, self._state, self._saved = live, state, state.manifest.values.get(REPLICAS, {})
-        self._of_state = {key: state.opened[key] for key in state.listings if key in state.opened}
+        self._of_state = {
+            key: state.opened[key] for key in state.listings if key in state.opened and key not in stored
+        }
         entries = {**stored, **self._of_state}
         self.differed = {key: each for key, each in entries.items() if each.entry.key in self._saved}
         self.places: list[Place] = [
@@ -145,7 +147,7 @@ class SavedReplicas:
 def _boxes(live: LiveModel, key: str, stored: StoredEntry) -> list[Box]:
     """Those that this rank holds, as a replica that can go on from its own saved values."""
     saved = stored.entry
-    if saved.section == STATE:
+    if saved.section == STATE and key not in live.entries:
         return [Box.whole(saved.arrays[saved.value_path].stored_shape)]
     if key not in live.entries:
         return []

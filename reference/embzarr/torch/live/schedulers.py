@@ -197,6 +197,8 @@ def plan_restore(
     saved: Saved, views: Sequence[SchedulerView], saved_keys: Mapping[str, str], keep_rates: bool
 ) -> tuple[SchedulerPlan, list[Note]]:
     """`saved_keys` has the saved key of each live one, where it differs."""
+    if saved["class"] is None:
+        saved, saved_keys = _as_if_saved_from(views, saved["state"]), {}
     name = saved["class"]
     if other := [view.class_name for view in views if view.class_name != name]:
         raise MismatchError(f"the scheduler is a {other[0]}, and a {name} was saved; leave out scheduler=")
@@ -223,6 +225,35 @@ def plan_restore(
             if not known:
                 notes += [Note(key, f"its rates in the {name}, as none were saved") for key in keys]
     return plan, notes
+
+
+def _as_if_saved_from(views: Sequence[SchedulerView], imported: Any) -> Saved:
+    """An import does not know a scheduler's class or groups, so its fields and their lengths must fit."""
+    name, values = views[0].class_name, tensors.with_keys_of(views[0].state, imported)
+    ours, theirs = (
+        {key for key in each if key[0] != "_" and key != "verbose"} for each in (views[0].state, values)
+    )
+    if ours != theirs:
+        message = f"only one of the {name} and the imported scheduler has {listed(sorted(ours ^ theirs))}"
+        raise MismatchError(f"{message}; build the scheduler as it was, or leave out scheduler=")
+    by_group = []
+    for path in (path for path, is_certain in _lists(views[0].state, len(views[0].groups)) if is_certain):
+        items = _items(part_at(values, path)) or []
+        by_key: ByKey = {}
+        for view in views:
+            is_uniform = bool(items) and all(_same(item, items[0]) for item in items)
+            if not is_uniform and (len(items) != len(view.groups) or view.groups != views[0].groups):
+                message = (
+                    f"the import has {len(items)} values of {state.place(name, path)}, and does not say whose"
+                )
+                raise MismatchError(
+                    f"{message}; build the parameter groups as they were, or leave out scheduler="
+                )
+            by_key |= {
+                key: items[0 if is_uniform else at] for at, keys in enumerate(view.groups) for key in keys
+            }
+        by_group.append({"path": list(path), "certain": True, "values": _grouped(by_key)})
+    return {"class": name, "state": values, "by_group": by_group}
 
 
 def _is_by_group(

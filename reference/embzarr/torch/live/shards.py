@@ -1,5 +1,6 @@
 """The parts that one rank holds of a plain tensor, a ShardedTensor or a DTensor."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +9,10 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.geometry import Box, Shape
+from embzarr.format.geometry import Box, Shape, ceil_div
 
 
 @dataclass
@@ -70,7 +70,7 @@ def is_distributed(value: Any) -> bool:
 def has_boxes(value: torch.Tensor) -> bool:
     """Whether it is plain values, in one piece or in shards. A sparse tensor counts, as its dense form is."""
     if isinstance(value, DTensor):
-        are_boxes = all(type(each) in (Shard, Replicate) for each in value.placements)
+        are_boxes = all(_is_simple(each) for each in value.placements)
         return are_boxes and has_boxes(value._local_tensor)
     if isinstance(value, ShardedTensor) or value.is_sparse:
         return True
@@ -94,12 +94,53 @@ def local_shards(value: Any, key: str) -> list[LocalShard]:
         return [
             shard_at(o, s, key) for o, s in zip(local.local_offsets(), local.local_shards(), strict=False)
         ]
-    if odd := [p for p in value.placements if type(p) not in (Shard, Replicate)]:
+    if odd := [p for p in value.placements if not _is_simple(p)]:
         raise UnsupportedError(f"a DTensor with the placement {odd[0]!r} is not a set of boxes", table=key)
     if value.device_mesh.get_coordinate() is None or not local.numel():
         return []
-    _, offsets = compute_local_shape_and_global_offset(value.shape, value.device_mesh, value.placements)
-    return [shard_at(offsets, local, key)]
+    box = Box.whole(tuple(value.shape))
+    for mesh_axis in _cutting_order(value, key):
+        box = _piece(box, value, mesh_axis)
+    if box.sizes != tuple(local.shape):
+        message = f"its placements give this rank {box.sizes} of it, but the rank holds {tuple(local.shape)}"
+        raise UnsupportedError(message, table=key)
+    return [shard_at(box.offsets, local, key)]
+
+
+def _is_simple(placement: Any) -> bool:
+    return type(placement) in (Shard, Replicate) or _is_strided(placement)
+
+
+def _is_strided(placement: Any) -> bool:
+    return type(placement).__name__ == "_StridedShard"
+
+
+def _cutting_order(value: Any, key: str) -> list[int]:
+    """The axes of the mesh. FSDP2's strided shard cuts what a later axis, of tensor parallelism, has cut."""
+    mesh, placements = value.device_mesh, value.placements
+    cutting = [axis for axis, each in enumerate(placements) if type(each) is not Replicate]
+    strided = [axis for axis in cutting if _is_strided(placements[axis])]
+    for axis in strided:
+        later = [
+            mesh.size(each)
+            for each in cutting
+            if each > axis and placements[each].dim == placements[axis].dim
+        ]
+        if placements[axis].split_factor != math.prod(later):
+            raise UnsupportedError(
+                f"a DTensor with the placements {placements} is not a set of boxes", table=key
+            )
+    return [axis for axis in cutting if axis not in strided] + strided[::-1]
+
+
+def _piece(box: Box, value: Any, mesh_axis: int) -> Box:
+    """This rank's, as `torch.chunk` cuts it."""
+    axis, mesh = value.placements[mesh_axis].dim, value.device_mesh
+    offsets, sizes = list(box.offsets), list(box.sizes)
+    length = ceil_div(sizes[axis], mesh.size(mesh_axis))
+    start = min(sizes[axis], length * mesh.get_coordinate()[mesh_axis])
+    offsets[axis], sizes[axis] = offsets[axis] + start, min(length, sizes[axis] - start)
+    return Box(tuple(offsets), tuple(sizes))
 
 
 def shard_at(offsets: Any, tensor: torch.Tensor, key: str) -> LocalShard:

@@ -5,11 +5,11 @@ Every copy to or from a device is here. CPU tensors that need a cast take the sa
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import le
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from typing import NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -23,26 +23,21 @@ from embzarr.format.geometry import Box, Shape
 from embzarr.format.grid import FILE_BYTES
 from embzarr.parallel import SMALL_BYTES, Task, run_tasks
 from embzarr.storage.base import Store
+from embzarr.torch.live.devices import host_buffer, side_stream, synchronize
 from embzarr.torch.live.shards import LocalShard, PickedRows, numpy_view, torch_dtype
 
 SLAB_BYTES = 4 * 2**20
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait for all that is queued on the device, on any stream."""
-    if device.type != "cpu":
-        torch.get_device_module(device).synchronize(device)
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Staging:
-    """Serves one pass over a model. Each thread copies on a stream of its own, beside the others' I/O."""
+    """Serves one pass over a model. A thread copies on a side stream, beside the others' I/O."""
 
     def __init__(self, is_networked: bool = False) -> None:
         self.unbuffered_bytes = 2 * SLAB_BYTES if is_networked else FILE_BYTES
         """For one task: a whole file, which the kernel can read ahead, or less where each read waits."""
-        self._streams: dict[tuple[torch.device, int], Any] = {}
         self._synchronized: set[torch.device] = set()
-        self._lock = threading.Lock()
+        self._lock, self._strided_update = threading.Lock(), threading.Lock()
 
     def read(self, shard: LocalShard, dtype: str, box: Box) -> NDArray:
         """A box of the shard, in the stored type of `dtype`."""
@@ -52,8 +47,8 @@ class Staging:
         if _is_direct(shard, dtype):
             values: NDArray = shard.host[index]
             return values
+        buffer = _buffer(shard.device, box, dtype)
         with self.on_side_stream(shard.device):
-            buffer = _buffer(shard.device, box, dtype)
             buffer.copy_(shard.tensor[index])
         return numpy_view(buffer)
 
@@ -77,10 +72,12 @@ class Staging:
         if _is_direct(shard, dtype):
             yield shard.host[index]
             return
+        buffer = _buffer(shard.device, box, dtype)
+        yield numpy_view(buffer)
+        target = shard.tensor[index]
+        distinct = _distinct(target)
         with self.on_side_stream(shard.device):
-            buffer = _buffer(shard.device, box, dtype)
-            yield numpy_view(buffer)
-            shard.tensor[index].copy_(buffer)
+            target[distinct].copy_(buffer[distinct])
 
     def take(self, shard: LocalShard, dtype: str, rows: NDArray) -> NDArray:
         """Chosen rows of the array that the shard is a part of. Only they leave a device."""
@@ -88,9 +85,9 @@ class Staging:
         if _is_direct(shard, dtype):
             values: NDArray = shard.host[index]
             return values
+        buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
         with self.on_side_stream(shard.device):
-            buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
-            buffer.copy_(shard.tensor.index_select(0, torch.from_numpy(index).to(shard.tensor.device)))
+            buffer.copy_(_picked(shard, rows))
         return numpy_view(buffer)
 
     def put(self, shard: LocalShard, dtype: str, rows: NDArray, values: NDArray) -> None:
@@ -98,36 +95,57 @@ class Staging:
         if _is_direct(shard, dtype):
             shard.host[index] = values
             return
-        with self.on_side_stream(shard.device):
-            buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
-            numpy_view(buffer)[...] = values
-            shard.tensor[torch.from_numpy(index).to(shard.tensor.device)] = buffer.to(shard.tensor)
+        buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
+        numpy_view(buffer)[...] = values
+        distinct = _distinct(shard.tensor)
+        target, index = shard.tensor[distinct], index if shard.tensor.stride(0) else np.zeros_like(index)
+        # With deterministic algorithms, CUDA updates a strided tensor by rewriting all of it.
+        alone = nullcontext() if target.is_contiguous() else self._strided_update
+        with alone, self.on_side_stream(shard.device):
+            new = buffer[(slice(None), *distinct[1:])].to(target)
+            _signed(target)[torch.from_numpy(index).to(target.device)] = _signed(new)
+
+    def copy_out(self, device: torch.device, pairs: Iterable[tuple[LocalShard, LocalShard]]) -> None:
+        """Fill each pinned copy from its original. The copies are queued together, and awaited once."""
+        with self.on_side_stream(device):
+            for original, copy in pairs:
+                is_picked, box = isinstance(original, PickedRows), copy.box
+                is_plain = not is_picked and original.tensor[box.within(original.box)].is_contiguous()
+                # Anything else is first gathered in the device's own memory, so take it a slab at a time.
+                height = box.sizes[0] if is_plain else SLAB_BYTES * box.sizes[0] // copy.tensor.nbytes
+                for slab in box.slabs(max(1, height), box.offsets[0]):
+                    copy.tensor[slab.within(box)].copy_(_values_in(original, slab), non_blocking=True)
 
     @contextmanager
     def on_side_stream(self, device: torch.device) -> Iterator[None]:
-        if device.type == "cpu":
-            with torch.inference_mode():
-                yield
-            return
-        module = torch.get_device_module(device)
-        # A new thread's current device is GPU 0, and leaving a stream from there opens a context on it.
-        with module.device(device), torch.inference_mode():
-            stream = self._stream(module, device)
-            try:
-                with module.stream(stream):
-                    yield
-            finally:
-                stream.synchronize()  # a copy into a strided target ends with a kernel that does not block
-
-    def _stream(self, module: Any, device: torch.device) -> Any:
         with self._lock:
             if device not in self._synchronized:
-                synchronize(device)  # orders our copies after all that training has queued
+                synchronize(device)  # orders our copies after all that has been queued so far
                 self._synchronized.add(device)
-            key = device, threading.get_ident()
-            if key not in self._streams:
-                self._streams[key] = module.Stream(device)
-            return self._streams[key]
+        with nullcontext() if device.type == "cpu" else side_stream(device), torch.inference_mode():
+            yield
+
+
+def _values_in(shard: LocalShard, box: Box) -> torch.Tensor:
+    index = box.within(shard.box)
+    if isinstance(shard, PickedRows):
+        return _picked(shard.origin, shard.rows[index[0]])[:, *index[1:]]
+    return shard.tensor[index]
+
+
+def _picked(shard: LocalShard, rows: NDArray) -> torch.Tensor:
+    index = torch.from_numpy(rows - shard.box.offsets[0]).to(shard.tensor.device, non_blocking=True)
+    return _signed(shard.tensor).index_select(0, index).view(shard.tensor.dtype)
+
+
+def _signed(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot index the wider unsigned types."""
+    return tensor.view(_SIGNED.get(tensor.dtype, tensor.dtype))
+
+
+def _distinct(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """An index that leaves out the repeats of an expanded tensor, to which torch will not write."""
+    return tuple(slice(None if stride else 1) for stride in tensor.stride())
 
 
 def _is_direct(shard: LocalShard, dtype: str) -> bool:
@@ -135,8 +153,7 @@ def _is_direct(shard: LocalShard, dtype: str) -> bool:
 
 
 def _buffer(device: torch.device, box: Box, dtype: str) -> torch.Tensor:
-    """torch keeps freed pinned memory for reuse, so the buffers in flight are all that is ever pinned."""
-    return torch.empty(box.sizes, dtype=torch_dtype(dtype), device="cpu", pin_memory=device.type != "cpu")
+    return host_buffer(device, box.sizes, torch_dtype(dtype))
 
 
 class ShardSource(ArraySource):

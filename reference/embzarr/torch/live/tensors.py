@@ -1,6 +1,6 @@
 """The tensors, arrays and bytes within a `state_dict`, to and from their stored elements."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +14,7 @@ from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_JSON_DEPTH
 from embzarr.format.state import TENSOR, Path
 from embzarr.format.tagged import Tagged
+from embzarr.torch.live.devices import synchronize
 from embzarr.torch.live.shards import is_distributed, numpy_view, shard_at, torch_dtype
 
 ARRAY_TYPES = (torch.Tensor, np.ndarray, bytes)
@@ -27,6 +28,7 @@ def elements(value: Any, where: str) -> tuple[str, NDArray, str]:
         raise UnsupportedError(f"{where} is a sharded tensor, which only the model and state= can hold")
     dtype = dtypes.logical_name(value.dtype, where)
     plain = shard_at((0,) * value.dim(), value, where).tensor
+    synchronize(plain.device)
     return TENSOR, numpy_view(plain.cpu()).reshape(value.shape), dtype
 
 
@@ -94,6 +96,21 @@ def has_leaves(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return any(map(has_leaves, value.values() if isinstance(value, Mapping) else value))
     return True
+
+
+def with_keys_of(live: Any, saved: Any) -> Any:
+    """Undo what other tools do to dicts: DCP turns integer keys into text, and leaves out empty dicts."""
+    if type(live) is list and type(saved) is list and len(live) == len(saved):
+        return list(map(with_keys_of, live, saved))
+    if not (isinstance(live, Mapping) and type(saved) is dict):
+        return saved
+    has_numbers = bool(live) and all(type(key) is int for key in live)
+    keys = {
+        key: int(key) if has_numbers and isinstance(key, str) and key.isdecimal() else key for key in saved
+    }
+    empty: dict[Any, Any] = {key: {} for key, item in live.items() if isinstance(item, Mapping) and not item}
+    values = empty | {own: with_keys_of(live.get(own), saved[key]) for key, own in keys.items()}
+    return Counter(values) if isinstance(live, Counter) else values
 
 
 def part_at(value: Any, path: Path) -> Any:

@@ -94,6 +94,7 @@ def _without(keys: Iterable[str], others: Iterable[str]) -> list[str]:
 
 
 def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: LoadOptions) -> None:
+    unexpected = () if options.is_partial else unexpected
     if options.strict and (missing or unexpected):
         lacks = {"checkpoint": missing, "model": unexpected}
         faults = [f"the {side} has no {listed(keys)}" for side, keys in lacks.items() if keys]
@@ -138,14 +139,21 @@ def _check_fit(live: LiveEntry, saved: Listing, options: LoadOptions, report: Lo
         report.converted.append(Note(key, f"loaded from {saved.key!r}"))
     if (len(entry.shape), entry.shape[1:]) != (len(saved.shape), saved.shape[1:]):
         raise wrong_shape(entry, saved.shape)
-    if entry.dtype != saved.dtype:
-        message = f"the model has the type {entry.dtype} and the checkpoint {saved.dtype}"
-        if saved.dtype in dtypes.FLOATS and entry.dtype not in dtypes.FLOATS:
-            raise MismatchError(f"{message}, and a cast would drop the fractions", table=key)
-        if not (options.cast or live.is_serving):
-            raise MismatchError(f"{message}; pass cast=True to convert", table=key)
-        if not entry.bits:
-            report.converted.append(Note(key, f"cast from {saved.dtype} to {entry.dtype}"))
+    if not live.is_serving:
+        check_type(key, entry.dtype, saved.dtype, options, report)
+    elif entry.dtype != saved.dtype and not entry.bits:
+        report.converted.append(Note(key, f"cast from {saved.dtype} to {entry.dtype}"))
+
+
+def check_type(key: str, live: str, saved: str, options: LoadOptions, report: LoadReport) -> None:
+    if live == saved:
+        return
+    message = f"the model has the type {live} and the checkpoint {saved}"
+    if saved in dtypes.FLOATS and live not in dtypes.FLOATS:
+        raise MismatchError(f"{message}, and a cast would drop the fractions", table=key)
+    if not options.cast and not (options.is_partial and dtypes.holds(live, saved)):
+        raise MismatchError(f"{message}; pass cast=True to convert", table=key)
+    report.converted.append(Note(key, f"cast from {saved} to {live}"))
 
 
 def wrong_shape(entry: Entry, saved: Shape, remedy: str | None = None) -> MismatchError:

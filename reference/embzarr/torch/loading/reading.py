@@ -73,6 +73,7 @@ class RankReader:
             self._loaded = check_since(
                 job.model, open_store(options.since), self._choices, not collective.rank
             )
+        job.wait_for_devices()
         self.live = live = discover(job, collective.size, loading=True)
         for refuse in live.before_load:
             refuse()
@@ -201,6 +202,7 @@ class RankReader:
             _read(self._store, live, restores, plan, self._shared)
             self._loaded = history.with_checksums(self._tracked, may_skip)
             _install(live, job.optimizer, self._stored, restores, self._optimizers, plan)
+            job.wait_for_devices()  # or a stream of the caller's could run ahead of the last kernels
         except CheckpointError as error:
             error.message += f"; {OVERWRITTEN}"
             raise

@@ -18,6 +18,8 @@ from embzarr.format.geometry import Shape
 from embzarr.format.names import is_extra_state
 from embzarr.format.state import (
     ARRAY,
+    DICT,
+    IMPORTED,
     METRICS,
     MODEL,
     OPTIMIZERS,
@@ -34,6 +36,7 @@ from embzarr.format.tagged import Tagged
 from embzarr.messages import Note, listed
 from embzarr.torch.adapters.discovery import as_state_object
 from embzarr.torch.live import metrics, tensors
+from embzarr.torch.live.devices import Generators
 from embzarr.torch.live.entry import LiveModel, ReadPlan, RowChange
 from embzarr.torch.live.hooks import HookedModule
 from embzarr.torch.live.job import Job
@@ -48,7 +51,7 @@ from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.report import LoadReport
 
 _ARGUMENTS = {RNG: "rng=True", SCHEDULERS: "scheduler="}
-_UNASKED = (MODEL, OPTIMIZERS, REPLICAS, SHARDS, METRICS, STATE_DICT)
+_UNASKED = (MODEL, OPTIMIZERS, REPLICAS, SHARDS, METRICS, STATE_DICT, DICT, IMPORTED)
 """These go with what a load is asked for, and have no argument of their own."""
 
 
@@ -105,6 +108,10 @@ class StatePlanner:
     plan: ReadPlan
     report: LoadReport = field(default_factory=lambda: LoadReport(path=None))
 
+    @property
+    def is_imported(self) -> bool:
+        return bool(self.saved.manifest.values.get(IMPORTED))
+
     def plan_objects(self) -> None:
         for name, target in {**self.job.state, **self.job.rank_state}.items():
             if name in self.saved.manifest.names:
@@ -121,6 +128,8 @@ class StatePlanner:
         if has_shared:
             in_place = partial(self._in_place, name, target, live)
             value = self.saved.value(name, partial(self._restored, name, live), in_place)
+        if has_shared and self.is_imported:
+            value = tensors.with_keys_of(live, value)
         if has_own:
             metrics = as_state_object(target).metric_states() if can_merge else {}
             own, unmerged = self._own_values(name, live, metrics)
@@ -128,9 +137,12 @@ class StatePlanner:
             for key in unmerged.keys() & live.keys():
                 value[key] = live[key]
                 self._warn_of_world_size(f"{name}.{key}", name)
+        for device in target.unmatched(value) if isinstance(target, Generators) else ():
+            note = Note(f"{name}.{device}", "only one of the job and the checkpoint has this generator")
+            self.report.warnings.append(note)
         if is_module:
             value = _for_module(name, target, live, value, self.options)
-        self.plan.objects.append(partial(_load_object, name, target, value, self.options.strict))
+        self.plan.objects.append(partial(load_object, name, target, value, self.options.strict))
         has_metrics = self._plan_metrics(name, dict(metrics_in(target)), str)
         if tensors.has_leaves({} if value is None else value) or has_metrics:
             self.report.loaded.append(name)
@@ -225,9 +237,9 @@ class StatePlanner:
     def _following(self, change: RowChange, source: ArraySource, array: Tagged, present: Any) -> Any:
         """New memory that the read will fill. A row that it leaves has the value that it has now."""
         shape = (change.rows, *source.shape[1:])
-        tensor = torch.zeros(shape, dtype=torch_dtype(source.dtype))
+        tensor = torch.zeros(shape, dtype=torch_dtype(source.dtype), device="cpu")
         if isinstance(present, torch.Tensor | np.ndarray) and present.shape == shape:
-            tensor = torch.as_tensor(present).detach().to(tensor.dtype, copy=True)
+            tensor = torch.as_tensor(present, device=present.device).detach().to(tensor.dtype, copy=True)
         self.plan.read(source, local_shards(tensor, ""), change)
         return tensor if array.tag == TENSOR else tensor.numpy()
 
@@ -392,7 +404,7 @@ def _for_module(name: str, module: nn.Module, live: Any, value: Any, options: Lo
     return state_dict
 
 
-def _load_object(name: str, target: Any, value: Any, strict: bool) -> None:
+def load_object(name: str, target: Any, value: Any, strict: bool) -> None:
     try:
         if isinstance(target, torch.optim.Optimizer) and isinstance(vars(target).get("params"), Mapping):
             _make_state(target, value["state"])

@@ -23,12 +23,16 @@ _CONTROL_TAG = 0
 _FAN_OUT = 8
 
 _collectives: "weakref.WeakKeyDictionary[Any, dict[float, Collective]]" = weakref.WeakKeyDictionary()
+ALONE = object()
+"""In place of a group, for a call that meets no other rank."""
 
 
 def collective_for(group: Any, timeout: float = DEFAULT_TIMEOUT) -> "Collective":
     """Collective the first time. Training's own group is never used, so it may be NCCL, or busy."""
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if group is ALONE:
+        return Collective(0, 1, timeout)
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     if group is not None and not isinstance(group, dist.ProcessGroup):

@@ -184,8 +184,9 @@ def _words(rows: Block) -> Any:
     """A matrix as signed integers of up to 32 bits."""
     bits = 8 * math.gcd(4, rows.shape[1] * rows.itemsize)
     if isinstance(rows, torch.Tensor):
-        data = rows.reshape(-1).contiguous().view(torch.uint8)
-        aligned = data.clone() if data.storage_offset() % 4 else data
+        flat = rows.reshape(-1)
+        is_plain = flat.stride(0) == 1 and flat.storage_offset() * flat.itemsize % 4 == 0
+        aligned = (flat if is_plain else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
         return aligned.view(torch_dtype(f"int{bits}")).view(len(rows), -1)
     return np.ascontiguousarray(rows).view(f"<i{bits // 8}")
 

@@ -70,7 +70,9 @@ def _check_optimizers(job: Job, live: LiveModel, entries: Sequence[LiveEntry], i
     left_out = optimizers_left_out(job, live, entries)
     states = {key: each.state.get(live.entries[key].parameter) for key, each in left_out.items()}
     if states := {key: state for key, state in states.items() if state}:
-        saved = memory_in([each.state_dict() for each in (*job.state.values(), *job.rank_state.values())])
+        saved = memory_in(
+            [job.tensors, *(each.state_dict() for each in (*job.state.values(), *job.rank_state.values()))]
+        )
         if lost := [key for key, state in states.items() if saved.isdisjoint(memory_in(state))]:
             raise UsageError(
                 f"a {type(left_out[lost[0]]).__name__} that was not passed has state for {listed(lost, 4)}, "
@@ -79,6 +81,7 @@ def _check_optimizers(job: Job, live: LiveModel, entries: Sequence[LiveEntry], i
             )
     if (
         job.optimizer is None
+        and not job.tensors
         and is_rank_0
         and (keys := [each.entry.key for each in entries if each.wants_optimizer])
     ):

@@ -13,7 +13,8 @@ from torch import nn
 
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format import dtypes, state, tagged
-from embzarr.format.entries import StateEntry
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import STATE_PREFIX, StateEntry
 from embzarr.format.geometry import Box
 from embzarr.format.state import (
     METRICS,
@@ -256,7 +257,7 @@ def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Colle
 
     def store(array: Any, path: Path) -> Tagged | None:
         if not isinstance(array, tensors.ARRAY_TYPES):
-            return None
+            return array if isinstance(array, Tagged) else None  # it names one of the job's own tensors
         where, tag = state.place(_label(name), path), state.TENSOR
         if not isinstance(array, torch.Tensor):
             tag, values, dtype = state.numpy_values(array, where)
@@ -275,24 +276,18 @@ def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Colle
 
 
 def _free_key(path: str, entries: Collection[str]) -> str:
-    key = f"state:{path}"
+    key = STATE_PREFIX + path
     while key in entries:
         key += "+"
     return key
 
 
 def _record(name: str, value: Any) -> bytes:
-    data = bytearray()
+    def elements(array: Any, where: str) -> tuple[str, NDArray, str, dict[str, str]] | None:
+        is_array = isinstance(array, tensors.ARRAY_TYPES)
+        return (*tensors.elements(array, where), tensors.device_field(array)) if is_array else None
 
-    def store(array: Any, path: Path) -> Tagged | None:
-        if not isinstance(array, tensors.ARRAY_TYPES):
-            return None
-        tag, values, dtype = tensors.elements(array, state.place(_label(name), path))
-        body = {"dtype": dtype, "shape": list(values.shape), "offset": len(data)}
-        data.extend(values.tobytes())
-        return Tagged(tag, body | tensors.device_field(array))
-
-    return state.pack_record(state.to_tagged(value, _label(name), store), data)
+    return state.record_of(value, _label(name), elements)
 
 
 def record_offsets(everyone: Sequence[Mapping[str, int]]) -> dict[str, tuple[int, ...]]:

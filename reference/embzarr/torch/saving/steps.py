@@ -53,7 +53,9 @@ def save(
 
 
 def capture(collective: Collective, job: Job, record: RunRecord) -> Snapshot:
-    watch, live = Stopwatch(), discover(job, collective.size, loading=False)
+    watch = Stopwatch()
+    job.wait_for_devices()
+    live = discover(job, collective.size, loading=False)
     check_savable(job, live, is_rank_0=not collective.rank)
     state, labels = StateCapture(collective, job, live), LabelChoice(job, live, not collective.rank)
     sizes = state.settle(collective.gather_broadcast(state.offer(), agree_on_state))

@@ -10,7 +10,7 @@ from embzarr.format.root import RunRecord
 from embzarr.format.run import WrittenSinceBase
 from embzarr.run.managed import NEW_BASE, ManagedRun, NextSave
 from embzarr.run.retention import parts_of
-from embzarr.storage.base import Store
+from embzarr.storage.base import Draft, Store
 from embzarr.torch.saving.delta import Changes
 from embzarr.torch.saving.snapshot import Snapshot
 
@@ -47,6 +47,9 @@ class Target:
 
     def make_room(self) -> None:
         """On rank 0, before anything is written."""
+
+    def draft(self, save_id: str, discard_incomplete: bool = False) -> Draft:
+        return self.store.draft(save_id, discard_incomplete)
 
     def give_up_base(self, damage: InvalidCheckpointError) -> None:
         """Unless it raises, the steps begin again with `choose`."""

@@ -71,7 +71,7 @@ class Leader:
             )
         self._target.make_room()
         reached(Stage.SAVE_AGREED)
-        draft = self._target.store.draft(save_id, self._options.discard_incomplete)
+        draft = self._target.draft(save_id, self._options.discard_incomplete)
         draft.begin()
         self.draft = draft
         reached(Stage.DRAFT_BEGUN)
@@ -154,7 +154,7 @@ class RankWriter:
         self._agreed, collective = agreed, self._collective
         self.snapshot.descent.save_ids.add(agreed.save_id)
         reached(Stage.PLANNING)
-        self._draft = begun or self.target.store.draft(agreed.save_id)
+        self._draft = begun or self.target.draft(agreed.save_id)
         self._draft.join()
         self._write_plan = plan_writes(
             agreed.plan.arrays, collective.size, collective.rank, self.options.min_file_bytes

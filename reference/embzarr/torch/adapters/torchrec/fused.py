@@ -23,9 +23,9 @@ from embzarr.format.optimizer import (
 )
 from embzarr.stack import is_torchrec
 from embzarr.torch.adapters.optimizers import in_backward_optimizers
+from embzarr.torch.live.devices import synchronize
 from embzarr.torch.live.entry import SHARD_VALUES, LiveEntry, OptimizerAdapter, OptimizerTraits, Shards
 from embzarr.torch.live.shards import LocalShard
-from embzarr.torch.live.staging import synchronize
 
 _FUSED_KERNELS = ("BatchedFusedEmbeddingBag", "BatchedFusedEmbedding")
 _DENSE_KERNELS = ("BatchedDenseEmbeddingBag", "BatchedDenseEmbedding")
@@ -67,6 +67,8 @@ class Kernel:
         """Those that its tables have been loaded with so far."""
         self.own_max_counters: list[float] = []
         """Likewise, of this very replica."""
+        self.has_looked_ahead = False
+        """A pipeline has looked up a batch that it has not yet trained on."""
         self._values_set: object = None
         self._step_set: int | None = None
 
@@ -127,8 +129,11 @@ class Kernel:
 
     @cached_property
     def step(self) -> int | None:
-        # The update reads iter_cpu, which is copied from iter only while it is 0.
-        return None if self.kind in ("sgd", "adagrad") else int(self.tbe.iter_cpu) or int(self.tbe.iter)
+        if self.kind in ("sgd", "adagrad"):
+            return None
+        # It counts lookups. The update reads iter_cpu, which is copied from iter only while it is 0.
+        lookups = int(self.tbe.iter_cpu) or int(self.tbe.iter)
+        return lookups - 1 if lookups and self.has_looked_ahead else lookups
 
     def set_step(self, step: int) -> None:
         if step != self._step_set and self.kind not in ("sgd", "adagrad"):

@@ -15,7 +15,7 @@ from embzarr.format.entries import TableEntry
 from embzarr.stack import is_torchrec
 from embzarr.torch.adapters.modules import TABLE_HOLDERS, ModuleWalk, refuse_by_class, table_entry
 from embzarr.torch.adapters.optimizers import OptimizerWalk
-from embzarr.torch.adapters.torchrec import fused, serving
+from embzarr.torch.adapters.torchrec import fused, pipelines, serving
 from embzarr.torch.adapters.torchrec.managed_collision import ManagedCollisionTable
 from embzarr.torch.live.entry import LiveEntry
 from embzarr.torch.live.shards import shard_at
@@ -65,7 +65,11 @@ class TorchRecWalk(ModuleWalk):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._configs: dict[int, dict[str, Any]] = {}
+        self._looked_ahead: set[int] = set()
         _refuse_stashed_memory()
+        self.model.before_load.append(partial(pipelines.check_loaders, self._job, loading=True))
+        if not self._loading:
+            pipelines.check_loaders(self._job, loading=False)
 
     @staticmethod
     def sharding_group(module: Any) -> Any:
@@ -81,12 +85,18 @@ class TorchRecWalk(ModuleWalk):
 
     def visit(self, prefix: str, module: nn.Module) -> None:
         refuse_by_class(prefix, module, _REFUSED_CLASSES)
+        if pipelines.has_looked_ahead(module):
+            self._looked_ahead.update(map(id, module.modules()))
+            self.model.before_load.append(pipelines.refuse_to_load)
         if is_torchrec(module, *_SHARDED):
             self._add_sharded(prefix, module)
         elif is_torchrec(module, *_MANAGED_COLLISION) or (
             type(module).__name__ in serving.MANAGED_COLLISION and serving.collection_classes(module)
         ):
             self._add_managed_collision(prefix, module)
+        elif is_torchrec(module, "ShardedTensorPool"):
+            for key, value in module.state_dict(prefix=prefix).items():
+                self.add_tensor(key, value, (module, key.removeprefix(prefix)), trainable=False)
         elif type(module) in serving.collection_classes(module):
             self._add_quantized(prefix, module)
         elif serving.collection_classes(module) or (
@@ -122,6 +132,8 @@ class TorchRecWalk(ModuleWalk):
             name: _table_fields(keys[name], configs[name], plan[name].compute_kernel) for name in configs
         }
         kernels = fused.kernels_of(collection, prefix.rstrip("."))
+        for kernel in kernels:
+            kernel.has_looked_ahead = id(collection) in self._looked_ahead
         with fused.flushing_caches(kernels):
             state = collection.state_dict(prefix=prefix, keep_vars=True)
         held, is_2d = defaultdict(list), is_torchrec(collection._env, "ShardingEnv2D")

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.row_space import INT64
 from embzarr.messages import EXACT_IN_FLOAT64, Note
 from embzarr.rows.space import NO_ROW, RowIds
+from embzarr.storage.urls import is_url
 
 Ids = list[NDArray | slice]
 """Runs of ids, and ranges, in the order given."""
@@ -24,6 +26,7 @@ Ids = list[NDArray | slice]
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']")
 """CSV for a spreadsheet has an apostrophe before a cell that starts like this."""
 _INTEGER = r"[+-]?\d{1,100}"
+_WRITTEN_AS_INTEGER = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?|[0-9.]+[eE]\+[0-9]+")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.'_\s])\d{3}(\1\d{3})*")
 _COMMENT = re.compile(r"^[ \t]*#+([ \t].*)?$", re.MULTILINE)  # but not a spreadsheet's #N/A
 _NOT_A_NAME = re.compile(r"(?i):|nan|<?n/?a>?|null|none|true|false|[+-]?inf(inity)?|#n/a|#\S+[!?]")
@@ -41,6 +44,16 @@ class _Line(NamedTuple):
 
     def refused(self, cause: str) -> UsageError:
         return UsageError(f"line {self.number}: {self.text.strip()[:40]!r} {cause}")
+
+
+def contents_of(path: str) -> bytes:
+    if is_url(path) or "\0" in path:
+        raise UsageError("a file of ids must have a local path")
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise UsageError(f"cannot read ids from {path}: {error.strerror or error}") from None
 
 
 class IdFileReader:
@@ -65,6 +78,49 @@ class IdFileReader:
         except UsageError as error:
             raise UsageError(f"{self._name}: {error}") from None
         return ids
+
+    def read_one_per_row(self, data: bytes, rows: int) -> NDArray:
+        """A table's own ids. They are integers if every one is written as an integer is, and else strings."""
+        try:
+            if data.startswith(np.lib.format.MAGIC_PREFIX):
+                return _from_npy(data, are_strings=None)
+            text = _decoded(data)
+            if re.match(r'\s*[\[{]\s*("|-?\d+\s*[,\]])', text):
+                are_strings = not re.search(r"\[\s*-?\d", text[:4096].partition(",")[0])
+                cells = list(enumerate(_from_json(text, are_strings), 1))
+            else:
+                cells = [(line.number, line.values[0]) for line in self._lines_of_rows(text, rows)]
+                are_strings = not all(_WRITTEN_AS_INTEGER.fullmatch(cell) for _, cell in cells)
+            if are_strings or not cells:
+                return np.array([cell for _, cell in cells], object)
+            (ids,) = _integers(cells, "line")
+            return np.asarray(ids)
+        except UsageError as error:
+            raise UsageError(f"{self._name}: {error}") from None
+
+    def _lines_of_rows(self, text: str, rows: int) -> list[_Line]:
+        """The number of rows shows whether a line at the top is an id."""
+        lines = [line for line in _lines(text, default_separator=",") if line.values]
+        for header in lines[:2] if len(lines) > rows else ():
+            if name := self._id_column(header):
+                return list(self._column(name, header, text))
+        if len(lines) > rows:
+            lines = [line for line in lines if not _COMMENT.fullmatch(line.text)]
+        surplus, is_named = (
+            len(lines) - rows,
+            [bool(_ID_NAME.fullmatch(line.values[0])) for line in lines[:2]],
+        )
+        if surplus in (1, 2) and is_named[surplus - 1]:
+            for line in lines[:surplus]:
+                self._note(line, "was skipped as a heading")
+            lines = lines[surplus:]
+        elif lines and lines[0].values[0].lower() in ("id", "ids") and not surplus:
+            raise lines[0].refused(
+                "looks like a header, and then the ids are one too few; if it is an id, use JSON"
+            )
+        if lines and all(len(line.values) > 1 for line in lines):
+            raise self._several_columns(lines[0])
+        return [line._replace(values=[line.text.strip()]) if len(line.values) > 1 else line for line in lines]
 
     def _read_integers(self, text: str) -> Ids:
         uncommented = _COMMENT.sub("", text)
@@ -266,7 +322,7 @@ def _from_json(text: str, are_strings: bool) -> Iterator[str]:
         yield item if isinstance(item, str) else json.dumps(item)
 
 
-def _from_npy(data: bytes, are_strings: bool) -> NDArray:
+def _from_npy(data: bytes, are_strings: bool | None) -> NDArray:
     file = io.BytesIO(data)
     try:
         values: NDArray = np.load(file, allow_pickle=False)
@@ -276,6 +332,7 @@ def _from_npy(data: bytes, are_strings: bool) -> NDArray:
         raise UsageError("more follows the first array; save all the ids as one")
     if sum(length > 1 for length in values.shape) > 1:
         raise UsageError(f"the array has the shape {values.shape}; save just one column of ids")
+    are_strings = values.dtype.kind == "U" if are_strings is None else are_strings
     if values.dtype.kind not in ("U" if are_strings else "iuf"):
         kind = "strings" if are_strings else "integers"
         raise UsageError(f"the array holds {values.dtype} values, but the table's ids are {kind}")

@@ -1,41 +1,22 @@
-"""What a source's ranks or folders differ on.
-
-A job that is killed while it overwrites its files leaves a mixture of two saves, which is refused. Buffers
-and extra state may differ within one save, and are kept for each rank, as a live save keeps them.
-"""
+"""Refuse a source whose files are of different saves."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
-from embzarr.array.source import ArraySource, InMemory
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
 from embzarr.foreign.contents import (
-    ANY_RANK,
-    ByRank,
     Copies,
     KeyPath,
-    Leaves,
     SourceContents,
-    all_same,
     dotted,
-    nest,
-    one_value,
-    plain,
     skip_argument,
 )
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
 from embzarr.foreign.importing.sections import STATE, Sections
 from embzarr.foreign.tensors import ForeignArray
-from embzarr.format import dtypes, state
-from embzarr.format.entries import Entry, StateEntry
-from embzarr.format.geometry import Box
-from embzarr.format.state import MODEL, REPLICAS, TENSOR, JobState, RankRecords
-from embzarr.format.tagged import Tagged
+from embzarr.format import dtypes
 
 _COUNTER = re.compile(
     r"(.* )?(step|epoch|iter|iteration|update)s?"
@@ -49,7 +30,6 @@ _PER_RANK_WORD = re.compile(
 _IN_NAME = re.compile(r"(?<![a-z])(step|epoch|iter|iteration)s?[-_=]?([0-9]{1,18})", re.IGNORECASE)
 _PARAMETERS = ("weight", "bias")
 _STATISTICS = ("running_mean", "running_var")
-_KEPT = "the ranks saved different values, and each is kept for its rank"
 _MOST_SHARDS = 2**14
 
 _Count = tuple[str, Any]
@@ -191,81 +171,3 @@ def _counts_in(array: ForeignArray, rank: int, path: KeyPath) -> list[tuple[int,
         return [(rank, array.tolist())]
     parts = ((part.rank, dtypes.to_readable(array.read(part.box), array.dtype)) for part in array.filled)
     return [(writer, value) for writer, values in parts for value in values.ravel().tolist()]
-
-
-class PerRankState:
-    """The job state that holds each rank's own buffers and extra state."""
-
-    def __init__(
-        self, contents: SourceContents, sections: Sections, buffers: Iterable[Entry], report: ImportReport
-    ) -> None:
-        """`buffers` are the dense entries whose copies differ."""
-        self._ranks = range(contents.world_size)
-        self._replicas: dict[str, Any] = {}
-        self._records: dict[str, RankRecords] = {}
-        self.arrays: list[tuple[StateEntry, ArraySource]] = []
-        self.copies: list[tuple[str, ForeignArray]] = []
-        """Every rank's copy of the buffers, with its key."""
-        self._shared: dict[str, Any] = {}
-        differing = {}
-        for key, leaves in sections.extra_state.items():
-            values = self._by_rank(key, leaves) if contents.has_rank_copies else {0: one_value(key, leaves)}
-            if all_same(values.values()):
-                self._shared[key] = values[min(values)]
-            else:
-                differing[key] = values
-                report.notes.add(key, _KEPT)
-        if differing:
-            self._add_records(differing)
-        for entry in buffers:
-            self._add_replicas(entry, sections.dense[entry.key])
-            report.notes.add(entry.key, _KEPT)
-
-    @property
-    def manifest(self) -> JobState:
-        values = {MODEL: state.to_tagged(self._shared, MODEL, lambda *_: None), REPLICAS: self._replicas}
-        return JobState(
-            len(self._ranks), {name: each for name, each in values.items() if each}, self._records
-        )
-
-    def _by_rank(self, key: str, leaves: Leaves) -> ByRank:
-        """Ranks may differ in which leaves they have, too."""
-        values = {}
-        for rank in self._ranks:
-            own = {
-                path: plain(key, copies.get(rank, copies.get(ANY_RANK)))
-                for path, copies in leaves.items()
-                if rank in copies or ANY_RANK in copies
-            }
-            if own:
-                values[rank] = nest(own)
-        return values
-
-    def _add_records(self, values: dict[str, ByRank]) -> None:
-        owns = ({key: each[rank] for key, each in values.items() if rank in each} for rank in self._ranks)
-        records = [
-            state.pack_record(state.to_tagged(own, MODEL, lambda *_: None), bytearray()) for own in owns
-        ]
-        offsets = (0, *accumulate(map(len, records)))
-        entry = StateEntry(key=f"state:{MODEL}/ranks", shape=(offsets[-1],), dtype="uint8")
-        self._records[MODEL] = RankRecords(entry.key, offsets)
-        self.arrays.append((entry, InMemory(np.frombuffer(b"".join(records), np.uint8), "uint8")))
-
-    def _add_replicas(self, entry: Entry, copies: Copies) -> None:
-        key = f"state:{REPLICAS}/{len(self._replicas)}"
-        others = _stacked([copies[rank] for rank in sorted(copies)[1:]])
-        described = {"replicas": len(copies), "others": Tagged(TENSOR, {"key": key})}
-        self.copies += [(entry.key, copy) for copy in copies.values()]
-        self._replicas[entry.key] = {entry.value_path: described}
-        self.arrays.append((StateEntry(key=key, shape=others.shape, dtype=others.dtype), others))
-
-
-def _stacked(arrays: list[ForeignArray]) -> ForeignArray:
-    """One below another. A scalar is one row."""
-    (height, *others), parts = arrays[0].shape, []
-    for number, array in enumerate(arrays):
-        for part in array.filled:
-            box = part.box if array.tensor_shape else Box.whole((1,))
-            start, stop = (row + number * height for row in box.rows)
-            parts.append(part.placed_at(box.with_rows(start, stop), part.strides or (0,)))
-    return ForeignArray((len(arrays) * height, *others), arrays[0].dtype, parts)
