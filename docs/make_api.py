@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import embzarr
+import embzarr.dcp
 import embzarr.lightning
 import embzarr.torch
 
@@ -16,6 +17,7 @@ PAGE = Path(__file__).with_name("api.md")
 MODULES = {
     embzarr: "None of this needs torch.",
     embzarr.torch: "`embzarr.torchrec` has the same names, with the same arguments.",
+    embzarr.dcp: "See [moving from DCP](migrating.md).",
     embzarr.lightning: "It needs the `lightning` extra.",
 }
 MADE_BY_USERS = ("CheckpointManager", "EmbzarrStrategy", "OptimizerState", "Run", "Writer")

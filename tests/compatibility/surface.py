@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 CURRENT = Path(__file__).with_name("surface.txt")
-MODULES = ["embzarr", "embzarr.torch", "embzarr.torchrec", "embzarr.lightning"]
+MODULES = ["embzarr", "embzarr.torch", "embzarr.torchrec", "embzarr.dcp", "embzarr.lightning"]
 MADE_BY_USERS = ("CheckpointManager", "EmbzarrStrategy", "OptimizerState", "Writer")
 PROTOCOLS = re.compile(r"__(getitem|setitem|len|iter|contains|bool|enter|exit|array\w*|arrow\w*)__")
 

@@ -197,7 +197,8 @@ class RankReader:
         else:
             self._labels = leader.labels_after
         labels.keep(live, labels.while_changing(leader.labels_before, self._labels))
-        may_skip = any(each.has_trained for each in restores.values()) and not self._options.since
+        is_training = self._options.is_partial or any(each.has_trained for each in restores.values())
+        may_skip = is_training and not self._options.since
         try:
             _read(self._store, live, restores, plan, self._shared)
             self._loaded = history.with_checksums(self._tracked, may_skip)
