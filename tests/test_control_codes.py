@@ -24,7 +24,7 @@ def test_the_reports_of_import_and_convert(cli, tmp_path):
     source, new = tmp_path / f"{NAME}.npz", tmp_path / f"{NAME}\nnew"
     np.savez(source, **{NAME: np.ones((2, 2)), f"{NAME}2": np.ones((2, 2))})
     for result in [
-        cli("import", source, new),
+        cli("import", source, tmp_path / f"{NAME}whole"),
         cli("import", source, new, "--table", NAME),
         cli("convert", new, tmp_path / NAME, "--to", "safetensors"),
     ]:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 import runpy
 import shlex
@@ -48,7 +49,8 @@ def write_other_inputs():
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.NOTSET, "embzarr")  # so that the level that a page sets is undone
     monkeypatch.chdir(tmp_path)
     job = Job([Table("user", rows=1000, dim=64), Table("item", rows=500, dim=64)], "adagrad", sharded=False)
     save("step-100", job.train([0]).model, job.optimizer, step=100)

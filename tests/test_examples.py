@@ -36,13 +36,6 @@ def test_restart():
     assert re.search(r"Trained steps [34]0 to 59\. The folder holds .*step-50, step-60\.", output)
 
 
-def test_serve():
-    output = output_of("serve.py")
-    errors = [float(error) for error in re.findall(r"RMSE (\S+),", output)]
-    assert len(errors) == 3 and max(errors) - min(errors) < 0.01
-    assert "Both checkpoints serve the same predictions" in output
-
-
 def test_first_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torchrun = runpy.run_path(str(EXAMPLES / "launch.py"))["torchrun"]
@@ -51,10 +44,10 @@ def test_first_run(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.glob("job/*")) == ["step-100", "step-150", "step-200"]
 
 
-def test_deltas():
-    output = output_of("deltas.py", *(["--ratings", RATINGS] if RATINGS.exists() else []))
-    assert re.search(r"step-35 .* whole +step-10\n", output), "a delta against a base of another plan"
-    assert "After 11 updates it serves exactly" in output
+def test_catalogue():
+    output = output_of("catalogue.py", "--days", "12", *(["--ratings", RATINGS] if RATINGS.exists() else []))
+    assert re.search(r"step-1[0-2] .* whole +step-\d+", output), "deltas, though ids arrive each day"
+    assert int(re.search(r"After (\d+) updates", output)[1]) > 1 and "exactly what a full load" in output
 
 
 @pytest.fixture

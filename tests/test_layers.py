@@ -49,7 +49,7 @@ WITHIN_TORCH = [
     ["call"],
     ["saving", "loading"],
     ["api"],
-    ["manager"],
+    ["manager", "follower"],
     ["__init__"],
 ]
 MODULES = {
@@ -118,6 +118,7 @@ def test_every_round_of_a_save_or_a_load_is_in_its_steps():
         "embzarr.torch.saving.steps",
         "embzarr.torch.loading.steps",
         "embzarr.torch.manager",
+        "embzarr.torch.follower",
         "embzarr.torch.ranks.collective",
         "embzarr.torch.ranks.preemption",
         "embzarr.lightning.strategy",

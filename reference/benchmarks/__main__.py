@@ -18,6 +18,7 @@ PARTS = {
     "far": "far_store.large_tables",
     "far-tables": "far_store.small_tables",
     "deltas": "deltas.deltas",
+    "follow": "following.commit_to_served_row",
     "rows": "reading.random_rows",
     "s3": "object_store.requests",
     "commands": "commands.commands",

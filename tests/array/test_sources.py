@@ -35,7 +35,7 @@ def case(request, tmp_path_factory):
             Regrouped(stored, tuple(range(13)), (0, 4, 8, 12)),
             VALUES.astype(np.float64).reshape(700, 3, 4).mean(axis=2),
         ),
-        "moved": (ChosenRows(stored, ORDER, 0), VALUES[ORDER]),
+        "moved": (ChosenRows(stored, ORDER), VALUES[ORDER]),
     }[request.param]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import embzarr
 from embzarr.format.row_space import string_keys
-from embzarr.rows import given_ids, space
+from embzarr.rows import id_index, space
 from embzarr.rows import ids as stored_ids
 from tests.support.damage import flip_bit
 from tests.support.tables import write_slots
@@ -34,11 +34,11 @@ def test_ids_are_kept_exactly(path, ids):
 @settings(max_examples=40)
 @given(st.data(), st.sampled_from([st.text(max_size=3), st.integers(-9, 30)]), st.booleans())
 def test_lookups_agree_with_a_dict(tmp_path_factory, tiny_files, monkeypatch, data, each_id, weak_keys):
-    monkeypatch.setattr(given_ids, "_LEAST_STRIDE", 1)
-    monkeypatch.setattr(given_ids, "_BATCH_IDS", 4)
+    monkeypatch.setattr(id_index, "_LEAST_STRIDE", 1)
+    monkeypatch.setattr(id_index, "_BATCH_IDS", 4)
     monkeypatch.setattr(space, "SLAB_ITEMS", 3)
     monkeypatch.setattr(stored_ids, "_GAP_BYTES", 1)
-    for module in (given_ids, stored_ids):
+    for module in (id_index, stored_ids):
         keys = (lambda encoded: string_keys(encoded) % 3) if weak_keys else string_keys
         monkeypatch.setattr(module, "string_keys", keys)
     ids = data.draw(st.lists(each_id, min_size=1, max_size=25, unique=True))
@@ -143,12 +143,10 @@ def test_a_table_that_is_written_again_keeps_its_ids(tmp_path):
 
 def test_indexed_ids_are_a_copy_that_can_be_written_beside_a_table(path):
     given = np.array([5, 3])
-    ids = given_ids.index_ids(given, 2, "t")
+    ids = id_index.index_ids(given, "t")
     given[:] = 0
-    assert (
-        ids.record == given_ids.index_ids([5, 3], 2, "t").record != given_ids.index_ids([3, 5], 2, "t").record
-    )
-    embzarr.write(path, {"t": np.ones((2, 1))}, ids={"t": ids})
+    assert ids.record == id_index.index_ids([5, 3], "t").record != id_index.index_ids([3, 5], "t").record
+    embzarr.write(path, {"t": np.ones((2, 1))}, ids={"t": id_index.BuiltIds(ids.record, ids.sources)})
     assert embzarr.verify(path).ok and list(embzarr.open(path).tables["t"].ids) == [5, 3]
     assert zarr.open_array(path / "tables/t/ids/values", mode="r")[:].tolist() == [5, 3]
 

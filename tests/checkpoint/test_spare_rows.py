@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embzarr
-from embzarr.rows import given_ids, space
+from embzarr.rows import id_index, space
 from tests.support.damage import edit_manifest, flip_bit, manifest
 from tests.support.tables import write_slots
 
@@ -32,8 +32,8 @@ def written(path, ids, rows):
 @settings(max_examples=40)
 @given(st.data(), st.sampled_from([INTEGERS, STRINGS]), st.integers(0, 5))
 def test_a_table_agrees_with_a_list(tmp_path_factory, tiny_files, monkeypatch, data, each_id, trailing):
-    monkeypatch.setattr(given_ids, "_LEAST_STRIDE", 1)
-    monkeypatch.setattr(given_ids, "_BATCH_IDS", 4)
+    monkeypatch.setattr(id_index, "_LEAST_STRIDE", 1)
+    monkeypatch.setattr(id_index, "_BATCH_IDS", 4)
     monkeypatch.setattr(space, "SLAB_ITEMS", 3)
     monkeypatch.setattr(space, "_LEAST_READ", 1)
     monkeypatch.setattr("embzarr.checkpoint.batches.BATCH_BYTES", 40)
@@ -68,7 +68,7 @@ def test_a_table_agrees_with_a_list(tmp_path_factory, tiny_files, monkeypatch, d
 
 @pytest.mark.parametrize("ids", [[None, LARGE, 0, None, -1, None], [None, "b", "", None, "nan", None]])
 def test_a_null_of_any_library_is_a_spare_row(tmp_path, monkeypatch, ids):
-    monkeypatch.setattr(given_ids, "_BATCH_IDS", 4)
+    monkeypatch.setattr(id_index, "_BATCH_IDS", 4)
     are_strings = isinstance(ids[1], str)
     nullable = pandas.Series(ids, index=range(9, 3, -1), dtype="string" if are_strings else "Int64")
     forms = [tuple(ids), np.array(ids, object), pandas.Series(ids, dtype=object)]
@@ -162,8 +162,9 @@ def test_damage_to_the_mask_is_an_error(path):
     ],
 )
 def test_verify_finds_arrays_that_disagree_on_spare_rows(path, ids, array, values):
-    good = given_ids.index_ids(ids, None, "t")
-    written(path, given_ids.IndexedIds(good.record, {**good.arrays, f"ids/{array}": np.array(values)}), 4)
+    good = id_index.index_ids(ids, "t")
+    wrong = id_index.IndexedIds(good.record, {**good.arrays, f"ids/{array}": np.array(values)})
+    written(path, id_index.BuiltIds(wrong.record, wrong.sources), 4)
     assert [problem.rule for problem in embzarr.verify(path).problems] == ["ids-spare"]
 
 

@@ -28,9 +28,10 @@ import embzarr
 from embzarr import MismatchError, UnsupportedError
 from embzarr.array.reader import ArrayReader
 from embzarr.cli import main
-from embzarr.torchrec import load, save
+from embzarr.torchrec import CheckpointManager, Follower, load, save
 from tests.support.models import Job, Table, assemble, assert_same, local_shards, place
 from tests.support.ranks import on_ranks, run
+from tests.support.reads import bytes_read, size_of
 
 pytestmark = pytest.mark.stack
 
@@ -380,3 +381,42 @@ def test_a_map_that_would_lose_ids_is_refused(path, buffer, rule):
     save(path, source)
     with pytest.raises(embzarr.InvalidCheckpointError, match=f"id-map-{rule}"):
         load(path, build())
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_changed_id_map_costs_what_changed_and_a_server_follows_it(tmp_path, world):
+    rows, ids = 24_000, torch.arange(15_000) * 7 + 10**9
+
+    def day(number):
+        model = build(rows=rows, policy=mc_modules.LFU_EvictionPolicy)
+        with CheckpointManager(tmp_path / "run", model, incremental=True, keep_last=None) as manager:
+            manager.restore()
+            train(
+                model,
+                [number],
+                torch.cat([ids[:20], 5 + 11 * torch.arange(10) + 1000 * number]) if number else ids,
+            )
+            for step in [number + 1] if number else [0, 1]:  # the first two saves are both bases
+                manager.save(step)
+        save(tmp_path / f"whole-{number}", model)
+
+    served = {
+        "float": lambda: build(rows=rows, policy=mc_modules.LFU_EvictionPolicy).eval(),
+        "8-bit": lambda: quantized_by_default(
+            build(rows=rows, policy=mc_modules.LFU_EvictionPolicy).eval(), 8
+        ),
+    }
+    followers = {name: (model := make(), Follower(tmp_path / "run", model)) for name, make in served.items()}
+    asked = torch.cat([ids[::50], 5 + 11 * torch.arange(10) + 1000, 5 + 11 * torch.arange(10) + 2000])
+    for number in range(3):
+        run(world, day, number)
+        latest, whole = tmp_path / f"run/step-{number + 1}", tmp_path / f"whole-{number}"
+        assert embzarr.verify(latest).ok and embzarr.diff(latest, whole).same
+        assert not number or size_of(latest) < size_of(whole) / 20
+        for name, (model, follower) in followers.items():
+            with bytes_read() as read:
+                follower.update()
+            assert not number or read.total < size_of(whole) / 10
+            load(whole, fresh := served[name](), weights_only=True)
+            with torch.no_grad():
+                assert torch.equal(model(asked), fresh(asked))

@@ -242,6 +242,9 @@ class _Comparison:
             yield from _unequal(key, "the type of the ids", *types)
 
         per_row = [self._pair(a.value_path, self._a.values(), self._b.values())]
+        yield from _unequal(key, "the columns", sorted(a.columns.items()), sorted(b.columns.items()))
+        ours, theirs = self._a.columns(), self._b.columns()
+        per_row += [self._pair(f"column {n!r}", ours[n], theirs[n]) for n in ours if n in theirs]
         kinds = [record.kind if record else "absent" for record in (a.optimizer, b.optimizer)]
         yield from _unequal(key, "the optimizer", *kinds)
         others: list[ArrayPair] = []
@@ -290,7 +293,7 @@ class _Comparison:
     def _ids_moved(self) -> bool:
         a, b = self._a.entry, self._b.entry
         if isinstance(self._ids_a, StoredIds) and isinstance(self._ids_b, StoredIds):
-            are_same = self._ids_a.record.sha256 == self._ids_b.record.sha256 and a.shape == b.shape
+            are_same = self._ids_a.record.has_same_ids(self._ids_b.record) and a.shape == b.shape
             return self._has_ids and not are_same
         if not (isinstance(a.row_space, IdMap) and isinstance(b.row_space, IdMap)):
             return False

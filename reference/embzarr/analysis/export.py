@@ -99,7 +99,9 @@ def export_selection(selection: Selection, out: Location, progress: Progress | N
         selection.source.probe()
     with replacing(path, selection.table.tree.store.location) as file:
         write(file, selection, _metered(selection, progress))
-    return ExportReport(path, selection.name, (selection.count, selection.width), selection.notes)
+    left_out = selection.columns if write is _write_npy else ()
+    notes = [Note(name, f"this column was left out; {_WITH_IDS} has a place for it") for name in left_out]
+    return ExportReport(path, selection.name, (selection.count, selection.width), selection.notes + notes)
 
 
 def _metered(selection: Selection, progress: Progress | None) -> Iterator[Batch]:
@@ -127,16 +129,14 @@ def _write_npy(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -
 
 def _write_parquet(file: BinaryIO, selection: Selection, batches: Iterator[Batch]) -> None:
     """A column of ids and a column of fixed-size lists. bfloat16 widens to float32."""
-    source, names = selection.source, (selection.id_name, _values_name(selection))
-    about = provenance(selection.table, source)
-    records = Records(names, selection.are_strings, source, dtypes.readable(source.dtype), about)
+    records = Records(selection, _values_name(selection), dtypes.readable)
     arrow, parquet = records.arrow, import_extra("pyarrow.parquet", "parquet", "Parquet")
     # Trained values neither repeat nor compress, so only the ids get a codec and statistics.
     only_ids = {"compression": {selection.id_name: "snappy"}, "write_statistics": [selection.id_name]}
     with parquet.ParquetWriter(file, records.schema, use_dictionary=False, **only_ids) as writer:
         group, size = [], 0
         for batch in batches:
-            group.append(records.batch(batch.ids, selection.readable(batch)))
+            group.append(records.batch(batch))
             size += max(group[-1].nbytes, 4 * batch.values.size)  # the writer widens each value
             if size >= ROW_GROUP_BYTES:
                 writer.write_table(arrow.Table.from_batches(group))
@@ -157,7 +157,9 @@ def _write_safetensors(file: BinaryIO, selection: Selection, batches: Iterator[B
         tensors["id_offsets"] = StreamedTensor("int64", (count + 1,), _id_offsets(selection))
         tensors["id_bytes"] = StreamedTensor("uint8", (size,), joined)
     elif not selection.is_whole:
-        tensors[selection.id_name] = StreamedTensor("int64", (count,), selection.ids())
+        tensors[selection.id_name] = StreamedTensor(selection.id_type.name, (count,), selection.ids())
+    for name, column in selection.columns.items():
+        tensors[name] = StreamedTensor(column.dtype, (count,), selection.column(name))
     values = (batch.values for batch in batches)
     tensors[_values_name(selection)] = StreamedTensor(source.dtype, (count, selection.width), values)
     write(file, tensors, provenance(selection.table, source))

@@ -1,7 +1,7 @@
 """`info`: a checkpoint at a glance, from its manifests alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class EntryInfo:
     ids: str | None = None
     """Their type, if the table has ids."""
     spare_rows: int = 0
+    columns: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> Json:
         document: Json = {name: getattr(self, name) for name in ("key", "name", "path", "shape", "dtype")}
@@ -61,6 +62,7 @@ class EntryInfo:
             document["row_space"] = self.row_space
             document["ids"] = self.ids
             document["spare_rows"] = self.spare_rows
+            document["columns"] = self.columns
             document["sharding"] = self.sharding._asdict()
         return document
 
@@ -162,4 +164,5 @@ def _entry_info(tree: Tree, listing: Listing) -> EntryInfo:
         row_space=entry.row_space.name,
         ids=entry.row_space.id_type,
         spare_rows=entry.row_space.spare_rows(entry.shape[0]),
+        columns=entry.columns,
     )

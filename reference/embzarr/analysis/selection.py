@@ -9,7 +9,7 @@ import numpy as np
 
 from embzarr.array.source import ArraySource, Rows
 from embzarr.checkpoint import reader
-from embzarr.checkpoint.batches import IdsAndRows, Selection
+from embzarr.checkpoint.batches import IdsAndRows, Selection, id_type_of
 from embzarr.checkpoint.indexing import check_row
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
@@ -17,7 +17,7 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import Entry
 from embzarr.messages import Note, unknown_name
 from embzarr.rows.comparison import changes_by_id, changes_by_row
-from embzarr.rows.given_ids import as_ids
+from embzarr.rows.given_ids import as_ids, joined
 from embzarr.rows.id_files import IdFileReader, Ids, contents_of
 from embzarr.rows.space import RowIds, RowNumbers, as_array
 from embzarr.storage import Location
@@ -38,7 +38,7 @@ class Selector:
         self._wanted: Ids = []
         self._notes: list[Note] = []
         self.takes_strings = bool(row_ids and (row_ids.are_strings or not row_ids.has_kind))
-        self.limit = 2**63 if row_ids else stored.entry.shape[0]
+        self.limit = 2**64 if row_ids else stored.entry.shape[0]
         """No valid integer id reaches it."""
 
     def add(self, ids: Any) -> None:
@@ -75,8 +75,10 @@ class Selector:
             raw_ids = _spelled_out(wanted, entry)
             parts = [(raw_ids, row_ids.rows_of(raw_ids))]
         name, id_name = "weight" if self._slot is None else self._slot, _id_name(entry, self._id_kind)
-        are_strings, is_whole = bool(row_ids and row_ids.are_strings), not wanted and not row_ids
-        return Selection(self._stored, name, self._source, id_name, parts, are_strings, is_whole, self._notes)
+        is_whole = not wanted and not row_ids
+        return Selection(
+            self._stored, name, self._source, id_name, parts, id_type_of(row_ids), is_whole, self._notes
+        )
 
 
 def select_changes(
@@ -100,9 +102,13 @@ def select_changes(
         message = 'only the older table has ids; to pair rows by number, pass id_kind="row"'
         raise UsageError(message, table=entry.key)
     rows, evicted = changes_by_id(*sources, row_ids, old.row_ids()) if row_ids else changes_by_row(*sources)
+    for name, column in new.columns().items() if slot is None else ():  # they are written beside the weights
+        if before := old.columns().get(name):
+            changed = changes_by_id(column, before, row_ids, old.row_ids()) if row_ids else None
+            rows = np.union1d(rows, (changed or changes_by_row(column, before)).rows)
     parts: list[IdsAndRows] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
-    id_name, are_strings = _id_name(entry, id_kind), bool(row_ids and row_ids.are_strings)
-    return Selection(new, slot or "weight", sources[0], id_name, parts, are_strings, False, []), evicted
+    id_name, id_type = _id_name(entry, id_kind), id_type_of(row_ids)
+    return Selection(new, slot or "weight", sources[0], id_name, parts, id_type, False, []), evicted
 
 
 def _id_name(entry: Entry, kind: str | None) -> str:
@@ -149,7 +155,7 @@ def _checked_rows(part: NDArray | slice, entry: Entry) -> Rows:
     if not isinstance(part, slice):
         if (outside := (part < 0) | (part >= rows)).any():
             check_row(int(part[outside.argmax()]), rows, entry.key)
-        return part
+        return part.astype(np.int64, copy=False)
     span = range(part.start or 0, rows if part.stop is None else part.stop)
     if not 0 <= span.start <= span.stop <= rows:
         text = ":".join("" if end is None else str(end) for end in (part.start, part.stop))
@@ -165,7 +171,7 @@ def _joined(parts: list[Rows]) -> Iterator[Rows]:
 
 
 def _spelled_out(ids: Ids, entry: Entry) -> NDArray:
-    arrays = [np.empty(0, np.int64)]
+    arrays = []
     for part in ids:
         if not isinstance(part, slice):
             arrays.append(part)
@@ -173,5 +179,5 @@ def _spelled_out(ids: Ids, entry: Entry) -> NDArray:
             message = "a range of raw ids needs both its ends, and no more ids than the table has rows"
             raise UsageError(message, table=entry.key)
         else:
-            arrays.append(as_array(range(part.start, part.stop)))
-    return np.concatenate(arrays)
+            arrays.append(as_ids(range(part.start, part.stop), entry.key))
+    return joined(arrays, entry.key)

@@ -72,7 +72,7 @@ def _report(tree: Tree, progress: Progress | None) -> StatsReport:
     for listing in tables + dense:
         try:
             stored = tree.entry(listing)
-            sources = [stored.values(), *_slots(stored).values()]
+            sources = [stored.values(), *_slots(stored).values(), *stored.columns().values()]
             total += sum(source.whole.volume * source.itemsize for source in sources)
             opened[listing] = stored
         except UnsupportedError as error:
@@ -112,10 +112,12 @@ def _table(stored: StoredEntry, meter: Meter) -> TableStats:
         name: _scan(source, meter, row_ids, untouched=untouched if name == telling else None)
         for name, source in _slots(stored).items()
     }
+    columns = {name: _scan(source, meter, row_ids) for name, source in stored.columns().items()}
     if record and telling and _start_is_unknown(record) and untouched.may_have_another_start:
         unknown = "the accumulators may not have started at zero"
     idle, spread = None if unknown else untouched.result(), norms.result()
-    named = [row for found in (values, *slots.values()) for row in found.non_finite_rows.first]
+    scans = (values, *slots.values(), *columns.values())
+    named = [row for found in scans for row in found.non_finite_rows.first]
     named += [*(idle.first if idle else ()), *(top.row for top in (spread.largest if spread else ()))]
     return TableStats(
         key=entry.key,
@@ -127,6 +129,7 @@ def _table(stored: StoredEntry, meter: Meter) -> TableStats:
         optimizer=record.kind if record else None,
         values=values,
         slots=slots,
+        columns=columns,
         norms=spread,
         untouched_rows=idle,
         untouched_unknown=unknown,

@@ -123,6 +123,7 @@ class TableStats(EntryStats):
     optimizer: str | None
     values: NonFinite
     slots: dict[str, NonFinite]
+    columns: dict[str, NonFinite]
     norms: Norms | None
     """None if no row in use is finite."""
     untouched_rows: RowSet | None
@@ -142,7 +143,8 @@ class TableStats(EntryStats):
         return f"{used:,} of {counted(rows, noun)} hold an id ({_share(used, rows)})"
 
     def faults(self) -> dict[str, NonFinite]:
-        return _faults("weight", self.values, self.slots)
+        columns = {f"column {name}": found for name, found in self.columns.items() if found.nan or found.inf}
+        return _faults("weight", self.values, self.slots) | columns
 
 
 def _faults(label: str, values: NonFinite, slots: Mapping[str, NonFinite]) -> dict[str, NonFinite]:

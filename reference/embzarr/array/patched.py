@@ -8,7 +8,6 @@ import numpy as np
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Lineage
-from embzarr.errors import InvalidCheckpointError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.rules import Rule
@@ -22,15 +21,16 @@ NOT_PATCHED = -1
 class PatchRows:
     """The ascending row numbers of a patch. They are read in blocks, so a lookup need not read them all."""
 
-    def __init__(self, reader: ArrayReader, height: int) -> None:
+    def __init__(self, reader: ArrayReader, height: int, base_rows: int | None) -> None:
         """`height` is the number of rows of the whole array."""
-        self.reader, self._height, self.count = reader, height, reader.shape[0]
+        self.reader, self.height, self.count = reader, height, reader.shape[0]
+        self._base_rows = height if base_rows is None else base_rows
         self._numbers = range(ceil_div(self.count, _BLOCK))
         self._blocks: dict[int, NDArray] = {}
         self._firsts: dict[int, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.reader, self._height)
+        return type(self), (self.reader, self.height, self._base_rows)
 
     def between(self, start: int, stop: int) -> tuple[int, NDArray]:
         """The patched rows of a run, and the place in the patch of the first."""
@@ -75,13 +75,14 @@ class PatchRows:
         # With the last row of the block before, so that the order is checked across blocks too.
         before, stop = min(number, 1), min(self.count, (number + 1) * _BLOCK)
         rows = self.reader.read(self.reader.whole.with_rows(number * _BLOCK - before, stop))
-        if rows[0] < 0 or rows[-1] >= self._height or (rows[1:] <= rows[:-1]).any():
-            message = f"the rows of a patch must ascend strictly, from 0 up to {self._height:,}"
-            error = InvalidCheckpointError(
-                message, rule=Rule.PATCH_ROWS, file=self.reader.path, table=self.reader.key
+        last = self.height - self.count + np.arange(stop - len(rows), stop)  # the most that each can be
+        if rows[0] < 0 or (rows > last).any() or (rows[1:] <= rows[:-1]).any():
+            message = f"the rows of a patch must ascend strictly, from 0 up to {self.height:,}"
+            raise self.reader.fault(Rule.PATCH_ROWS, message)
+        if (rows != last)[last >= self._base_rows].any():
+            raise self.reader.fault(
+                Rule.PATCH_ROWS, f"a patch must have all rows from {self._base_rows:,} on"
             )
-            error.checkpoint = self.reader.store.location
-            raise error
         if len(self._blocks) >= _CACHED_BLOCKS:
             self._blocks = {}  # swapped rather than locked, as a lock could be held across a fork
         self._blocks[number], self._firsts[number] = rows[before:], int(rows[before])
@@ -91,15 +92,21 @@ class PatchRows:
 class Patched(ArraySource):
     reads_in_place = True
 
-    def __init__(self, base: ArrayReader, rows: PatchRows, values: ArrayReader) -> None:
-        self.shape, self.dtype = base.shape, base.dtype
+    def __init__(self, base: ArraySource, rows: PatchRows, values: ArrayReader) -> None:
+        self.shape, self.dtype = (rows.height, *base.shape[1:]), base.dtype
         self._base, self._rows, self._values = base, rows, values
 
-    def lineage(self) -> Lineage:
-        return Lineage(self._base.lineage().whole, lambda start, stop: self._rows.between(start, stop)[1])
+    def lineage(self) -> Lineage | None:
+        base = self._base.lineage()
+        return base and Lineage(base.whole, lambda start, stop: self._rows.between(start, stop)[1])
 
     def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
-        return self._base.slabs(box, max_bytes)
+        yield from self._base.slabs(self._of_base(box), max_bytes)
+        yield from super().slabs(box.with_rows(self._of_base(box).rows[1], box.rows[1]), max_bytes)
+
+    def _of_base(self, box: Box) -> Box:
+        start, stop = box.rows
+        return box.with_rows(start, max(start, min(stop, self._base.shape[0])))
 
     def read(self, box: Box) -> NDArray:
         out = self.empty(box.sizes)
@@ -107,7 +114,8 @@ class Patched(ArraySource):
         return out
 
     def read_into(self, box: Box, out: NDArray) -> None:
-        self._base.read_into(box, out)
+        if (of_base := self._of_base(box)).volume:
+            self._base.read_into(of_base, out[: of_base.sizes[0]])
         first, rows = self._rows.between(*box.rows)
         for slab in self._values.slabs(box.with_rows(first, first + len(rows)), _SLAB_BYTES):
             start, stop = slab.rows

@@ -166,6 +166,12 @@ class ArrayReader(ArraySource):
         except READ_FAILURES as error:
             self._fail(error, file)
 
+    def fault(self, rule: Rule, message: str) -> InvalidCheckpointError:
+        """For values that were read intact, but break a rule."""
+        error = InvalidCheckpointError(message, rule=rule, file=self.path, table=self.key)
+        error.checkpoint = self.store.location
+        return error
+
     def _fail(self, error: Exception, file: int) -> NoReturn:
         try:
             fail_reading(error, self.file_path(file), if_missing=Rule.FILE_PRESENT)

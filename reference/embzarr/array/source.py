@@ -4,7 +4,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from embzarr.format import dtypes, quantized
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape, ceil_div
 from embzarr.format.optimizer import block_mean
-from embzarr.parallel import run_tasks
+from embzarr.parallel import THREADS, run_tasks
 
 TASK_BYTES = 16 * 2**20
 WIDE_ROW = 2**20
@@ -194,6 +194,10 @@ class InMemory(ArraySource):
     def read(self, box: Box) -> NDArray:
         return self._values[box.within(self.whole)]
 
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        values: NDArray = self._values[rows][:, *(span or self.whole).within(self.whole)[1:]]
+        return values
+
 
 class Dequantized(ArraySource):
     def __init__(self, parts: Sequence[ArraySource], shape: Shape, bits: int) -> None:
@@ -202,8 +206,13 @@ class Dequantized(ArraySource):
         self.parts, self.bits = parts, bits
 
     def lineage(self) -> Lineage | None:
-        parts = [part.lineage() for part in self.parts]
-        return Lineage(tuple(part.whole for part in parts if part)) if all(parts) else None
+        parts = [lineage for part in self.parts if (lineage := part.lineage())]
+        if len(parts) < len(self.parts):
+            return None
+        return Lineage(
+            tuple(part.whole for part in parts),
+            lambda start, stop: reduce(np.union1d, (part.patched(start, stop) for part in parts)),
+        )
 
     def read(self, box: Box) -> NDArray:
         codes, *per_row = self.parts
@@ -287,15 +296,36 @@ class RowRange(ArraySource):
 
 
 class ChosenRows(ArraySource):
-    """Chosen rows of another source, placed one after another from the row `start`. It has none above."""
+    """Chosen rows of another source, one after another."""
 
-    def __init__(self, saved: ArraySource, rows: NDArray, start: int) -> None:
-        self.shape, self.dtype = (start + len(rows), *saved.shape[1:]), saved.dtype
-        self._saved, self._rows, self._start = saved, rows, start
+    def __init__(self, whole: ArraySource, rows: NDArray) -> None:
+        self.shape, self.dtype = (len(rows), *whole.shape[1:]), whole.dtype
+        self._whole, self._rows = whole, rows
 
     def read(self, box: Box) -> NDArray:
-        start, stop = box.rows
-        return self._saved.take(self._rows[start - self._start : stop - self._start], box)
+        return self._whole.take(self._rows[slice(*box.rows)], box)
 
-    def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
-        return super().slabs(box.overlap(self.whole.with_rows(self._start, self.shape[0])), max_bytes)
+
+class Retained(ArraySource):
+    """Another source, which is read whole when it is first needed, and never again."""
+
+    def __init__(self, source: ArraySource) -> None:
+        self.shape, self.dtype, self._source = source.shape, source.dtype, source
+        self._values: InMemory | None = None
+        self._lock = threading.Lock()
+
+    def lineage(self) -> Lineage | None:
+        return self._source.lineage()
+
+    def read(self, box: Box) -> NDArray:
+        return self._held().read(box)
+
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        return self._held().take(rows, span)
+
+    def _held(self) -> InMemory:
+        with self._lock:
+            if not self._values:
+                values = read_in_parallel(self._source, self.whole, THREADS)
+                self._values = InMemory(values, self.dtype)
+            return self._values

@@ -1,6 +1,6 @@
 """Rows and their ids in batches: as arrays, and as Arrow records for DuckDB, Polars and Parquet."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -13,6 +13,7 @@ from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import COLUMNS
 from embzarr.format.rules import MAX_ID_BYTES
 from embzarr.messages import Note, import_extra
 from embzarr.parallel import map_ahead
@@ -24,6 +25,7 @@ MOST_STRINGS = 2**30 // MAX_ID_BYTES
 BATCH_BYTES = 2 * 2**20
 GATHER_BYTES = 128 * 2**20
 """Scattered rows are fetched this much at a time, as each fetch may read most of the table's chunks."""
+_OWN_NAMES = ("id", "row", "hashed_id", "weight", "id_offsets", "id_bytes")
 
 IdsAndRows = tuple[Rows, Rows]
 
@@ -32,6 +34,12 @@ class Batch(NamedTuple):
     ids: NDArray
     values: NDArray
     """One row per id, in the stored type."""
+    columns: Mapping[str, NDArray]
+    """In the type that NumPy reads return."""
+
+
+def id_type_of(ids: RowIds | None) -> np.dtype[Any]:
+    return ids.dtype if ids else np.dtype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +53,7 @@ class Selection:
     id_name: str
     parts: list[IdsAndRows] | RowIds
     """A table's ids stand for every one of them."""
-    are_strings: bool
+    id_type: np.dtype[Any]
     is_whole: bool
     """Whether it is every row in order, and so needs no ids beside it."""
     notes: list[Note]
@@ -57,6 +65,23 @@ class Selection:
     def width(self) -> int:
         return self.source.width
 
+    @property
+    def are_strings(self) -> bool:
+        return self.id_type.kind == "O"
+
+    @cached_property
+    def columns(self) -> dict[str, ArraySource]:
+        """The table's, which go with its weights. A name that a file may need for itself gets a prefix."""
+        columns = self.table.columns() if self.name == "weight" else {}
+        return {
+            COLUMNS + name if name in _OWN_NAMES or name.isdigit() else name: source
+            for name, source in columns.items()
+        }
+
+    def column(self, name: str) -> Iterator[NDArray]:
+        """In its stored type."""
+        return (read_chosen(self.columns[name], rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
+
     @cached_property
     def count(self) -> int:
         if isinstance(self.parts, RowIds):
@@ -64,7 +89,8 @@ class Selection:
         return sum(len(ids) for ids, _ in self.parts)
 
     def ids(self) -> Iterator[NDArray]:
-        return (as_array(ids) for ids, _ in self._cut(MOST_STRINGS, MOST_STRINGS))
+        parts = self._cut(MOST_STRINGS, MOST_STRINGS)
+        return (as_array(ids).astype(self.id_type, copy=False) for ids, _ in parts)
 
     def rows(self) -> Iterator[NDArray]:
         return (as_array(rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
@@ -74,9 +100,12 @@ class Selection:
         height = max(1, min((max_bytes or BATCH_BYTES) // row_bytes, MOST_STRINGS))
         parts = self._cut(max(1, BATCH_BYTES // row_bytes), max(1, GATHER_BYTES // row_bytes))
         for is_large, run in groupby(parts, lambda part: len(part[0]) * row_bytes > BATCH_BYTES):
-            for ids, values in map(self._read, run) if is_large else map_ahead(self._read, run):
+            for ids, values, columns in map(self._read, run) if is_large else map_ahead(self._read, run):
                 for start in range(0, len(ids), height):
-                    yield Batch(ids[start : start + height], values[start : start + height].copy())
+                    part = slice(start, start + height)
+                    yield Batch(
+                        ids[part], values[part].copy(), {n: each[part] for n, each in columns.items()}
+                    )
                 del values  # or two fetches would be held at once
 
     def readable(self, batch: Batch) -> NDArray:
@@ -95,34 +124,43 @@ class Selection:
     def _read(self, part: IdsAndRows) -> Batch:
         ids, rows = part
         stored = np.ascontiguousarray(read_chosen(self.source, rows), dtypes.stored(self.source.dtype))
-        return Batch(as_array(ids), stored.reshape(len(ids), self.width))
+        columns = {
+            name: dtypes.to_readable(read_chosen(source, rows), source.dtype)
+            for name, source in self.columns.items()
+        }
+        ids = as_array(ids).astype(self.id_type, copy=False)
+        return Batch(ids, stored.reshape(len(ids), self.width), columns)
 
 
 class Records:
-    """Makes batches with a column of ids and a column of fixed-size lists."""
+    """Makes batches with a column of ids, a column of fixed-size lists, and the table's own columns."""
 
-    def __init__(
-        self,
-        names: tuple[str, str],
-        are_strings: bool,
-        source: ArraySource,
-        dtype: Any,
-        about: Mapping[str, str],
-    ) -> None:
+    def __init__(self, selection: Selection, name: str, stored_as: Callable[[str], np.dtype[Any]]) -> None:
+        """`name` is that of the lists. `stored_as` gives the type in the records for each of ours."""
         arrow = self.arrow = import_extra("pyarrow", "parquet", "Arrow or Parquet")
-        self._key, self._dtype = about["embzarr.table"], dtype
+        self._selection, self._key, source = selection, selection.table.entry.key, selection.source
         if not source.width:
             raise UsageError("Arrow and Parquet cannot hold rows of no values; use .npy", table=self._key)
-        element = arrow.field("element", arrow.from_numpy_dtype(dtype), False)
-        types = arrow.string() if are_strings else arrow.int64(), arrow.list_(element, source.width)
-        self.schema = arrow.schema(
-            [arrow.field(*each, False) for each in zip(names, types, strict=True)], about
-        )
+        self._dtype = stored_as(source.dtype)
+        self._columns = {column: stored_as(each.dtype) for column, each in selection.columns.items()}
+        element = arrow.field("element", arrow.from_numpy_dtype(self._dtype), False)
+        types = {
+            selection.id_name: arrow.string()
+            if selection.are_strings
+            else arrow.from_numpy_dtype(selection.id_type),
+            name: arrow.list_(element, source.width),
+            **{column: arrow.from_numpy_dtype(dtype) for column, dtype in self._columns.items()},
+        }
+        fields = [arrow.field(*each, False) for each in types.items()]
+        self.schema = arrow.schema(fields, provenance(selection.table, source))
 
-    def batch(self, ids: NDArray, values: NDArray) -> Any:
-        flat = self._flat(values.astype(self._dtype, copy=False))
+    def batch(self, batch: Batch) -> Any:
+        flat = self._flat(self._selection.readable(batch).astype(self._dtype, copy=False))
         lists = self.arrow.FixedSizeListArray.from_arrays(flat, type=self.schema.field(1).type)
-        return self.arrow.RecordBatch.from_arrays([self._flat(ids), lists], schema=self.schema)
+        columns = (self._flat(batch.columns[name].astype(dtype)) for name, dtype in self._columns.items())
+        return self.arrow.RecordBatch.from_arrays(
+            [self._flat(batch.ids), lists, *columns], schema=self.schema
+        )
 
     def _flat(self, values: NDArray) -> Any:
         """Unlike `pyarrow.array`, this does not load pandas, which would cost more memory than a stream."""
@@ -150,8 +188,8 @@ def table_stream(table: StoredEntry) -> Any:
     source, entry = table.values(), table.entry
     ids: RowIds = table.row_ids() or RowNumbers(entry.shape[0], entry.key)
     id_name = "hashed_id" if entry.row_space.hashes_input else "id"
-    every_row = Selection(table, "weight", source, id_name, ids, ids.are_strings, is_whole=False, notes=[])
-    dtype = dtypes.readable(dtypes.state_dtype(source.dtype))  # DuckDB has no 16-bit floats
-    records = Records((id_name, "weight"), ids.are_strings, source, dtype, provenance(table, source))
-    batches = (records.batch(batch.ids, every_row.readable(batch)) for batch in every_row.batches())
+    every_row = Selection(table, "weight", source, id_name, ids, ids.dtype, is_whole=False, notes=[])
+    # DuckDB has no 16-bit floats.
+    records = Records(every_row, "weight", lambda dtype: dtypes.readable(dtypes.state_dtype(dtype)))
+    batches = map(records.batch, every_row.batches())
     return records.arrow.RecordBatchReader.from_batches(records.schema, batches)

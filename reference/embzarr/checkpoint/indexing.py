@@ -205,14 +205,14 @@ def _is_mask(item: object) -> bool:
 class Ids:
     """The id of each row of a table. Indexing takes what `weight` takes for rows, and reads only those.
 
-    Arrays of ids are int64, or objects that are `str`. Where a table has spare rows or an id map they are
-    masked arrays, with the spare rows or empty slots masked.
+    Arrays of ids are int64, uint64, or objects that are `str`. Where a table has spare rows or an id map they
+    are masked arrays, with the spare rows or empty slots masked.
     """
 
     def __init__(self, ids: RowIds) -> None:
         self._ids = ids
         self.shape = (ids.rows,)
-        self.dtype = np.dtype(object if ids.are_strings else np.int64)
+        self.dtype = ids.dtype
 
     def __len__(self) -> int:
         return self._ids.rows
@@ -255,7 +255,7 @@ class Ids:
         return np.asarray(objects)
 
     def __repr__(self) -> str:
-        kind = "strings" if self._ids.are_strings else "int64"
+        kind = "strings" if self._ids.are_strings else self.dtype.name
         spare = self._ids.spare_rows
         held = f"{len(self) - spare:,} {kind}" if self._ids.has_kind else "none"
         return f"<embzarr.Ids of {self._ids.key!r}: {held}{f' in {len(self):,} rows' if spare else ''}>"

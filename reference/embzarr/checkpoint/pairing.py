@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from embzarr.errors import UnknownNameError, UsageError
@@ -10,6 +11,7 @@ from embzarr.format.root import Listing
 from embzarr.messages import listed, unknown_name
 
 T = TypeVar("T")
+R = TypeVar("R")
 Named = TypeVar("Named", bound=Entry | Listing)
 
 
@@ -36,6 +38,11 @@ class Catalog(Mapping[str, T]):
         """Unlike `in`, this is also true of a short name that several keys have."""
         return name in self._meanings
 
+    def mapped(self, function: Callable[[T], R]) -> "Catalog[R]":
+        result = Catalog(self._what, self._keys, partial(_apply, function, self))
+        result._meanings = self._meanings
+        return result
+
     def __getitem__(self, name: str) -> T:
         keys = self._meanings.get(name)
         if not keys:
@@ -59,6 +66,10 @@ class Catalog(Mapping[str, T]):
         return f"<{len(self)} x {self._what}: {listed(self._keys)}>"
 
 
+def _apply(function: Callable[[T], R], catalog: Catalog[T], key: str) -> R:
+    return function(catalog[key])
+
+
 def catalog_of(what: str, entries: Iterable[Entry | Listing], opener: Callable[[str], T]) -> Catalog[T]:
     """`opener` is given an entry's key."""
     by_key = {entry.key: entry for entry in entries}
@@ -74,7 +85,7 @@ def ids_by_key(ids: Mapping[str, T], entries: Iterable[Entry]) -> dict[str, T]:
     for name, given in ids.items():
         key = keys[name] if keys.knows(name) else name
         if key in by_key:
-            raise UsageError("ids= names it twice", table=key)
+            raise UsageError("it is named twice, by its key and by another name", table=key)
         by_key[key] = given
     return by_key
 

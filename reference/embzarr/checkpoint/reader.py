@@ -16,7 +16,7 @@ from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.display import as_html
 from embzarr.errors import CheckpointError, UsageError, printable
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import DENSE, QUANTIZED, TABLES, Sharding, TableEntry
+from embzarr.format.entries import COLUMNS, DENSE, QUANTIZED, TABLES, Sharding, TableEntry
 from embzarr.format.names import is_extra_state
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Listing, Origin, RunRecord
@@ -257,6 +257,11 @@ class Table(_PublicEntry):
         """The id of each row, masked where a row is spare or an empty slot. None if the table has no ids."""
         return Ids(self._row_ids) if self._row_ids else None
 
+    @cached_property
+    def columns(self) -> Mapping[str, Array]:
+        """By name, further arrays with a value for each row, such as how often its id was seen."""
+        return Catalog("column", self._entry.columns, partial(_open_column, self._stored))
+
     def rows_of(self, ids: Any, *, missing: int | None = None, hashed: bool = False) -> NDArray:
         """The row that holds each id, for indexing `weight` and the optimizer's state.
 
@@ -314,7 +319,7 @@ class Table(_PublicEntry):
         )
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        """The columns `id` and `weight` of the rows that have an id. Each call starts from the first row."""
+        """`id`, `weight` and the `columns` of the rows that have an id. Each call starts from the first."""
         return table_stream(self._stored).__arrow_c_stream__(requested_schema)
 
     def _check_hashing(self, hashed: bool) -> None:
@@ -328,14 +333,17 @@ class Table(_PublicEntry):
             )
 
     def to_xarray(self) -> Any:
-        """A lazy xarray Dataset of `weight` and the optimizer's slots, backed by Dask."""
-        variables = {"weight": (("row", "col"), self.weight.to_dask())}
+        """A lazy xarray Dataset of `weight`, the optimizer's slots and the `columns`, backed by Dask."""
+        variables: dict[str, Any] = {"weight": (("row", "col"), self.weight.to_dask())}
         if (record := self._entry.optimizer) and self.optimizer:
             for name, slot in self.optimizer.state.items():
                 fixed = self._entry.arrays[record.slot_path(name)].dimensions
                 dimensions: Any = fixed or tuple(f"{name}_axis_{axis}" for axis in range(slot.ndim))
                 taken = name in ("weight", "row", "col")
                 variables[f"optimizer/{name}" if taken else name] = (dimensions, slot.to_dask())
+        for name, column in self.columns.items():
+            taken = name in (*variables, "row", "col")
+            variables[COLUMNS + name if taken else name] = (("row",), column.to_dask())
         xarray = import_extra("xarray", "dask", "an xarray view")
         return xarray.Dataset(variables, attrs={"key": self.key, "row_space": self.row_space})
 
@@ -406,7 +414,14 @@ class Optimizer:
         return f"<embzarr.Optimizer {kind}: lr {lr!r}, step {self.step}, slots {list(self.state)}>"
 
 
+def _open_column(stored: StoredEntry, name: str) -> Array:
+    return _open_array(stored, COLUMNS + name, name)
+
+
+def _open_array(stored: StoredEntry, path: str, label: str) -> Array:
+    return Array(stored.array(path), stored.readers_of(path), label, stored.entry.arrays[path].shape)
+
+
 def _open_slot(stored: StoredEntry, name: str) -> Array:
     assert stored.entry.optimizer
-    path = stored.entry.optimizer.slot_path(name)
-    return Array(stored.array(path), stored.readers_of(path), name, stored.entry.arrays[path].shape)
+    return _open_array(stored, stored.entry.optimizer.slot_path(name), name)

@@ -11,12 +11,14 @@ from typing import NamedTuple, TypeVar
 from embzarr.array.patched import Patched, PatchRows
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Dequantized
+from embzarr.array.spliced import Spliced, SpliceRuns
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format import quantized
 from embzarr.format.array_manifest import ArrayManifest
-from embzarr.format.delta import PATCH_ROWS, Base
+from embzarr.format.delta import PATCH_ROWS, Base, Splice
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, check_manifest_size, digest, parse_group
 from embzarr.format.entries import (
+    COLUMNS,
     DENSE,
     STATE,
     TABLES,
@@ -25,14 +27,15 @@ from embzarr.format.entries import (
     parse_entry,
     sharding_of_type,
 )
+from embzarr.format.geometry import Shape
 from embzarr.format.root import Listing, Root, RunRecord, parse_index, parse_state
 from embzarr.format.row_space import IdMap
-from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
+from embzarr.format.rules import MAX_MANIFEST_BYTES, MAX_SAFE_INTEGER, Rule
 from embzarr.format.state import JobState
 from embzarr.parallel import map_in_order, run_tasks
 from embzarr.rows.id_map import StoredIdMap
 from embzarr.rows.ids import StoredIds
-from embzarr.rows.space import RowIds
+from embzarr.rows.space import IdSources, RowIds
 from embzarr.storage.base import READ_FAILURES, Store, fail_reading
 
 T = TypeVar("T")
@@ -69,6 +72,7 @@ class StoredEntry:
         self.base: StoredEntry | None = None
         """The base's entry, once something has needed it."""
         self._patch_rows: PatchRows | None = None
+        self._splices: dict[str, SpliceRuns] = {}
         self._stand_ins: Mapping[str, ArraySource] = {}
 
     def with_entry(self, entry: Entry) -> "StoredEntry":
@@ -105,18 +109,28 @@ class StoredEntry:
         return self.readers[name]
 
     def places_of(self, name: str) -> list[tuple["StoredEntry", str]]:
-        """The stored arrays that one of `entry.arrays` is made from: the whole one, and any patch."""
+        """The stored arrays that one of `entry.arrays` is made from: any whole one, and then the others."""
         delta = self.own.delta
-        if not delta or name not in delta.inherited + delta.patched:
+        if not delta or name not in delta.arrays:
             return [(self, name)]
+        if splice := delta.splice_of(name):
+            own = [(self, path) for path in delta.splice_paths(splice) if path in self.own.arrays]
+            return [self._in_base(splice.of, None, name), *own] if splice.of else own
+        shape = self.entry.arrays[name].shape
+        if name in delta.inherited:
+            return [self._in_base(name, shape, name)]
+        shape = shape if delta.base_rows is None else (delta.base_rows, *shape[1:])
+        return [self._in_base(name, shape, name), (self, PATCH_ROWS), (self, delta.patch_path(name))]
+
+    def _in_base(self, path: str, shape: Shape | None, own: str) -> tuple["StoredEntry", str]:
+        """The base's array must have the type of our array `own`, and that shape if one is given."""
         if not self.base:
             self.tree.open_bases([self])
         assert self.base
-        ours, theirs = self.entry.arrays[name], self.base.entry.arrays.get(name)
-        if not theirs or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise self.tree.lacks_in_base(self, f"{name} of {ours.shape} {ours.dtype}")
-        patch = [(self, PATCH_ROWS), (self, delta.patch_path(name))] if name in delta.patched else []
-        return [(self.base, name), *patch]
+        dtype, theirs = self.entry.arrays[own].dtype, self.base.entry.arrays.get(path)
+        if not theirs or theirs.dtype != dtype or shape not in (None, theirs.shape):
+            raise self.tree.lacks_in_base(self, f"{path} of {shape or 'the type'} {dtype}")
+        return self.base, path
 
     def readers_of(self, name: str) -> list[ArrayReader]:
         return [stored.reader(path) for stored, path in self.places_of(name)]
@@ -125,12 +139,37 @@ class StoredEntry:
         """One of `entry.arrays`."""
         if name in self._stand_ins:
             return self._stand_ins[name]
-        whole, *patch = self.readers_of(name)
-        return Patched(whole, self.patch_rows(), patch[1]) if patch else whole
+        delta = self.own.delta
+        if not delta or name not in delta.arrays:
+            return self.reader(name)
+        holder, path = self.places_of(name)[0]
+        if splice := delta.splice_of(name):
+            literals = self.reader(delta.splice_paths(splice)[1]) if splice.literals else None
+            base = holder.array(path) if splice.of else None
+            return Spliced(self.entry.arrays[name].dtype, base, self.splice_runs(splice), literals)
+        if name in delta.inherited:
+            return holder.array(path)
+        return Patched(holder.array(path), self.patch_rows(), self.reader(delta.patch_path(name)))
 
     def patch_rows(self) -> PatchRows:
-        self._patch_rows = self._patch_rows or PatchRows(self.reader(PATCH_ROWS), self.entry.shape[0])
+        assert self.own.delta
+        if not self._patch_rows:
+            self._patch_rows = PatchRows(
+                self.reader(PATCH_ROWS), self.entry.shape[0], self.own.delta.base_rows
+            )
         return self._patch_rows
+
+    def splice_runs(self, splice: Splice) -> SpliceRuns:
+        assert self.own.delta
+        if splice.array not in self._splices:
+            holder, path = self.places_of(splice.array)[0]
+            self._splices[splice.array] = SpliceRuns(
+                self.reader(self.own.delta.splice_paths(splice)[0]),
+                self.entry.arrays[splice.array].shape[0],
+                holder.entry.arrays[path].shape[0] if splice.of else MAX_SAFE_INTEGER,
+                splice.literals,
+            )
+        return self._splices[splice.array]
 
     def arrays(self) -> dict[str, ArraySource]:
         return {name: self.array(name) for name in self.entry.arrays}
@@ -143,12 +182,15 @@ class StoredEntry:
     def values(self) -> ArraySource:
         """A table's weight, or a dense entry's value."""
         if self.entry.bits:
-            return Dequantized(self.value_readers(), self.entry.shape, self.entry.bits)
+            return Dequantized(list(map(self.array, quantized.PARTS)), self.entry.shape, self.entry.bits)
         return self.array(self.entry.value_path)
 
     def slot(self, name: str) -> ArraySource:
         assert self.entry.optimizer
         return self.array(self.entry.optimizer.slot_path(name))
+
+    def columns(self) -> dict[str, ArraySource]:
+        return {name: self.array(COLUMNS + name) for name in self.entry.columns}
 
     def id_arrays(self) -> dict[str, ArraySource]:
         """The arrays that say what the rows mean, for copying."""
@@ -161,14 +203,17 @@ class StoredEntry:
     def ids(self) -> StoredIds | None:
         """Like `id_map`, this is for code that works on one kind alone. All other code uses `row_ids`."""
         entry = self.entry
-        return StoredIds(entry.ids, entry.shape[0], entry.key, self._unpatched) if entry.ids else None
+        return StoredIds(entry.ids, entry.shape[0], self._id_sources()) if entry.ids else None
 
     def id_map(self) -> StoredIdMap | None:
         space = self.entry.row_space
-        return StoredIdMap(space, self._unpatched) if isinstance(space, IdMap) else None
+        return StoredIdMap(space, self._id_sources()) if isinstance(space, IdMap) else None
 
-    def _unpatched(self, name: str) -> ArrayReader:
-        return self.readers_of(name)[0]
+    def _id_sources(self) -> IdSources:
+        return IdSources(self.entry.key, self.array, self._path_of, self.tree.store.is_networked)
+
+    def _path_of(self, name: str) -> str:
+        return self.readers_of(name)[-1].path
 
 
 def _link(stored: StoredEntry, name: str) -> _Link:

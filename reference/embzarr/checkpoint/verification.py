@@ -12,7 +12,7 @@ import numpy as np
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import TASK_BYTES, ArraySource
 from embzarr.checkpoint.state import StoredState
-from embzarr.checkpoint.tree import Tree, open_with_hints
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.display import as_html
 from embzarr.errors import (
     CheckpointError,
@@ -130,6 +130,7 @@ def _not_finite(tree: Tree) -> Iterator[CheckpointError]:
         stored = tree.entry(listing)
         slots = stored.entry.optimizer.slots if stored.entry.optimizer else ()
         sources = {stored.entry.value_path: stored.values()} | {f"slot {n!r}": stored.slot(n) for n in slots}
+        sources |= {f"column {name!r}": source for name, source in stored.columns().items()}
         for name, source in sources.items():
             slabs = source.slabs(source.whole, TASK_BYTES // 4) if source.dtype in dtypes.FLOATS else ()
             rows = (row for found in map_ahead(partial(_rows_not_finite, source), slabs) for row in found)
@@ -259,22 +260,30 @@ class _Walk:
                 with self._noting():
                     tree.check_group(stored, name)
             places = dict.fromkeys((stored, name) for name in stored.own.arrays)
+            made_from = {}
             with self._noting():
-                places |= dict.fromkeys(
-                    place for name in stored.entry.arrays for place in stored.places_of(name)
-                )
+                made_from = {name: stored.places_of(name) for name in stored.entry.arrays}
+                places |= dict.fromkeys(place for each in made_from.values() for place in each)
             for holder, name in places:
                 with self._noting():
                     reader = holder.reader(name)
                     only_sizes = self._quick or reader.manifest == self._already_read.get(reader.path)
                     for file in range(reader.grid.file_count):
                         yield partial(self._check_file, reader, file, only_sizes)
-            opened = {name for holder, name in places if name in holder.readers}
-            if not self._quick and PATCH_ROWS in opened:
-                yield partial(self._check_rules, stored.patch_rows().check, Rule.PATCH_ROWS)
-            can_read_ids = not any(map(stored.entry.row_space.owns, stored.entry.arrays.keys() - opened))
-            if not self._quick and can_read_ids and (row_ids := stored.row_ids()):
-                yield from (partial(self._check_rules, check, *rules) for check, rules in row_ids.checks())
+            if not self._quick:
+                opened = {n for n, each in made_from.items() if all(path in of.readers for of, path in each)}
+                yield from self._rule_tasks(stored, opened)
+
+    def _rule_tasks(self, stored: StoredEntry, opened: Set[str]) -> Iterator[Task]:
+        """`opened` has the entry's arrays whose manifests are all intact."""
+        if PATCH_ROWS in stored.readers:
+            yield partial(self._check_rules, stored.patch_rows().check, Rule.PATCH_ROWS)
+        for splice in stored.own.delta.spliced if stored.own.delta else ():
+            if splice.array in opened:
+                yield partial(self._check_rules, stored.splice_runs(splice).check, Rule.SPLICE_RUNS)
+        can_read_ids = not any(map(stored.entry.row_space.owns, stored.entry.arrays.keys() - opened))
+        if can_read_ids and (row_ids := stored.row_ids()):
+            yield from (partial(self._check_rules, check, *rules) for check, rules in row_ids.checks())
 
     def _check_file(self, reader: ArrayReader, file: int, only_sizes: bool) -> None:
         with self._noting():

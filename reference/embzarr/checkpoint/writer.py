@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from embzarr.array.source import SUSPECT_BYTES, ArraySource
+from embzarr.array.spool import Spool
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.builder import Builder, check_entry
 from embzarr.checkpoint.indexing import Array
@@ -18,16 +19,17 @@ from embzarr.checkpoint.reader import Dense, Table
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import TABLES, Entry, Sharding, TableEntry
+from embzarr.format.entries import COLUMNS, TABLES, Entry, Sharding, TableEntry
 from embzarr.format.geometry import Box, Shape
-from embzarr.format.names import short_name
+from embzarr.format.names import is_safe, short_name
 from embzarr.format.optimizer import KINDS, OTHER_KIND, OptimizerRecord, Slot
 from embzarr.format.root import RunRecord, check_step
 from embzarr.format.rules import Rule
 from embzarr.format.tagged import check_text
 from embzarr.messages import listed
-from embzarr.rows.given_ids import IndexedIds, index_ids
-from embzarr.storage import Location
+from embzarr.rows.given_ids import check_count
+from embzarr.rows.id_index import BuiltIds, build_ids, in_batches
+from embzarr.storage import Location, open_store
 
 
 class UserArray(ArraySource):
@@ -130,27 +132,56 @@ def table_entry(key: str, shape: Shape, dtype: str, features: Sequence[str]) -> 
     )
 
 
-def indexed_by_name(ids: Mapping[str, Any] | None) -> dict[str, IndexedIds]:
-    """A writer's `ids=`, checked and copied."""
-    if not isinstance(ids, Mapping | None):
-        raise UsageError(f"ids= must be a dict from a table's key to its ids, not {type(ids).__name__}")
-    return {name: index_ids(each, None, name) for name, each in (ids or {}).items()}
+def _built(ids: Any, key: str, spool: Spool) -> BuiltIds:
+    if isinstance(ids, BuiltIds):
+        return ids
+    check_count(ids, None, key)
+    return build_ids(in_batches(ids), key, spool)
 
 
-def check_ids_taken(names: Iterable[str], taken: Container[str]) -> None:
+def _by_table(given: Any, what: str) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        message = f"{what}= must be a dict from a table's key to its {what}, not {type(given).__name__}"
+        raise UsageError(message)
+    return given or {}
+
+
+def _check_taken(names: Iterable[str], taken: Container[str], what: str) -> None:
     if unused := [name for name in names if name not in taken]:
-        raise UsageError(f"ids= has {listed(unused)}, but no table took them")
+        raise UsageError(f"{what}= has {listed(unused)}, but no table took them")
 
 
-def with_ids(entry: TableEntry, ids: Any, weight: Any = None) -> tuple[TableEntry, dict[str, ArraySource]]:
-    """The entry with `ids`, or else with those of a `Table` given as its weight; and their arrays."""
+def _with_rows(
+    entry: TableEntry, weight: Any, ids: Any, columns: Mapping[str, Any] | None, spool: Spool
+) -> tuple[TableEntry, dict[str, ArraySource]]:
+    """With its ids and columns, and their arrays. A `Table` given as its weight brings those not given."""
+    sources: dict[str, ArraySource] = {}
     if ids is not None:
-        indexed = index_ids(ids, entry.shape[0], entry.key)
-        return replace(entry, row_space=indexed.record), indexed.sources()
-    if not isinstance(weight, Table):
-        return entry, {}
-    stored = weight.__embzarr_entry__()
-    return replace(entry, row_space=stored.entry.row_space), stored.id_arrays()
+        built = _built(ids, entry.key, spool)
+        check_count(range(built.record.length if ids is built else len(ids)), entry.shape[0], entry.key)
+        entry, sources = replace(entry, row_space=built.record), dict(built.sources)
+    elif isinstance(weight, Table):
+        stored = weight.__embzarr_entry__()
+        entry, sources = replace(entry, row_space=stored.entry.row_space), stored.id_arrays()
+    if columns is None:
+        columns = weight.columns if isinstance(weight, Table) else {}
+    if not isinstance(columns, Mapping):
+        message = f"columns must be a dict from a name to an array, not {type(columns).__name__}"
+        raise UsageError(message, table=entry.key)
+    arrays = {name: _column(name, values, entry) for name, values in columns.items()}
+    sources |= {COLUMNS + name: array for name, array in arrays.items()}
+    return replace(entry, columns={name: array.dtype for name, array in arrays.items()}), sources
+
+
+def _column(name: str, values: Any, table: TableEntry) -> UserArray:
+    if not is_safe(check_text(name, "a column's name")):
+        message = f"a column's name is also its folder's, so it cannot be {name!r:.80}"
+        raise UsageError(f"{message}; use ASCII letters, digits and _", rule=Rule.NAME_SAFE, table=table.key)
+    array = UserArray(values.to_numpy() if hasattr(values, "to_numpy") else values, table.key)
+    if array.entry_shape != table.shape[:1]:
+        message = f"the column {name!r} is {array.entry_shape}, and needs one value for each of the"
+        raise UsageError(f"{message} {table.shape[0]:,} rows", table=table.key)
+    return array
 
 
 def with_optimizer(
@@ -213,10 +244,10 @@ class TableStream:
         self,
         builder: Builder,
         entry: TableEntry,
-        id_arrays: Mapping[str, ArraySource],
+        others: Mapping[str, ArraySource],
         optimizer: OptimizerState | None,
     ) -> None:
-        self._builder, self._id_arrays, self._optimizer = builder, id_arrays, optimizer
+        self._builder, self._others, self._optimizer = builder, others, optimizer
         self._entry: Entry = entry
         self._bare = entry
         self._append: Callable[[str, NDArray], None] | None = None
@@ -255,7 +286,7 @@ class TableStream:
         check_entry(entry)
         self._entry = entry
         self._append = self._open.enter_context(self._builder.appending(entry, self._folder))
-        self._copy(self._id_arrays, self._append)
+        self._copy(self._others, self._append)
         return self._append
 
     def __exit__(self, *failure: Any) -> None:
@@ -277,6 +308,7 @@ def write(
     tables: Mapping[str, Any],
     *,
     ids: Mapping[str, Any] | None = None,
+    columns: Mapping[str, Mapping[str, Any]] | None = None,
     step: int | None = None,
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
@@ -286,8 +318,9 @@ def write(
     """Write 2-D sliceable arrays as the tables of a new checkpoint.
 
     `ids` has, for any of the tables, the id of each row: all strings or all integers, and no two alike. None
-    marks a spare row, which has no id, and rows after the last id are spare too. A `Table` keeps its own ids
-    unless others are given.
+    marks a spare row, which has no id, and rows after the last id are spare too. `columns` has, for any of
+    the tables, named arrays with a value for each row. A `Table` keeps its own ids and columns unless others
+    are given.
 
     `compression` is None, "zstd" or "blosc". `chunk_bytes` is the least that is read to get one row, 16 KiB
     by default. On an object store, `discard_incomplete` asserts that whoever left an unfinished save at
@@ -296,12 +329,13 @@ def write(
     if not isinstance(tables, Mapping):
         raise UsageError(f"tables must be a dict from key to array, not {type(tables).__name__}")
     names = [(TABLES, short_name(check_text(key, "a table's key"))) for key in tables]
-    run, named_ids = RunRecord.checked(step, metadata), indexed_by_name(ids)
+    run, spool = RunRecord.checked(step, metadata), Spool(open_store(path).scratch_folder)
     weights = {key: UserArray(weight, key) for key, weight in tables.items()}
     bare = [table_entry(key, weight.entry_shape, weight.dtype, ()) for key, weight in weights.items()]
-    given = ids_by_key(named_ids, bare)
-    check_ids_taken(given, tables)
-    entries = [with_ids(entry, given.get(entry.key), tables[entry.key]) for entry in bare]
+    ids, columns = ids_by_key(_by_table(ids, "ids"), bare), ids_by_key(_by_table(columns, "columns"), bare)
+    _check_taken(ids, tables, "ids")
+    _check_taken(columns, tables, "columns")
+    entries = [_with_rows(e, tables[e.key], ids.get(e.key), columns.get(e.key), spool) for e in bare]
     with Builder(
         path,
         run,
@@ -310,8 +344,8 @@ def write(
         expected=names,
         discard_incomplete=discard_incomplete,
     ) as builder:
-        for entry, id_arrays in entries:
-            builder.write(entry, {"weight": weights[entry.key], **id_arrays})
+        for entry, others in entries:
+            builder.write(entry, {"weight": weights[entry.key], **others})
 
 
 class Writer:
@@ -329,7 +363,8 @@ class Writer:
         discard_incomplete: bool = False,
     ) -> None:
         """The options are as for `write`. `ids` may also be given with each table."""
-        self._ids = indexed_by_name(ids)
+        self._spool = Spool(open_store(path).scratch_folder)
+        self._ids = {name: _built(each, name, self._spool) for name, each in _by_table(ids, "ids").items()}
         self._takers: dict[str, str] = {}
         """The key of the table that each name in `ids=` went to."""
         self._builder = Builder(
@@ -348,7 +383,7 @@ class Writer:
 
     def _check_ids_taken(self, failure: type[BaseException] | None, *_: object) -> None:
         if not failure:
-            check_ids_taken(self._ids, self._takers)
+            _check_taken(self._ids, self._takers, "ids")
 
     def __exit__(self, *failure: Any) -> None:
         self._open.__exit__(*failure)
@@ -359,13 +394,15 @@ class Writer:
         weight: Any,
         *,
         ids: Any = None,
+        columns: Mapping[str, Any] | None = None,
         optimizer: OptimizerState | None = None,
         features: Sequence[str] = (),
     ) -> None:
         """Write a whole table. `weight` and the optimizer's state are read a slice at a time."""
         source = UserArray(weight, key)
         entry = table_entry(key, source.entry_shape, source.dtype, features)
-        self._add(*with_ids(entry, self._ids_for(entry, ids), weight), source, optimizer)
+        entry, others = _with_rows(entry, weight, self._ids_for(entry, ids), columns, self._spool)
+        self._add(entry, others, source, optimizer)
 
     def add_dense(self, key: str, value: Any, *, optimizer: OptimizerState | None = None) -> None:
         """Write a parameter or buffer of any rank."""
@@ -379,6 +416,7 @@ class Writer:
         dtype: Any = "float32",
         *,
         ids: Any = None,
+        columns: Mapping[str, Any] | None = None,
         optimizer: OptimizerState | None = None,
         features: Sequence[str] = (),
     ) -> TableStream:
@@ -388,7 +426,8 @@ class Writer:
             raise UsageError("give a streamed table's optimizer state to append(), with its rows", table=key)
         lengths = tuple(check_step(length, "a length") or 0 for length in shape)
         entry = table_entry(key, lengths, dtypes.logical_name(dtype, key), features)
-        stream = TableStream(self._builder, *with_ids(entry, self._ids_for(entry, ids)), optimizer)
+        entry, others = _with_rows(entry, None, self._ids_for(entry, ids), columns, self._spool)
+        stream = TableStream(self._builder, entry, others, optimizer)
         self._open.push(stream.__exit__)
         return stream
 
@@ -408,10 +447,10 @@ class Writer:
     def _add(
         self,
         entry: Entry,
-        id_arrays: Mapping[str, ArraySource],
+        others: Mapping[str, ArraySource],
         value: UserArray,
         optimizer: OptimizerState | None,
     ) -> None:
         check_optimizer(optimizer, entry.key)
         entry, sources = with_optimizer(entry, value, optimizer)
-        self._builder.write(entry, {**sources, **id_arrays})
+        self._builder.write(entry, {**sources, **others})

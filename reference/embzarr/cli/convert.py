@@ -110,7 +110,12 @@ def add_convert(parser: ArgumentParser) -> None:
     parser.add_argument(
         "destination", metavar="DST", help="a new local folder, or a new file that ends in .safetensors"
     )
-    parser.add_argument("--to", choices=["dcp", "safetensors"], required=True, help="dcp needs torch")
+    parser.add_argument(
+        "--to", choices=["dcp", "safetensors", "dynamicemb"], required=True, help="dcp needs torch"
+    )
+    parser.add_argument(
+        "--ranks", type=int, metavar="N", help="for dynamicemb: the world size that will load it"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_convert)
 
@@ -119,13 +124,16 @@ def _convert(options: Namespace) -> int:
     from embzarr.foreign.converting import convert
 
     with progress_bar("converting") as progress:
-        report = convert(options.source, options.destination, to=options.to, progress=progress)
+        report = convert(
+            options.source, options.destination, to=options.to, ranks=options.ranks, progress=progress
+        )
     notes, warnings = (notes_with_flags(each, options.parser) for each in (report.notes, report.warnings))
     if options.json:
         print_json({"keys": report.keys, "bytes": report.bytes, **_remarks_json(notes, warnings)})
         return Exit.FINE
     counts = f"keys: {len(report.keys)}, {byte_size(report.bytes)}"
-    print_line(f"wrote the model's state dict to {options.destination} ({counts})")
+    what = f"a dump for {options.ranks} rank(s)" if options.ranks else "the model's state dict"
+    print_line(f"wrote {what} to {options.destination} ({counts})")
     _print_remarks(notes, warnings)
     return Exit.FINE
 

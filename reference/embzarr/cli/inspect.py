@@ -68,6 +68,9 @@ def _print_info(report: InfoReport) -> None:
         if table.spare_rows:
             held = table.shape[0] - table.spare_rows
             print_line(f"{table.name}: {counted(held, 'id')} and {counted(table.spare_rows, 'spare row')}")
+        if table.columns:
+            columns = ", ".join(f"{name} ({dtype})" for name, dtype in table.columns.items())
+            print_line(f"{table.name}: with the columns {columns}")
         if report.base and not table.unsupported:
             print_line(f"{table.name}: {_stored_as(table.delta)}")
     for entry in report.tables + report.dense:
@@ -87,7 +90,7 @@ def _print_info(report: InfoReport) -> None:
 def _stored_as(delta: Delta | None) -> str:
     if delta and delta.patched:
         return f"{delta.rows:,} rows differ from the base's"
-    return "as in the base" if delta and "weight" in delta.inherited else "stored whole"
+    return "as in the base" if delta and {"weight", "codes"} & {*delta.inherited} else "stored whole"
 
 
 def _info_cells(table: EntryInfo) -> list[object]:

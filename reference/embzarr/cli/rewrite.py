@@ -69,13 +69,16 @@ def add_quantize(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
     parser.add_argument("destination", metavar="DST", help=DESTINATION)
     parser.add_argument("--bits", type=int, choices=[8, 4, 2], required=True, help="per value")
+    parser.add_argument("--base", metavar="PATH", help="an earlier result; write only what differs from it")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_quantize)
 
 
 def _quantize(options: Namespace) -> int:
     with progress_bar("quantizing") as progress:
-        report = quantize(options.source, options.destination, bits=options.bits, progress=progress)
+        report = quantize(
+            options.source, options.destination, bits=options.bits, base=options.base, progress=progress
+        )
     notes = notes_with_flags(report.notes, options.parser)
     if options.json:
         tables = [asdict(table) for table in report.tables]

@@ -20,6 +20,7 @@ from embzarr.checkpoint.batches import Batch, Selection
 from embzarr.cli import CHECKPOINT, literal, local_path
 from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
 from embzarr.errors import UsageError
+from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.messages import EXACT_IN_FLOAT64, id_in_json
 from embzarr.rows.id_files import FORMULA, Ids, parse_list
@@ -217,10 +218,21 @@ def _delimited(
 ) -> Iterator[str]:
     """A header and a line for each row."""
     batches = _batches(selection)
-    yield mark.join([selection.id_name, *map(str, range(selection.width))]) + "\n"
-    for ids, values in batches:
-        for raw_id, row in zip(ids.tolist(), values, strict=True):
-            yield mark.join([label(raw_id), *cells(row)]) + "\n"
+    yield mark.join(_header(selection)) + "\n"
+    for batch in batches:
+        yield from (mark.join(line) + "\n" for line in _lines(batch, label, cells))
+
+
+def _header(selection: Selection) -> list[str]:
+    return [selection.id_name, *map(str, range(selection.width)), *selection.columns]
+
+
+def _lines(
+    batch: Batch, label: Callable[[Any], str], cells: Callable[[NDArray], Iterable[str]]
+) -> Iterator[list[str]]:
+    columns = map(cells, batch.columns.values())
+    for raw_id, row, *others in zip(batch.ids.tolist(), batch.values, *columns, strict=True):
+        yield [label(raw_id), *cells(row), *others]
 
 
 def _shown(raw_id: int | str) -> str:
@@ -232,12 +244,10 @@ def _as_table(selection: Selection) -> Iterator[str]:
     if selection.width > _MOST_LINED_UP:
         yield from _delimited(selection, "  ", _shown, lambda row: map(str, row))
         return
-    header = [[selection.id_name, *map(str, range(selection.width))]]
+    header = [_header(selection)]
     widths = [0] * len(header[0])
-    for ids, values in _batches(selection):
-        lines = header + [
-            [_shown(id_), *map(str, row)] for id_, row in zip(ids.tolist(), values, strict=True)
-        ]
+    for batch in _batches(selection):
+        lines = header + list(_lines(batch, _shown, lambda row: map(str, row)))
         widths = list(map(max, widths, (max(map(len, column)) for column in zip(*lines, strict=True))))
         yield "".join("  ".join(map(str.rjust, line, widths)) + "\n" for line in lines)
         header = []
@@ -264,13 +274,19 @@ def _csv_cell(text: str) -> str:
 
 def _as_json(selection: Selection) -> Iterator[str]:
     batches = _batches(selection)
-    yield '{"ids": ['
-    for number, ids in enumerate(selection.ids()):
-        yield (", " if number else "") + _json_items(ids)
-    yield '], "rows": ['
-    for number, (_, values) in enumerate(batches):
-        yield (", " if number else "") + _json_items(values)
-    yield "]}\n"
+    yield from _json_list('{"ids": ', selection.ids())
+    yield from _json_list(', "rows": ', (batch.values for batch in batches))
+    for number, (name, source) in enumerate(selection.columns.items()):
+        parts = (dtypes.to_readable(part, source.dtype) for part in selection.column(name))
+        yield from _json_list((", " if number else ', "columns": {') + f"{json.dumps(name)}: ", parts)
+    yield "}}\n" if selection.columns else "}\n"
+
+
+def _json_list(before: str, parts: Iterable[NDArray]) -> Iterator[str]:
+    yield f"{before}["
+    for number, part in enumerate(parts):
+        yield (", " if number else "") + _json_items(part)
+    yield "]"
 
 
 def _json_items(array: NDArray) -> str:

@@ -77,6 +77,8 @@ def _entry(expected: Json, actual: Json, where: str, ignored: Collection[str]) -
         _record(expected, actual, where, sharding=_sharding, id_map=_id_map)
     if "ids" in expected and "ids" not in ignored:
         _record(expected, actual, where, ids=_ids)
+    if "columns" in expected and "columns" not in ignored:
+        _record(expected, actual, where, columns=_arrays)
     if "follows" not in ignored:
         _record(expected, actual, where, follows=_plain)
 

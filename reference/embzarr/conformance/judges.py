@@ -16,7 +16,7 @@ from embzarr.format.documents import Json
 from embzarr.storage import open_store
 
 Ask = Callable[[Json], Json]
-IGNORABLE = frozenset({"ids"})
+IGNORABLE = frozenset({"ids", "columns"})
 """Features that are also members of an entry. A reader without one still has to return the rest."""
 _ANY_ANSWER = "invalid", "unsupported", "ok"
 

@@ -18,7 +18,7 @@ from embzarr.conformance.cases import FEATURES
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
 from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json
-from embzarr.format.entries import DENSE, TABLES, Entry, Sharding, StateEntry, TableEntry
+from embzarr.format.entries import COLUMNS, DENSE, TABLES, Entry, Sharding, StateEntry, TableEntry
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import RunRecord
 from embzarr.format.row_space import INDEX, IdMap, IdsRecord
@@ -48,7 +48,13 @@ def read_rows(path: str, key: str, rows: Sequence[int]) -> Json:
 def find_rows(path: str, key: str, ids: Sequence[str]) -> list[int]:
     table = reader.open(path).tables[key]
     are_strings = table.ids is not None and table.ids.dtype == object
-    return list(table.rows_of(ids if are_strings else list(map(int, ids)), missing=-1).tolist())
+    if are_strings:
+        return list(table.rows_of(ids, missing=-1).tolist())
+    numbers = np.array(list(map(int, ids)), object)
+    rows = np.empty(len(numbers), np.int64)
+    for of_one_sign in (numbers < 0, numbers >= 0):  # no one type holds both -1 and 2**64 - 1
+        rows[of_one_sign] = table.rows_of(numbers[of_one_sign], missing=-1)
+    return list(rows.tolist())
 
 
 def _array(array: Array, index: Any = ...) -> Json:
@@ -95,7 +101,9 @@ def _table(table: reader.Table) -> Json:
     if entry.ids:
         arrays = {name.removeprefix("ids/"): _part(stored, name) for name in stored.id_arrays()}
         fields["ids"] = entry.ids.to_json(entry.shape[0]) | {"arrays": arrays}
-    return fields
+    return fields | (
+        {"columns": {name: _array(each) for name, each in table.columns.items()}} if table.columns else {}
+    )
 
 
 def write_checkpoint(path: str, content: Json) -> None:
@@ -132,6 +140,7 @@ def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
         pooling=given["pooling"],
         bits=given["quantized"] and given["quantized"]["bits"],
         row_space=row_space,
+        columns={name: array["dtype"] for name, array in given.get("columns", {}).items()},
     )
 
 
@@ -144,6 +153,7 @@ def _arrays(entry: Entry, given: Json) -> Json:
         arrays |= {f"id_map/{name}": array for name, array in given["id_map"]["arrays"].items()}
     if given.get("ids"):
         arrays |= {f"ids/{name}": array for name, array in given["ids"]["arrays"].items()}
+    arrays |= {COLUMNS + name: array for name, array in given.get("columns", {}).items()}
     if entry.optimizer:
         arrays |= {entry.optimizer.slot_path(name): a for name, a in given["optimizer"]["slots"].items()}
     return arrays

@@ -28,7 +28,7 @@ from embzarr.storage.base import Store
 from embzarr.torch.live import tensors
 from embzarr.torch.live.job import is_scheduler
 from embzarr.torch.live.shards import is_distributed, local_shards, shape_of, torch_dtype
-from embzarr.torch.live.staging import ReadRequest, run_requests
+from embzarr.torch.live.staging import ReadRequest, Staging, run_requests
 from embzarr.torch.loading import steps
 from embzarr.torch.loading.matching import check_type
 from embzarr.torch.loading.state import load_object
@@ -238,5 +238,5 @@ def _read_from_dcp(
             }
     run_tasks(piece.check for piece in pieces)
     collective.barrier()
-    run_requests(requests, store)
+    run_requests(requests, store, Staging(store.is_networked))
     return report

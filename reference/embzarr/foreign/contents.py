@@ -1,17 +1,21 @@
 """What every format's reader is given, and what it returns: the leaves of a nested state dict."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from embzarr.array.source import ArraySource
+from embzarr.array.spool import Spool
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError
 from embzarr.foreign.files import Files, TemporaryStore
 from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
+from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import Note
+from embzarr.rows.id_index import BuiltIds
 
 ANY_RANK = -1
 """Stands for the writer of something that the source does not attribute to a rank."""
@@ -19,13 +23,15 @@ MAX_PATH_PARTS = 40
 MAX_PLAIN_ELEMENTS = 2**16
 """A tensor up to this size can become a list."""
 _MAX_COUNTER_ELEMENTS = 2**14
+_ID_BATCH_BYTES = 2**21
 
 KeyPath = tuple[str | int, ...]
 """The keys that lead to a leaf."""
 ByRank = dict[int, Any]
 """A leaf's ForeignArray or plain value, by the rank that wrote it. A sharded tensor counts once."""
 LazyLeaves = dict[KeyPath, Callable[[], ByRank]]
-Ids = NDArray | list[str]
+Ids = Iterable[Any]
+"""Batches of ids, in the order of the rows."""
 
 
 class ListIndex(int):
@@ -112,6 +118,35 @@ class Copies(ByRank):
 Leaves = dict[KeyPath, Copies]
 
 
+class KeyedTable(NamedTuple):
+    """A hash table's rows, in the order in which its ranks dumped them."""
+
+    key: str
+    name: str
+    ids: ArraySource
+    weight: ArraySource
+    heights: Sequence[int]
+    """The rows of each rank."""
+    columns: Mapping[str, ArraySource] = {}
+    optimizer: OptimizerRecord | None = None
+    """Without its slots."""
+    slots: Callable[[BuiltIds, Spool, Notes], Mapping[str, ArraySource]] = lambda *_: {}
+    """Puts their rows in the order of the table's ids."""
+
+
+class Dump(NamedTuple):
+    tool: str
+    tables: list[KeyedTable]
+    metadata: dict[str, dict[str, Any]]
+    notes: list[Note]
+    files: set[str]
+    """Those that are a part of it."""
+
+
+def id_batches(ids: ArraySource) -> Iterator[NDArray]:
+    return map(ids.read, ids.slabs(ids.whole, _ID_BATCH_BYTES))
+
+
 @dataclass(frozen=True)
 class SourceContents:
     tool: str
@@ -134,6 +169,10 @@ class SourceContents:
     """For a format that holds a single table, under no name or one that says nothing about it."""
     ids: Callable[[], Ids | None] | None = None
     """The real id of each row, where the format has a place for them. Then it has also obeyed `ids=`."""
+    columns: Mapping[str, ForeignArray] = field(default_factory=dict)
+    """Likewise, further values of each row."""
+    keyed: Sequence[KeyedTable] = ()
+    """The tables of a dump of hash tables."""
     metadata: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What files hold beside their tensors, by its name and then by the file."""
     notes: Sequence[Note] = ()

@@ -1,7 +1,8 @@
-"""`convert`: write a checkpoint's model as a state dict in another tool's format."""
+"""`convert`: write a checkpoint's model in another tool's format."""
 
 import operator
 import os
+import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,26 +15,30 @@ from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.foreign.contents import Notes
 from embzarr.foreign.formats import safetensors
+from embzarr.foreign.formats.dynamicemb_writer import DumpWriter
 from embzarr.foreign.id_maps import id_map_buffers
 from embzarr.foreign.tensors import LazyTensor
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import OPTIMIZER_PREFIX
+from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX
 from embzarr.format.geometry import Box
+from embzarr.format.root import check_step
 from embzarr.format.row_space import IdMap
 from embzarr.format.state import DICT, IMPORTED, MODEL, REPLICAS, STATE_DICT, TENSOR, Path
 from embzarr.format.tagged import Tagged
-from embzarr.messages import Note, import_extra
+from embzarr.messages import Note, import_extra, listed
 from embzarr.parallel import Meter, Progress, map_ahead
 from embzarr.storage import Location, open_store
 from embzarr.storage.output import output_path, publishing
 
+FORMATS = ("dcp", "safetensors", "dynamicemb")
+_MOST_RANKS = 2**16
 _SLAB_BYTES = 4 * 2**20
 
 
 @dataclass
 class ConvertReport:
     keys: list[str] = field(default_factory=list)
-    """The keys of the state dict that was written."""
+    """The keys of the state dict, or the tables, that were written."""
     bytes: int = 0
     """The size of its tensors."""
     notes: Notes = field(default_factory=Notes)
@@ -43,17 +48,28 @@ class ConvertReport:
 
 
 def convert(
-    source: Location, destination: Location, *, to: str, progress: Progress | None = None
+    source: Location,
+    destination: Location,
+    *,
+    to: str,
+    ranks: int | None = None,
+    progress: Progress | None = None,
 ) -> ConvertReport:
     """Write the model's state dict, under its own keys. After an error there is no destination.
 
     Args:
         source: A checkpoint's folder or URL.
         destination: A local path where nothing is yet. It becomes a folder, unless it ends in `.safetensors`.
-        to: "dcp", which needs torch, or "safetensors".
+        to: "dcp", which needs torch, or "safetensors". Or "dynamicemb", for a dump of the tables that have
+            integer ids or an id map, with their optimizer state.
+        ranks: With "dynamicemb", the world size that will load the dump.
     """
-    if to not in ("dcp", "safetensors"):
-        raise UsageError(f"to= must be 'dcp' or 'safetensors', not {to!r}")
+    if to not in FORMATS:
+        raise UsageError(f"to= must be one of {listed(FORMATS)}, not {to!r}")
+    if (ranks is None) == (to == "dynamicemb"):
+        raise UsageError('to="dynamicemb" needs ranks=, the world size that will load it, and no other does')
+    if ranks is not None and not 1 <= (check_step(ranks, "ranks=") or 0) <= _MOST_RANKS:
+        raise UsageError(f"ranks= must be from 1 to {_MOST_RANKS:,}, not {ranks}")
     tree, report = Tree(open_store(source)), ConvertReport()
     output_path(destination)
     is_one_file = os.fsdecode(destination).endswith(safetensors.SUFFIX)
@@ -62,6 +78,8 @@ def convert(
     if to == "dcp":
         import_extra("torch.distributed.checkpoint", "torch", "converting to DCP")
     with publishing(destination, tree.store.location) as path:
+        if ranks:
+            return _write_dump(tree, path, ranks, progress)
         state_dict = _state_dict(tree, report)
         tensors = {key: value for key, value in state_dict.items() if isinstance(value, LazyTensor)}
         report.keys = list(state_dict if to == "dcp" else tensors)
@@ -76,6 +94,16 @@ def convert(
             report.warnings += [Note(key, text) for key in state_dict if key not in tensors]
             write = safetensors.write_file if is_one_file else safetensors.write_folder
             write(path, {key: _streamed(tensor, meter) for key, tensor in tensors.items()})
+    return report
+
+
+def _write_dump(tree: Tree, path: pathlib.Path, ranks: int, progress: Progress | None) -> ConvertReport:
+    report = ConvertReport()
+    writer = DumpWriter(tree, ranks, report.notes, report.warnings)
+    writer.write(path, progress)
+    report.keys, report.bytes = writer.keys, writer.bytes
+    others = [*(listing.key for listing in tree.index(DENSE)), *tree.state()[0].names]
+    report.notes += [Note(name, "left out, as a dump has only tables") for name in others]
     return report
 
 
@@ -99,6 +127,8 @@ def _state_dict(tree: Tree, report: ConvertReport) -> dict[str, Any]:
             continue
         if entry.ids:
             report.notes.add(entry.key, "its ids were left out; `embzarr export` writes them to Parquet")
+        if entry.columns:
+            report.notes.add(entry.key, "its columns were left out; `embzarr export` writes them to Parquet")
         if entry.bits:
             report.notes.add(entry.key, f"its {entry.bits}-bit values were widened to float32")
         for key in (entry.key, *entry.aliases):

@@ -9,25 +9,25 @@ import io
 import os
 import re
 import struct
-import tempfile
 import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
+import numpy as np
 from fastcrc import crc32
 
+from embzarr.array.spool import Spool
 from embzarr.checkpoint.builder import new_save_id
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_SAFE_INTEGER
 from embzarr.storage import Location, open_store
-from embzarr.storage.base import InputFile, Store, writing
+from embzarr.storage.base import InputFile, Store
 from embzarr.storage.local import LocalStore
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -170,6 +170,12 @@ class Files:
         names = sorted((name for name in store.children() if name and name[0] != "."), key=_by_number)
         files = {name: None for name in names if self.has(name)}
         return list(files), [name for name in names if name not in files]
+
+    def below(self, depth: int) -> list[str]:
+        """The files inside, and in the folders inside, down to this depth."""
+        files, folders = self.listing
+        inner = ((name, Files(self._store.child(name))) for name in (folders if depth else ()))
+        return files + [f"{name}/{path}" for name, each in inner for path in each.below(depth - 1)]
 
     def ending_in(self, *suffixes: str) -> list[str]:
         return [name for name in self.listing[0] if name.endswith(suffixes)]
@@ -314,51 +320,28 @@ class ZipArchive:
         return self._view.read(data.length)
 
 
-class TemporaryStore(ExitStack):
-    """One file for all values that a source holds compressed or as text, and that cannot be read in place.
-
-    The file has no name, so even a killed import does not leave it behind.
-    """
+class TemporaryStore:
+    """For all that a source holds compressed or as text, and that cannot be read in place."""
 
     def __init__(self, destination: Location) -> None:
-        super().__init__()
         self._destination = open_store(destination)
         self.lock = threading.Lock()
-        """Hold this to call either method."""
-
-    def append(self, blocks: Iterable[bytes]) -> range:
-        """Returns where the bytes are."""
-        with writing(f"a temporary file in {self._folder}"):
-            start = self._file.seek(0, os.SEEK_END)
-            self._file.writelines(blocks)
-            self._file.flush()
-            return range(start, self._file.tell())
-
-    def read(self, offset: int, length: int) -> bytes:
-        self._file.seek(offset)
-        return self._file.read(length)
+        """Hold this to append."""
 
     @cached_property
-    def _folder(self) -> str:
-        """On the destination's disk if it has one, as the system's temporary folder may be in memory."""
-        if not isinstance(self._destination, LocalStore):
-            return tempfile.gettempdir()
-        return next(str(folder) for folder in Path(self._destination.location).parents if folder.is_dir())
-
-    @cached_property
-    def _file(self) -> IO[bytes]:
+    def spool(self) -> Spool:
         if isinstance(self._destination, LocalStore) and os.path.lexists(self._destination.location):
             draft = self._destination.draft(new_save_id())  # refuse a taken one now, not after a long read
             draft.begin()
             draft.abort()
-        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        self.callback(_discard, file)
-        return file
+        return Spool(self._destination.scratch_folder)
 
-
-def _discard(file: IO[bytes]) -> None:
-    with suppress(OSError):  # closing would try again to write what a full disk refused
-        file.close()
+    def append(self, blocks: Iterable[bytes]) -> range:
+        """Returns where the bytes are."""
+        start = self.spool.size
+        for block in blocks:
+            self.spool.append(np.frombuffer(block, np.uint8))
+        return range(start, self.spool.size)
 
 
 class Unpacked:
@@ -389,5 +372,4 @@ class Unpacked:
         place = self.unpack()
         if offset + length > len(place):
             raise EOFError
-        with self._store.lock:
-            return self._store.read(place.start + offset, length)
+        return self._store.spool.read(place.start + offset, (length,), "uint8").tobytes()

@@ -103,13 +103,13 @@ def _hashed_arrays(buffers: dict[str, ForeignArray]) -> dict[str, ForeignArray]:
     arrays = {}
     for name, buffer in _HASHED_BUFFERS.items():
         if (array := buffers.pop(buffer, None)) and array.size:
-            arrays[name] = _column(array, 0) if array.shape[1:] == (1,) else array
+            arrays[name] = column_of(array, 0) if array.shape[1:] == (1,) else array
     if (runtime := buffers.pop(_RUNTIME_META_BUFFER, None)) and len(runtime.shape) == 2 and runtime.size:
-        arrays |= {f"{_RUNTIME_META}{i}": _column(runtime, i) for i in range(runtime.shape[1])}
+        arrays |= {f"{_RUNTIME_META}{i}": column_of(runtime, i) for i in range(runtime.shape[1])}
     return arrays
 
 
-def _column(matrix: ForeignArray, column: int) -> ForeignArray:
+def column_of(matrix: ForeignArray, column: int) -> ForeignArray:
     rows, parts = matrix.shape[0], []
     for stored in matrix.filled:
         if (box := stored.box.overlap(Box((0, column), (rows, 1)))).volume:

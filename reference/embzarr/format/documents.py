@@ -45,7 +45,7 @@ _NEW_IN_1_1 = {
 }
 _NEW_IN_1_2 = {
     "run": ("run_id", "retention", "damaged", "not_finite"),
-    "table": ("follows",),
+    "table": ("follows", "columns"),
     "dense-entry": ("follows",),
 }
 
@@ -56,8 +56,9 @@ def _drop_later_fields(manifest: Any, schema: str, version: str) -> None:
         return
     for name in _NEW_IN_1_2.get(schema, ()):
         manifest.pop(name, None)
-    if schema == "table" and isinstance(ids := manifest.get("ids"), dict):
-        manifest["ids"] = {name: ids[name] for name in ids if name not in ("length", "count")}
+    for name, later in {"ids": ("length", "count"), "delta": ("base_rows", "spliced")}.items():
+        if isinstance(members := manifest.get(name), dict):
+            manifest[name] = {key: value for key, value in members.items() if key not in later}
     if version == "1.1":
         return
     for name in _NEW_IN_1_1.get(schema, ()):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import ClassVar, NamedTuple, Self
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from embzarr.errors import CheckpointError, printable, raise_first
 from embzarr.format import dtypes
-from embzarr.format.delta import FROM_BASE, PATCH_ROWS, Delta
+from embzarr.format.delta import EXTENDED_DELTA, FROM_BASE, PATCH_ROWS, Delta
 from embzarr.format.documents import BEFORE_1_2, VERSION, Json, group_bytes, integers, parse_group
 from embzarr.format.geometry import Shape, ShardTable, ceil_div, tiles
+from embzarr.format.names import check_folders
 from embzarr.format.optimizer import OptimizerRecord
-from embzarr.format.row_space import INDEX, SLOT_ROWS, SPARE_ROWS, IdsRecord, RowSpace
+from embzarr.format.row_space import INDEX, SLOT_ROWS, SPARE_ROWS, UINT64_IDS, IdsRecord, RowSpace
 from embzarr.format.rules import Rule, broken
 
 
@@ -85,13 +86,16 @@ OPTIMIZER_PREFIX = "optimizer:"
 """Starts the key of state that belongs to an optimizer itself, such as a warm-up counter."""
 QUANTIZED = "rowwise_quantized"
 FOLLOWS, EXTENDED_STATE = "follows", "extended_state"
-ENTRY_FEATURES = (FROM_BASE, FOLLOWS, EXTENDED_STATE)
-TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, SPARE_ROWS, *ENTRY_FEATURES)
+ENTRY_FEATURES = (FROM_BASE, FOLLOWS, EXTENDED_STATE, EXTENDED_DELTA)
+TABLE_FEATURES = (QUANTIZED, SLOT_ROWS, SPARE_ROWS, UINT64_IDS, *ENTRY_FEATURES)
+_FROM_1_2 = (SPARE_ROWS, UINT64_IDS, FOLLOWS, EXTENDED_STATE, EXTENDED_DELTA)
+COLUMNS = "columns/"
+"""Starts the path of each of a table's columns."""
 
 
 def known_features(section: str, version: str) -> tuple[str, ...]:
     """Those that an entry may require in a checkpoint of this version."""
-    later = (SPARE_ROWS, FOLLOWS, EXTENDED_STATE) if version in BEFORE_1_2 else ()
+    later = _FROM_1_2 if version in BEFORE_1_2 else ()
     return tuple(f for f in (TABLE_FEATURES if section == TABLES else ENTRY_FEATURES) if f not in later)
 
 
@@ -124,6 +128,8 @@ class Entry:
     """Set for a table in the rowwise_quantized encoding."""
     row_space: RowSpace = INDEX
     """What the rows mean. Only a table can have another than the plain index."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The type of each of a table's columns, which have a value for each row."""
     follows: str | None = None
     """The key of the table whose ids the first axis follows."""
     delta: Delta | None = None
@@ -142,8 +148,19 @@ class Entry:
 
     @property
     def required_features(self) -> list[str]:
-        used = {FROM_BASE: self.delta, FOLLOWS: self.follows, EXTENDED_STATE: self.has_extended_state}
+        used = {
+            FROM_BASE: self.delta,
+            FOLLOWS: self.follows,
+            EXTENDED_STATE: self.has_extended_state,
+            EXTENDED_DELTA: self.delta and self._is_extended(self.delta),
+        }
         return [feature for feature in used if used[feature]]
+
+    def _is_extended(self, delta: Delta) -> bool:
+        has_column = any(path.startswith(COLUMNS) for path in delta.arrays)
+        return bool(
+            delta.spliced or delta.base_rows is not None or (self.bits and delta.patched) or has_column
+        )
 
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
@@ -151,12 +168,19 @@ class Entry:
         whole, delta = self._whole_arrays(), self.delta
         if not delta:
             return whole
-        arrays = {path: spec for path, spec in whole.items() if path not in delta.inherited + delta.patched}
+        arrays = {path: spec for path, spec in whole.items() if path not in delta.arrays}
         for path in delta.patched:
             arrays[delta.patch_path(path)] = ArraySpec(
                 (delta.rows, *whole[path].shape[1:]), whole[path].dtype
             )
-        return arrays | ({PATCH_ROWS: ArraySpec((delta.rows,), "int64")} if delta.patched else {})
+        if delta.patched:
+            arrays[PATCH_ROWS] = ArraySpec((delta.rows,), "int64")
+        for splice in delta.spliced:
+            runs, literals = delta.splice_paths(splice)
+            arrays[runs] = ArraySpec((splice.runs, 3), "int64")
+            if splice.literals:
+                arrays[literals] = ArraySpec((splice.literals,), whole[splice.array].dtype)
+        return arrays
 
     def _whole_arrays(self) -> dict[str, ArraySpec]:
         arrays = self._value_arrays()
@@ -167,6 +191,15 @@ class Entry:
                 spec = ArraySpec(slot.shape, slot.dtype, dimensions if fixed else None)
                 arrays[self.optimizer.slot_path(name)] = spec
         return arrays
+
+    @property
+    def row_arrays(self) -> list[str]:
+        """The arrays that have a row for each of the entry's, ids apart. A delta patches them together."""
+        return [
+            path
+            for path, spec in self.arrays.items()
+            if self.shape and spec.shape[:1] == self.shape[:1] and not self.row_space.owns(path)
+        ]
 
     @property
     def decoded_bytes(self) -> int:
@@ -186,7 +219,7 @@ class Entry:
             yield broken(Rule.DELTA_ARRAYS, fault, "delta")
 
     def _delta_fault(self, delta: Delta) -> str | None:
-        whole, named = self._whole_arrays(), delta.inherited + delta.patched
+        whole, named = self._whole_arrays(), delta.arrays
         if len(set(named)) < len(named) or not whole.keys() >= set(named):
             return "it must name arrays of the entry, each at most once"
         if bool(delta.rows) != bool(delta.patched) or delta.rows > sum(self.shape[:1]):
@@ -194,8 +227,15 @@ class Entry:
                 "a patch must have from 1 row up to as many as the entry, and with no patch, rows must be 0"
             )
         for path in delta.patched:
-            if self.bits or self.row_space.owns(path) or whole[path].shape[:1] != self.shape[:1]:
+            if self.row_space.owns(path) or whole[path].shape[:1] != self.shape[:1]:
                 return f"{path!r} is not an array that can be patched"
+        if delta.base_rows is not None and not 0 < sum(self.shape[:1]) - delta.base_rows <= delta.rows:
+            return "the entry must have more rows than base_rows, and its patch at least that many more"
+        for path, of, runs, literals in delta.spliced:
+            if not self.row_space.owns(path) or not self.row_space.owns(of or path):
+                return f"{path!r} is not an array that can be spliced from {of!r:.80}"
+            if not 0 < runs <= whole[path].shape[0] or literals > whole[path].shape[0]:
+                return f"{path!r} must have a run, and no more runs or literals than elements"
         return None
 
     def to_bytes(self, children: Mapping[str, str]) -> bytes:
@@ -252,6 +292,7 @@ class TableEntry(Entry):
             message = "a quantized table must have the dtype float32 and no optimizer"
             yield broken(Rule.QUANTIZED_TABLE, message, "encoding")
         yield from self.row_space.check(self.shape[0])
+        yield from check_folders((name, "columns") for name in self.columns)
 
     def _dimensions(self, second: str) -> tuple[str, ...]:
         return ("row", second)
@@ -265,6 +306,8 @@ class TableEntry(Entry):
             arrays = {"codes": codes, "scale": per_row, "bias": per_row}
         for path, (length, dtype, dimension) in self.row_space.id_arrays(rows).items():
             arrays[path] = ArraySpec((length,), dtype, (dimension,))
+        for name, dtype in self.columns.items():
+            arrays[COLUMNS + name] = ArraySpec((rows,), dtype, ("row",))
         return arrays
 
     def _to_json(self) -> Json:
@@ -276,6 +319,7 @@ class TableEntry(Entry):
             "row_space": {"type": INDEX.name},
             "sharding": self.sharding.to_json(),
             **self.row_space.manifest_fields(self.shape[0]),
+            **({"columns": dict(self.columns)} if self.columns else {}),
         }
 
 
@@ -322,4 +366,5 @@ def _table(manifest: Json, common: Json) -> TableEntry:
         pooling=manifest.get("pooling"),
         bits=int(encoding["bits"]) if encoding["type"] == QUANTIZED else None,
         row_space=RowSpace.of_table(manifest, common["shape"][0]),
+        columns=manifest.get("columns", {}),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from fastcrc import crc64
@@ -17,7 +17,10 @@ from embzarr.format.optimizer import are_bounds
 from embzarr.format.rules import Rule, broken
 
 INT64 = range(-(2**63), 2**63)
+UINT64 = range(2**64)
 UTF8 = "utf8"
+UINT64_IDS = "uint64_ids"
+"""The feature of a table whose ids have that type, which they do only if one is past the largest int64."""
 SLOT_ROWS, SPARE_ROWS = "slot_rows", "spare_rows"
 """The features of a table that has an id map, and of one in which some rows have no id."""
 BYTES, PRESENT = "ids/bytes", "ids/present"
@@ -134,6 +137,11 @@ class IdsRecord(RowSpace):
         return (self.type, self.length, self.sha256) == (other.type, other.length, other.sha256)
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of its ids in memory."""
+        return np.dtype(object if self.are_strings else self.type)
+
+    @property
     def by_row(self) -> str:
         """The path of the integers, or of the strings' offsets."""
         return by_row_path(self.are_strings, self.has_gaps)
@@ -145,7 +153,7 @@ class IdsRecord(RowSpace):
 
     @property
     def arrays(self) -> IdArrays:
-        arrays = {self.by_row: (self.length, "int64", "row")}
+        arrays = {self.by_row: (self.length, self.type, "row")}
         if self.are_strings:
             arrays = {
                 self.by_row: (self.length + 1, "int64", "id_offset"),
@@ -163,7 +171,7 @@ class IdsRecord(RowSpace):
         return {"ids": self.to_json(rows)}
 
     def required_features(self, rows: int) -> list[str]:
-        return [SPARE_ROWS] if self.count < rows else []
+        return [SPARE_ROWS] * (self.count < rows) + [UINT64_IDS] * (self.type == "uint64")
 
     def id_arrays(self, rows: int) -> IdArrays:
         return self.arrays
@@ -180,7 +188,7 @@ class IdsRecord(RowSpace):
         return rows - self.count
 
     def summary(self, rows: int) -> str:
-        ids = "string ids" if self.are_strings else "int64 ids"
+        ids = "string ids" if self.are_strings else f"{self.type} ids"
         if self.count == rows:
             return ids
         return f"{ids} in {self.count:,} rows" if self.count else "every row is spare"

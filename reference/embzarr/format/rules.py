@@ -59,6 +59,7 @@ class Rule(StrEnum):
     BASE_ARRAYS = "base-arrays"
     DELTA_ARRAYS = "delta-arrays"
     PATCH_ROWS = "patch-rows"
+    SPLICE_RUNS = "splice-runs"
     STATE_ARRAYS = "state-arrays"
     STATE_RANKS = "state-ranks"
     ZARR_PROFILE = "zarr-profile"

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from embzarr.format.documents import Json
+from embzarr.format.dtypes import NDArray
 
 INFINITY, NAN = "infinity", "nan"
 
@@ -92,3 +93,17 @@ class WrittenSinceBase(NamedTuple):
     saves: int
     bytes: int
     """Before compression."""
+
+
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
+
+
+def worst_in(values: NDArray, dtype: str) -> str | None:
+    """Of values in their stored type. Two maxima of integers take far less time than `isfinite`."""
+    if not (infinity := _INFINITY_BITS.get(dtype)):
+        return None
+    size = values.itemsize
+    positive = int(values.view(f"<i{size}").max(initial=0))
+    negative = int(values.view(f"<u{size}").max(initial=0)) - 2 ** (8 * size - 1)
+    largest = max(positive, negative)
+    return None if largest < infinity else INFINITY if largest == infinity else NAN

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from embzarr.array.codecs import check_compression
 from embzarr.array.source import ArraySource
+from embzarr.checkpoint.bases import named_as_base
 from embzarr.checkpoint.builder import (
     EntryFolders,
     EntryWriter,
@@ -17,7 +18,7 @@ from embzarr.checkpoint.builder import (
     plain_grids,
     write_top,
 )
-from embzarr.checkpoint.tree import StoredEntry, open_with_hints
+from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.array_manifest import ArrayManifest, FileRecord
 from embzarr.format.entries import OPTIMIZER_PREFIX, Entry
@@ -25,6 +26,7 @@ from embzarr.format.root import Listing, RunRecord
 from embzarr.format.rules import Rule
 from embzarr.format.state import MODEL, STATE_DICT, JobState
 from embzarr.parallel import Meter, run_tasks
+from embzarr.rewrite.deltas import Version, cut_down
 from embzarr.rewrite.tasks import CopyTask, FileTask, JointSource, JointTask, TaskResult
 from embzarr.storage import Location, open_store
 
@@ -77,16 +79,25 @@ class Original:
 
     def entries(self) -> Iterator[StoredEntry]:
         """Read afresh each time, as the shard lists of many tables can be large."""
-        for listing in self.listings:
-            stored = self.tree.entry(listing)
-            if self.weights_only:
-                stored = stored.with_entry(replace(stored.entry, optimizer=None, has_extended_state=False))
-            yield stored
+        return (self.chosen(self.tree.entry(listing)) for listing in self.listings)
+
+    def chosen(self, stored: StoredEntry) -> StoredEntry:
+        if not self.weights_only:
+            return stored
+        return stored.with_entry(replace(stored.entry, optimizer=None, has_extended_state=False))
 
     def check_is_outside(self, location: str) -> None:
         for tree in [self.tree, self.tree.base] if self.run.base else [self.tree]:
             if f"{location}/".startswith(f"{tree.store.location}/"):
                 raise UsageError("the destination must lie outside the source, which never changes")
+
+
+class NewBase(NamedTuple):
+    """What a rewritten delta takes arrays from."""
+
+    tree: Tree
+    is_alike: bool
+    """The same rewrite has made it from the original's own base, so nothing need be read to compare them."""
 
 
 class Rewriter:
@@ -105,6 +116,7 @@ class Rewriter:
         compression: str | None = None,
         chunk_bytes: int | None = None,
         read_back: bool = False,
+        base: NewBase | None = None,
     ) -> None:
         """With `read_back`, each file that is copied is also read back, compared and hashed."""
         check_compression(compression)
@@ -112,6 +124,8 @@ class Rewriter:
         self._original, self._rewrite, self._read_back = original, rewrite, read_back
         self.store, self._save_id = open_store(destination), new_save_id()
         original.check_is_outside(self.store.location)
+        self._base, self._named_base = base, base and named_as_base(base.tree, self.store)
+        self._uses_base = False
         self.draft = self.store.draft(self._save_id)
         self.draft.allow_repeated_files()
         self.manifests: dict[str, ArrayManifest] = {}
@@ -141,11 +155,42 @@ class Rewriter:
         """An entry is read only once its tasks are asked for, so few are in memory at a time."""
         folders = EntryFolders((listing.section, listing.name) for listing in self._original.listings)
         for stored in self._original.entries():
-            if rewritten := self._rewrite(stored.entry, stored.arrays()):
+            if rewritten := self._rewritten(stored):
                 entry, sources = rewritten
                 check_entry(entry)
+                self._uses_base |= bool(entry.delta)
                 yield from self._tasks_of(entry, folders.assign(entry), sources)
         self._is_planned = True
+
+    def _rewritten(self, stored: StoredEntry) -> tuple[Entry, NewSources] | None:
+        base = self._base_version(stored)
+        if not base:
+            return self._rewrite(stored.entry, stored.arrays())
+        new = self._version(stored)
+        return new and cut_down(new, base, stored)
+
+    def _version(self, stored: StoredEntry) -> Version | None:
+        if not (rewritten := self._rewrite(stored.entry, arrays := stored.arrays())):
+            return None
+        entry, sources = rewritten
+        has_own_ids = all(
+            sources.get(path) is each for path, each in arrays.items() if stored.entry.row_space.owns(path)
+        )
+        apart = {
+            path: each.alone(path) if isinstance(each, JointSource) else each
+            for path, each in sources.items()
+        }
+        return Version(entry, apart, has_own_ids)
+
+    def _base_version(self, stored: StoredEntry) -> Version | None:
+        name = stored.entry.section, stored.entry.key
+        if not self._base or not (listing := self._base.tree.by_key.get(name)) or listing.unknown_features:
+            return None
+        if not self._base.is_alike:
+            theirs = self._base.tree.entry(listing)
+            return Version(theirs.entry, theirs.arrays())
+        self._original.tree.open_bases([stored])
+        return self._version(self._original.chosen(stored.base)) if stored.base else None
 
     def _tasks_of(self, entry: Entry, folder: str, sources: NewSources) -> Iterator[FileTask]:
         grids = plain_grids(entry, self._chunk_bytes)
@@ -195,4 +240,5 @@ class Rewriter:
             raise UsageError("nothing was committed, because the results of some tasks are missing")
         old = self._original.run
         run = RunRecord(old.step, old.metadata, old.extra_state, run_id=old.run_id, source=old.origin)
+        run = replace(run, base=self._named_base if self._uses_base else None)
         return write_top(self.draft, self._save_id, run, listings, self._original.state)

@@ -14,11 +14,16 @@ from embzarr.array.source import (
     MOST_IN_WHOLE_ROW,
     SUSPECT_BYTES,
     ArraySource,
+    ChosenRows,
+    Lineage,
     ReusedMemory,
+    Rows,
     check_whole_rows,
+    read_chosen,
     whole_row_slabs,
 )
-from embzarr.checkpoint.tree import StoredEntry
+from embzarr.checkpoint.bases import open_as_base
+from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.display import as_html
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format import dtypes, quantized
@@ -28,9 +33,9 @@ from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.grid import Grid
 from embzarr.messages import Note
 from embzarr.parallel import BUSY_THREADS, Meter, Progress
-from embzarr.rewrite.engine import NewSources, Original, Rewriter
+from embzarr.rewrite.engine import NewBase, NewSources, Original, Rewriter
 from embzarr.rewrite.tasks import JointSource
-from embzarr.storage import Location
+from embzarr.storage import Location, open_store
 
 _SLAB_VALUES = 2**20
 _THREADS = min(BUSY_THREADS, 8)  # one thread writes what they all make
@@ -67,31 +72,67 @@ class QuantizeReport:
 
 
 def quantize(
-    source: Location, destination: Location, *, bits: int, progress: Progress | None = None
+    source: Location,
+    destination: Location,
+    *,
+    bits: int,
+    base: Location | None = None,
+    progress: Progress | None = None,
 ) -> QuantizeReport:
-    """Copy with the tables quantized to 8, 4 or 2 `bits` for serving, and without optimizer state."""
+    """Copy with the tables quantized to 8, 4 or 2 `bits` for serving, and without optimizer state.
+
+    With `base`, an earlier result of this function, only what differs from that is written, and the report
+    is of those rows. If it was made from the base of `source`, only they are read.
+    """
     if bits not in (8, 4, 2):
         raise UsageError(f"bits= must be 8, 4 or 2, not {bits!r:.80}")
     original = Original(source, weights_only=True)
     if not any(listing.section == TABLES for listing in original.listings):
         raise UsageError(f"{original.tree.store.location} has no table to quantize")
     meter = Meter(progress, sum(map(_checked_bytes, original.entries())))
-    sizes: dict[str, tuple[int, int]] = {}
 
     def rewrite(entry: Entry, sources: Mapping[str, ArraySource]) -> tuple[Entry, NewSources]:
         if not isinstance(entry, TableEntry):
             return entry, sources
         new_entry = replace(entry, dtype="float32", bits=int(bits))
-        sizes[entry.key] = entry.decoded_bytes, new_entry.decoded_bytes
         quantizer = Quantizer(sources[entry.value_path], int(bits), entry.key)
         return new_entry, {**sources, **dict.fromkeys(quantized.PARTS, quantizer)}
 
-    with Rewriter(original, destination, rewrite) as rewriter:
+    with Rewriter(original, destination, rewrite, base=_new_base(base, original, bits)) as rewriter:
         rewriter.run(meter, threads=1)  # a quantizer keeps the cores busy by itself
-        rewriter.draft.commit(rewriter.finish())
-    losses = {key: _Loss.total(rewriter.summaries.get(key, {}).values()) for key in sizes}
-    tables = [TableLoss(key, *sizes[key], loss.largest, loss.relative) for key, loss in losses.items()]
+        root = rewriter.finish()
+        tables = [
+            _table_loss(stored, rewriter, Tree(rewriter.draft.readable(), root), bits)
+            for stored in original.entries()
+            if isinstance(stored.entry, TableEntry)
+        ]
+        rewriter.draft.commit(root)
     return QuantizeReport(tables, [])
+
+
+def _new_base(base: Location | None, original: Original, bits: int) -> NewBase | None:
+    if base is None:
+        return None
+    tree = open_as_base(open_store(base))
+    if any(stored.entry.bits != bits for stored in tree.entries(tree.index(TABLES))):
+        raise UsageError(
+            f"base= must be a checkpoint that was quantized to {bits} bits, and {tree.store.location} is not"
+        )
+    source, its_base = tree.run().source, original.run.base
+    return NewBase(tree, is_alike=bool(source and its_base and source.save_id == its_base.save_id))
+
+
+def _table_loss(stored: StoredEntry, rewriter: Rewriter, written: Tree, bits: int) -> TableLoss:
+    entry = stored.entry
+    new = written.entry(written.by_key[TABLES, entry.key])
+    loss = _Loss.total(rewriter.summaries.get(entry.key, {}).values())
+    delta = new.own.delta
+    if entry.key not in rewriter.summaries and not (delta and set(quantized.PARTS) <= set(delta.inherited)):
+        values = stored.values()
+        if delta and delta.patched:
+            values = ChosenRows(values, new.patch_rows().between(0, entry.shape[0])[1])
+        loss = Quantizer(values, bits, entry.key).make(*values.whole.rows, lambda *_: None, Meter(None))
+    return TableLoss(entry.key, entry.decoded_bytes, new.own.decoded_bytes, loss.largest, loss.relative)
 
 
 def _checked_bytes(stored: StoredEntry) -> int:
@@ -150,6 +191,9 @@ class Quantizer(JointSource):
             per_row = Grid(per_row.shape, (height,), (chunk_height,))
         return {"codes": codes, "scale": per_row, "bias": per_row}
 
+    def alone(self, name: str) -> ArraySource:
+        return _Part(self, name)
+
     def make(self, start: int, stop: int, append: Callable[[str, NDArray], None], meter: Meter) -> _Loss:
         """Other threads encode the next slabs while this one writes."""
         memory = ReusedMemory(), ReusedMemory(), ReusedMemory()
@@ -178,14 +222,49 @@ class Quantizer(JointSource):
         with np.errstate(over="ignore"):
             values = dtypes.to_float32(values, self.values.dtype, widened.array(slab.sizes))
         codes, scale, bias = quantized.quantize(values, self.bits, work.array(slab.sizes))
-        if (lost := quantized.lost_rows(scale, bias)).any():
-            row = slab.offsets[0] + int(lost.argmax())
-            held = "NaN, an infinity, or values too large for the encoding's float16 scale and bias"
-            raise UnsupportedError(f"a row holds {held}", table=self.key, rows=(row, row + 1))
+        _refuse_lost(scale, bias, range(*slab.rows), self.key)
         error = quantized.dequantize(codes, scale, bias, self.bits, slab.sizes[1], work.array(slab.sizes))
         error -= values
         largest = float(max(error.max(), -error.min()))
         return (codes, scale, bias), _Loss(largest, _sum_of_squares(error), _sum_of_squares(values))
+
+
+class _Part(ArraySource):
+    """The codes, the scale or the bias."""
+
+    def __init__(self, quantizer: Quantizer, name: str) -> None:
+        self._quantizer, self._name, (rows, columns) = quantizer, name, quantizer.values.shape
+        is_codes = name == quantized.PARTS[0]
+        self.shape = (rows, ceil_div(columns * quantizer.bits, 8)) if is_codes else (rows,)
+        self.dtype = "uint8" if is_codes else "float16"
+
+    def lineage(self) -> Lineage | None:
+        lineage = self._quantizer.values.lineage()
+        return lineage and lineage._replace(whole=(lineage.whole, self._quantizer.bits, self._name))
+
+    def read(self, box: Box) -> NDArray:
+        return self._of_rows(range(*box.rows), box)
+
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        return self._of_rows(rows, span or self.whole)
+
+    def _of_rows(self, rows: Rows, span: Box) -> NDArray:
+        values, bits, key = self._quantizer.values, self._quantizer.bits, self._quantizer.key
+        out, height = self.empty((len(rows), *self.shape[1:])), max(1, _SLAB_VALUES // values.width)
+        for start in range(0, len(rows), height):
+            some = rows[start : start + height]
+            with np.errstate(over="ignore"):
+                parts = quantized.quantize(dtypes.to_readable(read_chosen(values, some), values.dtype), bits)
+            _refuse_lost(*parts[1:], some, key)
+            out[start : start + height] = parts[quantized.PARTS.index(self._name)]
+        return out[:, *span.within(self.whole)[1:]]
+
+
+def _refuse_lost(scale: NDArray, bias: NDArray, rows: Rows, key: str) -> None:
+    if (lost := quantized.lost_rows(scale, bias)).any():
+        row = int(rows[int(lost.argmax())])
+        held = "NaN, an infinity, or values too large for the encoding's float16 scale and bias"
+        raise UnsupportedError(f"a row holds {held}", table=key, rows=(row, row + 1))
 
 
 def _sum_of_squares(values: NDArray) -> Fraction:

@@ -101,6 +101,10 @@ class JointSource(ABC):
         """A grid for each of its arrays, such that their files start at the same rows."""
 
     @abstractmethod
+    def alone(self, name: str) -> ArraySource:
+        """One of its arrays, for a delta, which reads only some rows of it."""
+
+    @abstractmethod
     def make(self, start: int, stop: int, append: Callable[[str, NDArray], None], meter: Meter) -> Any:
         """Append these rows of each array, in order, and return a small summary of them."""
 

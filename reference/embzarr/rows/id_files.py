@@ -3,26 +3,31 @@
 import csv
 import io
 import json
+import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.row_space import INT64
+from embzarr.format.row_space import INT64, UINT64
 from embzarr.messages import EXACT_IN_FLOAT64, Note
+from embzarr.rows.given_ids import as_ids
 from embzarr.rows.space import NO_ROW, RowIds
 from embzarr.storage.urls import is_url
 
 Ids = list[NDArray | slice]
 """Runs of ids, and ranges, in the order given."""
+_Opener = Callable[[], BinaryIO]
 
+_HEAD_BYTES, _BATCH_IDS = 2**12, 2**16
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']")
 """CSV for a spreadsheet has an apostrophe before a cell that starts like this."""
 _INTEGER = r"[+-]?\d{1,100}"
@@ -46,14 +51,29 @@ class _Line(NamedTuple):
         return UsageError(f"line {self.number}: {self.text.strip()[:40]!r} {cause}")
 
 
-def contents_of(path: str) -> bytes:
+def _local(path: str) -> str:
     if is_url(path) or "\0" in path:
         raise UsageError("a file of ids must have a local path")
+    return os.path.expanduser(path)
+
+
+def _unreadable(path: str, error: OSError) -> UsageError:
+    return UsageError(f"cannot read ids from {path}: {error.strerror or error}")
+
+
+def contents_of(path: str) -> bytes:
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(_local(path), "rb") as file:
             return file.read()
     except OSError as error:
-        raise UsageError(f"cannot read ids from {path}: {error.strerror or error}") from None
+        raise _unreadable(path, error) from None
+
+
+def _opener(path: str) -> _Opener:
+    """A pipe can be read only once, so it is kept in memory."""
+    if os.path.isfile(_local(path)):
+        return lambda: open(_local(path), "rb")
+    return partial(io.BytesIO, contents_of(path))
 
 
 class IdFileReader:
@@ -66,61 +86,84 @@ class IdFileReader:
         self.notes: list[Note] = []
 
     def read(self, data: bytes) -> Ids:
+        opener = partial(io.BytesIO, data)
         try:
             if data.startswith(np.lib.format.MAGIC_PREFIX):
-                ids: Ids = [_from_npy(data, are_strings=bool(self._strings))]
+                ids: Ids = [*_from_npy(opener, are_strings=bool(self._strings))]
             elif self._strings:
-                ids = [np.fromiter(self._read_strings(_decoded(data), self._strings), object)]
+                ids = [np.fromiter(self._read_strings("".join(_text(opener)), self._strings), object)]
             else:
-                ids = self._read_integers(_decoded(data))
+                ids = self._read_integers("".join(_text(opener)))
             if not any(isinstance(part, slice) or len(part) for part in ids):
                 raise UsageError("it holds no ids")
         except UsageError as error:
             raise UsageError(f"{self._name}: {error}") from None
         return ids
 
-    def read_one_per_row(self, data: bytes, rows: int) -> NDArray:
-        """A table's own ids. They are integers if every one is written as an integer is, and else strings."""
+    def read_one_per_row(self, rows: int) -> Iterator[NDArray]:
+        """A table's own ids, a batch at a time, from the file that has the reader's name.
+
+        They are integers if every one is written as an integer is, and else strings.
+        """
+        opener = _opener(self._name)
         try:
-            if data.startswith(np.lib.format.MAGIC_PREFIX):
-                return _from_npy(data, are_strings=None)
-            text = _decoded(data)
-            if re.match(r'\s*[\[{]\s*("|-?\d+\s*[,\]])', text):
-                are_strings = not re.search(r"\[\s*-?\d", text[:4096].partition(",")[0])
-                cells = list(enumerate(_from_json(text, are_strings), 1))
-            else:
-                cells = [(line.number, line.values[0]) for line in self._lines_of_rows(text, rows)]
-                are_strings = not all(_WRITTEN_AS_INTEGER.fullmatch(cell) for _, cell in cells)
-            if are_strings or not cells:
-                return np.array([cell for _, cell in cells], object)
-            (ids,) = _integers(cells, "line")
-            return np.asarray(ids)
+            with opener() as file:
+                head = file.read(_HEAD_BYTES)
+            if head.startswith(np.lib.format.MAGIC_PREFIX):
+                yield from _from_npy(opener, are_strings=None)
+                return
+            cells, are_strings = self._cells_of_rows(opener, head, rows)
+            while batch := list(islice(cells, _BATCH_IDS)):
+                strings = [cell for _, cell in batch]
+                yield np.array(strings, object) if are_strings else np.asarray(_integers(batch, "line")[0])
         except UsageError as error:
             raise UsageError(f"{self._name}: {error}") from None
+        except OSError as error:
+            raise _unreadable(self._name, error) from None
 
-    def _lines_of_rows(self, text: str, rows: int) -> list[_Line]:
+    def _cells_of_rows(
+        self, opener: _Opener, head: bytes, rows: int
+    ) -> tuple[Iterator[tuple[int, str]], bool]:
+        """Each with its line's number, and whether they are strings."""
+        start = head.decode(json.detect_encoding(head), "ignore")
+        if re.match(r'\s*[\[{]\s*("|-?\d+\s*[,\]])', start):
+            are_strings = not re.search(r"\[\s*-?\d", start.partition(",")[0])
+            return enumerate(_from_json("".join(_text(opener)), are_strings), 1), are_strings
+        lines = self._lines_of_rows(partial(_text, opener), rows)
+        are_strings = not all(_WRITTEN_AS_INTEGER.fullmatch(line.values[0]) for line in lines())
+        return ((line.number, line.values[0]) for line in lines()), are_strings
+
+    def _lines_of_rows(self, text: Callable[[], Iterable[str]], rows: int) -> Callable[[], Iterator[_Line]]:
         """The number of rows shows whether a line at the top is an id."""
-        lines = [line for line in _lines(text, default_separator=",") if line.values]
-        for header in lines[:2] if len(lines) > rows else ():
+
+        def filled(with_comments: bool) -> Iterator[_Line]:
+            lines = (line for line in _lines(text(), default_separator=",") if line.values)
+            return lines if with_comments else (line for line in lines if not _COMMENT.fullmatch(line.text))
+
+        count = sum(1 for _ in filled(True))
+        for header in islice(filled(True), 2 if count > rows else 0):
             if name := self._id_column(header):
-                return list(self._column(name, header, text))
-        if len(lines) > rows:
-            lines = [line for line in lines if not _COMMENT.fullmatch(line.text)]
-        surplus, is_named = (
-            len(lines) - rows,
-            [bool(_ID_NAME.fullmatch(line.values[0])) for line in lines[:2]],
+                return lambda: self._column(name, header, text())
+        with_comments, top = count <= rows, list(islice(filled(count <= rows), 2))
+        surplus = (count if with_comments else sum(1 for _ in filled(False))) - rows
+        headings = (
+            top[:surplus] if surplus in (1, 2) and _ID_NAME.fullmatch(top[surplus - 1].values[0]) else []
         )
-        if surplus in (1, 2) and is_named[surplus - 1]:
-            for line in lines[:surplus]:
-                self._note(line, "was skipped as a heading")
-            lines = lines[surplus:]
-        elif lines and lines[0].values[0].lower() in ("id", "ids") and not surplus:
-            raise lines[0].refused(
+        for line in headings:
+            self._note(line, "was skipped as a heading")
+        if top and top[0].values[0].lower() in ("id", "ids") and not surplus:
+            raise top[0].refused(
                 "looks like a header, and then the ids are one too few; if it is an id, use JSON"
             )
-        if lines and all(len(line.values) > 1 for line in lines):
-            raise self._several_columns(lines[0])
-        return [line._replace(values=[line.text.strip()]) if len(line.values) > 1 else line for line in lines]
+
+        def body() -> Iterator[_Line]:
+            return islice(filled(with_comments), len(headings), None)
+
+        if (first := next(body(), None)) and all(len(line.values) > 1 for line in body()):
+            raise self._several_columns(first)
+        return lambda: (
+            line._replace(values=[line.text.strip()]) if len(line.values) > 1 else line for line in body()
+        )
 
     def _read_integers(self, text: str) -> Ids:
         uncommented = _COMMENT.sub("", text)
@@ -137,7 +180,8 @@ class IdFileReader:
         if header and not body:
             raise header.refused("is not an id, and no ids follow it")
         if header and (name := self._id_column(header)):
-            return _integers(((line.number, line.text) for line in self._column(name, header, text)), "line")
+            cells = self._column(name, header, io.StringIO(text))
+            return _integers(((line.number, line.text) for line in cells), "line")
         if is_list := len(body) == 1 and len(body[0].values) > 1:
             _refuse_a_record(
                 body[0], text.split("\n")[header.number - 1 if header else 0 : body[0].number - 1]
@@ -196,7 +240,7 @@ class IdFileReader:
             elif at_top and (name := self._id_column(line)):
                 if table.rows_of(np.array([name], object), NO_ROW) != NO_ROW:
                     raise line.refused(_TWO_MEANINGS)
-                for cell, found in _with_ids(list(self._column(name, line, text)), table):
+                for cell, found in _with_ids(list(self._column(name, line, io.StringIO(text))), table):
                     if found is None:
                         raise cell.refused("is not among the table's ids")
                     yield found
@@ -221,11 +265,11 @@ class IdFileReader:
         names = list(filter(may_hold_ids.fullmatch, header.values))
         return names[0] if len(names) == 1 and _ID_NAME.fullmatch(names[0]) else None
 
-    def _column(self, name: str, header: _Line, text: str) -> Iterator[_Line]:
+    def _column(self, name: str, header: _Line, text: Iterable[str]) -> Iterator[_Line]:
         """Each cell of that column as a line. A record may start with `#`, so none is a comment."""
         self._note(header, f"is a header, and only its column {name!r} was read")
         column, width = header.cells.index(name), len(header.cells)
-        below = islice(io.StringIO(text), header.number, None)
+        below = islice(text, header.number, None)
         records = csv.reader(below, delimiter=header.separator, strict=True)
         try:
             for cells in filter(lambda cells: "".join(cells).strip(), records):
@@ -244,21 +288,29 @@ class IdFileReader:
         )
 
     def _note(self, line: _Line, what: str) -> None:
-        self.notes.append(Note(self._name, f"line {line.number} {what}: {line.text.strip()[:60]!r}"))
+        note = Note(self._name, f"line {line.number} {what}: {line.text.strip()[:60]!r}")
+        self.notes += [note] * (note not in self.notes[-1:])  # a long file is read more than once
 
 
-def _decoded(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        advice = "save the ids as UTF-8 text, CSV, JSON or .npy"
-        raise UsageError(f"line {number}: not valid {error.encoding} text; {advice}") from None
+def _text(opener: _Opener) -> Iterator[str]:
+    """Its lines, each ended by a newline alone."""
+    with opener() as file:
+        encoding, number = json.detect_encoding(file.read(4)), 1
+        file.seek(0)
+        try:
+            with io.TextIOWrapper(file, encoding) as lines:
+                for line in lines:
+                    yield line
+                    number += 1
+        except UnicodeDecodeError as error:
+            number += error.object.count(b"\n", 0, error.start)
+            advice = "save the ids as UTF-8 text, CSV, JSON or .npy"
+            raise UsageError(f"line {number}: not valid {error.encoding} text; {advice}") from None
 
 
-def _lines(text: str, default_separator: str) -> Iterator[_Line]:
+def _lines(text: str | Iterable[str], default_separator: str) -> Iterator[_Line]:
     """Each has one kind of separator, so that `5,0;17,0` is never four ids."""
-    for number, ended in enumerate(io.StringIO(text), 1):
+    for number, ended in enumerate(io.StringIO(text) if isinstance(text, str) else text, 1):
         line = ended.removesuffix("\n")
         separator, cells = default_separator, [line]
         if not line.isalnum():
@@ -322,31 +374,39 @@ def _from_json(text: str, are_strings: bool) -> Iterator[str]:
         yield item if isinstance(item, str) else json.dumps(item)
 
 
-def _from_npy(data: bytes, are_strings: bool | None) -> NDArray:
-    file = io.BytesIO(data)
-    try:
-        values: NDArray = np.load(file, allow_pickle=False)
-    except Exception as error:  # NumPy's header parser lets several kinds through
-        raise UsageError(f"cannot read it as .npy: {error}") from None
-    if file.read(1):
-        raise UsageError("more follows the first array; save all the ids as one")
-    if sum(length > 1 for length in values.shape) > 1:
-        raise UsageError(f"the array has the shape {values.shape}; save just one column of ids")
-    are_strings = values.dtype.kind == "U" if are_strings is None else are_strings
-    if values.dtype.kind not in ("U" if are_strings else "iuf"):
-        kind = "strings" if are_strings else "integers"
-        raise UsageError(f"the array holds {values.dtype} values, but the table's ids are {kind}")
-    values = values.ravel()
-    if are_strings:
-        return values.astype(object)
-    if values.dtype.kind == "f":
-        is_exact = np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)
-        wrong, cause = ~is_exact | (values != np.floor(values)), "is not whole, or may have been rounded"
-    else:
-        wrong, cause = values > 2**63 - 1, "does not fit a signed 64-bit integer"
-    if wrong.any():
-        raise UsageError(f"item {wrong.argmax() + 1}: the {values.dtype} {values[wrong.argmax()]} {cause}")
-    return values.astype(np.int64, copy=False)
+def _from_npy(opener: _Opener, are_strings: bool | None) -> Iterator[NDArray]:
+    with opener() as file:
+        try:
+            is_first = np.lib.format.read_magic(file)[0] == 1
+            parse = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+            shape, _, dtype = parse(file)
+        except Exception as error:  # NumPy's header parser lets several kinds through
+            raise UsageError(f"cannot read it as .npy: {error}") from None
+        if sum(length > 1 for length in shape) > 1:
+            raise UsageError(f"the array has the shape {shape}; save just one column of ids")
+        are_strings = dtype.kind == "U" if are_strings is None else are_strings
+        if dtype.hasobject or not dtype.itemsize:
+            raise UsageError("cannot read it as .npy: it needs a pickle; save the ids as integers or strings")
+        if dtype.kind not in ("U" if are_strings else "iuf"):
+            kind = "strings" if are_strings else "integers"
+            raise UsageError(f"the array holds {dtype} values, but the table's ids are {kind}")
+        start, count = file.tell(), math.prod(shape)
+        if (surplus := file.seek(0, os.SEEK_END) - start - count * dtype.itemsize) < 0:
+            raise UsageError("cannot read it as .npy: it is cut off")
+        if surplus:
+            raise UsageError("more follows the first array; save all the ids as one")
+        file.seek(start)
+        for first in range(0, count, _BATCH_IDS):
+            values = np.frombuffer(file.read(min(_BATCH_IDS, count - first) * dtype.itemsize), dtype)
+            yield as_ids(_whole_numbers(values, first) if dtype.kind == "f" else values, "")
+
+
+def _whole_numbers(values: NDArray, first: int) -> NDArray:
+    is_exact = np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    if (wrong := ~is_exact | (values != np.floor(values))).any():
+        number = f"item {first + wrong.argmax() + 1}: the {values.dtype} {values[wrong.argmax()]}"
+        raise UsageError(f"{number} is not whole, or may have been rounded")
+    return values.astype(np.int64)
 
 
 def parse_list(text: str, limit: int, line: int | None = None) -> Ids:
@@ -376,7 +436,7 @@ def _integers(numbered: Iterable[tuple[int | None, str]], unit: str) -> Ids:
     ids: Ids = []
     for kind, run in groupby(parsed(), type):
         if kind is int:
-            ids.append(np.fromiter(run, np.int64))
+            ids.append(as_ids(list(run), ""))
         else:
             ids += run
     return ids
@@ -408,6 +468,6 @@ def _integer(text: str) -> int:
         raise UsageError(f"{text} is not a whole number")
     if any(parts.groups()) and abs(whole) >= EXACT_IN_FLOAT64:
         raise UsageError(f"{text} may have been rounded as a float; save ids as whole numbers")
-    if whole not in INT64:
-        raise UsageError(f"id {whole} does not fit a signed 64-bit integer")
+    if whole not in INT64 and whole not in UINT64:
+        raise UsageError(f"id {whole} does not fit 64 bits")
     return whole

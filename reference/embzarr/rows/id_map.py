@@ -1,19 +1,18 @@
 """Read the id map of a table whose rows are slots, a slab at a time."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from embzarr.array.reader import ArrayReader
 from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.row_space import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.rules import Rule
-from embzarr.rows.space import NO_ROW, RowIds, RuleCheck, named, places_of, read_span
+from embzarr.rows.space import NO_ROW, IdSources, RowIds, RuleCheck, named, places_of, read_span
 
 SLAB_ITEMS = 2**17
 WINDOW_ROWS = 2**22
@@ -61,13 +60,13 @@ class _Buckets(NamedTuple):
 class StoredIdMap(RowIds):
     why_absent = "never admitted to the id map, or evicted"
 
-    def __init__(self, id_map: IdMap, open_array: Callable[[str], ArrayReader]) -> None:
-        self.record = id_map
+    def __init__(self, id_map: IdMap, sources: IdSources) -> None:
+        self.record, self._file = id_map, sources.file
         self._free_id, self._bounds = id_map.free_id, id_map.shard_bounds
         self._sorted, self._buckets = id_map.scheme == SORTED, _Buckets.of(id_map)
-        self._ids = open_array(f"id_map/{RAW_IDS}")
-        self._rows = open_array(f"id_map/{ROWS}") if ROWS in id_map.arrays else None
-        self.key, self.rows = self._ids.key, self._bounds[-1]
+        self._ids = sources.array(f"id_map/{RAW_IDS}")
+        self._rows = sources.array(f"id_map/{ROWS}") if ROWS in id_map.arrays else None
+        self.key, self.rows = sources.key, self._bounds[-1]
         self._window: tuple[int, NDArray] = (0, np.empty(0, np.int64))
 
     def read(self, start: int, stop: int) -> NDArray:
@@ -228,7 +227,11 @@ class StoredIdMap(RowIds):
         if (wrong := (after < before) | ((after == before) & (after != self._free_id))).any():
             message = f"the raw id {after[wrong.argmax()]} is repeated or out of order in its shard"
             raise InvalidCheckpointError(
-                message, rule=Rule.ID_MAP_ORDER, file=self._ids.path, table=self.key, rows=items
+                message,
+                rule=Rule.ID_MAP_ORDER,
+                file=self._file(f"id_map/{RAW_IDS}"),
+                table=self.key,
+                rows=items,
             )
 
     def _ids_of(self, start: int, stop: int, shard: tuple[int, int]) -> NDArray:
@@ -252,9 +255,8 @@ class StoredIdMap(RowIds):
 
     def _misnamed(self, shard: tuple[int, int]) -> InvalidCheckpointError:
         message = "the id map must name each row of this shard once"
-        assert self._rows
         return InvalidCheckpointError(
-            message, rule=Rule.ID_MAP_ROWS, file=self._rows.path, table=self._ids.key, rows=shard
+            message, rule=Rule.ID_MAP_ROWS, file=self._file(f"id_map/{ROWS}"), table=self.key, rows=shard
         )
 
 

@@ -2,22 +2,23 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, pairwise
 
 import numpy as np
 
-from embzarr.array.reader import ArrayReader
-from embzarr.array.source import read_in_parallel
+from embzarr.array.source import ArraySource, read_in_parallel
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import run_starts
 from embzarr.format.row_space import BYTES, FENCES, KEY_ROWS, KEYS, PRESENT, IdsRecord, string_keys
 from embzarr.format.rules import MAX_ID_BYTES, Rule
-from embzarr.parallel import map_ahead
-from embzarr.rows.given_ids import IndexedIds, encode
-from embzarr.rows.space import NO_ROW, RowIds, RuleCheck, Span, places_of, read_span, slabs
+from embzarr.parallel import THREADS, map_ahead
+from embzarr.rows.given_ids import encode
+from embzarr.rows.id_index import IndexedIds
+from embzarr.rows.space import NO_ROW, IdSources, RowIds, RuleCheck, Span, places_of, read_span, slabs
+from embzarr.storage.base import NETWORK_THREADS
 
 _FILLER = 2**63 - 1
 """Lies under the mask of a spare row, as it does in TorchRec's empty slots. A 0 would pass for an id."""
@@ -27,11 +28,9 @@ _GAP_BYTES = 2**15
 
 
 class StoredIds(RowIds):
-    def __init__(
-        self, record: IdsRecord, rows: int, key: str, open_array: Callable[[str], ArrayReader]
-    ) -> None:
-        self.record, self.rows, self.key, self._array = record, rows, key, open_array
-        self.are_strings, self.has_kind = record.are_strings, record.count > 0
+    def __init__(self, record: IdsRecord, rows: int, sources: IdSources) -> None:
+        self.record, self.rows, self.key, self._sources = record, rows, sources.key, sources
+        self._array, self.dtype, self.has_kind = sources.array, record.dtype, record.count > 0
         self.spare_rows = rows - record.count
 
     def count(self) -> int:
@@ -59,10 +58,9 @@ class StoredIds(RowIds):
         return self._masked(self._take(rows[present]), ~present)
 
     def in_memory(self) -> IndexedIds:
-        readers = {path: self._array(path) for path in self.record.arrays}
-        arrays = {
-            path: read_in_parallel(each, each.whole, each.store.threads) for path, each in readers.items()
-        }
+        threads = NETWORK_THREADS if self._sources.is_networked else THREADS
+        sources = {path: self._array(path) for path in self.record.arrays}
+        arrays = {path: read_in_parallel(each, each.whole, threads) for path, each in sources.items()}
         return IndexedIds(self.record, arrays)
 
     def _end_of_ids(self, start: int, stop: int) -> int:
@@ -71,7 +69,7 @@ class StoredIds(RowIds):
     def _masked(self, ids: NDArray | tuple[()], spare: NDArray) -> NDArray:
         """`ids` are those of the rows that are not spare."""
         filler = None if self.are_strings else _FILLER
-        by_row = np.full(len(spare), filler)
+        by_row = np.full(len(spare), filler, self.dtype)
         by_row[~spare] = ids
         return np.ma.MaskedArray(by_row, spare, fill_value=filler)
 
@@ -82,7 +80,7 @@ class StoredIds(RowIds):
         return present
 
     @property
-    def _by_row(self) -> ArrayReader:
+    def _by_row(self) -> ArraySource:
         return self._array(self.record.by_row)
 
     def _read(self, start: int, stop: int) -> NDArray:
@@ -118,7 +116,7 @@ class StoredIds(RowIds):
         return found
 
     def _keys(self, ids: NDArray) -> NDArray:
-        return string_keys(encode(ids, self.key)) if self.are_strings else ids
+        return string_keys(encode(ids, self.key)) if self.are_strings else ids.view(np.int64)
 
     @cached_property
     def _fences(self) -> NDArray:
@@ -170,7 +168,7 @@ class StoredIds(RowIds):
 
         cuts = np.union1d(run_starts(starts // _SLAB_BYTES), np.flatnonzero(gaps > _GAP_BYTES) + 1)
         runs = pairwise([*cuts.tolist(), len(starts)])
-        return chain.from_iterable((map_ahead if source.store.threads_for_small_io > 1 else map)(cut, runs))
+        return chain.from_iterable((map_ahead if self._sources.is_networked else map)(cut, runs))
 
     def _decoded(self, encoded: Iterable[bytes]) -> NDArray:
         try:
@@ -225,7 +223,7 @@ class StoredIds(RowIds):
 
     def _keys_of_run(self, start: int, stop: int) -> NDArray:
         if not self.are_strings:
-            return self._read(start, stop)
+            return self._keys(self._read(start, stop))
         offsets, parts = read_span(self._by_row, start, stop + 1), []
         for first, after in pairwise([*run_starts(offsets[:-1] // _SLAB_BYTES).tolist(), stop - start]):
             encoded = list(self._encoded(offsets[first:after], offsets[first + 1 : after + 1]))
@@ -277,7 +275,7 @@ class StoredIds(RowIds):
         return self._fault(Rule.IDS_OFFSETS, self.record.by_row, message)
 
     def _fault(self, rule: Rule, array: str, message: str) -> InvalidCheckpointError:
-        return InvalidCheckpointError(message, rule=rule, file=self._array(array).path, table=self.key)
+        return InvalidCheckpointError(message, rule=rule, file=self._sources.file(array), table=self.key)
 
 
 def _hash_sum(keys: NDArray, rows: NDArray, seed: int) -> int:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,19 +22,34 @@ RuleCheck = tuple[Callable[[], None], tuple[Rule, ...]]
 """A check, and the rules that it is for. It may also meet damage to a file, which breaks other rules."""
 
 
+class IdSources(NamedTuple):
+    """The arrays of a table's `RowSpace`, wherever they are."""
+
+    key: str
+    array: Callable[[str], ArraySource]
+    """By its path below the table's folder."""
+    file: Callable[[str], str] = str
+    """What an error calls it."""
+    is_networked: bool = False
+
+
 class RowIds(ABC):
     """Reads the arrays of a `RowSpace`. There is a subclass for each kind.
 
-    Ids are int64, or `str` objects. They are masked where a row is spare, or an empty slot.
+    Ids are int64, uint64 or `str` objects. They are masked where a row is spare, or an empty slot.
     """
 
     key: str
     rows: int
-    are_strings = False
+    dtype: np.dtype[Any] = np.dtype(np.int64)
     has_kind = True
     """False where every row is spare, as the ids to come may yet be strings or integers."""
     spare_rows = 0
     why_absent = "it is not among the table's ids"
+
+    @property
+    def are_strings(self) -> bool:
+        return self.dtype.kind == "O"
 
     @abstractmethod
     def read(self, start: int, stop: int) -> NDArray:
@@ -88,7 +104,11 @@ class RowIds(ABC):
         if not ids.size:
             return np.empty(ids.shape, np.int64)
         flat = self.checked(ids).reshape(-1)
-        rows = self._find(flat) if self.has_kind else np.full(len(flat), NO_ROW)
+        rows = np.full(len(flat), NO_ROW)
+        if self.has_kind and flat.dtype == self.dtype:
+            rows = self._find(flat)
+        elif self.has_kind and (fits := flat.view(np.int64) >= 0).any():  # as both an int64 and a uint64
+            rows[fits] = self._find(flat[fits].view(self.dtype))
         if (absent := rows == NO_ROW).any():
             if missing is None:
                 raise OutOfRangeError(f"no row for {named(flat[absent])}: {self.why_absent}", table=self.key)

@@ -1,5 +1,6 @@
 """What the layers above need from storage. Paths are relative to the checkpoint and use `/`."""
 
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -151,6 +152,11 @@ class Store(ABC):
     @property
     def is_networked(self) -> bool:
         return self.threads_for_small_io > 1
+
+    @property
+    def scratch_folder(self) -> str:
+        """Where to keep what is on its way here."""
+        return tempfile.gettempdir()
 
     @abstractmethod
     def open(self, path: str) -> AbstractContextManager[InputFile]:

@@ -352,6 +352,11 @@ class LocalStore(Store):
     def size(self, path: str) -> int:
         return _size_of_regular_file(os.stat(f"{self.location}/{path}"))
 
+    @property
+    def scratch_folder(self) -> str:
+        """On its own disk, as the system's temporary folder may be in memory."""
+        return next(str(folder) for folder in Path(self.location).parents if folder.is_dir())
+
     def why_no_checkpoint(self) -> str | None:
         if not os.path.isdir(self.location):
             return (

@@ -8,7 +8,8 @@ from embzarr.stack import require_torch
 require_torch()
 
 from embzarr.torch.api import async_save, load, release_memory, save  # noqa: E402
+from embzarr.torch.follower import Follower  # noqa: E402
 from embzarr.torch.manager import CheckpointManager  # noqa: E402
 from embzarr.torch.report import LoadReport  # noqa: E402
 
-__all__ = ["CheckpointManager", "LoadReport", "async_save", "load", "release_memory", "save"]
+__all__ = ["CheckpointManager", "Follower", "LoadReport", "async_save", "load", "release_memory", "save"]

@@ -11,7 +11,7 @@ from torch import nn
 
 from embzarr.errors import StorageError, UsageError
 from embzarr.format.root import check_step
-from embzarr.messages import listed, warn
+from embzarr.messages import warn
 from embzarr.run.descent import Descent, Source
 from embzarr.run.folder import Folder
 from embzarr.run.managed import ManagedRun
@@ -26,11 +26,10 @@ from embzarr.torch.background import PendingSave
 from embzarr.torch.call import collective_call, connected, exclusive
 from embzarr.torch.live import labels
 from embzarr.torch.live.history import descent_of
-from embzarr.torch.live.ids import indexed
 from embzarr.torch.live.job import OBJECT_ARGUMENTS, Job
 from embzarr.torch.loading import steps as loading
 from embzarr.torch.loading.reading import Restore
-from embzarr.torch.options import LoadOptions, SaveOptions
+from embzarr.torch.options import LoadOptions, SaveOptions, check_known
 from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.ranks.preemption import Preemption, checked_signals
 from embzarr.torch.report import LoadReport, emit_warnings
@@ -131,12 +130,14 @@ class CheckpointManager:
                 that no byte of a damaged one reaches the model.
             options: Those of `load`. `evict=True` is needed before a saved id may be dropped.
         """
-        known = [*(option.name for option in fields(LoadOptions)), *OBJECT_ARGUMENTS]
-        if unknown := sorted(options.keys() - known):  # or a slip would show only at the first restart
-            known = ["step", "required", "fallback", *known]
-            raise UsageError(
-                f"restore() has no option {listed(unknown)}; it has {listed(known, most=len(known))}"
-            )
+        known = [
+            "step",
+            "required",
+            "fallback",
+            *(each.name for each in fields(LoadOptions)),
+            *OBJECT_ARGUMENTS,
+        ]
+        check_known(options, known, "restore()")
         step, run = check_step(step), self._run
         ask = partial(self._ask, "restore", {"step": step, "required": required, "fallback": fallback})
         load = partial(self._load, options, fallback)
@@ -185,11 +186,12 @@ class CheckpointManager:
     ) -> bool:
         """Save if `step` is due and was not just restored, or with `force`. Returns whether it did.
 
-        `ids` relabel the rows of the tables that they name from now on, whether or not the step is due.
+        `ids` relabel the rows of the tables that they name from now on, whether or not the step is due. They
+        are not read, or copied, until a step is.
         """
         number = _needed_step(step)
         if ids is not None:
-            labels.relabel(unwrapped(self._job.model), indexed(ids))
+            labels.relabel(unwrapped(self._job.model), ids)
         is_signalled = self._preemption is not None and self._preemption.is_due(number, is_saving=True)
         is_due = force or is_signalled or self._is_scheduled(number)
         if self._restored and (is_due or number != self._restored.step):

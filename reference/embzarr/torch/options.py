@@ -61,6 +61,7 @@ class LoadOptions:
     evict: bool = False
     since: str | None = None
     is_partial: ClassVar[bool] = False
+    is_following: ClassVar[bool] = False
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -106,6 +107,16 @@ class PartialLoad(LoadOptions):
     """As under DCP, the checkpoint may have more than the job, and a type may widen."""
 
     is_partial = True
+
+
+class FollowOptions(LoadOptions):
+    is_following = True
+
+
+def check_known(options: Mapping[str, Any], known: Sequence[str], taker: str) -> None:
+    """Or a slip would show only once there is a checkpoint."""
+    if unknown := sorted(options.keys() - known):
+        raise UsageError(f"{taker} has no option {listed(unknown)}; it has {listed(known, most=len(known))}")
 
 
 def is_prefix(name: str) -> bool:

@@ -6,6 +6,7 @@ from functools import cache
 from embzarr.conformance.cases import (
     damage,
     deltas,
+    extended_deltas,
     followers,
     hardened,
     invalid_arrays,
@@ -14,6 +15,7 @@ from embzarr.conformance.cases import (
     invalid_json,
     invalid_tree,
     job_state,
+    keyed_rows,
     spare_rows,
     table_ids,
     unsupported,
@@ -38,6 +40,9 @@ FEATURES = (
     "spare_rows",
     "follows",
     "extended_state",
+    "uint64_ids",
+    "columns",
+    "extended_delta",
     "hardened",
 )
 
@@ -65,7 +70,7 @@ RULES_WITHOUT_CASES = {
 @cache
 def reader_cases() -> Sequence[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
-    additions = (job_state, table_ids, deltas, spare_rows, followers)
+    additions = (job_state, table_ids, deltas, spare_rows, followers, keyed_rows, extended_deltas)
     modules = (valid_contents, valid_layouts, unsupported, *invalid, *additions, damage)
     cases = [case for module in modules for case in module.cases()]
     return cases + list(hardened.cases(cases))
@@ -75,7 +80,7 @@ def reader_cases() -> Sequence[ReaderCase]:
 def writer_cases() -> Sequence[WriterCase]:
     rule, other = "commit-immutable", checkpoint(table("other"), step=200)
     contents = list(valid_contents.cases())
-    for module in (job_state, table_ids, spare_rows, followers):
+    for module in (job_state, table_ids, spare_rows, followers, keyed_rows):
         contents += module.valid_contents()
     return [
         *(WriterCase(case.rule, case.variant, case.content) for case in contents),

@@ -27,7 +27,7 @@ READER_RULES = frozenset(
     | {"index-crc", "chunk-present", "chunk-crc", "file-digest", "crc-table"}
     | {"base-present", "base-same"}
 )
-PLAIN_GROUPS = ("optimizer", "id_map", "ids", "patch")
+PLAIN_GROUPS = ("optimizer", "id_map", "ids", "columns", "patch")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ class ReaderCase(Case):
     @property
     def entry_features(self) -> dict[str, set[str]]:
         """The required features that each entry uses, by key."""
+        of_deltas = {key: delta.features(self.layout.version) for key, delta in self.layout.deltas.items()}
         return {
-            entry["key"]: {*required_features(entry), *["from_base"] * (entry["key"] in self.layout.deltas)}
+            entry["key"]: {*required_features(entry), *of_deltas.get(entry["key"], ())}
             for entry in entries_in(self.content)
         }
 

@@ -147,8 +147,9 @@ def ids(given: Sequence[Any], stride: int = 4, **instead: Sequence[int]) -> Json
         record |= {"type": "utf8", "bytes": sum(map(len, encoded))}
         keys = list(map(_key, encoded))
     else:
-        keys = [each or 0 for each in given]
-        own = {f"{prefix}values": keys}
+        own = {f"{prefix}values": [each or 0 for each in given]}
+        keys = [((each or 0) + 2**63) % 2**64 - 2**63 for each in given]
+        record["type"] = "uint64" if any((each or 0) >= 2**63 for each in given) else "int64"
     if prefix:
         own["present"] = [each is not None for each in given]
     rows = sorted(used, key=keys.__getitem__)
@@ -158,6 +159,8 @@ def ids(given: Sequence[Any], stride: int = 4, **instead: Sequence[int]) -> Json
         name: from_bits(_ID_TYPES[name], values) if name in _ID_TYPES else int64s(values)
         for name, values in lists.items()
     }
+    if record["type"] == "uint64":
+        arrays[f"{prefix}values"]["dtype"] = "uint64"
     digest = hashlib.sha256(bytes.fromhex("".join(arrays[name]["hex"] for name in own))).hexdigest()
     return record | {"sha256": digest, "arrays": arrays}
 
@@ -165,8 +168,8 @@ def ids(given: Sequence[Any], stride: int = 4, **instead: Sequence[int]) -> Json
 def rows_by_id(record: Json) -> dict[Any, int]:
     """Of a valid table. An id is an integer or a string."""
     arrays = {name.removeprefix("masked_"): bits_of(array) for name, array in record["arrays"].items()}
-    if record["type"] == "int64":
-        held = arrays["values"].view("<i8").tolist()
+    if record["type"] != "utf8":
+        held = arrays["values"].view(record["type"]).tolist()
     else:
         held = [arrays["bytes"][start:stop].tobytes().decode() for start, stop in pairwise(arrays["offsets"])]
     return {each: row for row, each in enumerate(held) if "present" not in arrays or arrays["present"][row]}
@@ -196,6 +199,7 @@ def arrays_in(entry: Json) -> Iterator[Json]:
     yield from entry["optimizer"]["slots"].values() if entry["optimizer"] else ()
     yield from entry["id_map"]["arrays"].values() if entry.get("id_map") else ()
     yield from entry["ids"]["arrays"].values() if entry.get("ids") else ()
+    yield from entry.get("columns", {}).values()
 
 
 def required_features(entry: Json) -> list[str]:
@@ -203,6 +207,7 @@ def required_features(entry: Json) -> list[str]:
         "rowwise_quantized": entry.get("quantized"),
         "slot_rows": entry.get("id_map"),
         "spare_rows": "count" in entry.get("ids", {}),
+        "uint64_ids": entry.get("ids", {}).get("type") == "uint64",
         "follows": entry.get("follows"),
         "extended_state": entry.get("extended_state"),
     }
@@ -214,5 +219,5 @@ def optional_features(content: Json) -> set[str]:
     features |= {"state"} if "state" in content else set()
     for entry in entries_in(content):
         features |= {array["dtype"] for array in arrays_in(entry)} & {"float16", "bfloat16"}
-        features.update(required_features(entry), entry.keys() & {"ids"})
+        features.update(required_features(entry), entry.keys() & {"ids", "columns"})
     return features

@@ -31,12 +31,28 @@ def compact(document: Json) -> bytes:
     return json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()
 
 
+class Splice(NamedTuple):
+    array: str
+    of: str | None
+    runs: Sequence[Sequence[int]]
+    literals: Sequence[int]
+
+
 class Delta(NamedTuple):
     """How an entry takes its arrays from the base."""
 
     inherited: Sequence[str] = ()
     patched: Sequence[str] = ()
     rows: Sequence[int] = ()
+    base_rows: int | None = None
+    spliced: Sequence[Splice] = ()
+
+    def features(self, version: str) -> list[str]:
+        is_extended = self.spliced or self.base_rows is not None or "codes" in self.patched
+        is_extended = is_extended or any(
+            path.startswith("columns/") for path in (*self.inherited, *self.patched)
+        )
+        return ["from_base", "extended_delta"] if is_extended and version != "1.1" else ["from_base"]
 
 
 class Base(NamedTuple):
@@ -138,7 +154,22 @@ def _take_from_base(delta: Delta, arrays: _Arrays) -> Json:
         rows = [bits[row] if 0 <= row < len(bits) else ~bits[0] for row in delta.rows]
         arrays[f"patch/values-{number}"] = from_bits(whole["dtype"], rows), None
         arrays["patch/rows"] = int64s(delta.rows), None
-    return {"inherited": list(delta.inherited), "patched": list(delta.patched), "rows": len(delta.rows)}
+    fields: Json = {
+        "inherited": list(delta.inherited),
+        "patched": list(delta.patched),
+        "rows": len(delta.rows),
+    }
+    for number, (path, of, runs, literals) in enumerate(delta.spliced):
+        dtype = arrays.pop(path)[0]["dtype"]
+        arrays[f"patch/runs-{number}"] = (
+            int64s([each for run in runs for each in run]) | {"shape": [len(runs), 3]},
+            None,
+        )
+        if literals:
+            arrays[f"patch/literals-{number}"] = from_bits(dtype, literals), None
+        sizes = {"runs": len(runs), "literals": len(literals)}
+        fields.setdefault("spliced", []).append({"array": path, "of": of, **sizes})
+    return fields | ({} if delta.base_rows is None else {"base_rows": delta.base_rows})
 
 
 class _Encoder:
@@ -190,7 +221,7 @@ class _Encoder:
                 arrays[f"optimizer/{folder}"] = slot, names if is_table else None
             manifest["optimizer"] = record | {"slots": slots}
         if delta := self._layout.deltas.get(entry["key"]):
-            manifest["required_features"].append("from_base")
+            manifest["required_features"].extend(delta.features(self._layout.version))
             manifest["delta"] = _take_from_base(delta, arrays)
         children = {path: self._array(f"{node}/{path}", *parts) for path, parts in arrays.items()}
         for group in sorted({path.split("/")[0] for path in arrays if "/" in path}):
@@ -215,6 +246,9 @@ class _Encoder:
             fields["ids"] = {name: value for name, value in ids.items() if name != "arrays"}
             for name, array in ids["arrays"].items():
                 arrays[f"ids/{name}"] = array, [_ID_AXES.get(name.removeprefix("masked_"), "entry")]
+        if columns := entry.get("columns"):
+            fields["columns"] = {name: array["dtype"] for name, array in columns.items()}
+            arrays |= {f"columns/{name}": (array, ["row"]) for name, array in columns.items()}
         return fields
 
     def _array(self, node: str, array: Json, names: list[str] | None) -> str:

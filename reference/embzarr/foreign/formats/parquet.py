@@ -16,7 +16,11 @@ from embzarr.foreign.contents import ByRank, Format, Ids, LazyLeaves, SourceCont
 from embzarr.foreign.files import ByteRange, Files, FileView, TemporaryStore, Unpacked, damaged, parsing
 from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
+from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import COLUMNS
+from embzarr.format.names import is_safe
 from embzarr.messages import Note, import_extra, listed, unknown_name
+from embzarr.rows.id_index import in_batches
 
 _SUFFIX = ".parquet"
 _OWN_KEY = b"embzarr.table"
@@ -48,7 +52,12 @@ def _read(source: SourceFiles) -> SourceContents:
         id_column = _id_column(dataset, others, index_name)
     elif id_column not in (*others, index_name):
         raise unknown_name(f"column of ids in {names[0]}", id_column, others)
-    text = "left out, as it holds neither the vectors nor their ids"
+    named = {each.removeprefix(COLUMNS): each for each in others if each not in (id_column, _PANDAS_INDEX)}
+    kept = {
+        n: array for n, each in named.items() if is_safe(n) and (array := _column(dataset, each, temporary))
+    }
+    left_out = [each for each in others if each != id_column and each.removeprefix(COLUMNS) not in kept]
+    text = "left out, as it is neither the vectors, their ids, nor a number in each row under a plain name"
     leaves: LazyLeaves = {(each,): cache(partial(_vectors, dataset, each, temporary)) for each in vectors}
     leaves |= {(key,): cache(partial(_joined, dataset, each, temporary)) for key, each in spread.items()}
     name = own_key.decode(errors="replace") if own_key else name
@@ -59,7 +68,8 @@ def _read(source: SourceFiles) -> SourceContents:
         leaves,
         table_name=name if len(leaves) == 1 else None,
         ids=partial(_ids, dataset, id_column, bool(own_key)),
-        notes=[Note(each, text) for each in others if each != id_column],
+        columns=kept,
+        notes=[Note(each, text) for each in left_out],
     )
 
 
@@ -155,14 +165,43 @@ def _ids(dataset: _Dataset, column: str | None, is_our_export: bool) -> Ids | No
         ranges = [each.ids for each in dataset.ranges]
         if column is None and all(each == range(len(each)) for each in ranges):
             return None
-        return np.concatenate([np.arange(each.start, each.stop, each.step) for each in ranges])
-    batches = []
+        parts = (part for each in ranges for part in in_batches(each))
+        return (np.arange(part.start, part.stop, part.step) for part in parts)
+    # An export of a table that has no ids numbers its rows.
+    if is_our_export and all(
+        np.array_equal(ids, start + np.arange(len(ids)))
+        for start, ids in _numbered(_id_batches(dataset, column))
+    ):
+        return None
+    return _id_batches(dataset, column)
+
+
+def _id_batches(dataset: _Dataset, column: str) -> Iterator[NDArray]:
     for file, start, batch in dataset.batches(column, _BATCH_VALUES):
         _refuse_first(batch.is_null(), file, start, f"has no id in {column!r}")
-        batches.append(batch.to_numpy(zero_copy_only=False))
-    ids = np.concatenate(batches)
-    # An export of a table that has no ids numbers its rows.
-    return None if is_our_export and np.array_equal(ids, np.arange(len(ids))) else ids
+        yield batch.to_numpy(zero_copy_only=False)
+
+
+def _numbered(batches: Iterator[NDArray]) -> Iterator[tuple[int, NDArray]]:
+    start = 0
+    for batch in batches:
+        yield start, batch
+        start += len(batch)
+
+
+def _column(dataset: _Dataset, column: str, temporary: TemporaryStore) -> ForeignArray | None:
+    """None unless it has a number in each row."""
+    types, kind = dataset.arrow.types, dataset.schema.field(column).type
+    if not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
+        return None
+    if any(batch.null_count for *_, batch in dataset.batches(column, _BATCH_VALUES)):
+        return None
+    dtype = np.dtype(kind.to_pandas_dtype())
+    blocks = (
+        each.to_numpy(zero_copy_only=False).tobytes() for *_, each in dataset.batches(column, _BATCH_VALUES)
+    )
+    data = ByteRange(Unpacked(temporary, blocks), dataset.names[0], 0, dataset.rows * dtype.itemsize)
+    return ForeignArray.contiguous((dataset.rows,), dtypes.logical_name(dtype, column), data)
 
 
 def _vectors(dataset: _Dataset, column: str, temporary: TemporaryStore) -> ByRank:

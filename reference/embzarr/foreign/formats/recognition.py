@@ -6,9 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.contents import Format, SourceContents, SourceFiles, stem
+from embzarr.foreign.contents import Dump, Format, SourceContents, SourceFiles, dotted, stem
 from embzarr.foreign.files import Files, TemporaryStore, damaged, parsing
-from embzarr.foreign.formats import dcp, numpy, parquet, safetensors, torch_save, torchsnapshot, word_vectors
+from embzarr.foreign.formats import (
+    dcp,
+    dynamicemb,
+    numpy,
+    parquet,
+    safetensors,
+    tfra,
+    torch_save,
+    torchsnapshot,
+    word_vectors,
+)
 from embzarr.messages import Note, listed
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Store
@@ -26,9 +36,11 @@ _FORMATS = (
 """The first that fits is taken. Word vectors have no signature, and are tried only if none fits."""
 _FOLDER_FORMATS = [each for each in _FORMATS if each.markers]
 _BINARY_SUFFIXES = tuple(suffix for each in _FORMATS for suffix in each.suffixes)
+_DUMPS, _DUMP_DEPTH = (dynamicemb, tfra), 2
 _HEAD_BYTES = 32
 _EXPECTED = (
-    "a DCP or torchsnapshot folder, or a torch.save, safetensors, .npy, .npz, Parquet, word2vec or GloVe file"
+    "a DCP, torchsnapshot, DynamicEmb or TFRA folder, or a torch.save, safetensors, .npy, .npz, Parquet, "
+    "word2vec or GloVe file"
 )
 
 
@@ -56,7 +68,7 @@ def read_source(locations: Sequence[Location], ids: str | None, temporary: Tempo
 
     # A file is tried first, since a web server may answer anything at all for a path below one.
     contents = as_file() if path.endswith(_BINARY_SUFFIXES + word_vectors.FORMAT.suffixes) else None
-    contents = contents or _read_marked_folder(folder, path) or as_file() or _read_folder_of_parts(folder)
+    contents = contents or _read_marked_folder(folder, path) or as_file() or _read_folder(folder)
     if not contents:
         raise _nothing_found(store, folder.files, path)
     return contents
@@ -89,7 +101,8 @@ def _read_parts(source: SourceFiles) -> SourceContents:
 def _format_of(files: Files, name: str) -> Format:
     with parsing(name):
         head = files.read(name, 0, min(files.size(name), _HEAD_BYTES))
-        if any(each.recognises(files, name, head) for each in _FOLDER_FORMATS):
+        is_of_dump = any(each.FILE.fullmatch(name) for each in _DUMPS)
+        if is_of_dump or any(each.recognises(files, name, head) for each in _FOLDER_FORMATS):
             raise UsageError("this is one file of a checkpoint; name its folder")
         for each in _FORMATS:
             if each.recognises(files, name, head):
@@ -111,6 +124,36 @@ def _read_marked_folder(folder: SourceFiles, path: str) -> SourceContents | None
     if not found and folder.files.has("zarr.json"):
         raise UsageError(f"{path} is already a Zarr hierarchy; expected {_EXPECTED}")
     return found[0].read(folder) if found else None
+
+
+def _read_folder(folder: SourceFiles) -> SourceContents | None:
+    """A dump may lie beside the rest of its model, as TorchEasyRec's does."""
+    contents, paths = _read_folder_of_parts(folder), folder.files.below(_DUMP_DEPTH)
+    dumps = [dump for each in _DUMPS if (dump := each.read(folder.files, paths)).tables]
+    if not dumps:
+        return contents
+    if len(dumps) > 1:
+        raise UsageError("this folder holds dumps of both DynamicEmb and TFRA; name the folder of one")
+    (dump,), index = dumps, min(dumps[0].files)
+    if contents:
+        folders = {path.partition("/")[0] for path in dump.files}
+        notes = [note for note in contents.notes if note.key not in folders]
+        contents = _without_placeholders(replace(contents, tool=f"{contents.tool} and {dump.tool}"), dump)
+    else:
+        notes = [
+            Note(path, "left out, as it is no part of the dump") for path in paths if path not in dump.files
+        ]
+        contents = SourceContents(dump.tool, folder.files, index, {})
+    metadata = {**contents.metadata, **{name: {index: value} for name, value in dump.metadata.items()}}
+    return replace(contents, keyed=dump.tables, metadata=metadata, notes=[*notes, *dump.notes])
+
+
+def _without_placeholders(contents: SourceContents, dump: Dump) -> SourceContents:
+    """A state dict has a stand-in for each hash table."""
+    names = "|".join(re.escape(table.name) for table in dump.tables)
+    placeholder = re.compile(rf"(^|\.)(embedding_bags|embeddings)\.({names})\.weight($|\.)")
+    leaves = {path: load for path, load in contents.leaves.items() if not placeholder.search(dotted(path))}
+    return replace(contents, leaves=leaves)
 
 
 def _read_folder_of_parts(folder: SourceFiles) -> SourceContents | None:

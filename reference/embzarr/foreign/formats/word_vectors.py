@@ -22,6 +22,7 @@ from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.rules import MAX_ID_BYTES
 from embzarr.messages import Note, listed
+from embzarr.rows.id_index import in_batches
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
@@ -165,7 +166,9 @@ def _read(source: SourceFiles) -> SourceContents:
     name, words, notes = stem(file), list(rows.places), [Note(file, note) for note in rows.notes]
     array = ForeignArray.contiguous((len(words), rows.width), "float32", data)
     leaves: LazyLeaves = {(name,): lambda: {0: array}}
-    return SourceContents(tool, files, file, leaves, table_name=name, ids=lambda: words, notes=notes)
+    return SourceContents(
+        tool, files, file, leaves, table_name=name, ids=lambda: in_batches(words), notes=notes
+    )
 
 
 FORMAT = Format(_read, _recognises, (".bin", ".txt", ".vec", ".csv", ".tsv", ".gz"))

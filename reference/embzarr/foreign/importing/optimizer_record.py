@@ -88,10 +88,10 @@ def _table_records(
             report.notes.add(key, f"it has no {kind} state, so that will start afresh")
         record = _record(key, kind, state, optimizers.groups.get(key, _NO_GROUP), report, is_table=True)
         recorded_lr = record.hyperparameters.get("lr")
-        lr = _recorded_or_given(key, "lr", recorded_lr, options.lr if is_meant else None, report)
+        lr = recorded_or_given(key, "lr", recorded_lr, options.lr if is_meant else None, report)
         if state.fused is False and lr is not None and recorded_lr is None:
             report.notes.add(key, "a load gives this lr= to any dense layers in its parameter group too")
-        step = _recorded_or_given(key, "step", state.step, options.step, report)
+        step = recorded_or_given(key, "step", state.step, options.step, report)
         records[key] = replace(record, hyperparameters={**record.hyperparameters, "lr": lr}, step=step)
     return records
 
@@ -158,7 +158,7 @@ def _choose_kind(key: str, kinds: tuple[str, ...], given: str | None) -> str | N
     return kinds[0]
 
 
-def _recorded_or_given(key: str, name: str, recorded: Any, given: Any, report: ImportReport) -> Any:
+def recorded_or_given(key: str, name: str, recorded: Any, given: Any, report: ImportReport) -> Any:
     if recorded is None:
         if given is None:
             report.notes.add(key, f"no {name} was recorded, so it is null; {name}= supplies it")

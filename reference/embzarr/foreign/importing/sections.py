@@ -31,7 +31,7 @@ _SPECIAL_TABLES = {
     "ITEP tables are not supported, as their rows are physical slots": re.compile(
         _MODULE + r"(?:_itep_module\.|(?P<name>[^.]+)_itp_(?:address_lookup|row_util)$)"
     ),
-    "virtual and SSD tables are not supported, as their ids are not row numbers": re.compile(
+    "virtual and SSD tables are supported only with their int64 weight_id": re.compile(
         _TABLE + r"(?:weight_id|bucket|metadata)$"
     ),
     "quantized tables are not supported, as their values are codes": re.compile(
@@ -56,6 +56,8 @@ class Sections:
     dense: dict[str, Copies]
     id_maps: dict[str, dict[str, KeyPath]]
     """The buffers of each managed-collision table's module, by the table's key and their names."""
+    virtual: dict[str, dict[str, KeyPath]]
+    """Likewise, what each virtual table has beside its weight."""
     optimizers: dict[KeyPath, list[KeyPath]]
     """The leaves of each optimizer, by its path."""
     extra_state: dict[str, Leaves]
@@ -73,9 +75,10 @@ def classify(contents: SourceContents, options: ImportOptions, report: ImportRep
     if not options.tables and (trained := {each for each in models if not _AVERAGE.search(dotted(each))}):
         models, table_paths = trained, [path for path in table_paths if path[:-1] in trained]
     id_maps = id_map_leaves(contents.leaves)
-    in_id_maps = {path for buffers in id_maps.values() for path in buffers.values()}
+    virtual = {path: found for path in table_paths if (found := _beside_virtual_table(contents, path, paths))}
+    in_id_maps = {path for buffers in (*id_maps.values(), *virtual.values()) for path in buffers.values()}
     _refuse_skipped_id_maps(table_paths, id_maps, set(paths))
-    plain_tables = [path for path in table_paths if path not in id_maps]
+    plain_tables = [path for path in table_paths if path not in id_maps and path not in virtual]
     _refuse_special(plain_tables, [path for path in contents.leaves if path not in in_id_maps])
     paths = [path for path in paths if path not in in_id_maps or path[:-1] not in models]
     optimizers, paths = _split_optimizers(paths, models)
@@ -114,10 +117,13 @@ def classify(contents: SourceContents, options: ImportOptions, report: ImportRep
         tables={keys[path]: copies for path, copies in tables.items()},
         dense={keys[path]: copies for path, copies in dense.items()},
         id_maps={keys[path]: id_maps[path] for path in tables if path in id_maps},
+        virtual={keys[path]: leaves for path, leaves in virtual.items()},
         optimizers=optimizers,
         extra_state=extra_state,
         others={path: copies for path, copies in others.items() if _fits_metadata(copies)},
-        objects=_objects(others, models),
+        objects=_objects(
+            {p: each for p, each in others.items() if p[:-1] not in optimizers or p[-1] != STATE}, models
+        ),
     )
 
 
@@ -202,6 +208,20 @@ def _has_table_key(path: KeyPath) -> bool:
 
 def _is_matrix(copies: Copies) -> bool:
     return copies.is_array and len(copies.first.tensor_shape) == 2
+
+
+def _beside_virtual_table(
+    contents: SourceContents, table: KeyPath, paths: list[KeyPath]
+) -> dict[str, KeyPath]:
+    def beside(name: str) -> KeyPath:
+        return (*table[:-1], str(table[-1]).removesuffix("weight") + name)
+
+    ids = beside("weight_id")
+    if ids not in contents.leaves or ids not in paths or not _has_table_key(table):
+        return {}
+    if not _holds_array(contents, ids) or contents.load(ids).first.dtype != "int64":
+        return {}
+    return {name: beside(name) for name in ("weight_id", "bucket", "metadata") if beside(name) in paths}
 
 
 def _refuse_skipped_id_maps(

@@ -1,7 +1,7 @@
 """The steps of an import, which are the same for every format. None of them needs torch."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from embzarr.foreign.contents import (
     SourceContents,
     all_same,
     dotted,
+    id_batches,
     nest,
     one_value,
     plain,
@@ -27,7 +28,9 @@ from embzarr.foreign.contents import (
 from embzarr.foreign.files import TemporaryStore, located
 from embzarr.foreign.formats.recognition import read_source
 from embzarr.foreign.id_maps import check_id_maps, read_id_map
+from embzarr.foreign.importing import keyed
 from embzarr.foreign.importing.job_state import ImportedState
+from embzarr.foreign.importing.keyed import RowsAndIds
 from embzarr.foreign.importing.mixtures import MixtureCheck
 from embzarr.foreign.importing.optimizer_layouts import in_one_layout
 from embzarr.foreign.importing.optimizer_record import optimizer_records, verbatim_record
@@ -42,7 +45,7 @@ from embzarr.foreign.importing.sections import Sections, classify
 from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import Entry, Sharding, TableEntry
+from embzarr.format.entries import COLUMNS, Entry, Sharding, TableEntry
 from embzarr.format.geometry import Box, ShardTable
 from embzarr.format.names import short_name
 from embzarr.format.optimizer import OptimizerRecord
@@ -50,8 +53,8 @@ from embzarr.format.root import RunRecord
 from embzarr.format.row_space import INDEX, IdMap
 from embzarr.messages import unknown_name
 from embzarr.parallel import Meter, Progress
-from embzarr.rows.given_ids import IndexedIds, index_ids
-from embzarr.rows.id_files import IdFileReader, contents_of
+from embzarr.rows.id_files import IdFileReader
+from embzarr.rows.id_index import BuiltIds, in_batches
 from embzarr.storage import Location
 
 
@@ -59,13 +62,14 @@ class _PlannedEntry(NamedTuple):
     entry: Entry
     arrays: dict[str, ForeignArray]
     """By their paths in the entry."""
+    ids: BuiltIds | None = None
 
 
 class _Plan(NamedTuple):
     entries: list[_PlannedEntry]
-    ids: IndexedIds | None
-    state: ImportedState
-    run: RunRecord
+    state: ImportedState | None
+    others: Leaves
+    """What goes into the metadata."""
 
 
 def import_checkpoint(
@@ -104,19 +108,26 @@ def import_checkpoint(
         optimizer, lr, step, weights_only, tables, name, skip, ids, compression, as_tables, ids_file
     )
     sources = source if isinstance(source, Sequence) and not isinstance(source, str | bytes) else [source]
-    with TemporaryStore(destination) as temporary:
-        contents = read_source(sources, ids, temporary)
+    temporary = TemporaryStore(destination)
+    contents = read_source(sources, ids, temporary)
+    report = ImportReport(contents.tool, notes=Notes(contents.notes), warnings=Notes(contents.warnings))
+    contents, rest = keyed.chosen(contents, options, report)
+    plan = _Plan([], None, {})
+    if contents.leaves or not contents.keyed:
         contents = _with_named_ids(in_one_layout(contents), ids)
-        report = ImportReport(contents.tool, notes=Notes(contents.notes), warnings=Notes(contents.warnings))
-        plan = _plan(contents, options, report)
-        _write(plan, contents, destination, compression, progress)
-    report.entries = [entry for entry, _ in plan.entries]
+        plan = _plan(contents, rest, temporary, report)
+    dumped = list(keyed.dumped_tables(contents, options, temporary.spool, report)) if contents.keyed else []
+    run = _run_record(contents, plan.others, step, report)
+    _write(plan, dumped, run, contents, destination, compression, progress)
+    report.entries = [each.entry for each in plan.entries] + [entry for entry, _ in dumped]
     for file in sorted(contents.files.without_crcs):
         report.warnings.add(file, "torch saved it without CRCs, so it could not be checked for damage")
     return report
 
 
-def _plan(contents: SourceContents, options: ImportOptions, report: ImportReport) -> _Plan:
+def _plan(
+    contents: SourceContents, options: ImportOptions, temporary: TemporaryStore, report: ImportReport
+) -> _Plan:
     sections = classify(contents, options, report)
     mixture = MixtureCheck(contents, sections)
     mixture.check_ranks(options, report)
@@ -128,13 +139,19 @@ def _plan(contents: SourceContents, options: ImportOptions, report: ImportReport
     if options.ids_file is not None:
         rows = next(iter(sections.tables.values())).first.shape[0]
         contents = _with_ids_of_file(contents, options.ids_file, rows, report)
-    ids = _indexed_ids(contents, sections.tables)
-    entries = _with_ties(_entries(contents, sections, optimizers, ids, options, report))
-    buffers = [entry for entry, _ in entries if entry.has_extended_state]
+    rows_and_ids = _rows_and_ids(contents, sections, temporary, report)
+    entries = _with_ties(_entries(contents, sections, optimizers, rows_and_ids, options, report))
+    buffers = [each.entry for each in entries if each.entry.has_extended_state]
     state = ImportedState(contents, sections, buffers, report)
-    metadata = _metadata(contents, sections.others | optimizers.others, report)
+    return _Plan(entries, state, sections.others | optimizers.others)
+
+
+def _run_record(
+    contents: SourceContents, others: Leaves, step: int | None, report: ImportReport
+) -> RunRecord:
+    metadata = _metadata(contents, others, report)
     try:
-        return _Plan(entries, ids, state, RunRecord.checked(options.step, metadata))
+        return RunRecord.checked(step, metadata)
     except CheckpointError as error:
         message = f"its other values do not fit in metadata: {error.message}; leave some out with skip="
         raise UnsupportedError(message, file=contents.index_file) from None
@@ -142,42 +159,42 @@ def _plan(contents: SourceContents, options: ImportOptions, report: ImportReport
 
 def _write(
     plan: _Plan,
+    dumped: Sequence[tuple[Entry, Mapping[str, ArraySource]]],
+    run: RunRecord,
     contents: SourceContents,
     destination: Location,
     compression: str | None,
     progress: Progress | None,
 ) -> None:
-    entries = [entry for entry, _ in (*plan.entries, *plan.state.arrays)]
-    meter = Meter(progress, sum(entry.decoded_bytes for entry in entries))
-    names = [(entry.section, entry.short_name) for entry in entries]
+    state = plan.state
+    to_write = [*((each.entry, _sources(each)) for each in plan.entries), *dumped]
+    to_write += [(entry, {entry.value_path: values}) for entry, values in (state.arrays if state else ())]
     with Builder(
         destination,
-        plan.run,
-        state=plan.state.manifest,
+        run,
+        state=state.manifest if state else None,
         compression=compression,
-        expected=names,
-        meter=meter,
+        expected=[(entry.section, entry.short_name) for entry, _ in to_write],
+        meter=Meter(progress, sum(entry.decoded_bytes for entry, _ in to_write)),
     ) as builder:
-        for entry, arrays in plan.entries:
-            _copy(builder, entry, arrays, plan.ids)
-        for entry, values in plan.state.arrays:
-            builder.write(entry, {entry.value_path: values})
+        for entry, sources in to_write:
+            with located(table=entry.key):
+                builder.write(entry, sources)
         # Only now, as tensors may share a storage and its one CRC.
-        to_check = [(entry.key, array) for entry, arrays in plan.entries for array in arrays.values()]
-        for key, array in to_check + plan.state.to_check:
+        to_check = [(each.entry.key, array) for each in plan.entries for array in each.arrays.values()]
+        for key, array in to_check + (state.to_check if state else []):
             with located(table=key):
                 array.check()
-        if any(isinstance(entry.row_space, IdMap) for entry, _ in plan.entries):
+        if any(isinstance(each.entry.row_space, IdMap) for each in plan.entries):
             check_id_maps(builder.finish(), contents.index_file)
 
 
-def _copy(builder: Builder, entry: Entry, arrays: dict[str, ForeignArray], ids: IndexedIds | None) -> None:
-    sources = ids.sources() if ids is not None and entry.ids else {}
-    for path, array in arrays.items():
-        dtype = entry.arrays[path].dtype
+def _sources(planned: _PlannedEntry) -> Mapping[str, ArraySource]:
+    sources = dict(planned.ids.sources) if planned.ids else {}
+    for path, array in planned.arrays.items():
+        dtype = planned.entry.arrays[path].dtype
         sources[path] = array if array.dtype == dtype else _Widened(array, dtype)
-    with located(table=entry.key):
-        builder.write(entry, sources)
+    return sources
 
 
 class _Widened(ArraySource):
@@ -206,52 +223,57 @@ def _with_ids_of_file(
 ) -> SourceContents:
     if contents.ids and contents.ids() is not None:
         raise UsageError("the source has ids of its own; leave out ids_file=")
-    reader = IdFileReader(name := os.fsdecode(file), "id", 2**63, None)
-    ids = reader.read_one_per_row(contents_of(name), rows)
-    report.notes += reader.notes
-    return replace(contents, ids=lambda: ids, index_file=name)
+    reader = IdFileReader(name := os.fsdecode(file), "id", 2**64, None)
+
+    def batches() -> Ids:
+        yield from reader.read_one_per_row(rows)
+        report.notes += reader.notes
+
+    return replace(contents, ids=batches, index_file=name)
 
 
 def _leaf_as_ids(contents: SourceContents, path: KeyPath) -> Ids:
     copies, name = contents.load(path), dotted(path)
     if not copies.is_array:
-        ids: Ids = one_value(name, {(): copies})
+        ids = one_value(name, {(): copies})
         if not isinstance(ids, list | tuple):
             raise InvalidCheckpointError(f"it is no list or array of ids, but {ids!r:.80}", table=name)
-        return ids
+        yield from in_batches(ids)
+        return
     array = copies.replica(name)
     if len(array.tensor_shape) != 1 or array.dtype in dtypes.FLOATS:
         message = f"ids are one axis of integers or strings, and this is {array.tensor_shape} {array.dtype}"
         raise UsageError(message, table=name)
-    values = array.read(array.whole)
+    yield from id_batches(array)
     array.check()
-    return values
 
 
-def _indexed_ids(contents: SourceContents, tables: dict[str, Copies]) -> IndexedIds | None:
-    """Every table gets them. Nothing in a source marks a row as spare, so each row needs one."""
-    if not contents.ids or (ids := contents.ids()) is None:
-        return None
-    indexed = None
-    for key, copies in tables.items():
+def _rows_and_ids(
+    contents: SourceContents, sections: Sections, temporary: TemporaryStore, report: ImportReport
+) -> dict[str, RowsAndIds]:
+    """A source's ids and columns go to every table that has none of its own."""
+    batches, ids, found = contents.ids and contents.ids(), None, {}
+    for key, copies in sections.tables.items():
         rows = copies.first.shape[0]
-        try:
-            indexed = index_ids(ids, None, key) if indexed is None else indexed
-            if len(ids) != rows:
-                raise UsageError(f"there are {len(ids):,} ids for {rows:,} rows; each row needs one")
-            if indexed.record.count < rows:
-                row = indexed.present(rows).argmin()
-                raise UsageError(f"the id of row {row:,} is null; each row needs one")
-        except UsageError as error:
-            raise InvalidCheckpointError(error.message, table=key, file=contents.index_file) from None
-    return indexed
+        if key in sections.virtual:
+            found[key] = keyed.of_virtual_table(
+                key, rows, sections.virtual[key], contents, temporary.spool, report
+            )
+            continue
+        if batches is not None and not ids:
+            ids = keyed.built_ids(batches, rows, key, contents.index_file, temporary.spool)
+        if ids and ids.record.count != rows:
+            message = f"there are {ids.record.count:,} ids for {rows:,} rows; each row needs one"
+            raise InvalidCheckpointError(message, table=key, file=contents.index_file)
+        found[key] = RowsAndIds(ids, contents.columns)
+    return found
 
 
 def _entries(
     contents: SourceContents,
     sections: Sections,
     optimizers: OptimizerStates,
-    ids: IndexedIds | None,
+    rows_and_ids: Mapping[str, RowsAndIds],
     options: ImportOptions,
     report: ImportReport,
 ) -> Iterator[_PlannedEntry]:
@@ -260,6 +282,7 @@ def _entries(
         value = copies.first
         shape, dtype, record = value.tensor_shape, value.dtype, records.get(key)
         id_map, in_map = None, dict[str, ForeignArray]()
+        ids, columns = rows_and_ids.get(key, RowsAndIds(None, {}))
         if key in sections.id_maps:
             id_map, in_map = read_id_map(key, value, sections.id_maps[key], contents, report.notes)
         if key in sections.dense:
@@ -276,9 +299,11 @@ def _entries(
                 optimizer=record,
                 sharding=_sharding(copies, record, contents),
                 row_space=id_map or (INDEX if ids is None else ids.record),
+                columns={name: column.dtype for name, column in columns.items()},
             )
         arrays = _arrays(entry, value, optimizers.states.get(key))
-        yield _PlannedEntry(entry, arrays | {f"id_map/{name}": array for name, array in in_map.items()})
+        arrays |= {f"id_map/{name}": array for name, array in in_map.items()}
+        yield _PlannedEntry(entry, arrays | {COLUMNS + name: each for name, each in columns.items()}, ids)
     for key, (kind, state) in optimizers.unattached.items():
         record = verbatim_record(kind, state)
         entry = Entry(key=key, shape=EMPTY_VALUE.shape, dtype=EMPTY_VALUE.dtype, optimizer=record)
@@ -289,14 +314,14 @@ def _with_ties(planned: Iterable[_PlannedEntry]) -> list[_PlannedEntry]:
     """`torch.save` stores tied tensors once. They become one entry, unless each has state of its own."""
     kept: list[_PlannedEntry] = []
     places: dict[object, int] = {}
-    for entry, arrays in planned:
+    for entry, arrays, ids in planned:
         parts = tuple(arrays[entry.value_path].filled)
         place = places.setdefault((entry.dtype, parts), len(kept)) if parts else len(kept)
         if place == len(kept) or len(arrays) > 1 or entry.optimizer not in (None, kept[place][0].optimizer):
-            kept.append(_PlannedEntry(entry, arrays))
+            kept.append(_PlannedEntry(entry, arrays, ids))
         else:
-            first, its_arrays = kept[place]
-            kept[place] = _PlannedEntry(replace(first, aliases=(*first.aliases, entry.key)), its_arrays)
+            first = kept[place].entry
+            kept[place] = kept[place]._replace(entry=replace(first, aliases=(*first.aliases, entry.key)))
     return kept
 
 

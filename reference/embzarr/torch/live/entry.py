@@ -100,6 +100,8 @@ class ReadPlan:
     """How many ids found no room, by table and shard."""
     objects: list[Callable[[], object]] = field(default_factory=list)
     """Calls of the job's own `load_state_dict` and the like, in order, once the model is filled."""
+    keeps_rows: bool = False
+    """Where the load is free to choose, an id stays in the row that it has, which then need not be read."""
 
     def add(self, request: Request, change: RowChange | None = None) -> None:
         if change and change.table:

@@ -15,6 +15,7 @@ from embzarr.errors import CheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
 from embzarr.parallel import THREADS, map_in_order
+from embzarr.rows.space import NO_ROW
 from embzarr.run.descent import Descent
 from embzarr.storage.base import Store
 from embzarr.torch.live.shards import LocalShard, row_span
@@ -30,6 +31,7 @@ class LoadedArray(NamedTuple):
 
     whole: Hashable
     patched: NDArray
+    moves: RowMoves | None
     checksums: NDArray
     """Of each block of that memory, by which the next load sees what has changed it since."""
 
@@ -84,10 +86,8 @@ def _place(request: Request) -> Hashable:
 
 
 def track(requests: Iterable[Request]) -> dict[Hashable, Request]:
-    """Those that fill their memory from stored arrays, row for row."""
-    return {
-        _place(each): each for each in requests if each.shards and not each.moves and each.source.lineage()
-    }
+    """Those that fill their memory from stored arrays."""
+    return {_place(each): each for each in requests if each.shards and each.source.lineage()}
 
 
 def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[Hashable, LoadedArray]:
@@ -98,7 +98,10 @@ def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[
     ):
         return {}
     staging = Staging()
-    return {place: LoadedArray(*_lineage(each), _checksums(each, staging)) for place, each in tracked.items()}
+    return {
+        place: LoadedArray(*_lineage(each), each.moves, _checksums(each, staging))
+        for place, each in tracked.items()
+    }
 
 
 def narrowed(
@@ -123,15 +126,35 @@ def _narrowed(request: Request, old: LoadedArray, staging: Staging) -> Request:
     ]
     if 2 * len(changed) > len(blocks):
         return request
-    rows = np.unique(np.concatenate([old.patched, patched, *(np.arange(*span) for span in changed)]))
-    rows = rows[rows < request.source.shape[0]]
-    return request.only(RowMoves(rows, rows))
+    stale = np.union1d(old.patched, patched)
+    altered = np.concatenate([np.empty(0, np.int64), *(np.arange(*span) for span in changed)])
+    if not request.moves and not old.moves:
+        rows = np.union1d(stale, altered)
+        rows = rows[rows < request.source.shape[0]]
+        return request.only(RowMoves(rows, rows))
+    start = row_span(request.shards)[0]
+    before, now = _saved_rows(request, old.moves), _saved_rows(request, request.moves)
+    before[altered - start] = NO_ROW
+    live = np.flatnonzero((now != NO_ROW) & ((now != before) | np.isin(now, stale)))
+    return request.only(RowMoves.in_saved_order(now[live], start + live))
+
+
+def _saved_rows(request: Request, moves: RowMoves | None) -> NDArray:
+    """For each of the request's live rows, the one that fills it. Rows that it has gained are patched."""
+    start, stop = row_span(request.shards)
+    rows = np.arange(start, stop)
+    if not moves:
+        return np.where(rows < request.source.shape[0], rows, NO_ROW)
+    saved, live = moves.into(Box((start,), (stop - start,)))
+    rows[:], rows[live - start] = NO_ROW, saved
+    return rows
 
 
 def _lineage(request: Request) -> tuple[Hashable, NDArray]:
     lineage = request.source.lineage()
     assert lineage
-    return lineage.whole, lineage.patched(*row_span(request.shards))
+    span = request.source.whole.rows if request.moves else row_span(request.shards)
+    return lineage.whole, lineage.patched(*span)
 
 
 def _block_height(shard: LocalShard) -> int:

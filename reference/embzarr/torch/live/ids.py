@@ -1,5 +1,6 @@
 """`ids=`: which tables it gives ids, and what it says of the entries whose rows may follow theirs."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,21 +10,35 @@ from embzarr.errors import UsageError
 from embzarr.format.entries import TABLES, Entry
 from embzarr.format.names import matches
 from embzarr.messages import unknown_name
-from embzarr.rows.given_ids import IndexedIds, index_ids
+from embzarr.rows.given_ids import check_count
+from embzarr.rows.id_index import IndexedIds, index_ids
 
 Ids = Mapping[str, IndexedIds | str | None]
 """By name: the ids, the table to follow, or None for rows that keep their numbers."""
 Digests = Mapping[str, str | None]
 
 
-def indexed(ids: Any) -> Ids:
-    """Check and copy the argument. What an earlier call returned costs nothing."""
+_latest: "weakref.WeakValueDictionary[str, IndexedIds]" = weakref.WeakValueDictionary()
+"""By name. The next ids of that name are most likely the same, but for a few."""
+
+
+def checked_form(ids: Any) -> Mapping[str, Any]:
+    """As much as can be checked without reading an id."""
     if not isinstance(ids, Mapping | None) or not all(isinstance(name, str) for name in ids or ()):
         raise UsageError(f"ids= must be a dict from a table's key or name to its ids, not {ids!r:.80}")
-    return {
-        name: each if each is None or isinstance(each, str) else index_ids(each, None, name)
-        for name, each in (ids or {}).items()
-    }
+    for name, each in (ids or {}).items():
+        if not isinstance(each, str | None):
+            check_count(each, None, name)
+    return ids or {}
+
+
+def indexed(ids: Any) -> Ids:
+    """Check and copy the argument. What an earlier call returned costs nothing."""
+    result = dict(checked_form(ids))
+    for name, each in result.items():
+        if not isinstance(each, str | None):
+            result[name] = _latest[name] = index_ids(each, name, _latest.get(name))
+    return result
 
 
 def digests(ids: Ids) -> Digests:
@@ -76,7 +91,8 @@ def by_key(
         if key in tables and tables[key].row_space.has_slots and each is not None:
             raise UsageError("a managed-collision table has its ids in its id map; give it none", table=key)
         if key in tables and isinstance(each, IndexedIds):
-            own[key] = index_ids(each, tables[key].shape[0], key)
+            check_count(each, tables[key].shape[0], key)
+            own[key] = each
     for name, each in ((name, each) for name, each in named.items() if name not in own):
         is_known = any(matches(key, name) or matches(name, key) for key in others)
         if isinstance(each, IndexedIds):

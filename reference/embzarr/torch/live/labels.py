@@ -21,10 +21,20 @@ from embzarr.format.names import is_copy_of_key
 from embzarr.format.row_space import KEY_ROWS, KEYS, IdsRecord
 from embzarr.format.state import MODEL, OWN_PREFIX
 from embzarr.messages import log
-from embzarr.rows.given_ids import IndexedIds, index_ids
+from embzarr.rows.given_ids import check_count
+from embzarr.rows.id_index import IndexedIds
 from embzarr.storage.base import Store
 from embzarr.torch.live.entry import LiveEntry, LiveModel
-from embzarr.torch.live.ids import Digests, Followers, Ids, by_key, check_same_ids, digests
+from embzarr.torch.live.ids import (
+    Digests,
+    Followers,
+    Ids,
+    by_key,
+    check_same_ids,
+    checked_form,
+    digests,
+    indexed,
+)
 from embzarr.torch.live.job import Job
 from embzarr.torch.live.shards import LocalShard
 
@@ -64,13 +74,20 @@ class _Kept(NamedTuple):
 
 
 _kept: "weakref.WeakKeyDictionary[nn.Module, dict[str, _Kept]]" = weakref.WeakKeyDictionary()
-_unresolved: "weakref.WeakKeyDictionary[nn.Module, Ids]" = weakref.WeakKeyDictionary()
+_unresolved: "weakref.WeakKeyDictionary[nn.Module, Mapping[str, Any]]" = weakref.WeakKeyDictionary()
 
 
-def relabel(model: nn.Module, ids: Ids) -> None:
-    """For the next save or load, so that a step that is not due need not walk the model."""
+def relabel(model: nn.Module, ids: Any) -> None:
+    """The next save or load reads them, so that a step that is not due costs nothing."""
+    ids = checked_form(ids)
     earlier = {name: each for name, each in _unresolved.get(model, {}).items() if name not in ids}
     _unresolved[model] = {**earlier, **ids}
+
+
+def _relabelled(model: nn.Module) -> Ids:
+    """If they are refused, so is every later save, until it is given others."""
+    _unresolved[model] = ids = indexed(_unresolved.get(model))
+    return ids
 
 
 def labels_of(job: Job, live: LiveModel) -> dict[str, Label]:
@@ -83,7 +100,8 @@ def labels_of(job: Job, live: LiveModel) -> dict[str, Label]:
         if label and (not leader or leader in keys):
             label.follows = keys[leader] if leader else None
             labels[key] = label
-    if passed := _unresolved.pop(live.module, None):
+    if passed := _relabelled(live.module):
+        del _unresolved[live.module]
         _take_passed(labels, passed, job, live)
         keep(live, labels)
     return labels
@@ -162,7 +180,9 @@ def _extends(new: IndexedIds, old: IndexedIds) -> bool:
     """Whether each of the old ids is in the same row among the new."""
     if new.record == old.record or not old.record.count:
         return True
-    if new.record.type != old.record.type or len(new) < len(old):
+    if new.record.are_strings != old.record.are_strings or len(new) < len(old):
+        return False
+    if new.record.type != old.record.type and old.arrays[KEYS][0] < 0:  # the same bits, but another id
         return False
     keys, rows = np.zeros(len(new), np.int64), old.arrays[KEY_ROWS]
     keys[new.arrays[KEY_ROWS]] = new.arrays[KEYS]
@@ -219,7 +239,7 @@ class LabelChoice:
     def offer(self) -> tuple[Digests, Digests]:
         """Of the manager's ids, and of those that were passed."""
         job, live = self.job, self.live
-        passed = {} if self.is_rank_0 else {**_unresolved.get(live.module, {}), **job.ids}
+        passed = {} if self.is_rank_0 else {**_relabelled(live.module), **job.ids}
         return digests(job.manager_ids), digests(resolved(passed, job, live)[0])
 
     def decide(self, offers: list[tuple[Digests, Digests]]) -> tuple[dict[str, Label], Followers]:
@@ -245,7 +265,7 @@ def _checked(labels: dict[str, Label], job: Job, live: LiveModel) -> dict[str, L
             message = "a load that failed has left some of its rows under other ids; load again before a save"
             raise UsageError(message, table=key)
         if label.ids is not None:
-            index_ids(label.ids, _rows(live, key), key)
+            check_count(label.ids, _rows(live, key), key)
         if label.follows and _rows(live, key) != _rows(live, label.follows):
             raise cannot_follow(live.entries[key].entry, live.entries[label.follows].entry)
     return labels
@@ -255,9 +275,10 @@ def with_held_ids(labels: Mapping[str, L], job: Job, live: LiveModel) -> dict[st
     """Rank 0's labels, with the ids that this rank happens to have too."""
     given: list[Any] = [
         *job.manager_ids.values(),
-        *_unresolved.pop(live.module, {}).values(),
+        *_relabelled(live.module).values(),
         *job.ids.values(),
     ]
+    del _unresolved[live.module]
     before: dict[str, Label] = labels_of(job, live)
     held = {
         e.record: e for e in [*given, *(label.ids for label in before.values())] if isinstance(e, IndexedIds)
@@ -355,6 +376,10 @@ def saved_id_lists(
 
 
 def id_lists(labels: Mapping[str, Label], entries: Mapping[str, Entry], what: str) -> Mapping[str, list[Any]]:
+    return id_indexes(labels, entries, what).mapped(IndexedIds.tolist)
+
+
+def id_indexes(labels: Mapping[str, Label], entries: Mapping[str, Entry], what: str) -> Catalog[IndexedIds]:
     """By a table's key or name, its ids. They are read when they are asked for."""
     sources = {key: labels.get(label.follows or key, Label()) for key, label in labels.items()}
     tables = [
@@ -363,14 +388,14 @@ def id_lists(labels: Mapping[str, Label], entries: Mapping[str, Entry], what: st
     return Catalog(
         what,
         [entry.key for entry in tables],
-        partial(_id_list, sources),
+        partial(_ids_by_key, sources),
         [(alias, entry.key) for entry in tables for alias in entry.aliases],
         [(entry.short_name, entry.key) for entry in tables],
     )
 
 
-def _id_list(labels: Mapping[str, Label], key: str) -> list[Any]:
-    return _ids_of(labels[key], key).tolist()
+def _ids_by_key(labels: Mapping[str, Label], key: str) -> IndexedIds:
+    return _ids_of(labels[key], key)
 
 
 def _ids_of(label: Label, key: str) -> IndexedIds:

@@ -39,12 +39,15 @@ class Staging:
         self._synchronized: set[torch.device] = set()
         self._lock, self._strided_update = threading.Lock(), threading.Lock()
 
+    def is_direct(self, shard: LocalShard, dtype: str) -> bool:
+        return shard.host is not None and shard.tensor.dtype == torch_dtype(dtype)
+
     def read(self, shard: LocalShard, dtype: str, box: Box) -> NDArray:
         """A box of the shard, in the stored type of `dtype`."""
         index = box.within(shard.box)
         if isinstance(shard, PickedRows):
             return self.take(shard.origin, dtype, shard.rows[index[0]])[:, *index[1:]]
-        if _is_direct(shard, dtype):
+        if self.is_direct(shard, dtype):
             values: NDArray = shard.host[index]
             return values
         buffer = _buffer(shard.device, box, dtype)
@@ -69,7 +72,7 @@ class Staging:
     def writing(self, shard: LocalShard, dtype: str, box: Box) -> Iterator[NDArray]:
         """An array for the caller to fill with a box of `dtype` values, which then are in the shard."""
         index = box.within(shard.box)
-        if _is_direct(shard, dtype):
+        if self.is_direct(shard, dtype):
             yield shard.host[index]
             return
         buffer = _buffer(shard.device, box, dtype)
@@ -82,7 +85,7 @@ class Staging:
     def take(self, shard: LocalShard, dtype: str, rows: NDArray) -> NDArray:
         """Chosen rows of the array that the shard is a part of. Only they leave a device."""
         index = rows - shard.box.offsets[0]
-        if _is_direct(shard, dtype):
+        if self.is_direct(shard, dtype):
             values: NDArray = shard.host[index]
             return values
         buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
@@ -92,7 +95,7 @@ class Staging:
 
     def put(self, shard: LocalShard, dtype: str, rows: NDArray, values: NDArray) -> None:
         index = rows - shard.box.offsets[0]
-        if _is_direct(shard, dtype):
+        if self.is_direct(shard, dtype):
             shard.host[index] = values
             return
         buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
@@ -148,10 +151,6 @@ def _distinct(tensor: torch.Tensor) -> tuple[slice, ...]:
     return tuple(slice(None if stride else 1) for stride in tensor.stride())
 
 
-def _is_direct(shard: LocalShard, dtype: str) -> bool:
-    return shard.host is not None and shard.tensor.dtype == torch_dtype(dtype)
-
-
 def _buffer(device: torch.device, box: Box, dtype: str) -> torch.Tensor:
     return host_buffer(device, box.sizes, torch_dtype(dtype))
 
@@ -182,6 +181,12 @@ class RowMoves(NamedTuple):
     def into(self, box: Box) -> "RowMoves":
         inside = (self.live >= box.offsets[0]) & (self.live < box.ends[0])
         return RowMoves(self.saved[inside], self.live[inside])
+
+    @classmethod
+    def in_saved_order(cls, saved: NDArray, live: NDArray) -> "RowMoves":
+        """So that the table is read from top to bottom."""
+        order = np.argsort(saved, kind="stable")
+        return cls(saved[order], live[order])
 
     def batches(self, rows: int) -> Iterator["RowMoves"]:
         for start in range(0, len(self.saved), rows):
@@ -225,7 +230,7 @@ class ReadRequest(NamedTuple):
                 partial(self._move_rows, staging, each) for each in moves.into(shard.box).batches(height)
             )
             return
-        unbuffered = source.reads_in_place and _is_direct(shard, source.dtype)
+        unbuffered = source.reads_in_place and staging.is_direct(shard, source.dtype)
         if unbuffered and shard.host.nbytes < SMALL_BYTES and all(map(le, shard.box.ends, source.shape)):
             yield partial(source.read_into, shard.box, shard.host)
             return
@@ -241,8 +246,7 @@ class ReadRequest(NamedTuple):
             self.source.read_into(slab, out)
 
 
-def run_requests(requests: Sequence[Request], store: Store) -> None:
-    staging = Staging(store.is_networked)
+def run_requests(requests: Sequence[Request], store: Store, staging: Staging) -> None:
     large = (task for each in requests if not _is_small(each) for task in each.tasks(staging))
     run_tasks(large, store.threads)
     # Like sizes together, and all set up first, so that large copies do not push the code out of the cache.

@@ -15,7 +15,7 @@ from embzarr.format.root import Listing, RunRecord, check_keys
 from embzarr.format.state import SCHEDULERS
 from embzarr.messages import Note
 from embzarr.parallel import map_in_order
-from embzarr.rows.given_ids import IndexedIds
+from embzarr.rows.id_index import IndexedIds
 from embzarr.stages import Stage, reached
 from embzarr.storage.base import Store
 from embzarr.torch.live import ids, labels, schedulers
@@ -27,6 +27,7 @@ from embzarr.torch.live.schedulers import SchedulerPlan, SchedulerView
 from embzarr.torch.live.staging import RowMoves
 from embzarr.torch.loading import by_position, matching
 from embzarr.torch.loading.by_position import Layout, Position
+from embzarr.torch.loading.following import Following
 from embzarr.torch.loading.matching import Pairing
 from embzarr.torch.loading.optimizers import Misfit, RestorePlan, plan_restores
 from embzarr.torch.loading.rows import RowPlan, RowPlanner
@@ -99,7 +100,8 @@ class Findings(NamedTuple):
 class Manifests:
     """Each rank reads and checks a share of the entries' manifests, and the sizes of their files."""
 
-    def __init__(self, collective: Collective, weights_only: bool) -> None:
+    def __init__(self, collective: Collective, weights_only: bool, following: Following | None) -> None:
+        self._following = following
         self._rank, self._size, self._weights_only = collective.rank, collective.size, weights_only
         self._shares: dict[int, list[StoredEntry]] = {}
 
@@ -116,7 +118,10 @@ class Manifests:
         self._shares |= {
             rank: pickle.loads(data) for rank, data in enumerate(shares) if rank not in self._shares
         }
-        return {stored.entry.key: stored for share in self._shares.values() for stored in share}
+        entries = [stored for share in self._shares.values() for stored in share]
+        if self._following:
+            entries = list(map(self._following.with_retained_ids, entries))
+        return {stored.entry.key: stored for stored in entries}
 
 
 class Leader:
@@ -208,6 +213,7 @@ class Leader:
         for key, entry in saved.items():
             matching.check_encoding(entries[key].entry, entry, options, report)
             matching.check_id_map(entries[key].entry, entry, report)
+            report.skipped += [Note(key, f"a model has no place for its column {n!r}") for n in entry.columns]
         is_resume = bool(self._job.manager_made_at)
         self._rows = RowPlanner(entries, stored, self.labels_before, options, is_resume, report)
         rows = self._rows.plan(*self._ids)

@@ -25,8 +25,9 @@ from embzarr.torch.live.job import Job
 from embzarr.torch.live.labels import Label
 from embzarr.torch.live.replicas import Numbered, SavedReplicas
 from embzarr.torch.live.shards import LocalShard, row_span
-from embzarr.torch.live.staging import Request, RowMoves, run_requests
+from embzarr.torch.live.staging import Request, RowMoves, Staging, run_requests
 from embzarr.torch.live.tensors import on_host
+from embzarr.torch.loading.following import Following, Rehearsal
 from embzarr.torch.loading.leader import Decision, Description, Findings, Leader, ModelView
 from embzarr.torch.loading.optimizer_parts import OptimizerPlanner, saved_parts, unpassed
 from embzarr.torch.loading.optimizers import Misfit, RestorePlan, settle
@@ -57,9 +58,16 @@ class RankReader:
     _optimizers: OptimizerPlanner
     _shared: SharedReads
 
-    def __init__(self, collective: Collective, job: Job, store: Store, options: LoadOptions) -> None:
+    def __init__(
+        self,
+        collective: Collective,
+        job: Job,
+        store: Store,
+        options: LoadOptions,
+        following: Following | None,
+    ) -> None:
         self._collective, self._job, self._store, self._options = collective, job, store, options
-        self._watch = Stopwatch()
+        self._following, self._watch = following, Stopwatch()
         self._choices: dict[str, Any] = {
             name: value for name, value in vars(options).items() if name != "since"
         } | {
@@ -73,12 +81,16 @@ class RankReader:
             self._loaded = check_since(
                 job.model, open_store(options.since), self._choices, not collective.rank
             )
+        elif following and (last := last_loads.get(job.model)):
+            self._loaded = last.arrays or {}
         job.wait_for_devices()
         self.live = live = discover(job, collective.size, loading=True)
         for refuse in live.before_load:
             refuse()
         self._schedulers = [] if options.weights_only else schedulers.describe(job, live)
-        self._plan = ReadPlan(after_reading=list(live.after_load))
+        self._plan = ReadPlan(
+            after_reading=list(live.after_load), keeps_rows=bool(options.since or following)
+        )
         self._tracked: Mapping[Hashable, Request] = {}
         self._labels: Mapping[str, Label | None] = {}
 
@@ -156,8 +168,18 @@ class RankReader:
             each for index, each in enumerate(plan.requests) if index not in plan.cleared
         )
         plan.requests = history.narrowed(plan.requests, self._loaded, self._tracked)
-        self._shared = SharedReads(self._collective, self._store, plan.requests, self._stored.values())
+        left = [] if self._following else plan.requests  # a rehearsal reads them all
+        self._shared = SharedReads(self._collective, self._store, left, self._stored.values())
         return findings._replace(column_requests=self._shared.column_requests)
+
+    def rehearse(self, following: Following) -> None:
+        """Read and check all that `fill` will write."""
+        rehearsal = Rehearsal()
+        run_requests(self._plan.requests, self._store, rehearsal)
+        for key, stored in self._stored.items():
+            if rehearsal.not_finite and key in self.live.entries:
+                following.check_finite(self.live.entries[key], stored.entry.key, rehearsal.not_finite)
+        self._plan.before_reading.append(rehearsal.perform)
 
     def _readers(self) -> list[ArrayReader]:
         opened = (each for stored in self._fetched.values() for each in (stored, stored.base) if each)
@@ -198,10 +220,11 @@ class RankReader:
             self._labels = leader.labels_after
         labels.keep(live, labels.while_changing(leader.labels_before, self._labels))
         is_training = self._options.is_partial or any(each.has_trained for each in restores.values())
-        may_skip = is_training and not self._options.since
+        may_skip = is_training and not plan.keeps_rows
         try:
             _read(self._store, live, restores, plan, self._shared)
-            self._loaded = history.with_checksums(self._tracked, may_skip)
+            if not self._defers_checksums:
+                self._loaded = history.with_checksums(self._tracked, may_skip)
             _install(live, job.optimizer, self._stored, restores, self._optimizers, plan)
             job.wait_for_devices()  # or a stream of the caller's could run ahead of the last kernels
         except CheckpointError as error:
@@ -211,9 +234,20 @@ class RankReader:
             error.add_note(OVERWRITTEN)
             raise
         labels.keep(live, self._labels)
+        if self._following:
+            known = {key: label for key, label in self._labels.items() if label and key in live.entries}
+            entries = {key: live.entries[key].entry for key in known}
+            self._following.has_loaded(labels.id_indexes(known, entries, "table with ids"))
+
+    @property
+    def _defers_checksums(self) -> bool:
+        """Until requests no longer wait for the lock, unless the model's own hooks may change its values."""
+        return bool(self._following) and not self._plan.objects
 
     def conclude(self, tree: Tree, descent: Descent, found: LoadReport) -> LoadReport:
         """Once every rank has filled its part."""
+        if self._defers_checksums:
+            self._loaded = history.with_checksums(self._tracked, may_skip=False)
         self._watch.lap("read")
         report, state = self._decision.match.report, self._decision.match.state
         add_findings(report, [found])
@@ -241,7 +275,7 @@ def _read(
     ]
     try:
         shared.run(first=[*resets, *plan.before_reading])
-        run_requests(plan.requests, store)
+        run_requests(plan.requests, store, Staging(store.is_networked))
     finally:
         for hook in plan.after_reading:
             hook()

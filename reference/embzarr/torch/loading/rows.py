@@ -13,7 +13,7 @@ from embzarr.format.geometry import Shape
 from embzarr.format.names import is_copy_of_key
 from embzarr.format.row_space import KEY_ROWS
 from embzarr.messages import Note, listed
-from embzarr.rows.given_ids import IndexedIds
+from embzarr.rows.id_index import IndexedIds
 from embzarr.rows.ids import StoredIds
 from embzarr.rows.space import NO_ROW, named
 from embzarr.torch.live.entry import LiveEntry, RowChange
@@ -292,8 +292,8 @@ class RowPlanner:
         return labels
 
     def _in_memory(self, key: str, saved: StoredIds) -> IndexedIds | None:
-        """Now, as the checkpoint may be gone by the next save. A serving model is never saved."""
-        if self.entries[key].is_serving:
+        """Now, as the checkpoint may be gone when a save, or a follower's user, needs them."""
+        if self.entries[key].is_serving and not self.options.is_following:
             return None
         held = self.held.get(key, Label())
         return held.ids if held.record == saved.record and held.ids is not None else saved.in_memory()
@@ -307,8 +307,7 @@ class RowPlanner:
 
 def _moves(saved_rows: NDArray, start: int, stop: int) -> RowMoves:
     live = start + np.flatnonzero(saved_rows[start:stop] != NO_ROW)
-    live = live[np.argsort(saved_rows[live])]  # so that the table is read from top to bottom
-    return RowMoves(saved_rows[live], live)
+    return RowMoves.in_saved_order(saved_rows[live], live)
 
 
 def _saved_rows(ids: IndexedIds, saved: StoredIds, height: int) -> NDArray:

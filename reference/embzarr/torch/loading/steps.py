@@ -1,7 +1,7 @@
 """A load, from top to bottom, with every round in which the ranks meet. Every rank runs all of it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from embzarr.errors import UsageError
 from embzarr.messages import Event, Stopwatch
@@ -11,6 +11,7 @@ from embzarr.torch.adapters.discovery import unwrapped
 from embzarr.torch.live.history import descent_of, last_loads
 from embzarr.torch.live.job import Job
 from embzarr.torch.live.replicas import number_and_count
+from embzarr.torch.loading.following import Following
 from embzarr.torch.loading.leader import Leader, Manifests
 from embzarr.torch.loading.reading import RankReader, Restore
 from embzarr.torch.options import LoadOptions
@@ -19,12 +20,17 @@ from embzarr.torch.report import LoadReport
 
 
 def load(
-    collective: Collective, job: Job, store: Store, options: LoadOptions, restore: Restore | None = None
+    collective: Collective,
+    job: Job,
+    store: Store,
+    options: LoadOptions,
+    asked: Restore | Following | None = None,
 ) -> LoadReport:
-    """The caller emits the report's warnings."""
-    with _noting_failure(collective, job, store), collective.sharing_errors():
-        reader = RankReader(collective, job, store, options)
-        manifests = Manifests(collective, options.weights_only)
+    """`asked` is what a manager or a follower wants of it. The caller emits the report's warnings."""
+    restore, following = (asked, None) if isinstance(asked, Restore) else (None, asked)
+    with _noting_failure(collective, job, store, options), collective.sharing_errors():
+        reader = RankReader(collective, job, store, options, following)
+        manifests = Manifests(collective, options.weights_only, following)
         leader = Leader(job, reader.live, store, options, manifests)
 
         # Rank 0 pairs the model with the checkpoint, and decides where rows and optimizer state go.
@@ -45,22 +51,28 @@ def load(
         if restore and restore.reads_twice:
             reader.check_bytes()
             collective.barrier()
+        if following:
+            reader.rehearse(following)
+            collective.barrier()
 
         # Until here the model is untouched.
         descent = reader.descent_after(restore)
-        reader.fill(shared_reads, descent, leader)
+        with following.lock if following else nullcontext():
+            reader.fill(shared_reads, descent, leader)
         collective.barrier()  # a failure on any rank is raised on all
     return reader.conclude(tree, descent, found)
 
 
 @contextmanager
-def _noting_failure(collective: Collective, job: Job, store: Store) -> Iterator[None]:
+def _noting_failure(collective: Collective, job: Job, store: Store, options: LoadOptions) -> Iterator[None]:
     watch = Stopwatch()
     try:
         with descent_of(unwrapped(job.model)).noting_damage():
             yield
     except BaseException as error:
-        if not isinstance(error, UsageError) and (last := last_loads.get(job.model)):
+        if not (isinstance(error, UsageError) or options.is_following) and (
+            last := last_loads.get(job.model)
+        ):
             last.arrays = None
         if not collective.rank:
             place = StepName.parse(store.location.rpartition("/")[2])

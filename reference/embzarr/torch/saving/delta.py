@@ -3,29 +3,28 @@
 import itertools
 import math
 import pickle
-import posixpath
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import numpy as np
 import torch
 from torch import nn
 
 from embzarr.array.reader import ArrayReader
-from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
-from embzarr.errors import UsageError
+from embzarr.checkpoint.bases import open_as_base
+from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.format import dtypes
-from embzarr.format.delta import MOST_STEPS_DOWN, MOST_STEPS_UP, PATCH_ROWS, Base, Delta, is_base_path
+from embzarr.format.delta import PATCH_ROWS, Base, Delta
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import Entry
+from embzarr.format.entries import COLUMNS, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.run import NotFinite
 from embzarr.parallel import SMALL_BYTES, THREADS, Task, run_tasks
+from embzarr.rows.splicing import Runs
 from embzarr.storage.base import Store
-from embzarr.torch.live.entry import LiveEntry
+from embzarr.torch.live.entry import LiveEntry, Shards
 from embzarr.torch.live.shards import LocalShard, PickedRows
 from embzarr.torch.live.staging import Staging
 from embzarr.torch.ranks.collective import Collective
@@ -34,6 +33,15 @@ from embzarr.torch.saving.fingerprints import Fingerprints, Span, Unit, patchabl
 from embzarr.torch.saving.plan import GlobalPlan, LocalPlan, merge_plans
 from embzarr.torch.saving.read_back import read_back
 from embzarr.torch.saving.snapshot import Snapshot
+from embzarr.torch.saving.splices import (
+    BaseIds,
+    ShardName,
+    SplicePlaces,
+    Splicer,
+    SpliceSize,
+    placed_splices,
+    splices_of,
+)
 
 _ROW_NUMBER_BYTES = 8
 
@@ -47,6 +55,7 @@ class _Remembered:
     units: dict[tuple[Any, ...], Fingerprints] = field(default_factory=dict)
     turn: int = 0
     """Of reading the base back."""
+    ids: BaseIds = field(default_factory=BaseIds)
 
 
 _remembered: "weakref.WeakKeyDictionary[nn.Module, _Remembered]" = weakref.WeakKeyDictionary()
@@ -56,13 +65,13 @@ def forget_fingerprints() -> None:
     _remembered.clear()
 
 
-def remember(model: nn.Module, base: str, written: Sequence[LiveEntry]) -> None:
+def remember(base: str, written: Snapshot) -> None:
     """`written` must be the host copy that the base was written from, which training cannot have changed."""
-    _remembered.pop(model, None)
-    source, units = fingerprints.of_live(Staging()), [unit for live in written for unit in units_of(live)]
-    fresh = {unit.name: Fingerprints(unit) for unit in units}
+    _remembered.pop(written.module, None)
+    source, units = fingerprints.of_live(Staging()), [u for live in written.entries for u in units_of(live)]
+    fresh = {unit.name: Fingerprints(unit, unit.rows[1]) for unit in units}
     _run_by_size(units, lambda unit: fresh[unit.name].filling(unit, source))
-    _remembered[model] = _Remembered(base, fresh)
+    _remembered[written.module] = _Remembered(base, fresh, ids=BaseIds(written.labels.values()))
 
 
 class Changes(NamedTuple):
@@ -78,6 +87,8 @@ class Changes(NamedTuple):
     """By key. Other entries are copied in full."""
     rows: dict[tuple[str, Span], tuple[int, NDArray]]
     """For each of this rank's runs of rows: its first place in the patch, and its changed rows."""
+    splices: dict[str, Shards]
+    """By key, this rank's parts of the runs and literals."""
     not_finite: NotFinite | None
     """The base's."""
 
@@ -100,15 +111,8 @@ class OpenBase(NamedTuple):
 
 def open_base(base: Store, is_manager: bool, everyone: list[LocalPlan]) -> OpenBase:
     """On rank 0."""
-    plan, tree = merge_plans(everyone), open_with_hints(base, is_base=True)
+    plan, tree = merge_plans(everyone), open_as_base(base, is_manager)
     record, _ = tree.run(), tree.by_key  # read once, and sent to all
-    if theirs := record.base:
-        raise UsageError(f"{base.location} is itself a delta; give its base, {theirs.path} from there")
-    if record.managed_as and not is_manager:
-        raise UsageError(
-            f"a CheckpointManager may delete {base.location}, so it cannot be a base; pass "
-            "incremental=True to the manager, or copy it with `embzarr archive`"
-        )
     return OpenBase(tree, plan, record.not_finite)
 
 
@@ -122,6 +126,7 @@ class Comparison:
         """The base's entries whose manifests this rank has read."""
         self._stored: dict[str, StoredEntry] = {}
         self._changed_rows: dict[tuple[str, Span], NDArray] = {}
+        self._splices: dict[ShardName, Runs] = {}
 
     def compare(self, shares: Sequence[bytes]) -> "_Report":
         (tree, plan, _), module = self._base, self._snapshot.module
@@ -129,16 +134,24 @@ class Comparison:
         merged = {entry.key: index for index, entry in enumerate(plan.entries)}
         # A rank that holds none of a table may not know of its optimizer or its ids.
         ours = [replace(each, entry=plan.entries[merged[each.entry.key]]) for each in self._snapshot.entries]
-        units = [unit for each in ours if each.entry.key in stored for unit in units_of(each)]
-        differs = _compare(module, tree, stored, units, _read_back(self._collective, module, tree, stored))
+        ours = [each for each in ours if each.entry.key in stored]
+        units = [unit for each in ours for unit in units_of(each)]
+        memory = _recall(self._collective, module, tree, stored)
+        differs = _compare(memory, tree, stored, units)
         self._changed_rows = {(unit.key, unit.rows): differs[unit.name] for unit in units if unit.by_row}
-        return _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
+        report = _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
+        for each in ours:
+            self._splices |= splices_of(each, stored[each.entry.key], report.changed, memory.ids)
+        _remembered[module] = memory
+        return report._replace(splices={name: SpliceSize.of(runs) for name, runs in self._splices.items()})
 
-    def decide(self, reports: list["_Report"]) -> list[tuple[dict[str, Delta], "_Placed"]]:
+    def decide(self, reports: list["_Report"]) -> list[tuple[dict[str, Delta], "_Placed", SplicePlaces]]:
         """On rank 0."""
         return _decide(self._base.plan, self._stored, reports)
 
-    def changes(self, path: str, deltas: dict[str, Delta], placed: "_Placed") -> Changes:
+    def changes(
+        self, path: str, deltas: dict[str, Delta], placed: "_Placed", places: SplicePlaces
+    ) -> Changes:
         """`path` leads from the delta to the base."""
         (tree, plan, not_finite), rows = self._base, {}
         for (key, span), (first, united) in placed.items():
@@ -149,31 +162,18 @@ class Comparison:
             )
             rows[key, span] = first, span[0] + np.flatnonzero(changed)
         needed = ((each, deltas[each.entry.key]) for each in self.share if each.entry.key in deltas)
-        readers = [
-            each.reader(array) for each, delta in needed for array in (*delta.inherited, *delta.patched)
-        ]
+        readers = [each.reader(array) for each, delta in needed for array in delta.of_base]
         named = Base(path, tree.root.save_id, tree.root_sha256)
-        return Changes(named, tree, readers, plan, deltas, rows, not_finite)
-
-
-def path_to(base: Store, destination: Store) -> str:
-    (here, start), (there, end) = (_split(store.location) for store in (destination, base))
-    path = posixpath.relpath(end, start)
-    if here != there or not is_base_path(path):
-        raise UsageError(
-            f"a delta at {destination.location} cannot have the base {base.location}: that must be another "
-            f"folder on the same file system or bucket, at most {MOST_STEPS_UP} folders up from the delta "
-            f"and then {MOST_STEPS_DOWN} down"
+        return Changes(
+            named,
+            tree,
+            readers,
+            plan,
+            deltas,
+            rows,
+            placed_splices(self._splices, places, deltas),
+            not_finite,
         )
-    return path
-
-
-def _split(location: str) -> tuple[str, str]:
-    """Into a bucket, if any, and the path within it."""
-    if "://" not in location:
-        return "", location
-    scheme, _, bucket, *parts = location.split("/")
-    return scheme + bucket, "/" + "/".join(map(unquote, parts))
 
 
 def _fetch(tree: Tree, entries: Sequence[Entry]) -> list[StoredEntry]:
@@ -185,52 +185,63 @@ def _fetch(tree: Tree, entries: Sequence[Entry]) -> list[StoredEntry]:
         if each and not each.unknown_features
     ]
     found = tree.entries([listing for _, listing in pairs], tree.store.threads_for_small_io)
-    alike = [
-        each
-        for (entry, _), each in zip(pairs, found, strict=True)
-        if _layout(entry) == _layout(each.entry) and not each.own.delta
-    ]
+    alike = [each for (entry, _), each in zip(pairs, found, strict=True) if _is_alike(entry, each.own)]
     tree.check_sizes(tree.open_all(alike))
     return [each.without_shards() for each in alike]
 
 
+def _is_alike(entry: Entry, base: Entry) -> bool:
+    """Whether the base's arrays can be of use."""
+    if entry.shape != base.shape:
+        has_grown = bool(entry.shape and base.shape) and 0 < base.shape[0] < entry.shape[0]
+        rows = patchable(entry) if has_grown else []
+        if not rows or not set(rows) <= set(base.row_arrays):
+            return False
+    return not base.delta and _layout(entry) == _layout(base)
+
+
 def _layout(entry: Entry) -> object:
-    """All that must be as in the base for its arrays to be of use."""
-    optimizer = entry.optimizer and (entry.optimizer.kind, dict(entry.optimizer.slots))
-    return entry.shape, entry.dtype, entry.bits, optimizer, entry.row_space.layout
+    arrays = {
+        path: (spec.shape[1:] if path in entry.row_arrays else spec.shape, spec.dtype)
+        for path, spec in entry.arrays.items()
+        if not path.startswith(("ids/", COLUMNS))
+    }
+    record = entry.optimizer
+    slots = record and (record.kind, {name: slot[2:] for name, slot in record.slots.items()})
+    return arrays, len(entry.shape), slots, entry.row_space.layout
 
 
-def _read_back(
+def _recall(
     collective: Collective, model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry]
-) -> int:
-    """Returns the next turn."""
+) -> _Remembered:
+    """What is known of this base, once this turn's part of it has been read back."""
     arrays = [(path, each.reader(path)) for each in stored.values() for path in each.entry.arrays]
     memory = _remembered.get(model)
     if memory and memory.base == tree.root_sha256:
         read_back(collective, [reader for _, reader in arrays], memory.turn)
-        return memory.turn + 1
+        memory.turn += 1
+        return memory
+    _remembered.pop(model, None)
     # All the rest is about to be read for its fingerprints.
     read_back(collective, [reader for path, reader in arrays if path.startswith("ids/")], None)
-    return 0
+    return _Remembered(tree.root_sha256)
 
 
 def _compare(
-    model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry], units: Sequence[Unit], turn: int
+    memory: _Remembered, tree: Tree, stored: Mapping[str, StoredEntry], units: Sequence[Unit]
 ) -> dict[tuple[Any, ...], NDArray]:
     """For each unit, a mask of the rows or slabs that differ from the base's."""
-    memory = _remembered.pop(model, None)
-    known = memory.units if memory and memory.base == tree.root_sha256 else {}
-    known, memory = {unit.name: known[unit.name] for unit in units if unit.name in known}, None
+    known = memory.units = {unit.name: memory.units[unit.name] for unit in units if unit.name in memory.units}
     unread = [unit for unit in units if unit.name not in known]
-    known |= {unit.name: Fingerprints(unit) for unit in unread}
+    fresh = {unit.name: Fingerprints(unit, sum(stored[unit.key].entry.shape[:1])) for unit in unread}
     _run_by_size(
         unread,
-        lambda unit: known[unit.name].filling(unit, fingerprints.of_stored(stored[unit.key].reader)),
+        lambda unit: fresh[unit.name].filling(unit, fingerprints.of_stored(stored[unit.key].reader)),
         tree.store,
     )
-    _remembered[model] = _Remembered(tree.root_sha256, known, turn)
+    known |= fresh
 
-    differs = {name: np.empty(len(each), bool) for name, each in known.items()}
+    differs = {name: np.ones(len(each), bool) for name, each in known.items()}
     source = fingerprints.of_live(Staging())
     _run_by_size(units, lambda unit: known[unit.name].comparing(unit, source, differs[unit.name]))
     return differs
@@ -269,13 +280,14 @@ class _Report(NamedTuple):
     """How many rows of a run have changed; or which, as bits, where other ranks hold parts of those rows."""
     changed: set[tuple[str, str]]
     """The other arrays that differ, by key and path."""
+    splices: dict[ShardName, SpliceSize]
 
 
 _Placed = dict[tuple[str, Span], tuple[int, NDArray | None]]
 
 
 def _report(units: Sequence[Unit], differs: Mapping[tuple[Any, ...], NDArray], shared: set[str]) -> _Report:
-    report = _Report({}, set())
+    report = _Report({}, set(), {})
     for unit in units:
         mask = differs[unit.name]
         if unit.by_row:
@@ -289,27 +301,26 @@ def _report(units: Sequence[Unit], differs: Mapping[tuple[Any, ...], NDArray], s
 
 def _decide(
     plan: GlobalPlan, stored: Mapping[str, StoredEntry], reports: list[_Report]
-) -> list[tuple[dict[str, Delta], _Placed]]:
-    """For each rank: what becomes of every entry, and where its own rows go in the patches."""
+) -> list[tuple[dict[str, Delta], _Placed, SplicePlaces]]:
+    """For each rank: what becomes of every entry, and where its own rows and runs go."""
     changed = set().union(*(report.changed for report in reports))
     runs: dict[str, list[tuple[Span, int, int | NDArray]]] = {}
     for rank, report in enumerate(reports):
         for (key, span), found in report.runs.items():
             runs.setdefault(key, []).append((span, rank, found))
     deltas: dict[str, Delta] = {}
+    splicer = Splicer([report.splices for report in reports])
     placed: list[_Placed] = [{} for _ in reports]
     for entry in (entry for entry in plan.entries if entry.key in stored):
         held = sorted(runs.get(entry.key, []), key=lambda run: run[:2])
         count, places = _unite(sum(entry.shape[:1]), held)
-        same_ids = entry.ids == stored[entry.key].entry.ids
-        delta = _delta_for(
-            entry, count, {path for path in entry.arrays if (entry.key, path) in changed}, same_ids
-        )
-        if delta.inherited or delta.patched:
+        differing = {path for path in entry.arrays if (entry.key, path) in changed}
+        delta = splicer.added_to(_delta_for(entry, stored[entry.key].entry, count, differing), entry)
+        if delta.arrays:
             deltas[entry.key] = delta
         for (span, rank, _), place in zip(held, places, strict=True) if delta.patched else ():
             placed[rank][entry.key, span] = place
-    return [(deltas, each) for each in placed]
+    return [(deltas, *each) for each in zip(placed, splicer.places, strict=True)]
 
 
 def _unite(
@@ -331,17 +342,17 @@ def _unite(
     return len(rows), [places[span] for span, _, _ in runs]
 
 
-def _delta_for(entry: Entry, rows: int, changed: set[str], same_ids: bool) -> Delta:
+def _delta_for(entry: Entry, base: Entry, rows: int, changed: set[str]) -> Delta:
     per_row = patchable(entry)
     specs = [entry.arrays[path] for path in per_row]
     row_bytes = sum(math.prod(spec.shape[1:]) * dtypes.stored(spec.dtype).itemsize for spec in specs)
     if rows:
         changed = changed.union(per_row)
-    if not same_ids:
+    if entry.ids != base.ids:
         changed = changed.union(path for path in entry.arrays if path.startswith("ids/"))
     inherited = tuple(path for path in entry.arrays if path not in changed)
     if rows and rows * (row_bytes + _ROW_NUMBER_BYTES) < entry.shape[0] * row_bytes:
-        return Delta(inherited, tuple(per_row), rows)
+        return Delta(inherited, tuple(per_row), rows, None if base.shape == entry.shape else base.shape[0])
     return Delta(inherited)
 
 
@@ -359,7 +370,7 @@ def cut_down(snapshot: Snapshot, changes: Changes) -> Snapshot:
 
 
 def _with_patches(live: LiveEntry, entry: Entry, changes: Changes) -> LiveEntry:
-    arrays, unsynced = dict(live.arrays), live.unsynced
+    arrays, unsynced = live.arrays | changes.splices.get(entry.key, {}), live.unsynced
     patches = {path: entry.delta.patch_path(path) for path in entry.delta.patched} if entry.delta else {}
     for path, patch in patches.items():
         arrays[patch] = []

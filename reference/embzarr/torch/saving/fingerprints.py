@@ -46,10 +46,7 @@ def patchable(entry: Entry) -> list[str]:
         entry.section != TABLES and size < max(_LEAST_DENSE_BYTES, _LEAST_DENSE_ROW * sum(entry.shape[:1]))
     ):
         return []
-    arrays = entry.arrays.items()
-    return [
-        path for path, spec in arrays if spec.shape[:1] == entry.shape[:1] and not entry.row_space.owns(path)
-    ]
+    return entry.row_arrays
 
 
 class Part(NamedTuple):
@@ -129,8 +126,9 @@ def fingerprints(unit: Unit, span: Span, source: Fingerprinter) -> NDArray:
 class Fingerprints:
     """Those of one unit, filled or compared a slab at a time by tasks."""
 
-    def __init__(self, unit: Unit) -> None:
-        start, stop = unit.rows
+    def __init__(self, unit: Unit, base_rows: int) -> None:
+        """The rows from `base_rows` on are new, and have none."""
+        (start, stop), self._base_rows = unit.rows, base_rows if unit.by_row else unit.rows[1]
         self._values = np.empty(stop - start if unit.by_row else len(list(unit.slabs())), np.int64)
 
     def __len__(self) -> int:
@@ -140,20 +138,22 @@ class Fingerprints:
         def fill(span: Span, place: slice) -> None:
             self._values[place] = fingerprints(unit, span, source)
 
-        return (partial(fill, *each) for each in _places(unit, _READ_BYTES if unit.by_row else SLAB_BYTES))
+        places = _places(unit, _READ_BYTES if unit.by_row else SLAB_BYTES, self._base_rows)
+        return (partial(fill, *each) for each in places)
 
     def comparing(self, unit: Unit, source: Fingerprinter, differs: NDArray) -> Iterator[Task]:
         def compare(span: Span, place: slice) -> None:
             differs[place] = self._values[place] != fingerprints(unit, span, source)
 
-        return (partial(compare, *each) for each in _places(unit, SLAB_BYTES))
+        return (partial(compare, *each) for each in _places(unit, SLAB_BYTES, self._base_rows))
 
 
-def _places(unit: Unit, max_bytes: int) -> Iterator[tuple[Span, slice]]:
-    """Each slab, and where its fingerprints go."""
+def _places(unit: Unit, max_bytes: int, end: int) -> Iterator[tuple[Span, slice]]:
+    """Each slab up to the row `end`, and where its fingerprints go."""
     top = unit.rows[0]
     for number, (start, stop) in enumerate(unit.slabs(max_bytes)):
-        yield (start, stop), slice(start - top, stop - top) if unit.by_row else slice(number, number + 1)
+        if start < (stop := min(stop, end)):
+            yield (start, stop), slice(start - top, stop - top) if unit.by_row else slice(number, number + 1)
 
 
 def _by_row(salt: tuple[int, ...], block: Block) -> NDArray:

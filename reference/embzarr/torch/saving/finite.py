@@ -5,29 +5,17 @@ from functools import partial
 
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import BATCH_BYTES
+from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import STATE
 from embzarr.format.geometry import Box
-from embzarr.format.run import INFINITY, NAN, NotFinite
+from embzarr.format.run import NAN, NotFinite, worst_in
 from embzarr.parallel import run_tasks
 from embzarr.torch.live.entry import LiveEntry
 from embzarr.torch.live.staging import ShardSource, Staging
 
-_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
-
 Found = tuple[LiveEntry, str, str]
 """An entry, the path of one of its arrays, and `NAN` or `INFINITY`."""
-
-
-def _worst_in(values: NDArray, dtype: str) -> str | None:
-    """Of values in their stored type. Two maxima of integers take far less time than `isfinite`."""
-    if not (infinity := _INFINITY_BITS.get(dtype)):
-        return None
-    size = values.itemsize
-    positive = int(values.view(f"<i{size}").max(initial=0))
-    negative = int(values.view(f"<u{size}").max(initial=0)) - 2 ** (8 * size - 1)
-    largest = max(positive, negative)
-    return None if largest < infinity else INFINITY if largest == infinity else NAN
 
 
 class Watched(ArraySource):
@@ -39,7 +27,7 @@ class Watched(ArraySource):
 
     def read(self, box: Box) -> NDArray:
         values = self._source.read(box)
-        if worst := _worst_in(values, self.dtype):
+        if worst := worst_in(values, self.dtype):
             self.found.add(worst)
         return values
 
@@ -73,7 +61,7 @@ def beyond_patches(entries: Sequence[LiveEntry], of_base: NotFinite | None) -> N
         for live in entries
         if doubtful is None or live.entry.key in doubtful
         for path, spec in live.entry.arrays.items()
-        if spec.dtype in _INFINITY_BITS
+        if spec.dtype in dtypes.FLOATS
         for shard in live.arrays.get(path, ())
     ]
     run_tasks(

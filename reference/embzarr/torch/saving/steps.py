@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from embzarr.checkpoint.bases import path_to
 from embzarr.errors import CheckpointError, InvalidCheckpointError
 from embzarr.format.root import RunRecord
 from embzarr.messages import Event, Stopwatch, log, warn
@@ -23,7 +24,7 @@ from embzarr.torch.live.labels import LabelChoice
 from embzarr.torch.live.replicas import ReplicaCapture, differing_replicas, number_replicas
 from embzarr.torch.options import SaveOptions
 from embzarr.torch.ranks.collective import Collective
-from embzarr.torch.saving.delta import Changes, Comparison, cut_down, open_base, path_to
+from embzarr.torch.saving.delta import Changes, Comparison, cut_down, open_base
 from embzarr.torch.saving.plan import local_plan
 from embzarr.torch.saving.snapshot import Snapshot, check_savable, snapshot_of
 from embzarr.torch.saving.state import StateCapture, agree_on_state, record_offsets

@@ -220,7 +220,7 @@ class RankWriter:
             label.saved_in = store, key
         has_copy = self.options.background and not self.live_reading
         if snapshot.record.is_base and has_copy:  # so that the first delta need not read it
-            remember(snapshot.module, root, snapshot.entries)
+            remember(root, snapshot)
         return Committed(
             self._agreed.save_id, self._agreed.plan.entries, leader.record if is_rank_0 else None
         )

@@ -27,6 +27,7 @@ from embzarr.torch.live.devices import synchronize
 from embzarr.torch.live.entry import SHARD_VALUES, LiveEntry, OptimizerAdapter, OptimizerTraits, Shards
 from embzarr.torch.live.shards import LocalShard
 
+IMPORT_THE_DUMP = "`embzarr import` reads a hash table from DynamicEmb's dump or from DCP's checkpoint"
 _FUSED_KERNELS = ("BatchedFusedEmbeddingBag", "BatchedFusedEmbedding")
 _DENSE_KERNELS = ("BatchedDenseEmbeddingBag", "BatchedDenseEmbedding")
 _DEFAULT_LR = 0.01
@@ -217,7 +218,9 @@ def kernels_of(collection: Any, path: str) -> list[Kernel]:
             name = type(kernel).__name__
             if name not in _FUSED_KERNELS + _DENSE_KERNELS:
                 tables = sorted({table.name for table in kernel.config.embedding_tables})
-                raise UnsupportedError(f"the tables {tables} use the {name} kernel", table=path)
+                raise UnsupportedError(
+                    f"the tables {tables} use the {name} kernel; {IMPORT_THE_DUMP}", table=path
+                )
             kernels.append(Kernel(kernel))
     return kernels
 

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 
 from embzarr import stack
-from embzarr.array.source import ArraySource, ChosenRows, Dequantized, InMemory
+from embzarr.array.source import ArraySource, InMemory
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import UnsupportedError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.row_space import HASHED, RAW_IDS, ROWS, SORTED, IdMap
+from embzarr.rows.space import NO_ROW
 from embzarr.torch.live.entry import LiveEntry, ReadPlan, RowChange
 from embzarr.torch.live.shards import LocalShard, shard_at
-from embzarr.torch.live.staging import ReadRequest
+from embzarr.torch.live.staging import ReadRequest, RowMoves, Staging
 
 # The ids that are kept when a shard overflows are the most used, then the most recent.
 _KEEP_BY = ("last_access_iter", "counts")
@@ -67,19 +68,20 @@ class ManagedCollisionTable(LiveEntry):
         saved_ends = stored.entry.row_space.shard_bounds[1:]
         shared_row = saved_ends[shard * len(saved_ends) // (len(bounds) - 1)] - 1  # it serves unknown ids
 
-        def moved(source: ArraySource) -> list[ArraySource]:
-            return [_moved(source, rows, start), _moved(source, np.array([shared_row]), stop - 1)]
-
-        for each in moved(stored.values()):
-            self.read_values(each, None, plan)
+        places = self._rows_for(ids, plan.keeps_rows)
+        moves = RowMoves.in_saved_order(np.append(rows, shared_row), np.append(places, stop - 1))
+        by_id = ReadPlan()
+        self.read_values(stored.values(), None, by_id)
         for source, shards, by_row in self.slots(stored, with_state):
-            for each in moved(source) if by_row else [source]:
-                plan.read(each, shards)
+            (by_id if by_row else plan).read(source, shards)
+        plan.requests += [each.only(moves) for each in by_id.requests]
 
         order, size = np.argsort(ids), stop - start
         for name, target in self._map_shards.items():
             if name == ROWS:
-                values = start + np.concatenate([order, np.arange(len(order), size)])
+                values = np.append(
+                    places[order], np.setdiff1d(np.arange(start, stop), places, assume_unique=True)
+                )
             else:
                 values = np.full(size, self._id_map.free_id if name == RAW_IDS else 0)
                 values[: len(order)] = (
@@ -88,6 +90,21 @@ class ManagedCollisionTable(LiveEntry):
             plan.requests.append(
                 ReadRequest(InMemory(values, "int64"), LocalShard(Box.whole((size,)), target.tensor))
             )
+
+    def _rows_for(self, ids: NDArray, keeps_rows: bool) -> NDArray:
+        """Any of this shard's rows but the last."""
+        box, rows = self._map_shards[RAW_IDS].box, np.full(len(ids), NO_ROW)
+        if keeps_rows:
+            held, their_rows = (
+                Staging().read(self._map_shards[name], "int64", box) for name in (RAW_IDS, ROWS)
+            )
+            items = held.searchsorted(ids).clip(max=len(held) - 1)
+            rows = np.where(
+                (held[items] == ids) & (their_rows[items] < box.rows[1] - 1), their_rows[items], rows
+            )
+        is_new = rows == NO_ROW
+        rows[is_new] = np.setdiff1d(np.arange(*box.rows), rows[~is_new], assume_unique=True)[: is_new.sum()]
+        return rows
 
     def _own_ids(self, stored: StoredEntry, shard: int, room: int) -> tuple[NDArray, int]:
         """This shard's raw ids, their saved items and their saved rows; and how many found no room."""
@@ -189,14 +206,6 @@ class ManagedCollisionTable(LiveEntry):
         )
         if history["evicted_rows"] is not None:
             module._evicted, module._evicted_emb_indices = True, history["evicted_rows"].to(module.device)
-
-
-def _moved(source: ArraySource, rows: NDArray, start: int) -> ArraySource:
-    """Quantized rows move as their codes, which a second rounding might change."""
-    if not isinstance(source, Dequantized):
-        return ChosenRows(source, rows, start)
-    parts = [ChosenRows(part, rows, start) for part in source.parts]
-    return Dequantized(parts, (start + len(rows), *source.shape[1:]), source.bits)
 
 
 def owners(raw_ids: NDArray, input_hash_size: int, shards: int) -> NDArray:

@@ -16,6 +16,7 @@ from embzarr.stack import is_torchrec
 from embzarr.torch.adapters.modules import TABLE_HOLDERS, ModuleWalk, refuse_by_class, table_entry
 from embzarr.torch.adapters.optimizers import OptimizerWalk
 from embzarr.torch.adapters.torchrec import fused, pipelines, serving
+from embzarr.torch.adapters.torchrec.fused import IMPORT_THE_DUMP
 from embzarr.torch.adapters.torchrec.managed_collision import ManagedCollisionTable
 from embzarr.torch.live.entry import LiveEntry
 from embzarr.torch.live.shards import shard_at
@@ -205,12 +206,15 @@ class TorchRecWalk(ModuleWalk):
 
 def _table_fields(key: str, config: Any, kernel: str = "dense") -> dict[str, Any]:
     if getattr(config, "use_virtual_table", False) or "virtual" in kernel:
-        raise UnsupportedError("virtual tables have no place in the format", table=key)
+        raise UnsupportedError(
+            f"a live virtual table cannot be saved or loaded; {IMPORT_THE_DUMP}", table=key
+        )
     if getattr(config, "num_embeddings_post_pruning", None):
         raise UnsupportedError("pruned (ITEP) tables have no place in the format", table=key)
     if kernel not in _PLAIN_KERNELS:
         what = _KERNEL_NAMES.get(kernel, kernel)
-        raise UnsupportedError(f"{what} tables keep their rows where embzarr cannot reach them", table=key)
+        message = f"{what} tables keep their rows where embzarr cannot reach them; {IMPORT_THE_DUMP}"
+        raise UnsupportedError(message, table=key)
     pooling = getattr(config, "pooling", None)
     return {
         "name": config.name,
