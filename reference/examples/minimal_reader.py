@@ -16,7 +16,7 @@ import numpy as np
 CRC_OF_BYTE = [reduce(lambda c, _: c >> 1 ^ 0x82F63B78 * (c & 1), range(8), byte) for byte in range(256)]
 # These features of format 1.2 ask nothing of a reader that returns values and ignores ids.
 HARMLESS_FEATURES = {
-    "weight": ["spare_rows", "follows", "extended_state"],
+    "weight": ["spare_rows", "uint64_ids", "follows", "extended_state"],
     "value": ["follows", "extended_state"],
 }
 

@@ -75,7 +75,7 @@ def test_ids_come_from_any_library(tmp_path):
         ([1, float("nan"), 3], "NaN"),
         (["a", "\ud800", "c"], "not valid Unicode"),
         (["a", "b" * 70_000, "c"], "row 1 is longer"),
-        (np.array([1, 2, 2**63], np.uint64), "does not fit"),
+        ([1, 2, 2**64], "does not fit"),
         (np.zeros((3, 1), int), "one axis"),
         ("abc", "not a str"),
         ({"a", "b", "c"}, "not a set"),

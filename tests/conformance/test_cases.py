@@ -66,7 +66,7 @@ def test_the_documents_list_the_same_rules_and_features():
 
 def test_the_encoder_shares_no_code_with_its_judge():
     files = list(Path(cases.__file__).parent.rglob("*.py"))
-    used = {tuple(name[:3]) for file in files for name in imports(file)}
+    used = {tuple(name.split(".")[:3]) for file in files for name in imports(file)}
     assert {name for name in used if name[0] == "embzarr"} == {("embzarr", "conformance", "cases")}
     assert {name[0] for name in used} - sys.stdlib_module_names == {"embzarr", "numcodecs", "numpy"}
 

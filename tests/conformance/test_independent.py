@@ -91,12 +91,18 @@ def test_the_writer_passes_the_kit(writer, layout):
     # The large table would take millions of chunks in the other layouts.
     chosen = [f"--case={case.name}" for case in writer_cases() if layout == "default" or not case.large_shape]
     assert_passes_every_case(
-        "writer", *chosen, "--", *adapter, lacks={"state", "ids", "spare_rows", "follows"}
+        "writer",
+        *chosen,
+        "--",
+        *adapter,
+        lacks={"state", "ids", "spare_rows", "follows", "columns", "uint64_ids"},
     )
 
 
 def test_the_reader_passes_the_kit_as_a_validator(reader):
-    assert_passes_every_case("reader", "--validator", "--", *reader, lacks={"state"})
+    assert_passes_every_case(
+        "reader", "--validator", "--", *reader, lacks={"state", "columns", "uint64_ids", "extended_delta"}
+    )
 
 
 def assert_passes_every_case(role, *arguments, lacks):

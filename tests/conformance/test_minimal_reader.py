@@ -24,7 +24,7 @@ def each_case(wanted):
 
 
 def test_it_needs_only_the_standard_library_and_numpy():
-    assert {name[0] for name in imports(EXAMPLE)} - sys.stdlib_module_names == {"numpy"}
+    assert {name.partition(".")[0] for name in imports(EXAMPLE)} - sys.stdlib_module_names == {"numpy"}
 
 
 @each_case(lambda case: case.outcome == "valid" and not case.features & LACKS)
@@ -39,7 +39,7 @@ def test_it_reads(case, checkpoint_of):
             arrays = [found["values"], *(found["state"][name] for name in names)]
             assert [(a.dtype.name, list(a.shape), a.tobytes().hex()) for a in arrays] == [
                 (a["dtype"].replace("bfloat16", "uint16"), a["shape"], a["hex"])
-                for a in arrays_in(entry | {"ids": None})
+                for a in arrays_in(entry | {"ids": None, "columns": {}})
             ]
 
 

@@ -191,7 +191,7 @@ def test_wrong_destinations(cli, tmp_path, path):
     ]:
         assert cli("convert", path, destination, "--to", to).status == status
     assert (tmp_path / "taken.safetensors").read_text() == "mine"
-    with pytest.raises(embzarr.UsageError, match="'dcp' or 'safetensors'"):
+    with pytest.raises(embzarr.UsageError, match="'dcp', 'safetensors', 'dynamicemb'"):
         convert(path, tmp_path / "a", to="npz")
 
 

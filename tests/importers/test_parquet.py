@@ -37,8 +37,9 @@ def written(tmp_path):
 def test_types_of_ids_and_vectors(ids, vector, dtype, written, path):
     values = VALUES.astype(dtype)
     source = written({"score": VALUES[:, 0], "embedding": pa.array(list(values), vector), "item": ids})
-    assert import_checkpoint(source, path).notes[0].key == "score"
+    import_checkpoint(source, path)
     table = embzarr.open(path).tables["items"]
+    np.testing.assert_array_equal(table.columns["score"], VALUES[:, 0])
     assert (table.dtype, table.ids[:].tolist()) == (dtype, ids.to_pylist())
     np.testing.assert_array_equal(table.weight, values)
 

@@ -172,8 +172,9 @@ def test_parquet_with_a_column_for_each_dimension(tmp_path, path, name):
     pyarrow.parquet.write_table(
         pa.table({"item_id": [7, 8, 9], "price": [0.5] * 3} | columns), file := tmp_path / "items.parquet"
     )
-    assert embzarr.import_checkpoint(file, path).notes[0].key == "price"
+    embzarr.import_checkpoint(file, path)
     table = embzarr.open(path).tables["items"]
+    assert table.columns["price"][:].tolist() == [0.5] * 3
     assert (table[:].tolist(), table.ids[:].tolist()) == (VECTORS.tolist(), [7, 8, 9])
     del columns[name.format(4)]
     pyarrow.parquet.write_table(pa.table(columns), file)

@@ -95,7 +95,9 @@ def test_a_server_with_its_own_vocabulary_reads_only_what_changed_too(tmp_path):
 
 def test_it_copes_with_pruning_a_new_base_and_a_rollback(tmp_path, following):
     job, served, follower = following
-    for _ in range(7):
+    for _ in range(12):
+        job.ids.reverse()
+        job.ids[::2] = [f"{job.step}-{n}" for n in range(len(job.ids[::2]))]
         job.save(range(ROWS))
     assert not (tmp_path / "step-1").exists() and follower.update() and same(served, job.model)
     job.save([1])

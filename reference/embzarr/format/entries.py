@@ -341,6 +341,8 @@ def parse_entry(
         "has_extended_state": EXTENDED_STATE in manifest["required_features"],
     }
     entry = _table(manifest, common) if is_table else (StateEntry if section == STATE else Entry)(**common)
+    if version in BEFORE_1_2 and entry.bits and entry.delta and entry.delta.patched:
+        raise broken(Rule.DELTA_ARRAYS, "before format 1.2, a quantized table cannot be patched", "delta")
     raise_first(
         broken(Rule.FEATURE_DECLARED, f"the entry uses {feature} but does not list it", "required_features")
         for feature in entry.required_features

@@ -20,6 +20,7 @@ from embzarr.format.entries import COLUMNS, Sharding, TableEntry
 from embzarr.format.geometry import ShardTable
 from embzarr.format.names import matches
 from embzarr.format.optimizer import KINDS, OTHER_KIND, OptimizerRecord, Slot
+from embzarr.rows.given_ids import without_spare_rows
 from embzarr.rows.id_index import BuiltIds, build_ids
 
 
@@ -30,26 +31,36 @@ class RowsAndIds(NamedTuple):
 
 def built_ids(batches: Ids, rows: int, key: str, file: str, spool: Spool) -> BuiltIds:
     """Nothing in a source marks a row as spare, so each needs an id."""
-    given = 0
+    given, first_null = 0, None
 
     def counted() -> Iterator[object]:
-        nonlocal given
+        nonlocal given, first_null
         for batch in batches:
-            given += len(batch)
-            yield batch
+            present, found = without_spare_rows(batch, key)
+            if first_null is None and not present.all():
+                first_null = given + int(present.argmin())
+            given += len(present)
+            yield found
 
     try:
         ids = build_ids(counted(), key, spool)
     except UsageError as error:
-        if not error.table:  # it is about the file of ids
+        if error.table != key:  # it is about where the ids are, and not about them
             raise
         raise InvalidCheckpointError(error.message, table=key, file=file) from None
-    if given != rows or ids.record.count < rows:
+    if given != rows or first_null is not None:
         fault = (
-            f"there are {given:,} ids for {rows:,} rows" if given != rows else "the id of some row is null"
+            f"there are {given:,} ids for {rows:,} rows"
+            if given != rows
+            else f"the id of row {first_null:,} is null"
         )
         raise InvalidCheckpointError(f"{fault}; each row needs one", table=key, file=file)
     return ids
+
+
+def checked_batches(ids: ForeignArray) -> Ids:
+    yield from id_batches(ids)
+    ids.check()
 
 
 def of_virtual_table(
@@ -74,8 +85,7 @@ def of_virtual_table(
             message = f"its {name} has the shape {array.tensor_shape}, and the table {rows:,} rows"
             raise InvalidCheckpointError(message, table=key, file=contents.index_file)
     columns = {name: column_of(each, 0) if each.tensor_shape[1:] else each for name, each in arrays.items()}
-    ids = built_ids(id_batches(columns.pop("weight_id")), rows, key, contents.index_file, spool)
-    arrays["weight_id"].check()
+    ids = built_ids(checked_batches(columns.pop("weight_id")), rows, key, contents.index_file, spool)
     return RowsAndIds(ids, columns)
 
 

@@ -20,7 +20,6 @@ from embzarr.foreign.contents import (
     SourceContents,
     all_same,
     dotted,
-    id_batches,
     nest,
     one_value,
     plain,
@@ -238,14 +237,12 @@ def _leaf_as_ids(contents: SourceContents, path: KeyPath) -> Ids:
         ids = one_value(name, {(): copies})
         if not isinstance(ids, list | tuple):
             raise InvalidCheckpointError(f"it is no list or array of ids, but {ids!r:.80}", table=name)
-        yield from in_batches(ids)
-        return
+        return in_batches(ids)
     array = copies.replica(name)
     if len(array.tensor_shape) != 1 or array.dtype in dtypes.FLOATS:
         message = f"ids are one axis of integers or strings, and this is {array.tensor_shape} {array.dtype}"
         raise UsageError(message, table=name)
-    yield from id_batches(array)
-    array.check()
+    return keyed.checked_batches(array)
 
 
 def _rows_and_ids(
