@@ -57,7 +57,7 @@ quick: $(ENVIRONMENT)
 
 quick-core:
 	$(RUN) -m pytest -q --without-torch -m 'not slow' tests/format tests/array tests/checkpoint tests/run tests/importers \
-		tests/analysis tests/cli tests/storage/test_local.py tests/test_layers.py tests/test_spec.py $(ARGS)
+		tests/rewriting tests/analysis tests/cli tests/storage/test_local.py tests/test_layers.py tests/test_spec.py $(ARGS)
 
 quick-torch:
 	$(RUN) -m pytest -q -m 'not slow' tests/torch $(ARGS)

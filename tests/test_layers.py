@@ -16,6 +16,7 @@ PACKAGE = Path(embzarr.__file__).parent
 LAYERS = [
     ["errors", "parallel", "stages", "version"],
     ["messages", "stack"],
+    ["workers"],
     ["format", "display"],
     ["storage"],
     ["array"],
@@ -24,7 +25,7 @@ LAYERS = [
     ["run", "foreign"],
     ["torch"],
     ["torchrec", "lightning", "dcp", "analysis"],
-    ["rewrite"],
+    ["rewriting"],
     ["conformance"],
     ["cli", "__init__", "__main__"],
 ]

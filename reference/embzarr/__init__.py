@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from embzarr.checkpoint.given import OptimizerState
 from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.reader import Checkpoint, Table, open
 from embzarr.checkpoint.verification import verify
-from embzarr.checkpoint.writer import OptimizerState, Writer, write
+from embzarr.checkpoint.writer import Writer, write
 from embzarr.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -24,18 +25,26 @@ if TYPE_CHECKING:
     from embzarr.analysis.stats import stats
     from embzarr.foreign.converting import convert
     from embzarr.foreign.importing.steps import import_checkpoint
-    from embzarr.rewrite.archive import archive
-    from embzarr.rewrite.quantize import quantize
+    from embzarr.rewriting.archive import archive
+    from embzarr.rewriting.copy import copy
+    from embzarr.rewriting.erase import erase
+    from embzarr.rewriting.quantize import quantize
+    from embzarr.rewriting.repair import repair
+    from embzarr.rewriting.tables import rewrite
     from embzarr.run.run import Run
 
 _ON_FIRST_USE = {
     "Run": "run.run",
-    "archive": "rewrite.archive",
+    "archive": "rewriting.archive",
     "convert": "foreign.converting",
+    "copy": "rewriting.copy",
     "diff": "analysis.diff",
+    "erase": "rewriting.erase",
     "export": "analysis.export",
     "import_checkpoint": "foreign.importing.steps",
-    "quantize": "rewrite.quantize",
+    "quantize": "rewriting.quantize",
+    "repair": "rewriting.repair",
+    "rewrite": "rewriting.tables",
     "stats": "analysis.stats",
 }
 """The module of each tool. They are imported late so that every command starts quickly."""
@@ -56,11 +65,15 @@ __all__ = [
     "Writer",
     "archive",
     "convert",
+    "copy",
     "diff",
+    "erase",
     "export",
     "import_checkpoint",
     "open",
     "quantize",
+    "repair",
+    "rewrite",
     "stats",
     "verify",
     "write",

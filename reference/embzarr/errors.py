@@ -1,5 +1,6 @@
 """Every error and warning that embzarr raises."""
 
+import copy
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -37,7 +38,7 @@ class CheckpointError(Exception):
         self.file = file
         """The file, relative to the checkpoint."""
         self.rows = rows
-        """The first row affected and the row after the last."""
+        """The first row of the entry that is affected, and the row after the last."""
         self.json_path = json_path
         """The place within a manifest."""
         self.checkpoint: str | None = None
@@ -51,7 +52,7 @@ class CheckpointError(Exception):
             place.append(f"at {self.json_path}")
         if self.table:
             place.append(f"of {self.table!r}" if place else repr(self.table))
-        if self.rows:
+        if self.rows and self.rows[0] < self.rows[1]:
             place.append(f"(rows {self.rows[0]} to {self.rows[1] - 1})")
         text = f"{printable(' '.join(place), keep='')}: {self.message}" if place else self.message
         return printable(f"{text} [{self.rule}]" if self.rule else text)
@@ -102,6 +103,12 @@ def locate(
         each.table = each.table or table
         each.checkpoint = each.checkpoint or checkpoint
     return error
+
+
+def with_rows(error: Error, rows: tuple[int, int]) -> Error:
+    result = copy.copy(error)
+    result.rows = rows
+    return result
 
 
 def raise_first(problems: Iterable[CheckpointError]) -> None:

@@ -117,14 +117,14 @@ class Meter:
     """Adds up the bytes that several threads have handled, and tells a `Progress` one call at a time."""
 
     def __init__(self, progress: Progress | None, total: int = 0) -> None:
-        self._progress, self._total, self._done = progress, total, 0
+        self.progress, self.total, self.done = progress, total, 0
         self._lock = threading.Lock()
 
     def advance(self, count: int) -> None:
-        if self._progress:
-            with self._lock:
-                self._done += count
-                self._progress(self._done, self._total)
+        with self._lock:
+            self.done += count
+            if self.progress and count:
+                self.progress(min(self.done, self.total or self.done), self.total)
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

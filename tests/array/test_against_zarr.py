@@ -91,7 +91,7 @@ def test_zarr_reads_what_we_write(case, compression, streamed, data):
         assert_bits_equal(zarr.open_array(f"{folder}/c/a", mode="r")[...], values)
         check_reads(
             data,
-            ArrayReader(store, "a", ArrayManifest.parse(manifest.to_bytes(), plan.spec), "a", "root"),
+            ArrayReader(store, "a", ArrayManifest.parse(manifest.to_bytes(), plan.spec)),
             values,
         )
 
@@ -139,4 +139,4 @@ def test_we_read_what_zarr_writes(case, compression, separator, data):
         manifest = ArrayManifest.parse(
             json.dumps(document).encode(), ArraySpec(values.shape, values.dtype.name)
         )
-        check_reads(data, ArrayReader(open_store(folder), "a", manifest, "a", "root"), values)
+        check_reads(data, ArrayReader(open_store(folder), "a", manifest), values)

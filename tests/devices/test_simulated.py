@@ -157,7 +157,7 @@ FAULTS = {
 def test_a_planted_fault_is_caught(one_rank, tmp_path, fault):
     def job():
         planted, victim = FAULTS[fault]
-        with planted(), pytest.raises(Exception, match="^$|assert|convert sim|on both sim"):
+        with planted(), pytest.raises(Exception, match="^$|assert|convert sim|on both sim|match its CRC"):
             victim("sim", tmp_path)
         jobs.wait("sim")
 

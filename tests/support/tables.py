@@ -6,7 +6,7 @@ import numpy as np
 
 from embzarr.array.source import InMemory
 from embzarr.checkpoint.builder import Builder
-from embzarr.checkpoint.writer import UserArray, table_entry, with_optimizer
+from embzarr.checkpoint.given import UserArray, table_entry, with_optimizer
 from embzarr.format.root import RunRecord
 from embzarr.format.row_space import IdMap
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-_CORE = re.compile(r"embzarr\.(?!(torch|torchrec|lightning|dcp)\b)")
+_CORE = re.compile(r"embzarr\.(?!(torch|torchrec|lightning|dcp|stack)\b)")
 _ran = set()
 
 

@@ -1,7 +1,9 @@
 """`diff`: compare two checkpoints by their values and optimizer state, whatever their layout."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -31,10 +33,11 @@ from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress
-from embzarr.rows.comparison import match_ids
+from embzarr.rows.comparison import Matches, have_one_origin, matchings, suspect_rows
 from embzarr.rows.ids import StoredIds
 from embzarr.rows.space import RowIds
 from embzarr.storage import Location, open_store
+from embzarr.workers import Workers
 
 _ROW_MEAN_TOLERANCE = 2.0**-22  # a mean that was stored as float32 has been rounded once
 _BRIEF = Detail(all_rows=False, top=0)
@@ -50,6 +53,7 @@ def diff(
     weights_only: bool = False,
     all_rows: bool = False,
     top: int = 10,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> DiffReport:
     """Compare two checkpoints, or just one `table` of them. One that cannot be read is an error.
@@ -60,7 +64,7 @@ def diff(
     if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 0:
         raise UsageError(f"top must be a whole number of at least 0, not {top!r:.80}")
     tree_a, tree_b = open_with_hints(open_store(a)), open_with_hints(open_store(b))
-    meter, detail, compared = Meter(progress), Detail(all_rows, top), 0
+    workers, detail, compared = Workers(executor, progress), Detail(all_rows, top), 0
     found: list[Note | Difference] = []
     weights: dict[Listing, DifferingRows] = {}
     try:
@@ -78,7 +82,7 @@ def diff(
             entries = [tree_a.entry(ours), tree_b.entry(theirs)]
             entries = [each.without_optimizer() if weights_only else each for each in entries]
             comparison = _Comparison(
-                entries[0], entries[1], meter, detail if ours.section == TABLES else _BRIEF
+                entries[0], entries[1], workers, detail if ours.section == TABLES else _BRIEF
             )
             found += (_in_section(each, ours.section) for each in comparison.findings())
             if ours.section == TABLES and comparison.values:
@@ -86,7 +90,7 @@ def diff(
             compared += 1
         if table is None:
             found += _compare_runs(tree_a.run(), tree_b.run())
-            found += _compare_state(StoredState(tree_a), StoredState(tree_b), weights_only, meter)
+            found += _compare_state(StoredState(tree_a), StoredState(tree_b), weights_only, workers)
     except CheckpointError as error:
         error.message += f" (in {error.checkpoint})" if error.checkpoint else ""
         raise
@@ -113,7 +117,7 @@ def _compare_runs(a: RunRecord, b: RunRecord) -> _Findings:
             yield Difference(key, "the extra state differs")
 
 
-def _compare_state(a: StoredState, b: StoredState, weights_only: bool, meter: Meter) -> _Findings:
+def _compare_state(a: StoredState, b: StoredState, weights_only: bool, workers: Workers) -> _Findings:
     in_a, in_b = a.manifest, b.manifest
     for name in dict.fromkeys([*in_a.names, *in_b.names]):
         if weights_only and name != MODEL:
@@ -131,7 +135,7 @@ def _compare_state(a: StoredState, b: StoredState, weights_only: bool, meter: Me
         records = in_a.rank_values.get(name)
         for key in in_a.keys_of(name):
             if key in b.listings and not (records and key == records.key):
-                yield from _Comparison(a.entry(key), b.entry(key), meter, _BRIEF).findings()
+                yield from _Comparison(a.entry(key), b.entry(key), workers, _BRIEF).findings()
         counts = [each.world_size if name in each.rank_values else 0 for each in (in_a, in_b)]
         if counts[0] != counts[1]:
             yield from _unequal(name, "the number of ranks with state of their own", *counts)
@@ -221,8 +225,8 @@ def _ids_of_rows(a: StoredEntry, b: StoredEntry) -> tuple[RowIds | None, RowIds 
 class _Comparison:
     """Of one entry on each side."""
 
-    def __init__(self, a: StoredEntry, b: StoredEntry, meter: Meter, detail: Detail) -> None:
-        self._a, self._b, self._key, self._meter, self._detail = a, b, a.entry.key, meter, detail
+    def __init__(self, a: StoredEntry, b: StoredEntry, workers: Workers, detail: Detail) -> None:
+        self._a, self._b, self._key, self._workers, self._detail = a, b, a.entry.key, workers, detail
         self._ids_a, self._ids_b = _ids_of_rows(a, b)
         self._has_ids = bool(self._ids_a and self._ids_b and self._ids_a.can_pair_with(self._ids_b))
         self.values: DifferingRows | None = None
@@ -270,7 +274,7 @@ class _Comparison:
             yield Note(key, f"{why}, so rows are compared by raw id{ignored}")
             yield from self._compare_by_id(per_row, per_item)
         for pair in others if by_id else per_row + per_item + others:
-            pair.compare_by_row(self._meter)
+            pair.compare_by_row(self._workers)
         for pair in per_row + per_item + others:
             # In a map that has not changed, items were compared, and those are not rows.
             are_rows = pair in per_row or (by_id and pair in per_item)
@@ -301,17 +305,23 @@ class _Comparison:
             return True
         placement = [self._map_pair(name) for name in (RAW_IDS, ROWS) if name in a.row_space.arrays]
         for pair in placement:
-            pair.compare_by_row(self._meter)
+            pair.compare_by_row(self._workers)
         return any(pair.tally.count for pair in placement)
 
     def _compare_by_id(self, per_row: list[ArrayPair], per_item: list[ArrayPair]) -> _Findings:
         assert self._ids_a and self._ids_b
         only_in = Tally(self._detail), Tally(self._detail)
-        for ours, theirs in match_ids(self._ids_a, self._ids_b, *(tally.add for tally in only_in)):
-            for pair in per_row:
-                pair.compare_matched(ours.rows, ours.rows, theirs.rows, self._meter)
-            for pair in per_item:
-                pair.compare_matched(ours.rows, ours.items, theirs.items, self._meter)
+        tallies = [*only_in, *(pair.tally for pair in per_row + per_item)]
+
+        def merge(found: list[Tally]) -> None:
+            for total, part in zip(tallies, found, strict=True):
+                total.merge(part)
+
+        pairs = [pair.empty() for pair in per_row], [pair.empty() for pair in per_item]
+        shares = matchings(self._ids_a, self._ids_b)
+        self._workers.run(
+            ((partial(_compare_share, each, self._detail, *pairs), merge) for each in shares), threads=1
+        )
         for side, tally, ids in zip("AB", only_in, (self._ids_a, self._ids_b), strict=True):
             if tally.count:
                 message = f"{tally.count:,} raw ids are only in {side}"
@@ -339,6 +349,33 @@ class _Comparison:
                 )
             else:
                 (per_row if has_rows else others).append(self._pair(f"slot {name!r}", ours, theirs))
+
+
+def _compare_share(
+    match: Callable[[], Matches],
+    detail: Detail,
+    per_row: list[ArrayPair],
+    per_item: list[ArrayPair],
+    meter: Meter,
+) -> list[Tally]:
+    """The ids that only A has, those that only B has, and then the differences of each pair."""
+    ours, theirs, *only_in = match()
+    tallies = [Tally(detail), Tally(detail)]
+    for tally, rows in zip(tallies, only_in, strict=True):
+        tally.add(rows)
+    for pair in per_row:
+        chosen = np.ones(len(ours.rows), bool)
+        if have_one_origin(pair.a, pair.b) and len(chosen):
+            suspects = suspect_rows(pair.a, pair.b, int(ours.rows[0]), int(ours.rows[-1]) + 1)
+            chosen = (ours.rows != theirs.rows) | np.isin(ours.rows, suspects)
+        (own := pair.empty()).compare_matched(
+            ours.rows[chosen], ours.rows[chosen], theirs.rows[chosen], meter
+        )
+        tallies.append(own.tally)
+    for pair in per_item:
+        (own := pair.empty()).compare_matched(ours.rows, ours.items, theirs.items, meter)
+        tallies.append(own.tally)
+    return tallies
 
 
 def _compare_records(key: str, a: OptimizerRecord, b: OptimizerRecord) -> Iterator[Difference]:

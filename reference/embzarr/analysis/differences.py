@@ -21,7 +21,9 @@ from embzarr.format.entries import DENSE, TABLES
 from embzarr.format.geometry import Box
 from embzarr.messages import Note, grouped, id_in_json, listed
 from embzarr.parallel import Meter, run_tasks
+from embzarr.rows.comparison import have_one_origin, suspect_rows
 from embzarr.rows.space import RowIds
+from embzarr.workers import Workers
 
 SHOWN_ROWS = 10
 _SCAN_BYTES = 32 * 2**20
@@ -64,21 +66,39 @@ class Tally:
         self._moved, self._distances = np.empty(0, np.int64), np.empty(0)
         self._lock = threading.Lock()
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def empty(self) -> "Tally":
+        return Tally(self._detail)
+
+    def merge(self, other: "Tally") -> None:
+        rows = np.concatenate(other._rows)
+        self.add(rows)
+        self.count += other.count - len(rows)
+        if other._largest is not None:
+            self._add_moved(other._moved, other._distances, other._largest)
+
     def add(self, rows: NDArray, distances: NDArray | None = None, largest: float = 0.0) -> None:
         with self._lock:
             self.count += len(rows)
             self._rows.append(rows)
             if not self._detail.all_rows:
                 self._rows = [np.sort(np.concatenate(self._rows))[:SHOWN_ROWS]]
-            if distances is None:
-                return
-            self._largest = max(self._largest or 0.0, largest)
-            if len(self._moved) == self._detail.top:
-                far = distances >= self._distances.min(initial=np.inf)
-                rows, distances = rows[far], distances[far]
-            rows, distances = np.append(self._moved, rows), np.append(self._distances, distances)
-            order = np.lexsort([rows, -distances])[: self._detail.top]
-            self._moved, self._distances = rows[order], distances[order]
+            if distances is not None:
+                self._add_moved(rows, distances, largest)
+
+    def _add_moved(self, rows: NDArray, distances: NDArray, largest: float) -> None:
+        self._largest = max(self._largest or 0.0, largest)
+        if len(self._moved) == self._detail.top:
+            far = distances >= self._distances.min(initial=np.inf)
+            rows, distances = rows[far], distances[far]
+        rows, distances = np.append(self._moved, rows), np.append(self._distances, distances)
+        order = np.lexsort([rows, -distances])[: self._detail.top]
+        self._moved, self._distances = rows[order], distances[order]
 
     def result(self, row_ids: RowIds | None) -> DifferingRows:
         rows = np.sort(np.concatenate(self._rows))
@@ -99,9 +119,23 @@ class ArrayPair:
         """`tolerance` is relative."""
         self.label, self.a, self.b, self.tally, self._tolerance = label, a, b, tally, tolerance
 
-    def compare_by_row(self, meter: Meter) -> None:
+    def empty(self) -> "ArrayPair":
+        """The same arrays, for one task, whose tally is then merged."""
+        return ArrayPair(self.label, self.a, self.b, self.tally.empty(), self._tolerance)
+
+    def compare_by_row(self, workers: Workers) -> None:
+        size = _SCAN_BYTES if _scan_alike(self.a, self.b) or have_one_origin(self.a, self.b) else BATCH_BYTES
+        compare = partial(_compared_in, self.empty())
+        workers.share(compare, self.a.slabs(self.a.whole, size), size, self.tally.merge)
+
+    def compare_slabs(self, slabs: Iterable[Box], meter: Meter) -> None:
+        if have_one_origin(self.a, self.b):
+            for slab in slabs:
+                rows = suspect_rows(self.a, self.b, *slab.rows)
+                self.compare_matched(rows, rows, rows, Meter(None))
+                meter.advance(slab.volume * self.a.itemsize)
+            return
         if _scan_alike(self.a, self.b):
-            slabs = self.a.slabs(self.a.whole, _SCAN_BYTES)
             run_tasks(partial(self._compare_scans, *slab.rows, meter) for slab in slabs)
             return
         ours, theirs = ReusedMemory(), ReusedMemory()
@@ -113,7 +147,7 @@ class ArrayPair:
             self._compare(np.arange(*slab.rows), slab, read)
             meter.advance(slab.volume * self.a.itemsize)
 
-        run_tasks(partial(compare, slab) for slab in self.a.slabs(self.a.whole, BATCH_BYTES))
+        run_tasks(partial(compare, slab) for slab in slabs)
 
     def _compare_scans(self, start: int, stop: int, meter: Meter) -> None:
         """Equal chunks are compared where they were read, and never copied."""
@@ -164,6 +198,11 @@ class ArrayPair:
             largest = max(largest, float(gaps.max()))
         if differs.any():
             self.tally.add(rows[differs], distances[differs], largest)
+
+
+def _compared_in(pair: ArrayPair, slabs: Iterable[Box], meter: Meter) -> Tally:
+    (own := pair.empty()).compare_slabs(slabs, meter)
+    return own.tally
 
 
 def _scan_alike(a: ArraySource, b: ArraySource) -> bool:

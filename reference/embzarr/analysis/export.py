@@ -1,12 +1,16 @@
-"""`export`: stream a table, a slot or chosen rows into one file that other tools read."""
+"""`export`: stream a table, a slot or chosen rows into a file or folder that other tools read."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from embzarr.analysis.parquet_folder import write_folder
 from embzarr.analysis.selection import Selector, select_changes
 from embzarr.array.source import SUSPECT_BYTES
 from embzarr.checkpoint.batches import Batch, Records, Selection, provenance
@@ -18,8 +22,10 @@ from embzarr.messages import Note, import_extra, listed
 from embzarr.parallel import Meter, Progress
 from embzarr.rows.given_ids import encode
 from embzarr.rows.space import RowIds
-from embzarr.storage import Location
+from embzarr.storage import Location, open_store
+from embzarr.storage.base import Store
 from embzarr.storage.output import output_path, replacing
+from embzarr.workers import Workers, not_visible
 
 ROW_GROUP_BYTES = 8 * 2**20
 _WITH_IDS = ".parquet or .safetensors"
@@ -57,6 +63,7 @@ def export(
     slot: str | None = None,
     id_kind: str | None = None,
     since: Location | None = None,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> ExportReport:
     """Write a table, or the rows that `ids` and `ids_file` name, to a .npy, .parquet or .safetensors file.
@@ -65,8 +72,11 @@ def export(
     optimizer slot to write in place of the weights. A table that has ids or an id map needs `id_kind`: "raw"
     (or "hashed") for those, or "row" for row numbers. `since` is an older checkpoint, and chooses the rows
     that differ from its rows, which .npy cannot hold.
+
+    A URL, or a name with no suffix, becomes a folder of Parquet files. Those are written in parallel, and
+    also have the optimizer's slots. A single file is written in order, so by one worker.
     """
-    write = writer_for(out)
+    write, workers = writer_for(out), Workers(executor, progress)
     files = [ids_file] if isinstance(ids_file, str | os.PathLike) else ids_file
     if since is None:
         selector = Selector(path, table, slot, id_kind)
@@ -74,38 +84,66 @@ def export(
             selector.add(ids)
         for file in files:
             selector.add_file(file)
-        return export_selection(selector.selection(), out, progress)
+        return export_selection(selector.selection(), out, workers)
     if ids is not None or files:
         raise UsageError("since= chooses the rows, so give no ids")
     if write is _write_npy:
         raise UsageError(f".npy has no place to say which rows have changed; export to {_WITH_IDS}")
-    selection, evicted = select_changes(path, table, since, slot, id_kind)
-    return replace(export_selection(selection, out, progress), evicted=evicted.tolist())
+    stores = open_store(path), open_store(since)
+    ((selection, evicted),) = workers.results([partial(_changes, *stores, table, slot, id_kind)])
+    return replace(export_selection(selection, out, workers), evicted=evicted.tolist())
 
 
-def writer_for(out: Location) -> _Writer:
-    """Call it before ids are read, or an output name that follows them would be taken for one."""
-    output_path(out)
+def _changes(
+    new: Store, old: Store, table: str, slot: str | None, id_kind: str | None, _: Meter
+) -> tuple[Selection, NDArray]:
+    return select_changes(new.location, table, old.location, slot, id_kind)
+
+
+def writer_for(out: Location) -> _Writer | None:
+    """None for a folder.
+
+    Call it before ids are read, or an output name that follows them would be taken for one.
+    """
     name = os.fspath(out)
-    if not (write := WRITERS.get(os.path.splitext(name)[1].lower())):
-        suffixes = ", ".join(WRITERS)
-        raise UsageError(f"cannot tell a format from the output name {name!r}; end it in one of {suffixes}")
-    return write
+    suffix, is_url = os.path.splitext(name)[1].lower(), "://" in name and not name.startswith("file://")
+    is_an_id = re.fullmatch(r"[\d:,+-]*", name)
+    if name.endswith("/") or not (suffix or is_an_id) or (is_url and suffix == ".parquet"):
+        return None
+    output_path(out)
+    if suffix not in WRITERS:
+        ways = f"end it in one of {', '.join(WRITERS)}, or in / for a folder of Parquet files"
+        raise UsageError(f"cannot tell a format from the output name {name!r}; {ways}")
+    return WRITERS[suffix]
 
 
-def export_selection(selection: Selection, out: Location, progress: Progress | None) -> ExportReport:
+def export_selection(selection: Selection, out: Location, workers: Workers) -> ExportReport:
     write, path = writer_for(out), os.fspath(out)
     if selection.source.whole.volume * selection.source.itemsize > SUSPECT_BYTES and selection.is_whole:
         selection.source.probe()
-    with replacing(path, selection.table.tree.store.location) as file:
-        write(file, selection, _metered(selection, progress))
-    left_out = selection.columns if write is _write_npy else ()
-    notes = [Note(name, f"this column was left out; {_WITH_IDS} has a place for it") for name in left_out]
+    workers.meter.total = selection.count * selection.width * selection.source.itemsize
+    notes = []
+    if write:
+        target = output_path(out)
+        nearest = open_store(next(folder for folder in target.parents if folder.is_dir()))
+        workers.results([partial(_write_file, write, selection, str(target), nearest)])
+        if not target.is_file():
+            raise not_visible(str(target))
+        left_out = selection.columns if write is _write_npy else ()
+        notes = [Note(name, f"this column was left out; {_WITH_IDS} has a place for it") for name in left_out]
+    else:
+        notes = write_folder(selection, _values_name(selection), store := open_store(out), workers)
+        path = store.location if "://" in path else path
     return ExportReport(path, selection.name, (selection.count, selection.width), selection.notes + notes)
 
 
-def _metered(selection: Selection, progress: Progress | None) -> Iterator[Batch]:
-    meter = Meter(progress, selection.count * selection.width * selection.source.itemsize)
+def _write_file(write: _Writer, selection: Selection, path: str, folder: Store, meter: Meter) -> None:
+    """`folder` is sent along so that a worker checks that it sees it."""
+    with replacing(path, selection.table.tree.store.location) as file:
+        write(file, selection, _metered(selection, meter))
+
+
+def _metered(selection: Selection, meter: Meter) -> Iterator[Batch]:
     for batch in selection.batches() if selection.width else ():
         yield batch
         meter.advance(batch.values.nbytes)

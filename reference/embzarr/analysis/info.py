@@ -1,6 +1,6 @@
 """`info`: a checkpoint at a glance, from its manifests alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from embzarr.format.entries import DENSE, QUANTIZED, TABLES, TableEntry
 from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Listing, Origin
+from embzarr.format.run import LostRows
 from embzarr.parallel import map_in_order
 from embzarr.storage import Location, open_store
 
@@ -92,6 +93,7 @@ class InfoReport:
     origin: Origin
     source: Origin | None
     base: str | None
+    lost: Sequence[LostRows]
 
     def to_json(self) -> Json:
         fields = {name: value for name, value in vars(self).items() if name != "origin"}
@@ -101,6 +103,7 @@ class InfoReport:
             | self.origin.to_json()
             | {
                 "source": self.source and self.source.to_json(),
+                "lost": [each.to_json() for each in self.lost],
                 "state": [each._asdict() for each in self.state],
                 "metadata": tagged.encode(self.metadata, "metadata"),
                 "tables": [table.to_json() for table in self.tables],
@@ -138,6 +141,7 @@ def info(path: Location) -> InfoReport:
         origin=run.origin,
         source=run.source,
         base=tree.base.store.location if run.base else None,
+        lost=run.lost,
     )
 
 

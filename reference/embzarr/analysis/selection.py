@@ -27,23 +27,22 @@ ID_COLUMNS = {"row": "row", "raw": "id", "hashed": "hashed_id"}
 _SHORT_RANGE = 1024
 
 
-class Selector:
-    """Gathers the ids of the rows to select, in order."""
+class WantedIds:
+    """Gathers the ids that a user gives for a table, in order."""
 
-    def __init__(self, path: Location, table: str, slot: str | None, id_kind: str | None) -> None:
-        stored = self._stored = reader.open(path).tables[table].__embzarr_entry__()
-        _check_id_kind(stored.entry, id_kind)
-        self._source, self._slot, self._id_kind = _source(stored, slot), slot, id_kind
-        row_ids = self._row_ids = None if id_kind == "row" else stored.row_ids()
+    def __init__(self, entry: Entry, row_ids: RowIds | None, id_kind: str | None) -> None:
+        _check_id_kind(entry, id_kind)
+        self._entry = entry
+        row_ids = self._row_ids = None if id_kind == "row" else row_ids
         self._wanted: Ids = []
-        self._notes: list[Note] = []
+        self.notes: list[Note] = []
         self.takes_strings = bool(row_ids and (row_ids.are_strings or not row_ids.has_kind))
-        self.limit = 2**64 if row_ids else stored.entry.shape[0]
+        self.limit = 2**64 if row_ids else entry.shape[0]
         """No valid integer id reaches it."""
 
     def add(self, ids: Any) -> None:
         """A list, an array, or a slice of integers. Each value is one id, just as it is."""
-        entry = self._stored.entry
+        entry = self._entry
         known = self._row_ids or RowNumbers(entry.shape[0], entry.key)
         if isinstance(ids, slice) and ids.step in (None, 1) and not known.are_strings:
             if not all(isinstance(end, int | np.integer | None) for end in (ids.start, ids.stop)):
@@ -58,9 +57,29 @@ class Selector:
     def add_contents(self, name: str, data: bytes) -> None:
         """The bytes of a file of ids, which messages call `name`."""
         strings = self._row_ids if self.takes_strings else None
-        file = IdFileReader(name, self._stored.entry.short_name, self.limit, strings)
+        file = IdFileReader(name, self._entry.short_name, self.limit, strings)
         self._wanted += file.read(data)
-        self._notes += file.notes
+        self.notes += file.notes
+
+    def distinct(self) -> NDArray:
+        if self._row_ids:
+            ids = _spelled_out(self._wanted, self._entry)
+        else:
+            ids = joined(
+                [as_array(_checked_rows(part, self._entry)) for part in self._wanted], self._entry.key
+            )
+        if not len(ids):
+            raise UsageError("no ids were given", table=self._entry.key)
+        return np.unique(ids)
+
+
+class Selector(WantedIds):
+    """Those of the rows to read."""
+
+    def __init__(self, path: Location, table: str, slot: str | None, id_kind: str | None) -> None:
+        stored = self._stored = reader.open(path).tables[table].__embzarr_entry__()
+        super().__init__(stored.entry, stored.row_ids() if id_kind != "row" else None, id_kind)
+        self._source, self._slot, self._id_kind = _source(stored, slot), slot, id_kind
 
     def selection(self) -> Selection:
         """If nothing was added, all that the table has."""
@@ -77,7 +96,7 @@ class Selector:
         name, id_name = "weight" if self._slot is None else self._slot, _id_name(entry, self._id_kind)
         is_whole = not wanted and not row_ids
         return Selection(
-            self._stored, name, self._source, id_name, parts, id_type_of(row_ids), is_whole, self._notes
+            self._stored, name, self._source, id_name, parts, id_type_of(row_ids), is_whole, self.notes
         )
 
 

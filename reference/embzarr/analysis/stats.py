@@ -3,8 +3,11 @@
 import math
 import os
 from collections import Counter
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from fractions import Fraction
+from functools import partial, reduce
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -33,6 +36,7 @@ from embzarr.parallel import Meter, Progress, map_ahead
 from embzarr.rows.space import RowIds
 from embzarr.storage import Location, open_store
 from embzarr.storage.output import replacing
+from embzarr.workers import Workers
 
 SLAB_BYTES = 4 * 2**20
 LISTED_ROWS = 100
@@ -51,22 +55,28 @@ _NOTHING = np.empty(0)
 _SPARSE_ADAM = "SparseAdam"
 
 
-def stats(path: Location, *, html: Location | None = None, progress: Progress | None = None) -> StatsReport:
+def stats(
+    path: Location,
+    *,
+    html: Location | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> StatsReport:
     """With `html`, also write a page there. Damage is an error; an unsupported entry is only left out."""
     tree = open_with_hints(open_store(path))
     if html is None:
-        return _report(tree, progress)
+        return _report(tree, Workers(executor, progress))
     from embzarr.analysis.stats_page import render  # Jinja2 is slow to import
 
     with replacing(
         os.fspath(html), tree.store.location
     ) as file:  # first, so that a wrong path wastes no long scan
-        report = _report(tree, progress)
+        report = _report(tree, Workers(executor, progress))
         file.writelines(part.encode() for part in render(report, tree))
     return report
 
 
-def _report(tree: Tree, progress: Progress | None) -> StatsReport:
+def _report(tree: Tree, workers: Workers) -> StatsReport:
     run, tables, dense = tree.run(), tree.index(TABLES), tree.index(DENSE)
     opened, unsupported, total = {}, {}, 0
     for listing in tables + dense:
@@ -77,14 +87,14 @@ def _report(tree: Tree, progress: Progress | None) -> StatsReport:
             opened[listing] = stored
         except UnsupportedError as error:
             unsupported[listing] = error.message
-    meter = Meter(progress, total)
+    workers.meter.total = total
 
     def examine(listing: Listing) -> EntryStats:
         if listing in unsupported:
             return Unexamined(listing.key, listing.name, listing.shape, listing.dtype, unsupported[listing])
         # Let each entry go once it is scanned: the chunk indexes add up to 0.1% of the checkpoint.
         stored = opened.pop(listing)
-        return _table(stored, meter) if isinstance(stored.entry, TableEntry) else _dense(stored, meter)
+        return _table(stored, workers) if isinstance(stored.entry, TableEntry) else _dense(stored, workers)
 
     return StatsReport(
         tree.store.location, run.step, run.metadata, list(map(examine, tables)), list(map(examine, dense))
@@ -96,23 +106,23 @@ def _slots(stored: StoredEntry) -> dict[str, ArraySource]:
     return {name: stored.slot(name) for name in record.slots} if record else {}
 
 
-def _dense(stored: StoredEntry, meter: Meter) -> DenseStats:
-    entry, values = stored.entry, _scan(stored.values(), meter)
-    slots = {name: _scan(source, meter) for name, source in _slots(stored).items()}
+def _dense(stored: StoredEntry, workers: Workers) -> DenseStats:
+    entry, values = stored.entry, _scan(stored.values(), workers)
+    slots = {name: _scan(source, workers) for name, source in _slots(stored).items()}
     return DenseStats(entry.key, entry.short_name, entry.shape, entry.dtype, values, slots)
 
 
-def _table(stored: StoredEntry, meter: Meter) -> TableStats:
+def _table(stored: StoredEntry, workers: Workers) -> TableStats:
     entry, record, row_ids = stored.entry, stored.entry.optimizer, stored.row_ids()
     norms, untouched = _NormCounter(), _UntouchedCounter(entry.shape[0])
     unknown = why_untouched_is_unknown(record, entry.shape[0])
     telling = squared_gradients(record) if record and not unknown else None
-    values = _scan(stored.values(), meter, row_ids, norms=norms)
+    values = _scan(stored.values(), workers, row_ids, norms=norms)
     slots = {
-        name: _scan(source, meter, row_ids, untouched=untouched if name == telling else None)
+        name: _scan(source, workers, row_ids, untouched=untouched if name == telling else None)
         for name, source in _slots(stored).items()
     }
-    columns = {name: _scan(source, meter, row_ids) for name, source in stored.columns().items()}
+    columns = {name: _scan(source, workers, row_ids) for name, source in stored.columns().items()}
     if record and telling and _start_is_unknown(record) and untouched.may_have_another_start:
         unknown = "the accumulators may not have started at zero"
     idle, spread = None if unknown else untouched.result(), norms.result()
@@ -191,12 +201,44 @@ class _Slab(NamedTuple):
 
 def _scan(
     source: ArraySource,
-    meter: Meter,
+    workers: Workers,
     row_ids: RowIds | None = None,
     norms: "_NormCounter | None" = None,
     untouched: "_UntouchedCounter | None" = None,
 ) -> NonFinite:
     """Find the NaNs and infinities, and in the same pass fill the counters that are given."""
+    held_per_row = source.width * dtypes.readable(source.dtype).itemsize + _BYTES_PER_ROW
+    slab_bytes = SLAB_BYTES * source.width * source.itemsize // held_per_row
+    total = _Counters(_NonFiniteCounter(source.shape[0]), norms, untouched)
+    count = partial(_count, source, row_ids, bool(norms), bool(untouched))
+    workers.share(count, source.slabs(source.whole, slab_bytes), slab_bytes, total.merge)
+    return NonFinite(total.non_finite.nan, total.non_finite.inf, total.non_finite.result())
+
+
+class _Counters(NamedTuple):
+    non_finite: "_NonFiniteCounter"
+    norms: "_NormCounter | None"
+    untouched: "_UntouchedCounter | None"
+
+    def merge(self, later: "_Counters") -> None:
+        self.non_finite.merge(later.non_finite)
+        if self.norms and later.norms:
+            self.norms.merge(later.norms)
+        if self.untouched and later.untouched:
+            self.untouched.merge(later.untouched)
+
+
+def _count(
+    source: ArraySource,
+    row_ids: RowIds | None,
+    has_norms: bool,
+    has_untouched: bool,
+    slabs: Iterable[Box],
+    meter: Meter,
+) -> _Counters:
+    non_finite = _NonFiniteCounter(source.shape[0])
+    norms = _NormCounter() if has_norms else None
+    untouched = _UntouchedCounter(source.shape[0]) if has_untouched else None
 
     def examine(slab: Box) -> _Slab:
         parts = (examine_block(block) for block in column_blocks(slab))
@@ -211,14 +253,11 @@ def _scan(
         ends = _ends_of_rows(values) if untouched else (_NOTHING, _NOTHING)
         return _Slab(box, nan, inf, np.flatnonzero(~finite), lengths, *ends)
 
-    held_per_row = source.width * dtypes.readable(source.dtype).itemsize + _BYTES_PER_ROW
-    slabs = source.slabs(source.whole, SLAB_BYTES * source.width * source.itemsize // held_per_row)
-    nan, inf, non_finite_rows = 0, 0, _RowCounter(source.shape[0])
     for slab in map_ahead(examine, slabs):
         first = slab.box.offsets[0]
-        nan += slab.nan
-        inf += slab.inf
-        non_finite_rows.add(first + slab.non_finite_rows)
+        non_finite.nan += slab.nan
+        non_finite.inf += slab.inf
+        non_finite.add(first + slab.non_finite_rows)
         empty = row_ids.empty_rows(*slab.box.rows) if row_ids and (norms or untouched) else None
         if norms:  # both counters pass over a NaN
             norms.add(first, slab.norms if empty is None else np.where(empty, np.nan, slab.norms))
@@ -227,7 +266,7 @@ def _scan(
                 first, slab.least if empty is None else np.where(empty, np.nan, slab.least), slab.greatest
             )
         meter.advance(slab.box.sizes[0] * source.width * source.itemsize)
-    return NonFinite(nan, inf, non_finite_rows.result())
+    return _Counters(non_finite, norms, untouched)
 
 
 def _ends_of_rows(values: NDArray) -> tuple[NDArray, NDArray]:
@@ -270,8 +309,20 @@ class _RowCounter:
         self._first += rows[: LISTED_ROWS - len(self._first)].tolist()
         self._bands += np.bincount(rows // self._band_rows, minlength=len(self._bands))
 
+    def merge(self, later: Self) -> None:
+        self._first = (self._first + later._first)[:LISTED_ROWS]
+        self._bands += later._bands
+
     def result(self) -> RowSet:
         return RowSet(int(self._bands.sum()), self._first, self._band_rows, self._bands.tolist())
+
+
+class _NonFiniteCounter(_RowCounter):
+    nan = inf = 0
+
+    def merge(self, later: Self) -> None:
+        super().merge(later)
+        self.nan, self.inf = self.nan + later.nan, self.inf + later.inf
 
 
 class _UntouchedCounter(_RowCounter):
@@ -287,6 +338,11 @@ class _UntouchedCounter(_RowCounter):
         self._least = min(self._least, float(np.fmin.reduce(least, initial=np.inf, dtype=np.float64)))
         self._least_in_even_row = min(self._least_in_even_row, float(least[even].min(initial=np.inf)))
 
+    def merge(self, later: Self) -> None:
+        super().merge(later)
+        self._least = min(self._least, later._least)
+        self._least_in_even_row = min(self._least_in_even_row, later._least_in_even_row)
+
     @property
     def may_have_another_start(self) -> bool:
         """An accumulator only grows, so an untouched row would hold the array's least value throughout."""
@@ -298,7 +354,7 @@ class _NormCounter:
 
     def __init__(self) -> None:
         self._count = self._zeros = 0
-        self._mean, self._least = 0.0, _HUGE
+        self._sum, self._least = Fraction(), _HUGE  # exact, so that it is the same however the work is shared
         self._bins: Counter[int] = Counter()
         self._largest: list[RowNorm] = []
 
@@ -310,7 +366,7 @@ class _NormCounter:
         peak = float(norms.max())
         mean = float((norms / peak).mean()) * peak if peak else 0.0  # a plain sum could overflow
         self._count += len(norms)
-        self._mean += (mean - self._mean) * (len(norms) / self._count)
+        self._sum += Fraction(mean) * len(norms)
         self._least = min(self._least, float(norms.min()))
 
         positive = norms[norms > 0]
@@ -321,8 +377,16 @@ class _NormCounter:
         place = max(0, len(norms) - LARGEST_ROWS)
         cutoff = np.partition(norms, place)[place]
         top = np.concatenate([np.flatnonzero(norms > cutoff), np.flatnonzero(norms == cutoff)[:LARGEST_ROWS]])
-        candidates = self._largest + [RowNorm(first_row + int(rows[i]), float(norms[i])) for i in top]
-        self._largest = sorted(candidates, key=lambda each: (-each.norm, each.row))[:LARGEST_ROWS]
+        self._add_largest([RowNorm(first_row + int(rows[i]), float(norms[i])) for i in top])
+
+    def _add_largest(self, others: list[RowNorm]) -> None:
+        self._largest = sorted(self._largest + others, key=lambda each: (-each.norm, each.row))[:LARGEST_ROWS]
+
+    def merge(self, later: Self) -> None:
+        self._count, self._zeros = self._count + later._count, self._zeros + later._zeros
+        self._sum, self._least = self._sum + later._sum, min(self._least, later._least)
+        self._bins.update(later._bins)
+        self._add_largest(later._largest)
 
     def result(self) -> Norms | None:
         if not self._count:
@@ -331,7 +395,7 @@ class _NormCounter:
             rows=self._count,
             zero_rows=self._zeros,
             min=self._least,
-            mean=self._mean,
+            mean=float(self._sum / self._count),
             max=self._largest[0].norm,
             percentiles=self._percentiles(),
             largest=self._largest,

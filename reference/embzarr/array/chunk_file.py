@@ -1,6 +1,7 @@
 """Read one chunk file: check its index against the manifest, then read checked chunks into a buffer."""
 
 import math
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
@@ -11,10 +12,11 @@ from embzarr.array import codecs
 from embzarr.array.codecs import CRC_BYTES, CRC_TYPE, crc32c, split
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format import dtypes
-from embzarr.format.array_manifest import ArrayManifest
+from embzarr.format.array_manifest import ArrayManifest, FileRecord
 from embzarr.format.documents import Json
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape, ceil_div
+from embzarr.format.grid import Grid
 from embzarr.format.rules import Rule
 from embzarr.storage.base import InputFile
 
@@ -41,10 +43,9 @@ class ChunkMap(NamedTuple):
         is_usual = not self.lengths.strides[0]
         return 1024 + len(self.crcs) * (CRC_BYTES if is_usual else CRC_BYTES + 16)
 
-    def fault(self, rule: Rule, chunk: int, problem: str) -> InvalidCheckpointError:
-        start = self.box.offsets[0] + int(chunk) // self.across * self.chunk_height
-        rows = start, min(start + self.chunk_height, self.box.ends[0])
-        return InvalidCheckpointError(f"chunk {chunk} {problem}", rule=rule, rows=rows)
+    def rows_of(self, chunk: int) -> tuple[int, int]:
+        start = self.box.offsets[0] + chunk // self.across * self.chunk_height
+        return start, min(start + self.chunk_height, self.box.ends[0])
 
 
 class MapCache:
@@ -134,12 +135,23 @@ def read_map(source: InputFile, manifest: ArrayManifest, file: int) -> ChunkMap:
     return found
 
 
+def record_of_file(source: InputFile, grid: Grid, file: int) -> FileRecord:
+    """What its own CRC table says of a file that we have written."""
+    table_bytes = CRC_BYTES * ceil_div(grid.file_box(file).sizes[0], grid.chunk_shape[0])
+    start = source.size - table_bytes - 16 * grid.chunks_per_file[0] - CRC_BYTES
+    if start < 0:
+        raise EOFError
+    return FileRecord(
+        source.size, codecs.file_digest(np.frombuffer(source.read(start, table_bytes), CRC_TYPE))
+    )
+
+
 def _with_index(
     chunk_map: ChunkMap, per_axis: Shape, data: bytes, data_end: int, manifest: ArrayManifest
 ) -> ChunkMap:
     def refuse(wrong: NDArray, rule: Rule, problem: str) -> None:
         if wrong.any():
-            raise chunk_map.fault(rule, int(wrong.argmax()), problem)
+            raise InvalidCheckpointError(f"chunk {wrong.argmax()} {problem}", rule=rule)
 
     if codecs.crc32c(data[:-CRC_BYTES]) != int.from_bytes(data[-CRC_BYTES:], "little"):
         raise InvalidCheckpointError("the index does not match its CRC", rule=Rule.INDEX_CRC)
@@ -220,12 +232,13 @@ class FileReader(NamedTuple):
     manifest: ArrayManifest
     chunk_map: ChunkMap
 
-    def read(self, chunks: Chunks, buffer: ChunkBuffer) -> NDArray:
-        """The decoded chunks, as a view of `buffer`."""
+    def read(self, chunks: Chunks, buffer: ChunkBuffer, decoding: bool = True) -> NDArray:
+        """The decoded chunks, as a view of `buffer`. Without `decoding` they are only checked."""
         offsets = self.chunk_map.offsets[chunks].tolist()
         count = len(offsets)
         if self.manifest.compressor:
-            self._decompress(chunks, offsets, self.manifest.compressor, buffer)
+            payloads = self._payloads(chunks, offsets)
+            self._decompress(chunks, payloads if decoding else [], self.manifest.compressor, buffer)
             return buffer.chunks[:count]
         if _is_run(offsets, buffer.frame_bytes):
             self.source.read_into(offsets[0], buffer.data[: count * buffer.frame_bytes])
@@ -236,7 +249,24 @@ class FileReader(NamedTuple):
             self._refuse(chunks, [frame[:-CRC_BYTES] for frame in buffer.each(count)], stored)
         return buffer.chunks[:count]
 
-    def _decompress(self, chunks: Chunks, offsets: list[int], compressor: Json, buffer: ChunkBuffer) -> None:
+    def damaged_chunks(self, batch: int) -> list[tuple[InvalidCheckpointError, tuple[int, int]]]:
+        """The first error in each run of damaged chunks, and the run's rows."""
+        count = len(self.chunk_map.crcs)
+        buffer, found = ChunkBuffer(self.manifest, min(count, batch)), []
+        for start in range(0, count, batch):
+            with suppress(InvalidCheckpointError):
+                self.read(slice(start, start + batch), buffer)
+                continue
+            for chunk in range(start, min(count, start + batch)):
+                try:
+                    self.read(slice(chunk, chunk + 1), buffer)
+                except InvalidCheckpointError as error:
+                    found.append((error.with_traceback(None), self.chunk_map.rows_of(chunk)))
+                    if len(found) > 1 and found[-2][1][1] >= found[-1][1][0]:
+                        found[-2:] = [(found[-2][0], (found[-2][1][0], found[-1][1][1]))]
+        return found
+
+    def _payloads(self, chunks: Chunks, offsets: list[int]) -> list[memoryview]:
         lengths = self.chunk_map.lengths[chunks].tolist()
         data, starts = memoryview(bytearray(sum(lengths))), list(accumulate(lengths[:-1], initial=0))
         packed = [data[start : start + length] for start, length in zip(starts, lengths, strict=True)]
@@ -247,6 +277,11 @@ class FileReader(NamedTuple):
         payloads, stored = [p[:-CRC_BYTES] for p in packed], b"".join(p[-CRC_BYTES:] for p in packed)
         if not codecs.crcs_of(payloads).tobytes() == stored == self.chunk_map.crcs[chunks].tobytes():
             self._refuse(chunks, payloads, stored)
+        return payloads
+
+    def _decompress(
+        self, chunks: Chunks, payloads: list[memoryview], compressor: Json, buffer: ChunkBuffer
+    ) -> None:
         for place, (payload, frame) in enumerate(zip(payloads, buffer.each(len(payloads)), strict=True)):
             try:
                 codecs.decompress_into(compressor, payload, frame[:-CRC_BYTES])
@@ -262,8 +297,9 @@ class FileReader(NamedTuple):
         self._fault(Rule.CRC_TABLE, chunks, place, "is not the one that was saved here")
 
     def _fault(self, rule: Rule, chunks: Chunks, place: int, problem: str) -> NoReturn:
-        raise self.chunk_map.fault(
-            rule, np.arange(len(self.chunk_map.crcs))[chunks][place], problem
+        chunk = int(np.arange(len(self.chunk_map.crcs))[chunks][place])
+        raise InvalidCheckpointError(
+            f"chunk {chunk} {problem}", rule=rule, rows=self.chunk_map.rows_of(chunk)
         ) from None
 
 

@@ -20,6 +20,8 @@ CRC_TYPE = np.dtype("<u4")
 crc32c: Any = crc32.iscsi
 
 _ONE_BLOSC_BLOCK = 2**16
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+"""In the order of Blosc's numbers for them."""
 _per_thread = threading.local()
 
 
@@ -60,13 +62,13 @@ def compress(compressor: Json, chunk: memoryview) -> bytes:
 
     options = compressor["configuration"]
     if compressor["name"] == "zstd":
-        return bytes(zstd.compress(chunk, options["level"], options["checksum"]))
+        return bytes(zstd.compress(chunk, options["level"], options.get("checksum", False)))
     settings = (
         options["cname"].encode(),
         options["clevel"],
-        blosc.SHUFFLE,
+        _SHUFFLES.index(options["shuffle"]),
         options["blocksize"],
-        options["typesize"],
+        options.get("typesize", 1),
     )
     if len(chunk) > _ONE_BLOSC_BLOCK and threading.current_thread() is threading.main_thread():
         # There, numcodecs lets several threads store the blocks in the order in which they finish.

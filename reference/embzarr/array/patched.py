@@ -1,21 +1,32 @@
 """A base's array, with some of its rows replaced by those of a patch."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource, Lineage
+from embzarr.array.source import ArraySource, Damaged, Lineage, Zeroed
+from embzarr.errors import CheckpointError, InvalidCheckpointError, with_rows
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.ranges import RowRanges
 from embzarr.format.rules import Rule
 
 _BLOCK = 2**15
 _CACHED_BLOCKS = 32
 _SLAB_BYTES = 2**21
 NOT_PATCHED = -1
+
+
+class _Gap(NamedTuple):
+    """A damaged part of a patch's row numbers."""
+
+    error: CheckpointError
+    places: tuple[int, int]
+    rows: tuple[int, int]
+    """Those between its neighbours, of which it is unknown whether they are patched."""
 
 
 class PatchRows:
@@ -28,12 +39,19 @@ class PatchRows:
         self._numbers = range(ceil_div(self.count, _BLOCK))
         self._blocks: dict[int, NDArray] = {}
         self._firsts: dict[int, int] = {}
+        self._gaps: list[_Gap] = []
+        """Looked for only once a read has met damage."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.reader, self.height, self._base_rows)
 
     def between(self, start: int, stop: int) -> tuple[int, NDArray]:
         """The patched rows of a run, and the place in the patch of the first."""
+        found = self._between(start, stop)
+        self._refuse(lambda unknown: unknown.within(start, stop))
+        return found
+
+    def _between(self, start: int, stop: int) -> tuple[int, NDArray]:
         numbers = range(self._block_of(start), self._block_of(stop - 1) + 1) if start < stop else range(0)
         rows = np.concatenate([np.empty(0, np.int64), *map(self._block, numbers)])
         first, after = rows.searchsorted([start, stop])
@@ -55,7 +73,27 @@ class PatchRows:
             found = block[within] == rising[done:after]
             places[order[done:after][found]] = number * _BLOCK + within[found]
             done = after
+        self._refuse(lambda unknown: unknown.contains(rows).any())
         return places
+
+    def rows_at(self, start: int, stop: int) -> NDArray:
+        """The rows at a run of places."""
+        numbers = range(start // _BLOCK, ceil_div(stop, _BLOCK))
+        return np.concatenate(list(map(self._block, numbers)))[start % _BLOCK :][: stop - start]
+
+    def patched_in(self, rows: RowRanges) -> RowRanges:
+        return RowRanges.union(RowRanges.of_rows(self._between(*each)[1]) for each in rows)
+
+    def unknown(self, places: RowRanges) -> RowRanges:
+        """The rows that damage at these places leaves in doubt."""
+        for start, _ in places:
+            self._block(start // _BLOCK)
+        return RowRanges([gap.rows for gap in self._gaps if places.within(*gap.places)])
+
+    def _refuse(self, needs: Callable[[RowRanges], object]) -> None:
+        for gap in self._gaps:
+            if needs(RowRanges([gap.rows])):
+                raise with_rows(gap.error, gap.rows)
 
     def check(self) -> None:
         for number in self._numbers:
@@ -74,7 +112,7 @@ class PatchRows:
             return block
         # With the last row of the block before, so that the order is checked across blocks too.
         before, stop = min(number, 1), min(self.count, (number + 1) * _BLOCK)
-        rows = self.reader.read(self.reader.whole.with_rows(number * _BLOCK - before, stop))
+        rows = self._read(number * _BLOCK - before, stop)
         last = self.height - self.count + np.arange(stop - len(rows), stop)  # the most that each can be
         if rows[0] < 0 or (rows > last).any() or (rows[1:] <= rows[:-1]).any():
             message = f"the rows of a patch must ascend strictly, from 0 up to {self.height:,}"
@@ -88,6 +126,33 @@ class PatchRows:
         self._blocks[number], self._firsts[number] = rows[before:], int(rows[before])
         return rows[before:]
 
+    def _read(self, start: int, stop: int) -> NDArray:
+        """Stand-ins that keep the order take the place of damaged numbers, so that the others can
+        be found.
+        """
+        try:
+            return self.reader.read(self.reader.whole.with_rows(start, stop))
+        except InvalidCheckpointError:
+            self._gaps = self._gaps or self._find_gaps()
+            if not self._gaps:
+                raise
+        places = np.arange(start, stop)
+        rows = Zeroed(self.reader, RowRanges([gap.places for gap in self._gaps])).take(places)
+        for gap in self._gaps:
+            inside = RowRanges([gap.places]).contains(places)
+            rows[inside] = gap.rows[1] - (gap.places[1] - places[inside])
+        return rows
+
+    def _find_gaps(self) -> list[_Gap]:
+        faults = [each for file in range(self.reader.grid.file_count) for each in self.reader.faults(file)]
+        gaps = []
+        for start, stop in RowRanges([each.rows for each in faults]):
+            first = int(self.reader.take(np.array([start - 1]))[0]) + 1 if start else 0
+            after = int(self.reader.take(np.array([stop]))[0]) if stop < self.count else self.height
+            error = next(each.error for each in faults if each.rows[0] == start)
+            gaps.append(_Gap(error, (start, stop), (first, after)))
+        return gaps
+
 
 class Patched(ArraySource):
     reads_in_place = True
@@ -99,6 +164,12 @@ class Patched(ArraySource):
     def lineage(self) -> Lineage | None:
         base = self._base.lineage()
         return base and Lineage(base.whole, lambda start, stop: self._rows.between(start, stop)[1])
+
+    def lost(self, damaged: Damaged) -> RowRanges:
+        in_base = self._base.lost(damaged)
+        in_patch = (RowRanges.of_rows(self._rows.rows_at(*places)) for places in damaged(self._values))
+        unknown = self._rows.unknown(damaged(self._rows.reader))
+        return RowRanges.union([in_base - self._rows.patched_in(in_base), *in_patch, unknown])
 
     def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
         yield from self._base.slabs(self._of_base(box), max_bytes)
@@ -114,6 +185,14 @@ class Patched(ArraySource):
         return out
 
     def read_into(self, box: Box, out: NDArray) -> None:
+        try:
+            self._read_into(box, out)
+        except InvalidCheckpointError as error:
+            if error.rule == Rule.FILE_SHA256:
+                raise
+            out[...] = self.take(np.arange(*box.rows), box)  # the patch may hide the damage
+
+    def _read_into(self, box: Box, out: NDArray) -> None:
         if (of_base := self._of_base(box)).volume:
             self._base.read_into(of_base, out[: of_base.sizes[0]])
         first, rows = self._rows.between(*box.rows)

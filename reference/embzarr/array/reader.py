@@ -1,7 +1,8 @@
 """Read boxes and rows of one stored array. Values come in their stored type."""
 
-import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import mul
@@ -10,22 +11,29 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from embzarr.array import codecs
-from embzarr.array.chunk_file import ChunkBuffer, FileReader, MapCache, check_size, read_map
+from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, MapCache, check_size, read_map
 from embzarr.array.codecs import CRC_BYTES, MOST_CHUNKS, joined_crcs
-from embzarr.array.source import ArraySource, Lineage
+from embzarr.array.hashing import FileHash, InOrder
+from embzarr.array.source import ArraySource, Damaged, Lineage
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format.array_manifest import ArrayManifest, file_name
+from embzarr.format.documents import MANIFEST_NAME, digest
 from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import ArraySpec
 from embzarr.format.geometry import Box, Shape, ceil_div, run_starts
 from embzarr.format.grid import Grid, cells_touching, flat_index
-from embzarr.format.rules import Rule
+from embzarr.format.ranges import RowRanges
+from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
 from embzarr.parallel import run_tasks
-from embzarr.storage.base import READ_FAILURES, Buffer, InputFile, Store, fail_reading
+from embzarr.storage.base import READ_FAILURES, Buffer, Store, fail_reading
+from embzarr.workers import not_visible
 
 _MANY_ROWS = 2000
 _MANY_ROWS_PER_FILE = 40
 _LONG_BYTES = 2**20
+_MOST_FILES_SENT = 64
+_MANIFESTS_ON_WORKER = 16
 _ALL = slice(None)
 
 
@@ -43,26 +51,60 @@ class _ChunkColumns(NamedTuple):
     """By the file's place in its row of files."""
 
 
+class Home(NamedTuple):
+    """Where an array belongs."""
+
+    key: str = ""
+    root: str = ""
+    """The digest of the checkpoint's root."""
+    sha256: str = ""
+    """That of the array's own manifest."""
+    in_base: bool = False
+    """A delta reads from it."""
+    has_rows: bool = True
+    """Its rows are the entry's, as those of a patch or of ids are not."""
+
+
+_NO_HOME = Home()
+
+
+class Fault(NamedTuple):
+    """Damage to a file, and the rows of its array that cannot be read for it."""
+
+    error: CheckpointError
+    rows: tuple[int, int]
+
+
 class ArrayReader(ArraySource):
     reads_in_place = True
 
-    def __init__(
-        self, store: Store, path: str, manifest: ArrayManifest, key: str, root: str, in_base: bool = False
-    ) -> None:
-        """`root` is the digest of the checkpoint's root. `in_base` says that a delta reads from it."""
-        self._root, self._in_base = root, in_base
-        self.store, self.path, self.manifest, self.key = store, path, manifest, key
+    def __init__(self, store: Store, path: str, manifest: ArrayManifest, home: Home = _NO_HOME) -> None:
+        self.store, self.path, self.manifest, self.key, self._home = store, path, manifest, home.key, home
         self.spec, self.grid = manifest.spec, manifest.grid
         self.shape, self.dtype = manifest.grid.shape, manifest.spec.dtype
         self._batch_chunks = max(1, BATCH_BYTES // manifest.chunk_bytes)
         self.scans_in_place = self.grid.file_shape[1:] == self.grid.chunk_shape[1:] == self.shape[1:]
         self._maps = MapCache()
+        self._hashes: dict[int, tuple[FileHash, NDArray] | None] = {}
+        """For a file that has a SHA-256, the hash so far and its unread rows of chunks.
+
+        None once it is checked.
+        """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store, self.path, self.manifest, self.key, self._root, self._in_base)
+        return type(self), (self.store, self.path, self.manifest, self._home)
+
+    def for_worker(self) -> tuple[Any, ...]:
+        """A long list of files is read once by each worker, and not sent with each task."""
+        if len(self.manifest.files) <= _MOST_FILES_SENT:
+            return self.__reduce__()
+        return _reopened, (self.store, self.path, self.spec, self._home)
 
     def lineage(self) -> Lineage:
-        return Lineage((self._root, self.path))
+        return Lineage((self._home.root, self.path))
+
+    def lost(self, damaged: Damaged) -> RowRanges:
+        return damaged(self)
 
     def file_path(self, file: int) -> str:
         return f"{self.path}/{file_name(self.grid, file, self.manifest.separator)}"
@@ -84,7 +126,10 @@ class ArrayReader(ArraySource):
         for top in range(start - start % file_height, stop, file_height):
             target = out[max(0, top - start) : top + file_height - start]
             copy = partial(_copy_rows, max(0, start - top), target, self._batch_chunks)
-            self._each_column(top // file_height, columns, copy)
+            rows = range(max(start, top), min(stop, top + file_height))
+            self._each_column(
+                top // file_height, columns, copy, rows if box.sizes[1:] == self.shape[1:] else None
+            )
 
     def scan(self, start: int, stop: int) -> Iterator[NDArray]:
         """Where a chunk holds whole rows, the chunks are shown just as they were read, with no copy."""
@@ -94,11 +139,8 @@ class ArrayReader(ArraySource):
             return
         for part in self.whole.with_rows(start, stop).slabs(file_height):
             file, row = divmod(part.offsets[0], file_height)
-            try:
-                with self.store.open(self.file_path(file)) as source:
-                    yield from _scan_rows(row, part.sizes[0], self._batch_chunks, self._reader(source, file))
-            except READ_FAILURES as error:
-                self._fail(error, file)
+            with self._reading(file, range(*part.rows)) as reader:
+                yield from _scan_rows(row, part.sizes[0], self._batch_chunks, reader)
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         span = span or self.whole
@@ -118,22 +160,46 @@ class ArrayReader(ArraySource):
         return out
 
     def _each_column(
-        self, file_row: int, columns: _ChunkColumns, use: Callable[[FileReader, _ChunkColumn], None]
+        self,
+        file_row: int,
+        columns: _ChunkColumns,
+        use: Callable[[FileReader, _ChunkColumn], None],
+        whole_rows: range | None = None,
     ) -> None:
         for place, in_file in columns.by_file.items():
-            file = file_row * columns.files_across + place
-            try:
-                with self.store.open(self.file_path(file)) as source:
-                    reader = self._reader(source, file)
-                    for column in in_file:
-                        use(reader, column)
-            except READ_FAILURES as error:
-                self._fail(error, file)
+            with self._reading(file_row * columns.files_across + place, whole_rows) as reader:
+                for column in in_file:
+                    use(reader, column)
 
-    def _reader(self, source: InputFile, file: int) -> FileReader:
-        if not (chunk_map := self._maps.get(file)):
-            self._maps.add(file, chunk_map := read_map(source, self.manifest, file))
-        return FileReader(source, self.manifest, chunk_map)
+    @contextmanager
+    def _reading(self, file: int, whole_rows: range | None = None) -> Iterator[FileReader]:
+        """The read that leaves none of a file's rows unread also checks its SHA-256, if it has one."""
+        try:
+            with self.store.open(self.file_path(file)) as source:
+                if not (chunk_map := self._maps.get(file)):
+                    self._maps.add(file, chunk_map := read_map(source, self.manifest, file))
+                if not whole_rows or not (hashing := self._hashing(file, chunk_map)):
+                    yield FileReader(source, self.manifest, chunk_map)
+                    return
+                (hashed, unread), top, height = hashing, chunk_map.box.offsets[0], chunk_map.chunk_height
+                yield FileReader(hashed.watching(source), self.manifest, chunk_map)
+                unread[(whole_rows.start - top) // height : ceil_div(whole_rows.stop - top, height)] = False
+                if not unread.any():
+                    self._check_sha256(file, hashed.result(source))
+                    self._hashes[file] = None
+        except READ_FAILURES as error:
+            self._fail(error, file)
+
+    def _hashing(self, file: int, chunk_map: ChunkMap) -> tuple[FileHash, NDArray] | None:
+        if self.manifest.files[file].sha256 and file not in self._hashes:
+            self._hashes.setdefault(
+                file, (FileHash(), np.ones(len(chunk_map.crcs) // chunk_map.across, bool))
+            )
+        return self._hashes.get(file)
+
+    def _check_sha256(self, file: int, found: str | None) -> None:
+        if self.manifest.files[file].sha256 not in (None, found):
+            raise InvalidCheckpointError("the file does not match its SHA-256", rule=Rule.FILE_SHA256)
 
     def check_size(self, file: int) -> None:
         try:
@@ -141,30 +207,50 @@ class ArrayReader(ArraySource):
         except READ_FAILURES as error:
             self._fail(error, file)
 
-    def check_contents(self, file: int) -> None:
-        recorded = self.manifest.files[file].sha256
-        found = self.read_file(file, hashing=bool(recorded))
-        if recorded and found != recorded:
-            message = "the file does not match its SHA-256"
-            self._fail(InvalidCheckpointError(message, rule=Rule.FILE_SHA256), file)
+    def read_file(
+        self,
+        file: int,
+        *,
+        hashing: bool = False,
+        use: Callable[[NDArray], object] | None = None,
+        copy: Callable[[Buffer], object] | None = None,
+    ) -> str | None:
+        """Check all of a file. Returns its SHA-256, if that is recorded or `hashing` asks for it.
 
-    def read_file(self, file: int, hashing: bool, use: Callable[[NDArray], None] | None = None) -> str | None:
-        """Check every chunk, and show them to `use` in batches. `hashing` asks for the file's SHA-256."""
+        `use` is shown the chunks in batches. `copy` is given the file's bytes, and then nothing is decoded.
+        """
         try:
             with self.store.open(self.file_path(file)) as source:
-                hashed = _HashedFile(source) if hashing else None
-                chunk_map = read_map(hashed or source, self.manifest, file)
-                reader = FileReader(hashed or source, self.manifest, chunk_map)
+                hashed = FileHash() if hashing or self.manifest.files[file].sha256 else None
+                source = hashed.watching(source) if hashed else source
+                copied = InOrder(copy) if copy else None
+                watched = copied.watching(source) if copied else source
+                reader = FileReader(watched, self.manifest, read_map(watched, self.manifest, file))
                 source.expect_long_read()
                 count = len(reader.chunk_map.crcs)
                 buffer = ChunkBuffer(self.manifest, min(count, self._batch_chunks))
                 for start in range(0, count, buffer.count):
-                    chunks = reader.read(slice(start, start + buffer.count), buffer)
+                    chunks = reader.read(slice(start, start + buffer.count), buffer, decoding=not copy)
                     if use:
                         use(chunks)
-                return hashed.finish() if hashed else None
+                if copied:
+                    copied.finish(source)
+                self._check_sha256(file, found := hashed.result(source) if hashed else None)
+                return found
         except READ_FAILURES as error:
             self._fail(error, file)
+
+    def faults(self, file: int) -> list[Fault]:
+        """All that is wrong with a file. Nearly always that is nothing, which one pass shows."""
+        try:
+            self.read_file(file)
+            return []
+        except InvalidCheckpointError as error:
+            whole = [Fault(error, self.grid.file_box(file).rows)]
+        with suppress(InvalidCheckpointError), self._reading(file) as reader:
+            found = reader.damaged_chunks(self._batch_chunks)
+            return [Fault(self._located(error, file), rows) for error, rows in found] or whole
+        return whole
 
     def fault(self, rule: Rule, message: str) -> InvalidCheckpointError:
         """For values that were read intact, but break a rule."""
@@ -176,46 +262,32 @@ class ArrayReader(ArraySource):
         try:
             fail_reading(error, self.file_path(file), if_missing=Rule.FILE_PRESENT)
         except CheckpointError as failure:
-            failure.rows = failure.rows or self.grid.file_box(file).rows
-            failure.message += f" (in the base, {self.store.location})" if self._in_base else ""
-            locate(failure, file=self.file_path(file), table=self.key, checkpoint=self.store.location)
+            self._located(failure, file)
             raise
 
+    def _located(self, error: CheckpointError, file: int) -> CheckpointError:
+        error.rows = (error.rows or self.grid.file_box(file).rows) if self._home.has_rows else None
+        error.message += f" (in the base, {self.store.location})" if self._home.in_base else ""
+        return locate(error, file=self.file_path(file), table=self.key, checkpoint=self.store.location)
 
-class _HashedFile(InputFile):
-    """Hashes a file as it is read from the top, so that checking its SHA-256 takes no second pass."""
 
-    def __init__(self, source: InputFile) -> None:
-        self._source, self._digest, self._done = source, hashlib.sha256(), 0
-        self._early: dict[int, bytes] = {}
-        """By offset: the index, which is read first and hashed last."""
+_manifests_on_worker: dict[str, ArrayManifest] = {}
 
-    @property
-    def size(self) -> int:
-        return self._source.size
 
-    def read(self, offset: int, length: int) -> bytes:
-        self._early[offset] = self._source.read(offset, length)
-        return self._early[offset]
+def manifest_on_worker(store: Store, path: str, spec: ArraySpec, sha256: str) -> ArrayManifest:
+    if not (manifest := _manifests_on_worker.get(sha256)):
+        with store.open(f"{path}/{MANIFEST_NAME}") as source:
+            data = source.read_all(MAX_MANIFEST_BYTES)
+        if digest(data) != sha256:
+            raise not_visible(f"{store.location}/{path}")
+        if len(_manifests_on_worker) >= _MANIFESTS_ON_WORKER:
+            _manifests_on_worker.clear()
+        manifest = _manifests_on_worker[sha256] = ArrayManifest.parse(data, spec)
+    return replace(manifest, spec=spec)
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._source.read_into(offset, buffer)
-        self._add(offset, buffer)
 
-    def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
-        self._source.read_each(offsets, buffers)
-
-    def _add(self, offset: int, data: Buffer) -> None:
-        if offset == self._done:
-            self._digest.update(data)
-            self._done += len(data)
-
-    def finish(self) -> str:
-        """Bytes are read again only where the chunks did not lie in order."""
-        while self._done < self.size:
-            length = min(4 * BATCH_BYTES, self.size - self._done)
-            self._add(self._done, self._early.get(self._done) or self._source.read(self._done, length))
-        return self._digest.hexdigest()
+def _reopened(store: Store, path: str, spec: ArraySpec, home: Home) -> ArrayReader:
+    return ArrayReader(store, path, manifest_on_worker(store, path, spec, home.sha256), home)
 
 
 def _columns_of(grid: Grid, box: Box) -> _ChunkColumns:

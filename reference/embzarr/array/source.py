@@ -1,11 +1,12 @@
 """`ArraySource`, anything that boxes or rows are read from, and the sources that convert another one."""
 
+import copy
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,7 +16,9 @@ from embzarr.format import dtypes, quantized
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape, ceil_div
 from embzarr.format.optimizer import block_mean
-from embzarr.parallel import THREADS, run_tasks
+from embzarr.format.ranges import RowRanges
+from embzarr.parallel import SMALL_BYTES, THREADS, run_tasks
+from embzarr.workers import StaysHere
 
 TASK_BYTES = 16 * 2**20
 WIDE_ROW = 2**20
@@ -33,6 +36,10 @@ class TooLargeError(UsageError, MemoryError):
 
 
 Rows = range | NDArray
+
+
+Damaged = Callable[["ArraySource"], RowRanges]
+"""The rows of a stored array that cannot be read."""
 
 
 class Lineage(NamedTuple):
@@ -54,8 +61,19 @@ class ArraySource(ABC):
     scans_in_place = False
     """A scan from the top of a chunk shows the chunks where they were read."""
 
+    is_read_in_order = False
+    """It is cheap only if one thread reads it from the top."""
+
     def lineage(self) -> Lineage | None:
         return None
+
+    def lost(self, damaged: Damaged) -> RowRanges:
+        """The rows that cannot be read, given those of the stored arrays that they come from."""
+        return RowRanges()
+
+    def only(self, start: int, stop: int) -> "ArraySource":
+        """The same for these rows, and cheaper to send to a worker if it holds much for others."""
+        return self
 
     @property
     def itemsize(self) -> int:
@@ -164,6 +182,9 @@ class ReusedMemory(threading.local):
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReusedMemory, ()
+
     def array(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray:
         """It takes the place of the last one that this thread was given."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -190,6 +211,11 @@ class InMemory(ArraySource):
         """`values` are in the stored type of `dtype`."""
         self._values = np.atleast_1d(values)
         self.shape, self.dtype = self._values.shape, dtype
+
+    def for_worker(self) -> tuple[Any, ...]:
+        if self._values.nbytes > SMALL_BYTES:
+            raise StaysHere
+        return InMemory, (self._values, self.dtype)
 
     def read(self, box: Box) -> NDArray:
         return self._values[box.within(self.whole)]
@@ -300,10 +326,46 @@ class ChosenRows(ArraySource):
 
     def __init__(self, whole: ArraySource, rows: NDArray) -> None:
         self.shape, self.dtype = (len(rows), *whole.shape[1:]), whole.dtype
-        self._whole, self._rows = whole, rows
+        self._whole, self._rows, self._first = whole, rows, 0
+
+    def only(self, start: int, stop: int) -> "ChosenRows":
+        part = copy.copy(self)
+        part._rows, part._first = self._rows[start:stop], start
+        return part
 
     def read(self, box: Box) -> NDArray:
-        return self._whole.take(self._rows[slice(*box.rows)], box)
+        start, stop = box.rows
+        return self._whole.take(self._rows[start - self._first : stop - self._first], box)
+
+
+class Zeros(ArraySource):
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    def read(self, box: Box) -> NDArray:
+        return np.zeros(box.sizes, dtypes.stored(self.dtype))
+
+
+class Zeroed(ArraySource):
+    """Another source with zeros in some rows. Those are never read, so they may be damaged."""
+
+    def __init__(self, source: ArraySource, rows: RowRanges) -> None:
+        self.shape, self.dtype, self.source, self.rows = source.shape, source.dtype, source, rows
+
+    def only(self, start: int, stop: int) -> "Zeroed":
+        return Zeroed(self.source.only(start, stop), self.rows.within(start, stop))
+
+    def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
+        return self.source.slabs(box, max_bytes)
+
+    def read(self, box: Box) -> NDArray:
+        return self.take(np.arange(*box.rows), box) if self.rows.within(*box.rows) else self.source.read(box)
+
+    def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
+        out = np.zeros((len(rows), *(span or self.whole).sizes[1:]), dtypes.stored(self.dtype))
+        kept = ~self.rows.contains(rows)
+        out[kept] = self.source.take(rows[kept], span)
+        return out
 
 
 class Retained(ArraySource):

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource
+from embzarr.array.source import ArraySource, Damaged
+from embzarr.errors import InvalidCheckpointError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.ranges import RowRanges
 from embzarr.format.rules import Rule
 
 _BLOCK = 2**11
@@ -25,12 +27,12 @@ class SpliceRuns:
     """
 
     def __init__(self, reader: ArrayReader, length: int, base_length: int, literals: int) -> None:
-        self._reader, self.length, self._limits = reader, length, (base_length, literals)
+        self.reader, self.length, self._limits = reader, length, (base_length, literals)
         self._numbers = range(ceil_div(reader.shape[0], _BLOCK))
         self._blocks: dict[int, NDArray] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._reader, self.length, *self._limits)
+        return type(self), (self.reader, self.length, *self._limits)
 
     def holding(self, places: NDArray) -> NDArray:
         """The run of each of some places, which rise."""
@@ -52,6 +54,20 @@ class SpliceRuns:
             start = int(runs[-1, 1])
             yield runs
 
+    def reachable(self, first: int = 0, after: int | None = None) -> Iterator[NDArray]:
+        """The blocks that a search finds without meeting damage. It halves as `_block_of` does."""
+        after = len(self._numbers) if after is None else after
+        middle = (first + 1 + after) // 2 if first + 1 < after else first
+        try:
+            block = self._block(middle)
+        except InvalidCheckpointError:
+            return
+        if middle == first:
+            yield block
+        else:
+            yield from self.reachable(first, middle)
+            yield from self.reachable(middle, after)
+
     def check(self) -> None:
         for number in self._numbers:
             self._block(number)
@@ -63,7 +79,7 @@ class SpliceRuns:
     def _block(self, number: int) -> NDArray:
         if (block := self._blocks.get(number)) is not None:
             return block
-        reader, before = self._reader, min(number, 1)  # the run before says where the first one starts
+        reader, before = self.reader, min(number, 1)  # the run before says where the first one starts
         stop = min(reader.shape[0], (number + 1) * _BLOCK)
         stored = reader.read(reader.whole.with_rows(number * _BLOCK - before, stop))
         bounds = stored[:, 0] if before else np.append(0, stored[:, 0])
@@ -88,6 +104,23 @@ class Spliced(ArraySource):
         self.shape, self.dtype = (runs.length,), dtype
         self._base, self._runs, self._literals = base, runs, literals
         self._word = np.dtype(f"<u{self.itemsize}")
+
+    def lost(self, damaged: Damaged) -> RowRanges:
+        in_base, in_literals = (
+            each.lost(damaged) if each else RowRanges() for each in (self._base, self._literals)
+        )
+        found, reached = [], []
+        for block in self._runs.reachable():
+            reached.append((block[0, 0], block[-1, 1]))
+            is_literal = block[:, 2] < 0
+            for lost, runs in ((in_base, block[~is_literal]), (in_literals, block[is_literal])):
+                firsts = np.where(runs[:, 2] < 0, ~runs[:, 2], runs[:, 2])
+                spans = np.column_stack([runs[:, 0], firsts, firsts + runs[:, 1] - runs[:, 0]])
+                for start, first, after in spans[lost.touches(*spans.T[1:])].tolist():
+                    found.append(RowRanges(lost.within(first, after).pairs + start - first))
+        if damaged(self._runs.reader):
+            found.append(RowRanges([self.whole.rows]) - RowRanges(reached))
+        return RowRanges.union(found)
 
     def read(self, box: Box) -> NDArray:
         out = self.empty(box.sizes)

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO
+from typing import IO, NoReturn
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape
 from embzarr.storage.base import writing
+from embzarr.workers import StaysHere
 
 _MEMORY_BYTES = 2**24
 _SORTED_PAIRS = 2**22
@@ -34,6 +35,9 @@ class Spool:
         self._where, self._lock = f"a temporary file in {folder}", threading.Lock()
         self.folder, self.size = folder, 0
         weakref.finalize(self, _discard, self._file)
+
+    def for_worker(self) -> NoReturn:
+        raise StaysHere
 
     def append(self, values: NDArray) -> int:
         """Returns their offset."""

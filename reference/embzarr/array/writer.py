@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,12 +27,18 @@ BATCH_BYTES = 2 * 2**20
 
 @dataclass(frozen=True)
 class ArrayPlan:
-    """An array that is about to be written. Its files must be single columns of chunks."""
+    """An array that is about to be written. The files that are encoded must be single columns of chunks."""
 
     path: str
     spec: ArraySpec
     grid: Grid
     compression: str | None = None
+    like: ArrayManifest | None = None
+    """Set where files are copied from a stored array, whose layout then holds. Its files are left out."""
+
+    @classmethod
+    def of_copy(cls, path: str, original: ArrayManifest) -> "ArrayPlan":
+        return cls(path, original.spec, original.grid, like=replace(original, files=()))
 
     @property
     def itemsize(self) -> int:
@@ -40,15 +46,17 @@ class ArrayPlan:
 
     @property
     def compressor(self) -> Json | None:
-        return codecs.compressor_for(self.compression, self.itemsize)
+        return self.like.compressor if self.like else codecs.compressor_for(self.compression, self.itemsize)
 
     def file_path(self, file: int) -> str:
-        return f"{self.path}/{file_name(self.grid, file)}"
+        return f"{self.path}/{file_name(self.grid, file, self.like.separator if self.like else '.')}"
 
     def batches(self, box: Box) -> Iterable[Box]:
         return self.grid.slabs(box, BATCH_BYTES // self.itemsize)
 
     def manifest(self, files: Sequence[FileRecord]) -> ArrayManifest:
+        if self.like:
+            return replace(self.like, files=files)
         return ArrayManifest(self.spec, self.grid, files, self.compressor)
 
 

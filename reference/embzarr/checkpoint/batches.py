@@ -1,5 +1,6 @@
 """Rows and their ids in batches: as arrays, and as Arrow records for DuckDB, Polars and Parquet."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -80,7 +81,7 @@ class Selection:
 
     def column(self, name: str) -> Iterator[NDArray]:
         """In its stored type."""
-        return (read_chosen(self.columns[name], rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
+        return (read_chosen(self.columns[name], rows) for _, rows in self.cut(MOST_STRINGS, MOST_STRINGS))
 
     @cached_property
     def count(self) -> int:
@@ -89,18 +90,18 @@ class Selection:
         return sum(len(ids) for ids, _ in self.parts)
 
     def ids(self) -> Iterator[NDArray]:
-        parts = self._cut(MOST_STRINGS, MOST_STRINGS)
+        parts = self.cut(MOST_STRINGS, MOST_STRINGS)
         return (as_array(ids).astype(self.id_type, copy=False) for ids, _ in parts)
 
     def rows(self) -> Iterator[NDArray]:
-        return (as_array(rows) for _, rows in self._cut(MOST_STRINGS, MOST_STRINGS))
+        return (as_array(rows) for _, rows in self.cut(MOST_STRINGS, MOST_STRINGS))
 
     def batches(self, max_bytes: int | None = None) -> Iterator[Batch]:
         row_bytes = 8 + self.width * dtypes.readable(self.source.dtype).itemsize
         height = max(1, min((max_bytes or BATCH_BYTES) // row_bytes, MOST_STRINGS))
-        parts = self._cut(max(1, BATCH_BYTES // row_bytes), max(1, GATHER_BYTES // row_bytes))
+        parts = self.cut(max(1, BATCH_BYTES // row_bytes), max(1, GATHER_BYTES // row_bytes))
         for is_large, run in groupby(parts, lambda part: len(part[0]) * row_bytes > BATCH_BYTES):
-            for ids, values, columns in map(self._read, run) if is_large else map_ahead(self._read, run):
+            for ids, values, columns in map(self.read, run) if is_large else map_ahead(self.read, run):
                 for start in range(0, len(ids), height):
                     part = slice(start, start + height)
                     yield Batch(
@@ -111,7 +112,7 @@ class Selection:
     def readable(self, batch: Batch) -> NDArray:
         return dtypes.to_readable(batch.values, self.source.dtype)
 
-    def _cut(self, in_order: int, scattered: int) -> Iterator[IdsAndRows]:
+    def cut(self, in_order: int, scattered: int) -> Iterator[IdsAndRows]:
         """Into parts of up to that many rows."""
         if isinstance(self.parts, RowIds):
             yield from self.parts.in_row_order(in_order)
@@ -121,7 +122,7 @@ class Selection:
             for start in range(0, len(ids), height):
                 yield ids[start : start + height], rows[start : start + height]
 
-    def _read(self, part: IdsAndRows) -> Batch:
+    def read(self, part: IdsAndRows) -> Batch:
         ids, rows = part
         stored = np.ascontiguousarray(read_chosen(self.source, rows), dtypes.stored(self.source.dtype))
         columns = {
@@ -161,6 +162,11 @@ class Records:
         return self.arrow.RecordBatch.from_arrays(
             [self._flat(batch.ids), lists, *columns], schema=self.schema
         )
+
+    def extra(self, values: NDArray) -> Any:
+        """A further column: of numbers if each row has one, and else of fixed-size lists."""
+        flat, width = self._flat(np.ascontiguousarray(values)), math.prod(values.shape[1:])
+        return flat if width == 1 else self.arrow.FixedSizeListArray.from_arrays(flat, width)
 
     def _flat(self, values: NDArray) -> Any:
         """Unlike `pyarrow.array`, this does not load pandas, which would cost more memory than a stream."""

@@ -1,37 +1,42 @@
-"""Write entries from their chunk files up to their manifests, and whole checkpoints in one process."""
+"""Write entries from their chunk files up to their manifests, and whole checkpoints from their entries."""
 
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from embzarr.array.codecs import check_compression
-from embzarr.array.source import ArraySource
-from embzarr.array.writer import Appender, ArrayPlan, write_file
+from embzarr.array.reader import ArrayReader
+from embzarr.array.source import ArraySource, Zeroed
+from embzarr.array.writer import Appender, ArrayPlan
+from embzarr.checkpoint.tasks import CopyTask, EncodeTask, JointSource, JointTask, Target, Written
 from embzarr.checkpoint.tree import Tree
+from embzarr.checkpoint.work import Work
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import FileRecord
+from embzarr.format.delta import Base
 from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, digest
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import DENSE, STATE, TABLES, Entry, parse_entry
+from embzarr.format.entries import DENSE, STATE, TABLES, Entry, FirstAxis, parse_entry
+from embzarr.format.geometry import Box
 from embzarr.format.grid import Grid, plain_grid
 from embzarr.format.names import Folders
-from embzarr.format.root import Listing, Root, RunRecord, index_bytes, parse_index, parse_state
+from embzarr.format.root import Listing, Origin, Root, RunRecord, index_bytes, parse_index, parse_state
 from embzarr.format.state import JobState
-from embzarr.parallel import Meter, run_tasks
+from embzarr.messages import listed
+from embzarr.parallel import THREADS
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Draft
+from embzarr.workers import Step, Workers
 
 FileRecords = Mapping[str, Sequence[FileRecord]]
 """The files of each of an entry's arrays, by its path."""
+Sources = Mapping[str, ArraySource | JointSource]
+"""One for each of an entry's arrays."""
 _CHUNK_BYTES = range(2**10, 2**16 + 1)
-
-
-def new_save_id() -> str:
-    return secrets.token_hex(16)
 
 
 class EntryFolders:
@@ -91,10 +96,10 @@ class EntryWriter:
 
 
 def write_top(
-    draft: Draft, save_id: str, run: RunRecord, listings: Sequence[Listing], state: JobState | None
+    draft: Draft, origin: Origin, run: RunRecord, listings: Sequence[Listing], state: JobState | None
 ) -> bytes:
     """Write the run and the indexes, and return the root that commits them."""
-    children = {"run": _put(draft, "run", run.to_bytes(save_id))}
+    children = {"run": _put(draft, "run", run.to_bytes(origin))}
     for section in (TABLES, DENSE):
         data = index_bytes(listing for listing in listings if listing.section == section)
         parse_index(data, section)  # never commit an index that is past the limits
@@ -102,7 +107,7 @@ def write_top(
     if state and state.names:
         parse_state(data := index_bytes((listing for listing in listings if listing.section == STATE), state))
         children[STATE] = _put(draft, STATE, data)
-    return Root(save_id, children).to_bytes()
+    return Root(origin.save_id, children).to_bytes()
 
 
 def _put(draft: Draft, path: str, manifest: bytes) -> str:
@@ -127,81 +132,114 @@ def plain_grids(entry: Entry, chunk_bytes: int | None) -> dict[str, Grid]:
     }
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """How new chunk files are made."""
+
+    compression: str | None = None
+    chunk_bytes: int | None = None
+    keeps_files: bool = False
+    """A stored array keeps its own layout, so that its unchanged files are copied as they are."""
+    is_hashed: bool = False
+
+    def __post_init__(self) -> None:
+        check_compression(self.compression)
+        object.__setattr__(self, "chunk_bytes", checked_chunk_bytes(self.chunk_bytes))
+
+
+class Done(NamedTuple):
+    grids: Mapping[str, Grid]
+    """By the array's path in its entry."""
+    files: Mapping[tuple[str, int], FileRecord]
+
+
 class Builder:
     """Builds a checkpoint entry by entry. Leaving the `with` block commits; an exception discards it."""
 
     def __init__(
         self,
-        path: Location,
+        place: Location | Work,
         run: RunRecord,
         *,
         state: JobState | None = None,
-        compression: str | None = None,
+        encoding: Encoding | None = None,
         expected: Iterable[tuple[str, str]] = (),
-        meter: Meter | None = None,
-        discard_incomplete: bool = False,
-        chunk_bytes: int | None = None,
+        workers: Workers | None = None,
     ) -> None:
         """
         Args:
             state: The job's named objects, whose entries must be among those written.
             expected: The section and short name of the entries to come, where those are known.
         """
-        check_compression(compression)
-        self._chunk_bytes = checked_chunk_bytes(chunk_bytes)
-        self._run, self._state, self._save_id = run, state, new_save_id()
-        self._draft = open_store(path).draft(self._save_id, discard_incomplete)
-        self._compression, self._meter = compression, meter or Meter(None)
+        self.work = place if isinstance(place, Work) else Work(open_store(place))
+        self.run, self.state, self.encoding = run, state, encoding or Encoding()
+        self.workers = workers or Workers()
+        self.base: Base | None = None
+        """What the run names, if an entry turns out to need it."""
+        self.files: dict[tuple[str, int], FileRecord] = {}
+        """Those that tasks have read back, by the array's path and the file's number."""
+        self.axes: dict[str, FirstAxis] = {}
+        self.summaries: dict[str, list[Any]] = {}
+        """By the entry's key, what each task of a `JointSource` found."""
         self._folders = EntryFolders(expected)
         self._listings: dict[str, Listing | None] = {}
         self._refusal: str | None = "use the writer in a `with` block"
         self._entered = False
         self._root = b""
 
+    @property
+    def target(self) -> Target:
+        return Target(self.work.draft, self.work.is_resumed, self.encoding.is_hashed)
+
     def __enter__(self) -> Self:
         if self._entered:
             raise UsageError("a writer can be used only once")
-        self._draft.begin()
+        self.work.__enter__()
         self._entered, self._refusal = True, None
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        try:
-            if not failure:
-                with self.writing():
-                    self._draft.commit(self._root or self._write_top())
-        finally:
-            self._refusal = "the writer is closed"
-            self._draft.abort()  # nothing is left to remove after a commit
+    def __exit__(self, *failure: Any) -> None:
+        with ExitStack() as ending:
+            ending.callback(setattr, self, "_refusal", "the writer is closed")
+            if failure[0]:
+                self.work.__exit__(*failure)
+                return
+            ending.push(self.work.__exit__)
+            with self.writing():
+                self.work.commit(self._root or self._write_top())
 
     def finish(self) -> Tree:
         """End the writing, and open the checkpoint as it will be committed, for a last check."""
         with self.writing():
             self._root = self._write_top()
-            return Tree(self._draft.readable(), self._root)
+            return Tree(self.work.draft.readable(), self._root)
 
     def _write_top(self) -> bytes:
+        if unwritten := [key for key, listing in self._listings.items() if not listing]:
+            raise UsageError(f"nothing was committed, because {listed(unwritten)} was not finished")
         listings = [listing for listing in self._listings.values() if listing]
-        return write_top(self._draft, self._save_id, self._run, listings, self._state)
+        return write_top(self.work.draft, self.work.origin, self.run, listings, self.state)
 
-    def write(self, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
-        """`sources` has one for each of `entry.arrays`."""
-        writer = self._writer(entry, self.reserve(entry))
-        files = [(name, file) for name, plan in writer.plans.items() for file in range(plan.grid.file_count)]
-        records: dict[str, dict[int, FileRecord]] = {name: {} for name in writer.plans}
-
-        def write(name: str, file: int) -> None:
-            records[name][file] = write_file(
-                self._draft, writer.plans[name], file, sources[name], self._meter
-            )
-
+    def write(
+        self, entry: Entry, sources: Sources, folder: str | None = None, done: Done | None = None
+    ) -> None:
+        """`folder` is what `reserve` gave, and `done` has any arrays that others have written there."""
+        steps = self._steps(entry, folder or self.reserve(entry), sources, done or Done({}, {}))
+        is_in_order = any(
+            isinstance(each, ArraySource) and each.is_read_in_order for each in sources.values()
+        )
         with self.writing():
-            run_tasks(partial(write, name, file) for name, file in files)
-            self._write_manifests(writer, records)
+            self.workers.run(steps, 1 if is_in_order else THREADS)
 
-    def _writer(self, entry: Entry, folder: str) -> EntryWriter:
-        grids = plain_grids(entry, self._chunk_bytes)
-        return EntryWriter(self._draft, entry, folder, self._compression, grids.values())
+    def write_all(self, entries: Iterable[tuple[Entry, Sources]], threads: int = THREADS) -> None:
+        """An entry is taken only once its tasks are needed, so few are in memory at a time."""
+        steps = (
+            step
+            for entry, sources in entries
+            for step in self._steps(entry, self.reserve(entry), sources, Done({}, {}))
+        )
+        with self.writing():
+            self.workers.run(steps, threads)
 
     def reserve(self, entry: Entry) -> str:
         """Check an entry, and give it its folder and its place in the index."""
@@ -209,20 +247,81 @@ class Builder:
             raise UsageError(self._refusal or "the checkpoint is finished")
         check_entry(entry)
         folder = self._folders.assign(entry)
-        self._listings[entry.key] = None
+        self._listings[entry.key], self.axes[entry.key] = None, FirstAxis.of(entry)
+        if entry.delta and self.base:
+            self.run = replace(self.run, base=self.base)
         return folder
+
+    def _entry_writer(
+        self, entry: Entry, folder: str, grids: Mapping[str, Grid] | None = None
+    ) -> EntryWriter:
+        chosen = plain_grids(entry, self.encoding.chunk_bytes) | dict(grids or {})
+        return EntryWriter(self.work.draft, entry, folder, self.encoding.compression, chosen.values())
+
+    def _steps(self, entry: Entry, folder: str, given: Sources, done: Done) -> Iterator[Step]:
+        sources = {name: given[name] for name in entry.arrays if name not in done.grids}
+        joints = dict.fromkeys(each for each in sources.values() if isinstance(each, JointSource))
+        usual = plain_grids(entry, self.encoding.chunk_bytes)
+        grids = {name: grid for joint in joints for name, grid in joint.grids(usual).items()}
+        writer = self._entry_writer(entry, folder, {**grids, **done.grids})
+        originals = {
+            name: found for name, each in sources.items() if (found := self._original(entry, name, each))
+        }
+        writer.plans |= {
+            name: ArrayPlan.of_copy(writer.plans[name].path, each.manifest)
+            for name, each in originals.items()
+        }
+        files = dict(done.files)
+        count = sum(plan.grid.file_count for plan in writer.plans.values())
+
+        def add(written: Written) -> None:
+            files.update(written.files)
+            self.files.update(written.files if self.encoding.is_hashed else {})
+            if written.summary is not None:
+                self.summaries.setdefault(entry.key, []).append(written.summary)
+            if len(files) == count:
+                self._write_manifests(writer, files)
+
+        if len(files) == count:
+            add(Written({}))
+        for joint in joints:
+            plans = {name: plan for name, plan in writer.plans.items() if sources.get(name) is joint}
+            grid = next(iter(plans.values())).grid
+            for slab in Box.whole(grid.shape).slabs(grid.file_shape[0]):
+                yield JointTask(self.target, plans, slab.rows, joint), add
+        for name, plan in writer.plans.items():
+            if isinstance(source := sources.get(name), ArraySource):
+                for file in range(plan.grid.file_count):
+                    rows = plan.grid.file_box(file).rows
+                    if name in originals and not (isinstance(source, Zeroed) and source.rows.within(*rows)):
+                        yield CopyTask(self.target, plan.path, file, originals[name]), add
+                    else:
+                        yield EncodeTask(self.target, plan, file, source.only(*rows)), add
+
+    def _original(self, entry: Entry, name: str, source: ArraySource | JointSource) -> ArrayReader | None:
+        """The stored array whose layout one of ours keeps."""
+        stored = source.source if isinstance(source, Zeroed) else source
+        if (
+            not self.encoding.keeps_files
+            or not isinstance(stored, ArrayReader)
+            or stored.spec != entry.arrays[name]
+        ):
+            return None
+        can_encode = stored.manifest.crc_table and stored.grid.file_shape[1:] == stored.grid.chunk_shape[1:]
+        return stored if stored is source or can_encode else None
 
     @contextmanager
     def appending(self, entry: Entry, folder: str) -> Iterator[Callable[[str, NDArray], None]]:
         """Write an entry whose rows arrive in order. The function takes an array's path and its next rows."""
-        writer = self._writer(entry, folder)
-        appenders = {name: Appender(self._draft, plan) for name, plan in writer.plans.items()}
+        writer = self._entry_writer(entry, folder)
+        appenders = {name: Appender(self.work.draft, plan) for name, plan in writer.plans.items()}
         try:
             yield partial(self._append, appenders)
             with self.writing():
-                self._write_manifests(
-                    writer, {name: appender.records for name, appender in appenders.items()}
-                )
+                files = {
+                    (a.plan.path, file): each for a in appenders.values() for file, each in a.records.items()
+                }
+                self._write_manifests(writer, files)
         finally:
             for appender in appenders.values():
                 appender.close()
@@ -231,8 +330,11 @@ class Builder:
         with self.writing():
             appenders[name].append(rows)
 
-    def _write_manifests(self, writer: EntryWriter, records: Mapping[str, Mapping[int, FileRecord]]) -> None:
-        in_order = {name: [files[file] for file in sorted(files)] for name, files in records.items()}
+    def _write_manifests(self, writer: EntryWriter, files: Mapping[tuple[str, int], FileRecord]) -> None:
+        in_order = {
+            name: [files[plan.path, file] for file in range(plan.grid.file_count)]
+            for name, plan in writer.plans.items()
+        }
         self._listings[writer.entry.key] = writer.write_manifests(in_order)
 
     @contextmanager

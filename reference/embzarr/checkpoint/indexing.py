@@ -10,10 +10,13 @@ import numpy as np
 
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import SUSPECT_BYTES, TASK_BYTES, ArraySource, read_in_parallel
+from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError, printable
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, Shape
+from embzarr.format.state import held_as
+from embzarr.format.tagged import Tagged
 from embzarr.messages import import_extra
 from embzarr.rows.given_ids import as_ids
 from embzarr.rows.space import NO_ROW, RowIds, slabs
@@ -34,7 +37,8 @@ class Array:
         """The length of each axis."""
         self.dtype = dtypes.readable(source.dtype)
         """The NumPy type that reads return."""
-        self._source, self._readers, self._key, self._label = source, readers, readers[0].key, label
+        self._source, self._readers, self._label = source, readers, label
+        self._key, self._threads = (readers[0].key, readers[0].store.threads) if readers else (label, 1)
 
     def __embzarr_source__(self) -> ArraySource:
         return self._source
@@ -87,6 +91,7 @@ class Array:
         It covers the location, so that a cached result from a sound copy never stands in for a damaged one.
         """
         digest = hashlib.sha256(ascii(f"{self._label} {self.shape}").encode())
+        digest.update(b"" if self._readers else self[...].tobytes())
         for reader in self._readers:
             files = [file.digest for file in reader.manifest.files]
             digest.update(
@@ -96,7 +101,7 @@ class Array:
 
     def _dask_chunks(self) -> tuple[Shape | int, ...]:
         """Blocks that each lie in one file."""
-        if not self.shape or not self.size:
+        if not self.shape or not self.size or not self._readers:
             return tuple((length,) for length in self.shape)
         grid, widths = self._readers[0].grid, self.shape[1:]
         if self._source.reads_in_place:
@@ -141,7 +146,7 @@ class Array:
                     index[place] = np.arange(ids.size).reshape(ids.shape) if ids.ndim else 0
         box = Box(tuple(offsets), tuple(sizes))
         if rows is None:
-            return read_in_parallel(self._source, box, self._readers[0].store.threads), index
+            return read_in_parallel(self._source, box, self._threads), index
         return self._source.take(rows, box), index
 
     def _axes(self, index: list[Any]) -> Iterator[tuple[int, int]]:
@@ -156,6 +161,21 @@ class Array:
             if width:
                 yield place, axis
             axis += self.ndim - sum(widths) if index[place] is Ellipsis else width
+
+
+class SavedTensor(Array):
+    """A tensor in the job's state, which remembers how it was held so that a `Writer` can say the same."""
+
+    def __init__(
+        self,
+        source: ArraySource,
+        readers: list[ArrayReader],
+        shape: Shape,
+        array: Tagged,
+        follows: str | None = None,
+    ) -> None:
+        super().__init__(source, readers, "value", shape)
+        self.fields, self.follows = held_as(array), follows
 
 
 def _as_index(item: Any, rows: int, key: str) -> Any:
@@ -209,10 +229,13 @@ class Ids:
     are masked arrays, with the spare rows or empty slots masked.
     """
 
-    def __init__(self, ids: RowIds) -> None:
-        self._ids = ids
+    def __init__(self, ids: RowIds, table: StoredEntry) -> None:
+        self._ids, self._table = ids, table
         self.shape = (ids.rows,)
         self.dtype = ids.dtype
+
+    def __embzarr_entry__(self) -> StoredEntry:
+        return self._table
 
     def __len__(self) -> int:
         return self._ids.rows

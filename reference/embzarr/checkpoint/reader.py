@@ -1,17 +1,18 @@
 """What `embzarr.open` returns. Each manifest is read when something first needs it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
 
-from embzarr.array.source import check_whole_rows
+from embzarr.array.source import InMemory, check_whole_rows
 from embzarr.checkpoint.batches import table_stream
-from embzarr.checkpoint.indexing import Array, Ids, rows_named
+from embzarr.checkpoint.indexing import Array, Ids, SavedTensor, rows_named
 from embzarr.checkpoint.pairing import Catalog, catalog_of
-from embzarr.checkpoint.state import RankValues, StoredState
+from embzarr.checkpoint.state import RankValues, StoredState, as_numpy
 from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.display import as_html
 from embzarr.errors import CheckpointError, UsageError, printable
@@ -20,14 +21,16 @@ from embzarr.format.entries import COLUMNS, DENSE, QUANTIZED, TABLES, Sharding, 
 from embzarr.format.names import is_extra_state
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.format.root import Listing, Origin, RunRecord
-from embzarr.format.state import MODEL, TENSOR
+from embzarr.format.run import LostRows
+from embzarr.format.state import MODEL, TENSOR, Path
 from embzarr.format.tagged import Tagged
 from embzarr.messages import import_extra
-from embzarr.parallel import Meter, Progress
+from embzarr.parallel import Progress
 from embzarr.rows.given_ids import as_ids
 from embzarr.rows.neighbours import Neighbours, as_vectors, search
 from embzarr.rows.space import RowIds, RowNumbers
 from embzarr.storage import Location, open_store
+from embzarr.workers import Workers
 
 
 def open(path: Location) -> "Checkpoint":
@@ -84,8 +87,16 @@ class Checkpoint:
 
     @property
     def source(self) -> Origin | None:
-        """The `save_id`, `created` and `writer` of the checkpoint that this one was copied from."""
+        """The checkpoint that this one was made from, and the `operation` that was done to it.
+
+        It has a `save_id`, `created`, `writer`, and the `sha256` of its root.
+        """
         return self._run.source
+
+    @property
+    def lost(self) -> Sequence[LostRows]:
+        """What a salvage could not recover: for each `key` and `part`, the `rows`."""
+        return self._run.lost
 
     @property
     def base(self) -> str | None:
@@ -150,12 +161,18 @@ def _open_entry(
 
 def _open_state(state: StoredState, name: str) -> Any:
     def lazy(array: Tagged, stored: StoredEntry, _: object) -> Array | None:
-        is_tensor = array.tag == TENSOR
-        return (
-            Array(stored.values(), stored.value_readers(), "value", stored.entry.shape) if is_tensor else None
+        if array.tag != TENSOR:
+            return None
+        return SavedTensor(
+            stored.values(), stored.value_readers(), stored.entry.shape, array, stored.entry.follows
         )
 
-    return state.value(name, instead=lazy)
+    def held(array: Tagged, values: NDArray, dtype: str, path: Path) -> Any:
+        if array.tag != TENSOR:
+            return as_numpy(array, values, dtype, path)
+        return SavedTensor(InMemory(values, dtype), [], values.shape, array)
+
+    return state.value(name, held, lazy)
 
 
 class _PublicEntry:
@@ -215,6 +232,11 @@ class Table(_PublicEntry):
         return self._entry.features
 
     @property
+    def pooling(self) -> str | None:
+        """Such as "sum" or "mean", or None."""
+        return self._entry.pooling
+
+    @property
     def sharding(self) -> Sharding:
         """The `type`, `world_size` and `shards` that it was saved under. Reads do not depend on them."""
         return self._entry.sharding
@@ -255,7 +277,7 @@ class Table(_PublicEntry):
     @property
     def ids(self) -> Ids | None:
         """The id of each row, masked where a row is spare or an empty slot. None if the table has no ids."""
-        return Ids(self._row_ids) if self._row_ids else None
+        return Ids(self._row_ids, self._stored) if self._row_ids else None
 
     @cached_property
     def columns(self) -> Mapping[str, Array]:
@@ -290,6 +312,7 @@ class Table(_PublicEntry):
         ids: Any = None,
         rows: Any = None,
         hashed: bool = False,
+        executor: Executor | None = None,
         progress: Progress | None = None,
     ) -> Neighbours:
         """The exact `k` nearest rows to one or many `vectors`, `ids` or `rows`, from one pass over the table.
@@ -314,9 +337,8 @@ class Table(_PublicEntry):
             queries = self.weight[rows].astype(np.float64)
         assert queries is not None
         row_ids = self._row_ids or RowNumbers(self.shape[0], self.key)
-        return search(
-            source, row_ids, queries, rows, k, metric, Meter(progress, source.whole.volume * source.itemsize)
-        )
+        workers = Workers(executor, progress, source.whole.volume * source.itemsize)
+        return search(source, row_ids, queries, rows, k, metric, workers)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """`id`, `weight` and the `columns` of the rows that have an id. Each call starts from the first."""
@@ -405,8 +427,16 @@ class Optimizer:
         """Such as "lr" and "eps"."""
         self.state: Mapping[str, Array] = Catalog("slot", record.slots, partial(_open_slot, stored))
         """Each array of its state, by the name of its slot."""
+        self.fused = record.fused
+        """Whether an update touches only the rows in the batch, or None if that was not recorded."""
+        self.values: Mapping[str, Any] = record.values
+        """Its state that is not an array."""
+        self._stored = stored
         self.column_bounds = {name: s.column_bounds for name, s in record.slots.items() if s.column_bounds}
         """For each row-wise slot of k columns, the k + 1 table columns at which its blocks start and end."""
+
+    def __embzarr_entry__(self) -> StoredEntry:
+        return self._stored
 
     def __repr__(self) -> str:
         lr = self.hyperparameters.get("lr")

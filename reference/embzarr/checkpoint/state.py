@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
-from embzarr.array.source import read_in_parallel
+from embzarr.array.source import ArraySource, read_in_parallel
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError
 from embzarr.format import state
@@ -90,6 +90,11 @@ class RankValues(Sequence[Any]):
 
     def __init__(self, stored: StoredState, name: str, convert: Convert = as_numpy) -> None:
         self._stored, self._name, self._convert = stored, name, convert
+
+    def records(self) -> tuple[ArraySource, tuple[int, ...]]:
+        """As they are stored, with the offset of each."""
+        key, offsets = self._stored.manifest.rank_values[self._name]
+        return self._stored.entry(key).values(), offsets
 
     def __len__(self) -> int:
         return self._stored.manifest.world_size

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from embzarr.array.patched import Patched, PatchRows
-from embzarr.array.reader import ArrayReader
+from embzarr.array.reader import ArrayReader, Home
 from embzarr.array.source import ArraySource, Dequantized
 from embzarr.array.spliced import Spliced, SpliceRuns
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
@@ -41,7 +41,7 @@ from embzarr.storage.base import READ_FAILURES, Store, fail_reading
 T = TypeVar("T")
 
 
-class _Link(NamedTuple):
+class Link(NamedTuple):
     """Leads to the manifest of the node at `path`."""
 
     path: str
@@ -216,12 +216,15 @@ class StoredEntry:
         return self.readers_of(name)[-1].path
 
 
-def _link(stored: StoredEntry, name: str) -> _Link:
-    return _Link(f"{stored.path}/{name}", stored.children[name], stored.path, stored.entry.key)
+def _link(stored: StoredEntry, name: str) -> Link:
+    return Link(f"{stored.path}/{name}", stored.children[name], stored.path, stored.entry.key)
 
 
 class Tree:
     """Holds little but the root, so it is cheap to send to other processes."""
+
+    _run: RunRecord | None = None
+    _show: Callable[[str, bytes], object] | None = None
 
     def __init__(self, store: Store, uncommitted_root: bytes | None = None, is_base: bool = False) -> None:
         self.store, self._is_base = store, is_base
@@ -231,10 +234,18 @@ class Tree:
             )
         try:
             data = uncommitted_root or self._read(MANIFEST_NAME, Rule.ROOT_COMMITTED)
-            self.root, self.root_sha256 = Root.parse(data), digest(data)
+            self.root, self.root_bytes, self.root_sha256 = Root.parse(data), data, digest(data)
         except CheckpointError as error:
             self._root_error(locate(error, file=MANIFEST_NAME))
             raise
+
+    def for_worker(self) -> tuple[Any, ...]:
+        """Without its list of entries, which a worker seldom needs."""
+        return (
+            object.__new__,
+            (type(self),),
+            {name: each for name, each in vars(self).items() if name not in ("by_key", "_run")},
+        )
 
     def _root_error(self, error: CheckpointError) -> CheckpointError:
         if self._is_base:
@@ -251,11 +262,26 @@ class Tree:
                 InvalidCheckpointError(message, rule=Rule.BASE_PRESENT, file=f"run/{MANIFEST_NAME}"),
                 checkpoint=self.store.location,
             )
-        base = Tree(self.store.relative(named.path), is_base=True)
+        base = self._open_base(named)
         base.check_is(named)
         if base.run().base:
             raise base._root_error(InvalidCheckpointError("it is itself a delta", rule=Rule.BASE_FULL))
         return base
+
+    def _open_base(self, named: Base) -> "Tree":
+        return Tree(self.store.relative(named.path), is_base=True)
+
+    def with_base(self, base: "Tree | None") -> "Tree":
+        """For a draft, which may lie elsewhere than its checkpoint will."""
+        if base:
+            self.base = base
+        return self
+
+    def showing_manifests(self, show: Callable[[str, bytes], object]) -> "Tree":
+        """The same checkpoint. The function is shown the path and the bytes of each manifest that is read."""
+        result = copy.copy(self)
+        result._show = show
+        return result
 
     def check_is(self, base: Base) -> None:
         if (self.root.save_id, self.root_sha256) != (base.save_id, base.sha256):
@@ -311,13 +337,14 @@ class Tree:
         run_tasks(checks, self.store.threads_for_small_io)
 
     def run(self) -> RunRecord:
-        return self._manifest(
-            _Link("run", self.root.children["run"]), partial(RunRecord.parse, root=self.root)
-        )
+        if not self._run or self._show:
+            link = Link("run", self.root.children["run"])
+            self._run = self._manifest(link, partial(RunRecord.parse, root=self.root))
+        return self._run
 
     def index(self, section: str) -> list[Listing]:
         return self._manifest(
-            _Link(section, self.root.children[section]),
+            Link(section, self.root.children[section]),
             partial(parse_index, section=section, version=self.root.version),
         )
 
@@ -330,7 +357,7 @@ class Tree:
         if STATE not in self.nodes:
             return JobState(), []
         return self._manifest(
-            _Link(STATE, self.root.children[STATE]), partial(parse_state, version=self.root.version)
+            Link(STATE, self.root.children[STATE]), partial(parse_state, version=self.root.version)
         )
 
     @property
@@ -345,7 +372,7 @@ class Tree:
     def entries(self, listings: Sequence[Listing], threads: int = 1) -> list[StoredEntry]:
         for listing in listings:
             listing.check_supported()
-        links = [_Link(each.path, each.sha256, each.section, each.key) for each in listings]
+        links = [Link(each.path, each.sha256, each.section, each.key) for each in listings]
         return self._manifests(links, [partial(self._parse_entry, each) for each in listings], threads)
 
     def _parse_entry(self, listing: Listing, data: bytes) -> StoredEntry:
@@ -359,9 +386,14 @@ class Tree:
         parsers = [partial(ArrayManifest.parse, spec=stored.own.arrays[name]) for stored, name in arrays]
         manifests = self._manifests(links, parsers, threads)
         for (stored, name), link, manifest in zip(arrays, links, manifests, strict=True):
+            has_rows = name.partition("/")[0] not in ("patch", stored.own.row_space.folder)
+            home = Home(link.key, self.root_sha256, link.sha256, self._is_base, has_rows)
             stored.readers[name] = ArrayReader(
-                self.store, link.path, manifest, link.key, self.root_sha256, self._is_base
+                self._store_of(link.path, manifest, home), link.path, manifest, home
             )
+
+    def _store_of(self, path: str, manifest: ArrayManifest, home: Home) -> Store:
+        return self.store
 
     def files(self) -> Iterator[StoredFile]:
         """Every file below the root's manifest."""
@@ -382,11 +414,11 @@ class Tree:
 
         self._manifest(_link(stored, name), parse)
 
-    def _manifest(self, link: _Link, parse: Callable[[bytes], T]) -> T:
+    def _manifest(self, link: Link, parse: Callable[[bytes], T]) -> T:
         return self._manifests([link], [parse], 1)[0]
 
     def _manifests(
-        self, links: Sequence[_Link], parsers: Sequence[Callable[[bytes], T]], threads: int
+        self, links: Sequence[Link], parsers: Sequence[Callable[[bytes], T]], threads: int
     ) -> list[T]:
         """Read all, then parse all: a loop that does one thing stays in the processor's cache."""
         parsed = []
@@ -396,9 +428,11 @@ class Tree:
             except CheckpointError as error:
                 self._locate(error, link)
                 raise
+            if self._show:
+                self._show(f"{link.path}/{MANIFEST_NAME}", data)
         return parsed
 
-    def _fetch(self, link: _Link) -> bytes:
+    def _fetch(self, link: Link) -> bytes:
         try:
             data = self._read(f"{link.path}/{MANIFEST_NAME}", Rule.MANIFEST_PRESENT)
             if digest(data) != link.sha256:
@@ -410,7 +444,7 @@ class Tree:
             self._locate(error, link)
             raise
 
-    def _locate(self, error: CheckpointError, link: _Link) -> None:
+    def _locate(self, error: CheckpointError, link: Link) -> None:
         error.message += f" (in the base, {self.store.location})" if self._is_base else ""
         locate(
             error, file=f"{link.path}/{MANIFEST_NAME}", table=link.key or None, checkpoint=self.store.location

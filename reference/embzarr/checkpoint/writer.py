@@ -1,240 +1,42 @@
-"""`write` and `Writer`, and the checks of what a user gives them."""
+"""`write` and `Writer`."""
 
-import sys
-import threading
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-
-from embzarr.array.source import SUSPECT_BYTES, ArraySource
+from embzarr.array.source import ArraySource
 from embzarr.array.spool import Spool
 from embzarr.array.writer import BATCH_BYTES
-from embzarr.checkpoint.builder import Builder, check_entry
-from embzarr.checkpoint.indexing import Array
+from embzarr.checkpoint.bases import named_as_base, open_as_base
+from embzarr.checkpoint.builder import Builder, Encoding, check_entry
+from embzarr.checkpoint.deltas import Version, cut_down
+from embzarr.checkpoint.given import (
+    OptimizerState,
+    UserArray,
+    block_of,
+    built_ids,
+    check_optimizer,
+    for_blocks,
+    optimizer_record,
+    table_entry,
+    with_optimizer,
+    with_rows_named,
+)
+from embzarr.checkpoint.given_state import GivenState
 from embzarr.checkpoint.pairing import ids_by_key
-from embzarr.checkpoint.reader import Dense, Table
+from embzarr.checkpoint.parts import Part, Receipt, SplitTable, write_lazy
+from embzarr.checkpoint.reader import Optimizer, Table
+from embzarr.checkpoint.work import Work
 from embzarr.errors import UsageError
-from embzarr.format import dtypes
+from embzarr.format import dtypes, quantized
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import COLUMNS, TABLES, Entry, Sharding, TableEntry
-from embzarr.format.geometry import Box, Shape
-from embzarr.format.names import is_safe, short_name
-from embzarr.format.optimizer import KINDS, OTHER_KIND, OptimizerRecord, Slot
+from embzarr.format.entries import TABLES, Entry, Sharding, TableEntry, wrong_followers
+from embzarr.format.names import short_name
 from embzarr.format.root import RunRecord, check_step
-from embzarr.format.rules import Rule
 from embzarr.format.tagged import check_text
 from embzarr.messages import listed
-from embzarr.rows.given_ids import check_count
-from embzarr.rows.id_index import BuiltIds, build_ids, in_batches
 from embzarr.storage import Location, open_store
-
-
-class UserArray(ArraySource):
-    """Anything with a shape, a dtype and slicing."""
-
-    def __init__(self, values: Any, key: str, as_column: bool = False) -> None:
-        """With `as_column`, a 1-D array counts as having one column."""
-        if isinstance(values, Table):
-            values = values.weight
-        elif isinstance(values, Dense):
-            values = values.value
-        elif not all(hasattr(values, name) for name in ("shape", "dtype", "__getitem__")):
-            try:
-                values = np.asarray(values)
-            except ValueError as error:
-                raise UsageError(f"the values are not an array: {error}", table=key) from None
-        if np.ma.is_masked(values):
-            raise UsageError("the format cannot hold a mask; use .filled()", table=key)
-        self._values, self._key, self._ndim = values, key, len(values.shape)
-        self._stored = values.__embzarr_source__() if isinstance(values, Array) else None
-        if self._stored and values.nbytes > SUSPECT_BYTES:
-            self._stored.probe()
-        self.entry_shape: Shape = tuple(map(int, values.shape))
-        """As an entry records it, which is () for a scalar."""
-        if as_column and self._ndim == 1:
-            self.entry_shape += (1,)
-        self.shape = self.entry_shape or (1,)
-        self.dtype = self._stored.dtype if self._stored else dtypes.logical_name(values.dtype, key)
-        # Other array types need not be safe to slice from several threads.
-        self._lock: Any = nullcontext() if isinstance(values, np.ndarray) else threading.Lock()
-
-    def read(self, box: Box) -> NDArray:
-        own = Box(box.offsets[: self._ndim], box.sizes[: self._ndim])
-        if self._stored:
-            return self._stored.read(own if self._ndim else box).reshape(box.sizes)
-        with self._lock:
-            block = _to_numpy(self._values[own.within(Box.whole(own.sizes))] if self._ndim else self._values)
-        stored = dtypes.stored(self.dtype)
-        if self.dtype == "bfloat16" and block.dtype.name in ("bfloat16", "uint16"):
-            block = block.view(np.uint16)
-        if block.shape != own.sizes or block.dtype.name != stored.name:
-            message = f"slicing gave {block.shape} {block.dtype}, where {own.sizes} {self.dtype} was expected"
-            raise UsageError(message, table=self._key)
-        return block.astype(stored, copy=False).reshape(box.sizes)
-
-
-def _to_numpy(block: Any) -> NDArray:
-    torch = sys.modules.get("torch")  # never imported here: whoever holds a tensor has done that
-    if torch and isinstance(block, torch.Tensor):
-        block = block.detach().cpu()
-        block = block.view(torch.uint16) if block.dtype == torch.bfloat16 else block
-        return np.asarray(block.numpy())
-    return np.asarray(block)
-
-
-_OTHER_NAMES = {"learning_rate": "'lr'", "epsilon": "'eps'", "betas": "'beta1' and 'beta2'"}
-
-
-@dataclass(frozen=True)
-class OptimizerState:
-    """The optimizer of a table or dense parameter, as given to a `Writer`."""
-
-    kind: str
-    """Such as "adagrad"; SPEC.md lists the kinds and their slots."""
-    state: Mapping[str, Any] = field(default_factory=dict)
-    """A sliceable array per slot. A row-wise slot is [rows] or [rows, k]."""
-    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
-    """Such as "lr" and "eps"."""
-    step: int | None = None
-    """How many updates it has made."""
-    column_bounds: Sequence[int] | None = None
-    """The k + 1 bounds of the row-wise slots' column blocks. Needed only where k > 1."""
-
-    def __post_init__(self) -> None:
-        """Unknown kinds and names are kept as they are, so a near miss would never be restored."""
-        kind = check_text(self.kind, "the optimizer's kind")
-        if kind not in KINDS and kind.lower() in KINDS:
-            raise UsageError(f"the optimizer kind {kind!r} is spelled {kind.lower()!r}")
-        for name, value in (("state", self.state), ("hyperparameters", self.hyperparameters)):
-            if not isinstance(value, Mapping):
-                raise UsageError(f"the optimizer's {name} must be a dict, not {type(value).__name__}")
-        for other, ours in _OTHER_NAMES.items() if kind in KINDS else ():
-            if other in self.hyperparameters:
-                raise UsageError(f"the hyperparameter {other!r} is called {ours}")
-
-
-def check_optimizer(optimizer: object, key: str) -> None:
-    if not isinstance(optimizer, OptimizerState | None):
-        message = f"optimizer must be an embzarr.OptimizerState, not {type(optimizer).__name__}"
-        raise UsageError(message, table=key)
-
-
-def table_entry(key: str, shape: Shape, dtype: str, features: Sequence[str]) -> TableEntry:
-    if len(shape) != 2:
-        raise UsageError(f"a table must have the shape [rows, dim], not {shape}", table=key)
-    name = short_name(check_text(key, "a table's key"))
-    names = (features,) if isinstance(features, str) else tuple(features)
-    return TableEntry(
-        key=key, name=name, shape=shape, dtype=dtype, sharding=Sharding.unsharded(shape), features=names
-    )
-
-
-def _built(ids: Any, key: str, spool: Spool) -> BuiltIds:
-    if isinstance(ids, BuiltIds):
-        return ids
-    check_count(ids, None, key)
-    return build_ids(in_batches(ids), key, spool)
-
-
-def _by_table(given: Any, what: str) -> Mapping[str, Any]:
-    if not isinstance(given, Mapping | None):
-        message = f"{what}= must be a dict from a table's key to its {what}, not {type(given).__name__}"
-        raise UsageError(message)
-    return given or {}
-
-
-def _check_taken(names: Iterable[str], taken: Container[str], what: str) -> None:
-    if unused := [name for name in names if name not in taken]:
-        raise UsageError(f"{what}= has {listed(unused)}, but no table took them")
-
-
-def _with_rows(
-    entry: TableEntry, weight: Any, ids: Any, columns: Mapping[str, Any] | None, spool: Spool
-) -> tuple[TableEntry, dict[str, ArraySource]]:
-    """With its ids and columns, and their arrays. A `Table` given as its weight brings those not given."""
-    sources: dict[str, ArraySource] = {}
-    if ids is not None:
-        built = _built(ids, entry.key, spool)
-        check_count(range(built.record.length if ids is built else len(ids)), entry.shape[0], entry.key)
-        entry, sources = replace(entry, row_space=built.record), dict(built.sources)
-    elif isinstance(weight, Table):
-        stored = weight.__embzarr_entry__()
-        entry, sources = replace(entry, row_space=stored.entry.row_space), stored.id_arrays()
-    if columns is None:
-        columns = weight.columns if isinstance(weight, Table) else {}
-    if not isinstance(columns, Mapping):
-        message = f"columns must be a dict from a name to an array, not {type(columns).__name__}"
-        raise UsageError(message, table=entry.key)
-    arrays = {name: _column(name, values, entry) for name, values in columns.items()}
-    sources |= {COLUMNS + name: array for name, array in arrays.items()}
-    return replace(entry, columns={name: array.dtype for name, array in arrays.items()}), sources
-
-
-def _column(name: str, values: Any, table: TableEntry) -> UserArray:
-    if not is_safe(check_text(name, "a column's name")):
-        message = f"a column's name is also its folder's, so it cannot be {name!r:.80}"
-        raise UsageError(f"{message}; use ASCII letters, digits and _", rule=Rule.NAME_SAFE, table=table.key)
-    array = UserArray(values.to_numpy() if hasattr(values, "to_numpy") else values, table.key)
-    if array.entry_shape != table.shape[:1]:
-        message = f"the column {name!r} is {array.entry_shape}, and needs one value for each of the"
-        raise UsageError(f"{message} {table.shape[0]:,} rows", table=table.key)
-    return array
-
-
-def with_optimizer(
-    entry: Entry, value: UserArray, optimizer: OptimizerState | None, total_rows: int | None = None
-) -> tuple[Entry, dict[str, ArraySource]]:
-    """The entry and the source of each of its arrays. With `total_rows`, the sources are a block of rows."""
-    if optimizer is None:
-        return entry, {entry.value_path: value}
-    kind = KINDS.get(optimizer.kind, OTHER_KIND)
-    slots, state = {}, {}
-    for name, values in optimizer.state.items():
-        source = state[name] = UserArray(
-            values, entry.key, as_column=entry.section == TABLES or name in kind.per_block
-        )
-        shape, bounds = source.entry_shape, None
-        is_extra_column = (
-            name not in kind.per_element and shape != value.entry_shape and shape[:1] == value.entry_shape[:1]
-        )
-        if len(entry.shape) == 2 and (
-            name in kind.per_block or (entry.section == TABLES and is_extra_column)
-        ):
-            given = optimizer.column_bounds
-            if given is None and shape[1:] != (1,) and name in kind.per_block:
-                raise UsageError(
-                    f"slot {name!r} has the shape {shape}, so it needs column_bounds", table=entry.key
-                )
-            if given is not None or shape[1:] == (1,):
-                bounds = (0, entry.shape[1]) if given is None else tuple(map(int, given))
-        if bounds and shape[1:] != (len(bounds) - 1,):
-            wanted = (*value.entry_shape[:1], len(bounds) - 1)
-            message = f"slot {name!r} has one value per row and column block: {wanted}, not {shape}"
-            raise UsageError(message, rule=Rule.OPTIMIZER_SHAPE, table=entry.key)
-        if total_rows is not None:
-            if shape[:1] != value.entry_shape[:1]:
-                raise UsageError(
-                    f"slot {name!r} is {shape}, beside {value.entry_shape[0]} rows", table=entry.key
-                )
-            shape = (total_rows, *shape[1:])
-        slots[check_text(name, "a slot's name")] = Slot.of(
-            optimizer.kind, shape, source.dtype, column_bounds=bounds
-        )
-    record = optimizer_record(optimizer, slots)
-    sources: dict[str, ArraySource] = {entry.value_path: value}
-    sources |= {record.slot_path(name): source for name, source in state.items()}
-    return replace(entry, optimizer=record), sources
-
-
-def optimizer_record(optimizer: OptimizerState, slots: Mapping[str, Slot]) -> OptimizerRecord:
-    step = check_step(optimizer.step, "the optimizer's step")
-    hyperparameters = dict.fromkeys(KINDS.get(optimizer.kind, OTHER_KIND).hyperparameters) | dict(
-        optimizer.hyperparameters
-    )
-    return OptimizerRecord(optimizer.kind, hyperparameters, step, slots)
 
 
 class TableStream:
@@ -257,24 +59,16 @@ class TableStream:
 
     def append(self, weight: Any, /, **state: Any) -> None:
         """Add the next rows, with the same rows of each optimizer slot as keyword arguments."""
-        key, (rows, columns) = self._bare.key, self._bare.shape
-        block = UserArray(weight, key)
-        if len(block.entry_shape) != 2 or (block.entry_shape[1], block.dtype) != (columns, self._bare.dtype):
-            message = (
-                f"expected rows of {columns} {self._bare.dtype} values, got {block.entry_shape} {block.dtype}"
-            )
-            raise UsageError(message, table=key)
-        if self._rows + block.entry_shape[0] > rows:
+        key, rows = self._bare.key, self._bare.shape[0]
+        entry, sources = block_of(self._bare, weight, self._optimizer, state)
+        count = sources[entry.value_path].shape[0]
+        if self._rows + count > rows:
             raise UsageError(f"more than the declared {rows} rows were appended", table=key)
-        if state and not self._optimizer:
-            raise UsageError("optimizer state needs optimizer= in stream_table", table=key)
-        optimizer = self._optimizer and replace(self._optimizer, state=state)
-        entry, sources = with_optimizer(self._bare, block, optimizer, rows)
         if self._append and entry.optimizer != self._entry.optimizer:
             raise UsageError("every append must bring the same slots, widths and types", table=key)
         append = self._append or self._begin(entry)
         self._copy(sources, append)
-        self._rows += block.shape[0]
+        self._rows += count
 
     def _copy(self, sources: Mapping[str, ArraySource], append: Callable[[str, NDArray], None]) -> None:
         with self._builder.writing():
@@ -301,6 +95,35 @@ class TableStream:
             if not self._append:
                 record = optimizer_record(self._optimizer, {}) if self._optimizer else None
                 self._begin(replace(self._bare, optimizer=record))
+
+
+def _by_table(given: Any, what: str) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        message = f"{what}= must be a dict from a table's key to its {what}, not {type(given).__name__}"
+        raise UsageError(message)
+    return given or {}
+
+
+def _check_taken(names: Iterable[str], taken: Container[str], what: str) -> None:
+    if unused := [name for name in names if name not in taken]:
+        raise UsageError(f"{what}= has {listed(unused)}, but no table took them")
+
+
+def _put(builder: Builder, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
+    if isinstance(entry, TableEntry) and any(
+        getattr(each, "lazy", None) is not None for each in sources.values()
+    ):
+        write_lazy(builder, entry, sources)
+    else:
+        builder.write(entry, sources)
+
+
+def _as_stored(entry: TableEntry, weight: Any) -> tuple[TableEntry, dict[str, ArraySource]]:
+    """A quantized `Table` keeps its codes."""
+    stored = weight.__embzarr_entry__() if isinstance(weight, Table) else None
+    if not stored or not stored.entry.bits or entry.optimizer:
+        return entry, {}
+    return replace(entry, bits=stored.entry.bits), {path: stored.array(path) for path in quantized.PARTS}
 
 
 def write(
@@ -335,17 +158,12 @@ def write(
     ids, columns = ids_by_key(_by_table(ids, "ids"), bare), ids_by_key(_by_table(columns, "columns"), bare)
     _check_taken(ids, tables, "ids")
     _check_taken(columns, tables, "columns")
-    entries = [_with_rows(e, tables[e.key], ids.get(e.key), columns.get(e.key), spool) for e in bare]
-    with Builder(
-        path,
-        run,
-        compression=compression,
-        chunk_bytes=chunk_bytes,
-        expected=names,
-        discard_incomplete=discard_incomplete,
-    ) as builder:
+    entries = [with_rows_named(e, tables[e.key], ids.get(e.key), columns.get(e.key), spool) for e in bare]
+    work, encoding = Work(open_store(path), None, discard_incomplete), Encoding(compression, chunk_bytes)
+    with Builder(work, run, encoding=encoding, expected=names) as builder:
         for entry, others in entries:
-            builder.write(entry, {"weight": weights[entry.key], **others})
+            entry, codes = _as_stored(entry, tables[entry.key])
+            _put(builder, entry, {"weight": weights[entry.key], **others, **codes})
 
 
 class Writer:
@@ -361,29 +179,53 @@ class Writer:
         compression: str | None = None,
         chunk_bytes: int | None = None,
         discard_incomplete: bool = False,
+        base: Location | None = None,
+        state: Mapping[str, Any] | None = None,
+        rank_state: Mapping[str, Sequence[Any]] | None = None,
+        extra_state: Mapping[str, Any] | None = None,
     ) -> None:
-        """The options are as for `write`. `ids` may also be given with each table."""
-        self._spool = Spool(open_store(path).scratch_folder)
-        self._ids = {name: _built(each, name, self._spool) for name, each in _by_table(ids, "ids").items()}
+        """The first options are as for `write`. `ids` may also be given with each table.
+
+        With `base`, `add_table` and `add_dense` store only what differs from that checkpoint. `state`,
+        `rank_state` and `extra_state` take what a `Checkpoint` has under those names.
+        """
+        store = open_store(path)
+        self._spool = Spool(store.scratch_folder)
+        self._ids = {name: built_ids(each, name, self._spool) for name, each in _by_table(ids, "ids").items()}
         self._takers: dict[str, str] = {}
         """The key of the table that each name in `ids=` went to."""
+        self._state = GivenState(state, rank_state, extra_state)
+        self._base = None if base is None else open_as_base(open_store(base))
         self._builder = Builder(
-            path,
-            RunRecord.checked(step, metadata),
-            compression=compression,
-            chunk_bytes=chunk_bytes,
-            discard_incomplete=discard_incomplete,
+            Work(store, None, discard_incomplete),
+            RunRecord.checked(step, metadata, self._state.extra_state),
+            state=self._state.manifest,
+            encoding=Encoding(compression, chunk_bytes),
         )
+        self._builder.base = named_as_base(self._base, store) if self._base else None
+        self._splits: dict[str, SplitTable] = {}
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
         self._open.enter_context(self._builder)
-        self._open.push(self._check_ids_taken)
+        self._open.push(self._finish)
         return self
 
-    def _check_ids_taken(self, failure: type[BaseException] | None, *_: object) -> None:
-        if not failure:
-            _check_taken(self._ids, self._takers, "ids")
+    def _finish(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            return
+        _check_taken(self._ids, self._takers, "ids")
+        for table in self._splits.values():
+            table.finish(self._spool)
+        axes = self._builder.axes
+        for entry, source in self._state.entries:
+            follows = entry.follows if entry.follows in axes else None
+            self._write(replace(entry, follows=follows), {entry.value_path: source})
+        for key, error in wrong_followers(axes):
+            raise UsageError(error.message, rule=error.rule, table=key)
+        if self._builder.run.base:  # it may have been deleted or replaced meanwhile
+            written = self._builder.finish()
+            written.check_sizes(written.open_all(written.entries(written.listings() + written.state()[1])))
 
     def __exit__(self, *failure: Any) -> None:
         self._open.__exit__(*failure)
@@ -395,19 +237,40 @@ class Writer:
         *,
         ids: Any = None,
         columns: Mapping[str, Any] | None = None,
-        optimizer: OptimizerState | None = None,
+        optimizer: OptimizerState | Optimizer | None = None,
         features: Sequence[str] = (),
+        aliases: Sequence[str] = (),
+        follows: str | None = None,
+        pooling: str | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
-        """Write a whole table. `weight` and the optimizer's state are read a slice at a time."""
+        """Write a whole table. `weight` and the optimizer's state are read a slice at a time.
+
+        Each option takes what a `Table` has under its name. A `Table` given as the weight brings its own
+        ids, columns and encoding.
+        """
         source = UserArray(weight, key)
         entry = table_entry(key, source.entry_shape, source.dtype, features)
-        entry, others = _with_rows(entry, weight, self._ids_for(entry, ids), columns, self._spool)
-        self._add(entry, others, source, optimizer)
+        if not isinstance(sharding, Sharding | None):
+            raise UsageError(f"sharding must be a table's, not {type(sharding).__name__}", table=key)
+        entry = replace(entry, pooling=pooling, sharding=sharding or entry.sharding)
+        entry, others = with_rows_named(entry, weight, self._ids_for(entry, ids), columns, self._spool)
+        entry, codes = _as_stored(entry, None if optimizer else weight)
+        self._add(entry, others | codes, source, optimizer, aliases, follows)
 
-    def add_dense(self, key: str, value: Any, *, optimizer: OptimizerState | None = None) -> None:
+    def add_dense(
+        self,
+        key: str,
+        value: Any,
+        *,
+        optimizer: OptimizerState | Optimizer | None = None,
+        aliases: Sequence[str] = (),
+        follows: str | None = None,
+    ) -> None:
         """Write a parameter or buffer of any rank."""
         source = UserArray(value, check_text(key, "a key"))
-        self._add(Entry(key=key, shape=source.entry_shape, dtype=source.dtype), {}, source, optimizer)
+        entry = Entry(key=key, shape=source.entry_shape, dtype=source.dtype)
+        self._add(entry, {}, source, optimizer, aliases, follows)
 
     def stream_table(
         self,
@@ -417,19 +280,58 @@ class Writer:
         *,
         ids: Any = None,
         columns: Mapping[str, Any] | None = None,
-        optimizer: OptimizerState | None = None,
+        optimizer: OptimizerState | Optimizer | None = None,
         features: Sequence[str] = (),
     ) -> TableStream:
         """Begin a table whose rows, and their optimizer state, will be appended in order."""
-        check_optimizer(optimizer, key)
-        if optimizer and optimizer.state:
-            raise UsageError("give a streamed table's optimizer state to append(), with its rows", table=key)
-        lengths = tuple(check_step(length, "a length") or 0 for length in shape)
-        entry = table_entry(key, lengths, dtypes.logical_name(dtype, key), features)
-        entry, others = _with_rows(entry, None, self._ids_for(entry, ids), columns, self._spool)
-        stream = TableStream(self._builder, entry, others, optimizer)
+        state = for_blocks(optimizer, key)
+        stream = TableStream(self._builder, *self._begun(key, shape, dtype, ids, columns, features), state)
         self._open.push(stream.__exit__)
         return stream
+
+    def split_table(
+        self,
+        key: str,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        *,
+        parts: int,
+        ids: Any = None,
+        columns: Mapping[str, Any] | None = None,
+        optimizer: OptimizerState | Optimizer | None = None,
+        features: Sequence[str] = (),
+    ) -> list[Part]:
+        """Begin a table that is written in `parts`, by any processes that see the path.
+
+        Each part pickles. Give its `write` the values of its `rows`, and give what that returns to `collect`.
+        """
+        state = for_blocks(optimizer, key)
+        if not check_step(parts, "parts"):
+            raise UsageError("parts must be at least 1", table=key)
+        entry, others = self._begun(key, shape, dtype, ids, columns, features)
+        table = self._splits[key] = SplitTable(self._builder, entry, others, state, parts)
+        return table.parts
+
+    def collect(self, receipts: Iterable[Receipt]) -> None:
+        """Take what the parts' `write` returned, in any order and in any number of calls."""
+        with self._builder.writing():
+            for receipt in receipts:
+                if not isinstance(receipt, Receipt):
+                    raise UsageError(
+                        f"collect() takes what a part's write() returns, not {type(receipt).__name__}"
+                    )
+                if receipt.save_id != self._builder.work.origin.save_id:
+                    raise UsageError(
+                        f"part {receipt.number} is stale: it is of another writer", table=receipt.entry.key
+                    )
+                self._splits[receipt.entry.key].add(receipt, self._spool)
+
+    def _begun(
+        self, key: str, shape: Sequence[int], dtype: Any, ids: Any, columns: Any, features: Sequence[str]
+    ) -> tuple[TableEntry, dict[str, ArraySource]]:
+        lengths = tuple(check_step(length, "a length") or 0 for length in shape)
+        entry = table_entry(key, lengths, dtypes.logical_name(dtype, key), features)
+        return with_rows_named(entry, None, self._ids_for(entry, ids), columns, self._spool)
 
     def _ids_for(self, entry: TableEntry, own: Any) -> Any:
         """`own` came with the table. Later tables are unknown, so a name goes to the first that it fits."""
@@ -449,8 +351,23 @@ class Writer:
         entry: Entry,
         others: Mapping[str, ArraySource],
         value: UserArray,
-        optimizer: OptimizerState | None,
+        optimizer: OptimizerState | Optimizer | None,
+        aliases: Sequence[str],
+        follows: str | None,
     ) -> None:
         check_optimizer(optimizer, entry.key)
-        entry, sources = with_optimizer(entry, value, optimizer)
-        self._builder.write(entry, {**sources, **others})
+        names = tuple(
+            check_text(each, "an alias") for each in ([aliases] if isinstance(aliases, str) else aliases)
+        )
+        entry, sources = with_optimizer(replace(entry, aliases=names, follows=follows), value, optimizer)
+        is_extended = entry.has_extended_state or entry.key in self._state.extended
+        self._write(replace(entry, has_extended_state=is_extended), {**sources, **others})
+
+    def _write(self, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
+        listing = self._base and self._base.by_key.get((entry.section, entry.key))
+        if not self._base or not listing or listing.unknown_features:
+            _put(self._builder, entry, sources)
+            return
+        check_entry(entry)
+        theirs = self._base.entry(listing)
+        self._builder.write(*cut_down(Version(entry, sources), Version(theirs.entry, theirs.arrays())))

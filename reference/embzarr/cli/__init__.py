@@ -8,27 +8,30 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import embzarr
 from embzarr.cli.flags import with_flags
-from embzarr.cli.output import error_json, exit_status, print_json, printable
+from embzarr.cli.output import error_json, exit_status, print_json, printable, progress_bar
 from embzarr.errors import CheckpointError, StorageError, UsageError
+from embzarr.messages import import_extra
 from embzarr.storage.urls import scrubbed, without_secrets
 
 COMMANDS = {
     "archive": (
         "rewrite",
-        "Copy a checkpoint into a canonical, compressed form that carries the spec and a SHA256SUMS.",
+        "Copy a checkpoint or run into a canonical form that carries the spec and a SHA256SUMS.",
     ),
     "clean": ("runs", "Remove what killed saves and prunes have left in a run's folder, after showing it."),
     "conformance": ("conformance", "Test a reader or writer, in any language, against the specification."),
     "convert": ("convert", "Write a checkpoint's model as a DCP folder or as safetensors."),
+    "copy": ("rewrite", "Copy and check a checkpoint or run. Run again, it copies only what is new."),
     "diff": (
         "inspect",
         "Compare the values and optimizer state of two checkpoints, whatever plans saved them.",
     ),
+    "erase": ("rewrite", "Copy a checkpoint or run without some ids, and all that belongs to them."),
     "export": ("rows", "Write a table, an optimizer slot or chosen rows to .npy, Parquet or safetensors."),
     "import": (
         "convert",
@@ -42,6 +45,7 @@ COMMANDS = {
         "rewrite",
         "Copy a checkpoint with its tables quantized for serving, and without optimizer state.",
     ),
+    "repair": ("rewrite", "Build a whole checkpoint or run from damaged copies of it."),
     "rows": ("rows", "Print chosen rows of a table or of an optimizer slot."),
     "stats": (
         "inspect",
@@ -105,6 +109,28 @@ def add_compression(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--compression", choices=choices, default=default, help="default: %(default)s")
 
 
+def add_dask(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dask", dest="executor", metavar="ADDRESS", help="work on the Dask cluster that has this scheduler"
+    )
+
+
+@contextmanager
+def working(options: argparse.Namespace, label: str) -> Iterator[dict[str, Any]]:
+    """The `executor` and the `progress` of a long command."""
+    with ExitStack() as stack:
+        executor = None
+        if options.executor is not None:
+            distributed = import_extra("distributed", "dask", "--dask")
+            try:
+                executor = stack.enter_context(
+                    distributed.Client(options.executor, set_as_default=False)
+                ).get_executor()
+            except (OSError, ValueError) as error:
+                raise StorageError(f"cannot reach a Dask scheduler at {options.executor}: {error}") from None
+        yield {"executor": executor, "progress": stack.enter_context(progress_bar(label))}
+
+
 def compression_of(options: argparse.Namespace) -> str | None:
     return None if options.compression == "none" else str(options.compression)
 
@@ -131,7 +157,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     command = next((word for word in arguments if word in COMMANDS), None)
     as_json = "--json" in arguments
-    if command and COMMANDS[command][0] == "rows":
+    if command and (COMMANDS[command][0] == "rows" or command == "erase"):
         arguments = _with_dashes_hidden(arguments)
     try:
         options = parser_for(command).parse_args(arguments)

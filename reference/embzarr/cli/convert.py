@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
+from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, add_dask, compression_of, working
 from embzarr.cli.flags import notes_with_flags
 from embzarr.cli.output import (
     Exit,
@@ -60,13 +60,14 @@ def add_import(parser: ArgumentParser) -> None:
     )
     add_compression(parser, default="none")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_dask(parser)
     parser.set_defaults(run=_import)
 
 
 def _import(options: Namespace) -> int:
     from embzarr.foreign.importing.steps import import_checkpoint  # the other commands start faster without
 
-    with progress_bar("importing") as progress:
+    with working(options, "importing") as how:
         report = import_checkpoint(
             options.source,
             options.destination,
@@ -81,7 +82,7 @@ def _import(options: Namespace) -> int:
             as_tables=options.as_tables,
             ids_file=options.ids_file,
             compression=compression_of(options),
-            progress=progress,
+            **how,
         )
     notes, warnings = (notes_with_flags(each, options.parser) for each in (report.notes, report.warnings))
     if options.json:

@@ -9,8 +9,8 @@ from embzarr.analysis.diff import diff
 from embzarr.analysis.info import EntryInfo, InfoReport, info
 from embzarr.analysis.stats import stats
 from embzarr.analysis.stats_report import COLUMNS, StatsReport, cells, counted
-from embzarr.checkpoint.verification import VerifyReport, verify_store
-from embzarr.cli import CHECKPOINT, LOCATION
+from embzarr.checkpoint.verification import Checked, VerifyReport, verify_store
+from embzarr.cli import CHECKPOINT, LOCATION, add_dask, working
 from embzarr.cli.output import (
     Exit,
     error_json,
@@ -19,14 +19,16 @@ from embzarr.cli.output import (
     print_line,
     print_table,
     printable,
-    progress_bar,
 )
+from embzarr.errors import InvalidCheckpointError
 from embzarr.format import tagged
 from embzarr.format.delta import Delta
-from embzarr.messages import byte_size
-from embzarr.parallel import Meter
+from embzarr.messages import byte_size, id_in_json
 from embzarr.run.folder import Folder
 from embzarr.run.listing import checkpoints_in
+from embzarr.run.recovery import UNFINISHED_COPY
+from embzarr.storage.base import WORK
+from embzarr.workers import Workers
 
 
 def add_info(parser: ArgumentParser) -> None:
@@ -51,6 +53,10 @@ def _print_info(report: InfoReport) -> None:
         copied = f", as a copy of the save {report.source.save_id}" if report.source else ""
         writer = f" by {report.origin.writer}" if report.origin.writer else ""
         print_line(f"written {report.origin.created:%Y-%m-%d %H:%M:%S} UTC{writer}{copied}")
+    if report.source and report.source.operation:
+        print_line(f"made from the root {report.source.sha256} by: {report.source.operation}")
+    for lost in report.lost:
+        print_line(f"salvaged: {lost.key}: {lost.text}")
     if report.base:
         print_line(f"a delta against {report.base}")
     if report.metadata:
@@ -118,21 +124,34 @@ def add_verify(parser: ArgumentParser) -> None:
     depth.add_argument("--quick", action="store_true", help="check only manifests and file sizes")
     depth.add_argument("--finite", action="store_true", help="also fail on a NaN or an infinity")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_dask(parser)
     parser.set_defaults(run=_verify)
 
 
 def _verify(options: Namespace) -> int:
     given = list(map(Folder, options.paths))
-    stores = [each for folder in given for each in checkpoints_in(folder) or [folder.store]]
-    is_single = stores == [given[0].store]
+    stores = [
+        store
+        for folder in given
+        for store in [each.store for each in checkpoints_in(folder)] or [folder.store]
+    ]
+    is_single, checked = stores == [given[0].store], Checked()
     reports, documents = [], []
-    for store in stores:
-        with progress_bar("verifying") as progress:
-            reports.append(report := verify_store(store, options.quick, options.finite, Meter(progress)))
-        documents.append(_verify_json(store.location, report))
-        if not options.json:
-            prefix = "" if is_single else printable(f"{store.location}: ", keep="")
+
+    def show(location: str, report: VerifyReport) -> None:
+        reports.append(report)
+        if options.json:
+            documents.append(_verify_json(location, report))
+        else:
+            prefix = "" if is_single else printable(f"{location}: ", keep="")
             print(printable(textwrap.indent(str(report), prefix)), flush=True)
+
+    with working(options, "verifying") as how:
+        workers = Workers(**how)
+        for store in stores:
+            show(store.location, verify_store(store, options.quick, options.finite, workers, checked))
+    for folder in (each for each in given if each.store not in stores and each.store.has(WORK)):
+        show(folder.location, VerifyReport([InvalidCheckpointError(UNFINISHED_COPY)], 0, 0))
     ok = all(report.ok for report in reports)
     if options.json:
         print_json(documents[0] if is_single else {"ok": ok, "checkpoints": documents})
@@ -145,7 +164,17 @@ def _verify_json(path: str, report: VerifyReport) -> dict[str, object]:
     fields = {
         name: getattr(report, name) for name in ("ok", "unsupported", "quick", "files", "bytes", "unchecked")
     }
-    return {"path": path, **fields, "problems": [error_json(problem) for problem in report.problems]}
+    lost = [each.to_json() | {"ids": _ids_json(report.ids_of(each))} for each in report.lost]
+    return {
+        "path": path,
+        **fields,
+        "problems": [error_json(problem) for problem in report.problems],
+        "lost": lost,
+    }
+
+
+def _ids_json(ids: list[int | str | None] | None) -> list[int | str | None] | None:
+    return ids and list(map(id_in_json, ids))
 
 
 def add_diff(parser: ArgumentParser) -> None:
@@ -162,11 +191,12 @@ def add_diff(parser: ArgumentParser) -> None:
         help="name the N rows that moved most; default: %(default)s",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_dask(parser)
     parser.set_defaults(run=_diff)
 
 
 def _diff(options: Namespace) -> int:
-    with progress_bar("comparing") as progress:
+    with working(options, "comparing") as how:
         report = diff(
             options.a,
             options.b,
@@ -174,7 +204,7 @@ def _diff(options: Namespace) -> int:
             weights_only=options.weights_only,
             all_rows=options.all_rows,
             top=options.top,
-            progress=progress,
+            **how,
         )
     if options.json:
         print_json(report.to_json())
@@ -188,12 +218,13 @@ def add_stats(parser: ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help=CHECKPOINT)
     parser.add_argument("--html", metavar="OUT", help="also write a self-contained page with plots")
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
+    add_dask(parser)
     parser.set_defaults(run=_stats)
 
 
 def _stats(options: Namespace) -> int:
-    with progress_bar("scanning") as progress:
-        report = stats(options.path, html=options.html, progress=progress)
+    with working(options, "scanning") as how:
+        report = stats(options.path, html=options.html, **how)
     if options.json:
         print_json(report.to_json())
     else:

@@ -1,27 +1,113 @@
-"""The commands that copy a checkpoint: `archive` and `quantize`."""
+"""The commands that make a new checkpoint or run: `archive`, `copy`, `erase`, `quantize` and `repair`."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 
-from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, compression_of
+from embzarr.cli import (
+    LOCATION,
+    add_compression,
+    add_dask,
+    compression_of,
+    literal,
+    working,
+)
 from embzarr.cli.flags import notes_with_flags
+from embzarr.cli.ids import add_given_ids, add_id_arguments
 from embzarr.cli.output import (
     Exit,
     print_json,
     print_line,
     print_notes,
     print_table,
-    progress_bar,
 )
-from embzarr.messages import byte_size
-from embzarr.rewrite.archive import archive
-from embzarr.rewrite.quantize import quantize
+from embzarr.messages import byte_size, id_in_json
+from embzarr.rewriting.archive import archive
+from embzarr.rewriting.copy import copy
+from embzarr.rewriting.erase import erase_wanted
+from embzarr.rewriting.quantize import quantize
+from embzarr.rewriting.repair import repair
+from embzarr.rewriting.runs import RewriteReport
 from embzarr.storage import open_store
+from embzarr.workers import Workers
+
+
+def _add_places(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help=f"a checkpoint or a run: {LOCATION}")
+    parser.add_argument(
+        "destination", metavar="DST", help=f"{LOCATION} for the result, or a .zip for one checkpoint"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_dask(parser)
+
+
+def _print(report: RewriteReport, options: Namespace, **more: object) -> int:
+    report = replace(report, notes=notes_with_flags(report.notes, options.parser))
+    if options.json:
+        notes = [{"key": note.key, "message": note.text} for note in report.notes]
+        print_json(
+            {"ok": True, "path": report.path, "written": report.written, "kept": report.kept, "notes": notes}
+            | more
+        )
+    else:
+        for line in report.lines():
+            print_line(line)
+    return Exit.FINE
+
+
+def add_copy(parser: ArgumentParser) -> None:
+    _add_places(parser)
+    parser.add_argument("--prune", action="store_true", help="apply the run's own rules and pins at DST")
+    parser.set_defaults(run=_copy)
+
+
+def _copy(options: Namespace) -> int:
+    with working(options, "copying") as how:
+        report = copy(options.source, options.destination, prune=options.prune, **how)
+    return _print(report, options)
+
+
+def add_repair(parser: ArgumentParser) -> None:
+    _add_places(parser)
+    parser.add_argument(
+        "--from",
+        dest="copies",
+        metavar="COPY",
+        action="append",
+        default=[],
+        help="another copy; may be repeated",
+    )
+    parser.add_argument("--salvage", action="store_true", help="put zeros in the rows that no copy has")
+    parser.set_defaults(run=_repair)
+
+
+def _repair(options: Namespace) -> int:
+    with working(options, "repairing") as how:
+        report = repair(
+            options.source, options.destination, copies=options.copies, salvage=options.salvage, **how
+        )
+    return _print(
+        report, options, lost={path: [each.to_json() for each in lost] for path, lost in report.lost.items()}
+    )
+
+
+def add_erase(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] SRC DST TABLE [ID ...]"
+    _add_places(parser)
+    parser.add_argument("table", metavar="TABLE", type=literal, help="its key, or its short name")
+    add_id_arguments(parser, without_ids="give --ids-file")
+    parser.set_defaults(run=_erase)
+
+
+def _erase(options: Namespace) -> int:
+    with working(options, "erasing") as how:
+        places, add_ids = (options.source, options.destination), partial(add_given_ids, options)
+        report = erase_wanted(*places, options.table, add_ids, options.id_kind, Workers(**how))
+    return _print(report, options, unjudged=report.unjudged, absent=list(map(id_in_json, report.absent)))
 
 
 def add_archive(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
-    parser.add_argument("destination", metavar="DST", help=DESTINATION)
+    _add_places(parser)
     parser.add_argument(
         "--weights-only", action="store_true", help="leave out optimizer and job state, even if it is damaged"
     )
@@ -37,12 +123,11 @@ def add_archive(parser: ArgumentParser) -> None:
         metavar="N",
         help="the least that is read to get one row, from 1024 to 65536; default: 16384",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_archive)
 
 
 def _archive(options: Namespace) -> int:
-    with progress_bar("archiving") as progress:
+    with working(options, "archiving") as how:
         report = archive(
             options.source,
             options.destination,
@@ -50,12 +135,13 @@ def _archive(options: Namespace) -> int:
             discard_state=options.discard_state,
             compression=compression_of(options),
             chunk_bytes=options.chunk_bytes,
-            progress=progress,
+            **how,
         )
     if options.json:
         print_json({"ok": True, "path": _destination(options), "files": report.files, "bytes": report.bytes})
         return Exit.FINE
     print_line(f"Wrote and verified {_destination(options)}: {byte_size(report.bytes)} of chunk files.")
+    print_notes(report.notes)
     return Exit.FINE
 
 
@@ -66,19 +152,15 @@ def _destination(options: Namespace) -> str:
 
 
 def add_quantize(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help=CHECKPOINT)
-    parser.add_argument("destination", metavar="DST", help=DESTINATION)
+    _add_places(parser)
     parser.add_argument("--bits", type=int, choices=[8, 4, 2], required=True, help="per value")
     parser.add_argument("--base", metavar="PATH", help="an earlier result; write only what differs from it")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=_quantize)
 
 
 def _quantize(options: Namespace) -> int:
-    with progress_bar("quantizing") as progress:
-        report = quantize(
-            options.source, options.destination, bits=options.bits, base=options.base, progress=progress
-        )
+    with working(options, "quantizing") as how:
+        report = quantize(options.source, options.destination, bits=options.bits, base=options.base, **how)
     notes = notes_with_flags(report.notes, options.parser)
     if options.json:
         tables = [asdict(table) for table in report.tables]

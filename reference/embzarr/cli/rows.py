@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -15,27 +14,28 @@ import numpy as np
 
 import embzarr
 from embzarr.analysis.export import WRITERS, export, export_selection, writer_for
-from embzarr.analysis.selection import ID_COLUMNS, Selector
+from embzarr.analysis.selection import Selector
 from embzarr.checkpoint.batches import Batch, Selection
-from embzarr.cli import CHECKPOINT, literal, local_path
-from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable, progress_bar
+from embzarr.cli import CHECKPOINT, add_dask, literal, working
+from embzarr.cli.ids import STANDARD_INPUT, add_given_ids, add_id_arguments
+from embzarr.cli.output import Exit, print_json, print_notes, print_table, printable
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.messages import EXACT_IN_FLOAT64, id_in_json
-from embzarr.rows.id_files import FORMULA, Ids, parse_list
+from embzarr.rows.id_files import FORMULA
 from embzarr.rows.neighbours import METRICS
+from embzarr.workers import Workers
 
 _BATCH_BYTES = 2**18
 _MOST_LINED_UP = 2**16
-_STANDARD_INPUT = "-"
 _SLOT = "read this optimizer slot instead of the weights"
 
 
 def add_rows(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] PATH TABLE [ID ...]"
     _add_table_arguments(parser)
-    _add_id_arguments(parser, without_ids="they are read from standard input")
+    add_id_arguments(parser, without_ids="they are read from standard input")
     parser.add_argument("--slot", metavar="NAME", help=_SLOT)
     parser.add_argument("--format", choices=list(FORMATS), default="table", help="default: %(default)s")
     parser.add_argument("--json", dest="format", action="store_const", const="json", help="as --format json")
@@ -46,7 +46,7 @@ def _rows(options: Namespace) -> int:
     if not options.ids and not options.ids_file:
         if not sys.stdin or sys.stdin.isatty():
             raise UsageError("no ids: give some, such as 5 17 100:110, or --ids-file, or pipe them in")
-        options.ids_file = [_STANDARD_INPUT]
+        options.ids_file = [STANDARD_INPUT]
     selection = _select(options, options.slot, options.id_kind)
     print_notes(selection.notes)
     sys.stdout.writelines(FORMATS[options.format](selection))
@@ -57,11 +57,16 @@ def add_export(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] PATH TABLE OUT [ID ...]"
     _add_table_arguments(parser)
     suffixes = ", ".join(WRITERS)
-    parser.add_argument("out", metavar="OUT", help=f"a local file whose name ends in one of {suffixes}")
-    _add_id_arguments(parser, without_ids="the whole table is written")
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        help=f"a local file that ends in one of {suffixes}; or a folder or URL for Parquet files",
+    )
+    add_id_arguments(parser, without_ids="the whole table is written")
     parser.add_argument("--slot", metavar="NAME", help=_SLOT)
     parser.add_argument("--since", metavar="OLDER", help="write the rows that differ from this checkpoint's")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_dask(parser)
     parser.set_defaults(run=_export)
 
 
@@ -69,9 +74,11 @@ def _export(options: Namespace) -> int:
     writer_for(options.out)
     if options.since is not None and (options.ids or options.ids_file):
         raise UsageError("--since chooses the rows, so give no ids")
-    with progress_bar("exporting") as progress:
+    with working(options, "exporting") as how:
         if options.since is None:
-            report = export_selection(_select(options, options.slot, options.id_kind), options.out, progress)
+            report = export_selection(
+                _select(options, options.slot, options.id_kind), options.out, Workers(**how)
+            )
         else:
             report = export(
                 options.path,
@@ -80,7 +87,7 @@ def _export(options: Namespace) -> int:
                 slot=options.slot,
                 id_kind=options.id_kind,
                 since=options.since,
-                progress=progress,
+                **how,
             )
     print_notes(report.notes)
     if options.json:
@@ -94,12 +101,13 @@ def _export(options: Namespace) -> int:
 def add_nearest(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] PATH TABLE [ID ...]"
     _add_table_arguments(parser)
-    _add_id_arguments(parser, without_ids="give --ids-file")
+    add_id_arguments(parser, without_ids="give --ids-file")
     parser.add_argument(
         "-k", type=int, default=10, help="how many rows to find for each; default: %(default)s"
     )
     parser.add_argument("--metric", choices=METRICS, default="cosine", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_dask(parser)
     parser.set_defaults(run=_nearest)
 
 
@@ -116,9 +124,9 @@ def _nearest(options: Namespace) -> int:
     selection = _select(options, None, kind)
     print_notes(selection.notes)
     asked = [each for ids in selection.ids() for each in ids.tolist()]
-    with progress_bar("searching") as progress:
+    with working(options, "searching") as how:
         rows = np.concatenate([np.empty(0, np.int64), *selection.rows()])
-        found = table.nearest(rows=rows, k=options.k, metric=options.metric, progress=progress)
+        found = table.nearest(rows=rows, k=options.k, metric=options.metric, **how)
     results = list(zip(asked, found.ids.tolist(), found.rows.tolist(), found.scores.tolist(), strict=True))
     if options.json:
         queries = [
@@ -142,69 +150,10 @@ def _add_table_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("table", metavar="TABLE", type=literal, help="its key, or its short name")
 
 
-def _add_id_arguments(parser: ArgumentParser, without_ids: str) -> None:
-    # With nargs="*", argparse before Python 3.12 refuses ids that follow an option.
-    ids = parser.add_argument(
-        "ids",
-        metavar="ID",
-        nargs="+",
-        type=literal,
-        default=[],
-        help=f"an id, or a range START:STOP that leaves out STOP; with no ids, {without_ids}",
-    )
-    ids.required = False
-    parser.add_argument(
-        "--ids-file",
-        metavar="FILE",
-        type=local_path,
-        action="append",
-        default=[],
-        help="ids as text, one-column CSV, JSON or .npy; - is standard input; may be repeated",
-    )
-    parser.add_argument(
-        "--id-kind",
-        choices=list(ID_COLUMNS),
-        help="required for a table with ids or managed collision: whether ids are row numbers, raw ids, "
-        "or ids after the model's hash function (for a table with hashes_input)",
-    )
-
-
 def _select(options: Namespace, slot: str | None, id_kind: str | None) -> Selection:
-    """This is the one place where the words of a command become ids."""
     selector = Selector(options.path, options.table, slot, id_kind)  # before standard input is waited for
-    for word in options.ids:
-        if selector.takes_strings:
-            selector.add([word])
-        elif word == _STANDARD_INPUT:
-            _add_file(selector, word)
-        else:
-            for ids in _integers_in(word, selector.limit):
-                selector.add(ids)
-    for path in options.ids_file:
-        _add_file(selector, path)
+    add_given_ids(options, selector)
     return selector.selection()
-
-
-def _integers_in(word: str, limit: int) -> Ids:
-    try:
-        if ids := parse_list(word, limit):
-            return ids
-    except UsageError:
-        if not os.path.isfile(word):
-            raise
-        raise UsageError(f"{word!r} is not an id; to read ids from it, put --ids-file first") from None
-    raise UsageError(f"{word!r} is not an id")
-
-
-def _add_file(selector: Selector, path: str) -> None:
-    if path != _STANDARD_INPUT:
-        selector.add_file(path)
-        return
-    try:
-        data = sys.stdin.buffer.read() if sys.stdin else b""
-    except OSError as error:
-        raise UsageError(f"cannot read ids from standard input: {error.strerror or error}") from None
-    selector.add_contents("standard input", data)
 
 
 def _batches(selection: Selection) -> Iterator[Batch]:

@@ -16,22 +16,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from fastcrc import crc32
 
 from embzarr.array.spool import Spool
-from embzarr.checkpoint.builder import new_save_id
+from embzarr.checkpoint.work import new_save_id
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, locate
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_SAFE_INTEGER
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import InputFile, Store
 from embzarr.storage.local import LocalStore
+from embzarr.storage.zipped import LOCAL_HEADER
+from embzarr.workers import StaysHere
 
 ZIP_MAGIC = b"PK\x03\x04"
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_INDEX_BYTES = 2**30
 _MAX_AXES = 31
 _GAP_BYTES = 2**22
@@ -305,7 +306,7 @@ class ZipArchive:
         if member.compress_type != zipfile.ZIP_STORED:
             raise ValueError("its ZIP has a compressed member, which torch.save never writes")
         self._view.seek(member.header_offset)
-        magic, name_length, extra_length = _LOCAL_HEADER.unpack(self._view.read(_LOCAL_HEADER.size))
+        magic, name_length, extra_length = LOCAL_HEADER.unpack(self._view.read(LOCAL_HEADER.size))
         offset = self._view.tell() + name_length + extra_length
         if magic != ZIP_MAGIC or offset + member.file_size > self._view.length:
             raise ValueError("a member's bytes are not where its ZIP says")
@@ -351,6 +352,9 @@ class Unpacked:
         self._store, self._blocks = store, blocks
         self._place: range | None = None
         self._failure: BaseException | None = None
+
+    def for_worker(self) -> NoReturn:
+        raise StaysHere
 
     def unpack(self) -> range:
         """Returns where the bytes are."""

@@ -44,9 +44,14 @@ _NEW_IN_1_1 = {
     "dense-entry": ("delta",),
 }
 _NEW_IN_1_2 = {
-    "run": ("run_id", "retention", "damaged", "not_finite"),
+    "run": ("run_id", "retention", "damaged", "not_finite", "archive", "lost"),
     "table": ("follows", "columns"),
     "dense-entry": ("follows",),
+}
+_MEMBERS_NEW_IN_1_2 = {
+    "ids": ("length", "count"),
+    "delta": ("base_rows", "spliced"),
+    "source": ("sha256", "operation"),
 }
 
 
@@ -56,7 +61,7 @@ def _drop_later_fields(manifest: Any, schema: str, version: str) -> None:
         return
     for name in _NEW_IN_1_2.get(schema, ()):
         manifest.pop(name, None)
-    for name, later in {"ids": ("length", "count"), "delta": ("base_rows", "spliced")}.items():
+    for name, later in _MEMBERS_NEW_IN_1_2.items():
         if isinstance(members := manifest.get(name), dict):
             manifest[name] = {key: value for key, value in members.items() if key not in later}
     if version == "1.1":

@@ -62,6 +62,21 @@ def to_readable(values: NDArray, dtype: str) -> NDArray:
     return values.astype(readable(dtype), copy=False)
 
 
+def to_stored(values: NDArray, dtype: str) -> NDArray:
+    """The reverse of `to_readable`.
+
+    A float32 is rounded to the nearest bfloat16, and at a tie to the even one.
+    """
+    if dtype != "bfloat16":
+        return values.astype(stored(dtype), copy=False)
+    if values.dtype != np.float32:
+        return values.view(np.uint16)
+    words = values.view(np.uint32)
+    rounded = (words + np.uint32(0x7FFF) + (words >> 16 & 1)) >> 16
+    kept_nan = words >> 16 | np.where(words & 0x7F0000, 0, 0x40).astype(np.uint32)
+    return np.where(np.isnan(values), kept_nan, rounded).astype(np.uint16)
+
+
 def to_float32(values: NDArray, dtype: str, out: NDArray) -> NDArray:
     """Stored values as float32: themselves if they are that already, and else converted into `out`."""
     if values.dtype == np.float32:

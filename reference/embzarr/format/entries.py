@@ -323,6 +323,40 @@ class TableEntry(Entry):
         }
 
 
+class FirstAxis(NamedTuple):
+    """What `follows` is checked by. A whole entry, with its list of shards, is too large to keep."""
+
+    is_table: bool
+    length: Shape
+    ids: IdsRecord | None
+    follows: str | None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "FirstAxis":
+        return cls(entry.section == TABLES, entry.shape[:1], entry.ids, entry.follows)
+
+    def why_it_cannot_follow(self, leader: "FirstAxis | None") -> str | None:
+        if not leader or not leader.is_table or leader is self:
+            return "which is not the key of another table"
+        if not leader.ids:
+            return "which has no ids"
+        if leader.follows:
+            return f"which itself follows {leader.follows!r}"
+        if self.length != leader.length:
+            return f"but its first axis does not have that table's {leader.length[0]:,} rows"
+        if self.is_table and not self.ids:
+            return "but has no copy of that table's ids"
+        if self.ids and not self.ids.has_same_ids(leader.ids):
+            return "but has other ids than that table"
+        return None
+
+
+def wrong_followers(axes: Mapping[str, FirstAxis]) -> Iterator[tuple[str, CheckpointError]]:
+    for key, axis in axes.items():
+        if axis.follows and (why := axis.why_it_cannot_follow(axes.get(axis.follows))):
+            yield key, broken(Rule.IDS_FOLLOWS, f"it follows {axis.follows!r}, {why}", "follows")
+
+
 def parse_entry(
     data: bytes, section: str, aliases: tuple[str, ...] = (), version: str = VERSION
 ) -> tuple[Entry, dict[str, str]]:

@@ -175,6 +175,34 @@ def _aligned_heights(block: int, row_bytes: int, block_bytes: int) -> tuple[int,
     return min(((f, c) for f in files for c in chunks if f % c == 0), key=distance, default=None)
 
 
+def part_height(rows: int, parts: int, row_bytes: int) -> int:
+    """The least height that covers the rows in that many parts, and that files and chunks can divide."""
+    least = max(1, ceil_div(rows, parts))
+    if least * row_bytes <= 8 * CHUNK_BYTES or parts == 1:
+        return least
+    return next(
+        each for each in itertools.count(least) if _aligned_heights(each, row_bytes, each * row_bytes)
+    )
+
+
+def part_grid(
+    shape: Shape, itemsize: int, height: int, row_bytes: int, chunk_bytes: int | None = None
+) -> Grid:
+    """For an array of a table that is written in parts. `row_bytes` is what their `height` was chosen for."""
+    if height >= shape[0] or 0 in shape:
+        return plain_grid(shape, itemsize, chunk_bytes)
+    widths = _widths(shape[1:], itemsize, [Cuts()] * (len(shape) - 1))
+    own = itemsize * math.prod(widths)
+    file, chunk = (
+        _aligned_heights(height, own, height * own)
+        or _aligned_heights(height, row_bytes, height * row_bytes)
+        or (height, height)
+    )
+    if chunk_bytes:
+        chunk = next(each for each in range(max(1, chunk_bytes // own), 0, -1) if not file % each)
+    return Grid(shape, (file, *widths), (chunk, *widths))
+
+
 def plain_grid(shape: Shape, itemsize: int, chunk_bytes: int | None = None) -> Grid:
     """For an array that follows no shards. `chunk_bytes` takes the place of `CHUNK_BYTES`."""
     grid = choose_grid(shape, itemsize)

@@ -33,7 +33,7 @@ from embzarr.format.entries import DENSE, STATE, TABLES, Entry, known_features
 from embzarr.format.geometry import Shape
 from embzarr.format.names import check_folders
 from embzarr.format.rules import MAX_SAFE_INTEGER, Rule, broken
-from embzarr.format.run import UNNAMED, DamagedFile, NotFinite, Retention, RunId, WrittenSinceBase
+from embzarr.format.run import UNNAMED, DamagedFile, LostRows, NotFinite, Retention, RunId, WrittenSinceBase
 from embzarr.format.state import JobState
 from embzarr.version import __version__
 
@@ -98,10 +98,18 @@ class Origin(NamedTuple):
     save_id: str
     created: datetime | None = None
     writer: str | None = None
+    sha256: str | None = None
+    """For the source of a rewritten checkpoint, the digest of its root."""
+    operation: str | None = None
+    """And what was done to it."""
+
+    @classmethod
+    def new(cls, save_id: str) -> "Origin":
+        return cls(save_id, datetime.now(UTC), f"embzarr {__version__}")
 
     def to_json(self) -> Json:
         created = self.created and self.created.isoformat(timespec="microseconds").replace("+00:00", "Z")
-        fields = {"save_id": self.save_id, "created": created, "writer": self.writer}
+        fields = self._asdict() | {"created": created}
         return {name: value for name, value in fields.items() if value is not None}
 
     @classmethod
@@ -110,7 +118,8 @@ class Origin(NamedTuple):
             created = datetime.fromisoformat(record["created"]) if "created" in record else None
         except ValueError as error:
             raise broken(Rule.MANIFEST_SCHEMA, f"not a time: {error}", f"{where}created") from None
-        return cls(record["save_id"], created, record.get("writer"))
+        of_source = (record.get("sha256"), record.get("operation")) if where else ()
+        return cls(record["save_id"], created, record.get("writer"), *of_source)
 
 
 @dataclass(frozen=True)
@@ -138,7 +147,10 @@ class RunRecord:
     origin: Origin | None = None
     """As read. A save always records its own."""
     source: Origin | None = None
-    """The checkpoint that this one was copied from."""
+    """The checkpoint that this one was made from."""
+    is_archive: bool = False
+    lost: tuple[LostRows, ...] = ()
+    """What a salvage has put zeros in place of."""
 
     @property
     def run(self) -> RunId | None:
@@ -153,16 +165,16 @@ class RunRecord:
         draft = Root("0" * 32, {})
         run = cls(check_step(step), metadata or {}, extra_state or {})
         try:
-            return cls.parse(run.to_bytes(draft.save_id), draft)
+            return cls.parse(run.to_bytes(Origin(draft.save_id)), draft)
         except InvalidCheckpointError as error:
             message = f"the metadata or extra state cannot be stored: {error.message}"
             raise UsageError(message, rule=error.rule) from None
 
-    def to_bytes(self, save_id: str) -> bytes:
+    def to_bytes(self, origin: Origin) -> bytes:
         return group_bytes(
             {
                 "version": VERSION,
-                **Origin(save_id, datetime.now(UTC), f"embzarr {__version__}").to_json(),
+                **origin.to_json(),
                 "step": self.step,
                 "metadata": tagged.encode(self.metadata, "metadata"),
                 "extra_state": tagged.encode_each(self.extra_state, "state_dict"),
@@ -181,6 +193,8 @@ class RunRecord:
             | ({"run_id": self.run_id.to_json()} if self.run_id else {})
             | ({"not_finite": self.not_finite._asdict()} if self.not_finite else {})
             | ({"source": self.source.to_json()} if self.source else {})
+            | ({"archive": True} if self.is_archive else {})
+            | ({"lost": [each.to_json() for each in self.lost]} if self.lost else {})
         )
 
     @classmethod
@@ -214,6 +228,8 @@ class RunRecord:
             not_finite=NotFinite.from_json(manifest["not_finite"]) if "not_finite" in manifest else None,
             origin=Origin.from_json(manifest, ""),
             source=source,
+            is_archive=manifest.get("archive", False),
+            lost=tuple(map(LostRows.from_json, manifest.get("lost", ()))),
         )
 
 

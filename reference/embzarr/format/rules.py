@@ -77,6 +77,7 @@ class Rule(StrEnum):
     CHUNK_CRC = "chunk-crc"
     CHUNK_SIZE = "chunk-size"
     CRC_TABLE = "crc-table"
+    ARCHIVE_SUMS = "archive-sums"
     COMMIT_ORDER = "commit-order"
     COMMIT_IMMUTABLE = "commit-immutable"
     COMMIT_EXCLUSIVE = "commit-exclusive"

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from embzarr.format.documents import Json
 from embzarr.format.dtypes import NDArray
+from embzarr.format.ranges import RowRanges
+from embzarr.messages import Note
 
 INFINITY, NAN = "infinity", "nan"
 
@@ -85,6 +87,34 @@ class DamagedFile(NamedTuple):
     checkpoint: str
     """Its name in the run's folder."""
     file: str
+
+
+class LostRows(NamedTuple):
+    """What damage has taken of an entry."""
+
+    key: str
+    """The entry's, or the name of a part of the job's state that is lost as a whole."""
+    part: str
+    """One of "values", "optimizer", "columns", "ids" and "state"."""
+    rows: RowRanges
+
+    def to_json(self) -> Json:
+        return {"key": self.key, "part": self.part, "rows": self.rows.pairs.tolist()}
+
+    @classmethod
+    def from_json(cls, record: Json) -> "LostRows":
+        return cls(record["key"], record["part"], RowRanges(record["rows"]))
+
+    @property
+    def note(self) -> Note:
+        return Note(self.key, f"the checkpoint was salvaged, and {self.text}")
+
+    @property
+    def text(self) -> str:
+        if not self.rows:
+            return "it was lost"
+        what = "optimizer state" if self.part == "optimizer" else self.part
+        return f"{self.rows.count:,} row{'s' * (self.rows.count > 1)} lost the {what}: {self.rows}"
 
 
 class WrittenSinceBase(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -13,6 +13,7 @@ from embzarr.errors import CheckpointError, UsageError
 from embzarr.format import documents, dtypes, tagged
 from embzarr.format.documents import Json, integers
 from embzarr.format.dtypes import NDArray
+from embzarr.format.entries import STATE_PREFIX
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_JSON_DEPTH, Rule, broken
 from embzarr.format.tagged import Tagged
@@ -20,6 +21,7 @@ from embzarr.format.tagged import Tagged
 TENSOR, ARRAY, BYTES, NUMBER = ARRAY_TAGS = ("$tensor", "$array", "$bytes", "$number")
 _ORDERED = "$ordered"
 _LENGTH_BYTES = 8
+_MOST_INLINE = 16
 
 OWN_PREFIX = ":"
 """Starts the names that a writer gives, as opposed to its user."""
@@ -176,9 +178,30 @@ def from_numpy(tag: str, values: NDArray, dtype: str) -> Any:
     return values[()] if tag == NUMBER else values
 
 
+def is_inlined(name: str, shape: Shape) -> bool:
+    """Whether an array of a name's value is not worth the files of an entry.
+
+    A loader moves `:replicas` by row.
+    """
+    return name != REPLICAS and math.prod(shape) <= (_MOST_INLINE if name == OPTIMIZERS else 1)
+
+
+def free_key(path: str, taken: Container[str]) -> str:
+    """For the entry that holds an array of a value."""
+    key = STATE_PREFIX + path
+    while key in taken:
+        key += "+"
+    return key
+
+
 def inline(tag: str, values: NDArray, dtype: str) -> Tagged:
     """For a few elements, which are not worth an entry's files."""
     return Tagged(tag, {"dtype": dtype, "shape": list(values.shape), "hex": values.tobytes().hex()})
+
+
+def held_as(array: Tagged) -> Json:
+    """The fields that say how a tensor was held, and not where it is stored."""
+    return {name: array.body[name] for name in ("device", "sharded") if name in array.body}
 
 
 def held_values(array: Tagged, data: memoryview | None = None) -> tuple[NDArray, str]:

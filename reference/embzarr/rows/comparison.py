@@ -1,7 +1,8 @@
 """Pair the rows of two tables by their ids, and find the rows whose bits have changed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -19,59 +20,57 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 _SLAB_BYTES = 4 * 2**20
 _NONE = np.empty(0, np.int64)
 
-TakeRows = Callable[[NDArray], object]
-
 
 class Matches(NamedTuple):
-    """Some of the ids that both sides have, in the order of A's rows."""
+    """A bounded share of the ids. Those that both sides have are in the order of A's rows."""
 
     a: IdMapItems
     b: IdMapItems
+    only_in_a: NDArray
+    """Their rows."""
+    only_in_b: NDArray
 
 
-def match_ids(a: RowIds, b: RowIds, only_in_a: TakeRows, only_in_b: TakeRows) -> Iterator[Matches]:
-    """A bounded share of the ids at a time. The rows of those that one side lacks go to its function."""
+def matchings(a: RowIds, b: RowIds) -> list[Callable[[], Matches]]:
+    """Each finds one share, and can do so on any machine."""
+    rows = max(a.rows, b.rows)
     if isinstance(a, StoredIdMap) and isinstance(b, StoredIdMap):
-        yield from _match_items(a, b, only_in_a, only_in_b)
-        return
-    shared = 0
-    for ids, rows, partners in _partners(a, b):
-        only_in_a(rows[partners == NO_ROW])
-        ids, rows, partners = (each[partners != NO_ROW] for each in (ids, rows, partners))
-        shared += len(ids)
-        yield Matches(IdMapItems(ids, rows, rows), IdMapItems(ids, partners, partners))
-    if shared < b.count():
-        for _, rows, partners in _partners(b, a):
-            only_in_b(rows[partners == NO_ROW])
+        passes = ceil_div(rows, IDS_PER_PASS)
+        return [partial(_match_items, a, b, share, passes) for share in range(passes)]
+    return [partial(_match_rows, a, b, start) for start in range(0, rows, IDS_PER_PASS)]
 
 
-def _partners(ours: RowIds, theirs: RowIds) -> Iterator[tuple[NDArray, NDArray, NDArray]]:
-    """Our ids, their rows, and the other side's rows for them. An id that has stayed needs no lookup."""
-    for ids, span in ours.in_row_order(IDS_PER_PASS):
-        rows, partners = as_array(span), np.full(len(ids), NO_ROW)
-        if ours.can_pair_with(theirs):
-            if isinstance(theirs, StoredIds):
-                inside = np.flatnonzero(rows < theirs.rows)
-                stayed = inside[np.ma.filled(theirs.take(rows[inside]) == ids[inside], False)]
-                partners[stayed] = rows[stayed]
-            moved = partners == NO_ROW
-            partners[moved] = theirs.rows_of(ids[moved], NO_ROW)
-        yield ids, rows, partners
+def _match_rows(a: RowIds, b: RowIds, start: int) -> Matches:
+    """The ids that either side has in a run of rows. An id that has stayed in its row needs no lookup."""
+    (ours, rows), (theirs, their_rows) = _ids_from(a, start), _ids_from(b, start)
+    partners, is_found = np.full(len(rows), NO_ROW), np.zeros(len(their_rows), bool)
+    if a.can_pair_with(b):
+        _, in_a, in_b = np.intersect1d(rows, their_rows, assume_unique=True, return_indices=True)
+        stayed = ours[in_a] == theirs[in_b] if len(in_a) else np.zeros(0, bool)
+        partners[in_a[stayed]], is_found[in_b[stayed]] = rows[in_a[stayed]], True
+        moved = partners == NO_ROW
+        partners[moved] = b.rows_of(ours[moved], NO_ROW)
+        is_found |= np.isin(their_rows, partners[moved])
+        is_found[~is_found] = a.rows_of(theirs[~is_found], NO_ROW) != NO_ROW
+    both = partners != NO_ROW
+    ids, kept, partners = ours[both], rows[both], partners[both]
+    return Matches(
+        IdMapItems(ids, kept, kept), IdMapItems(ids, partners, partners), rows[~both], their_rows[~is_found]
+    )
 
 
-def _match_items(
-    a: StoredIdMap, b: StoredIdMap, only_in_a: TakeRows, only_in_b: TakeRows
-) -> Iterator[Matches]:
-    passes = ceil_div(max(a.rows, b.rows), IDS_PER_PASS)
-    for share in range(passes):
-        ours, theirs = _share_of_ids(a, share, passes), _share_of_ids(b, share, passes)
-        _, in_a, in_b = np.intersect1d(ours.raw_ids, theirs.raw_ids, return_indices=True)
-        only_in_a(np.delete(ours.rows, in_a))
-        only_in_b(np.delete(theirs.rows, in_b))
-        order = np.argsort(ours.rows[in_a])  # so that at least one table is read from top to bottom
-        yield Matches(
-            *(IdMapItems(*np.stack(side)[:, at[order]]) for side, at in ((ours, in_a), (theirs, in_b)))
-        )
+def _ids_from(ids: RowIds, start: int) -> tuple[NDArray, NDArray]:
+    found = ids.read(min(start, ids.rows), min(start + IDS_PER_PASS, ids.rows))
+    used = np.flatnonzero(~np.ma.getmaskarray(found))
+    return np.asarray(found)[used], start + used
+
+
+def _match_items(a: StoredIdMap, b: StoredIdMap, share: int, passes: int) -> Matches:
+    ours, theirs = _share_of_ids(a, share, passes), _share_of_ids(b, share, passes)
+    _, in_a, in_b = np.intersect1d(ours.raw_ids, theirs.raw_ids, return_indices=True)
+    order = np.argsort(ours.rows[in_a])  # so that at least one table is read from top to bottom
+    sides = (IdMapItems(*np.stack(side)[:, at[order]]) for side, at in ((ours, in_a), (theirs, in_b)))
+    return Matches(next(sides), next(sides), np.delete(ours.rows, in_a), np.delete(theirs.rows, in_b))
 
 
 def _share_of_ids(id_map: StoredIdMap, share: int, passes: int) -> IdMapItems:
@@ -89,12 +88,20 @@ class RowChanges(NamedTuple):
     """The ids, or the row numbers, that only the older table has."""
 
 
+def have_one_origin(a: ArraySource, b: ArraySource) -> bool:
+    """Whether they are patches of one array, or that array itself."""
+    ours, theirs = a.lineage(), b.lineage()
+    return bool(ours and theirs and ours.whole == theirs.whole)
+
+
+def suspect_rows(a: ArraySource, b: ArraySource, start: int, stop: int) -> NDArray:
+    """For arrays of one origin, the only rows in which they can differ."""
+    return np.union1d(*(each.patched(start, stop) for each in filter(None, (a.lineage(), b.lineage()))))
+
+
 def changes_by_row(new: ArraySource, old: ArraySource) -> RowChanges:
     shared = min(new.shape[0], old.shape[0])
-    ours, theirs = new.lineage(), old.lineage()
-    suspects: Rows = range(shared)
-    if ours and theirs and ours.whole == theirs.whole:
-        suspects = np.union1d(ours.patched(0, shared), theirs.patched(0, shared))
+    suspects: Rows = suspect_rows(new, old, 0, shared) if have_one_origin(new, old) else range(shared)
     rows = np.concatenate([_differing(new, old, suspects, suspects), np.arange(shared, new.shape[0])])
     return RowChanges(rows, np.arange(shared, old.shape[0]))
 
@@ -113,7 +120,9 @@ def changes_by_id(new: ArraySource, old: ArraySource, ours: RowIds, theirs: RowI
     ):
         return RowChanges(in_place[~np.ma.getmaskarray(ours.take(in_place))], np.asarray(ours.take(_NONE)))
     changed, gone = [_NONE], [_NONE]
-    for a, b in match_ids(ours, theirs, changed.append, gone.append):
+    for a, b, only_ours, only_theirs in map(call, matchings(ours, theirs)):
+        changed.append(only_ours)
+        gone.append(only_theirs)
         stayed = a.rows == b.rows
         changed.append(_among(a.rows[stayed], in_place))
         changed.append(_differing(new, old, a.rows[~stayed], b.rows[~stayed]))

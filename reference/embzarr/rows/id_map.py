@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
+from embzarr.format.ranges import RowRanges
 from embzarr.format.row_space import HASHED, RAW_IDS, ROWS, SORTED, IdMap
 from embzarr.format.rules import Rule
 from embzarr.rows.space import NO_ROW, IdSources, RowIds, RuleCheck, named, places_of, read_span
@@ -68,6 +69,9 @@ class StoredIdMap(RowIds):
         self._rows = sources.array(f"id_map/{ROWS}") if ROWS in id_map.arrays else None
         self.key, self.rows = sources.key, self._bounds[-1]
         self._window: tuple[int, NDArray] = (0, np.empty(0, np.int64))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_window": (0, np.empty(0, np.int64))}
 
     def read(self, start: int, stop: int) -> NDArray:
         if not self._rows:
@@ -191,6 +195,13 @@ class StoredIdMap(RowIds):
             for slab, ids in self._checked_ids(shard):
                 used = np.flatnonzero(ids != self._free_id)
                 yield IdMapItems(ids[used], slab.offsets[0] + used, self._rows_in(slab, shard)[used])
+
+    def rows_at(self, path: str, elements: RowRanges) -> RowRanges:
+        if path == f"id_map/{ROWS}":  # a row's item is found by a pass over its shard
+            return RowRanges([shard for shard in pairwise(self._bounds) if elements.within(*shard)])
+        if path != f"id_map/{RAW_IDS}":
+            return RowRanges()
+        return RowRanges.of_rows(self._rows.take(elements.rows())) if self._rows else elements
 
     def checks(self) -> list[RuleCheck]:
         return [(self.check_order, (Rule.ID_MAP_ORDER,)), (self.check_rows, (Rule.ID_MAP_ROWS,))]

@@ -12,6 +12,7 @@ from embzarr.array.source import ArraySource, read_in_parallel
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import run_starts
+from embzarr.format.ranges import RowRanges
 from embzarr.format.row_space import BYTES, FENCES, KEY_ROWS, KEYS, PRESENT, IdsRecord, string_keys
 from embzarr.format.rules import MAX_ID_BYTES, Rule
 from embzarr.parallel import THREADS, map_ahead
@@ -175,6 +176,25 @@ class StoredIds(RowIds):
             return np.fromiter(map(bytes.decode, encoded), object)
         except UnicodeDecodeError as error:
             raise self._fault(Rule.IDS_UTF8, BYTES, f"the id {error.object!r:.80} is not UTF-8") from None
+
+    def rows_at(self, path: str, elements: RowRanges) -> RowRanges:
+        if path == PRESENT:
+            return elements
+        if path == self.record.by_row:
+            rows = RowRanges(elements.pairs - [self.are_strings, 0]).within(0, self.record.length)
+            spans = (span for each in rows for span in slabs(*each))
+            return RowRanges.union(RowRanges.of_rows(self._with_ids(np.arange(*span))) for span in spans)
+        found = []
+        for start, stop in slabs(0, self.record.length) if path == BYTES and elements else ():
+            offsets = read_span(self._by_row, start, stop + 1)
+            found.append(
+                RowRanges.of_rows(start + np.flatnonzero(elements.touches(offsets[:-1], offsets[1:])))
+            )
+        return RowRanges.union(found)
+
+    def _with_ids(self, rows: NDArray) -> NDArray:
+        chosen: NDArray = rows[self._have_ids(rows)]
+        return chosen
 
     def checks(self) -> list[RuleCheck]:
         rules = (

@@ -4,8 +4,9 @@ Products in float32 rule out nearly every row, with a margin for their rounding.
 in float64.
 """
 
+import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,8 +18,9 @@ from embzarr.display import as_html
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.parallel import BUSY_THREADS, Meter, Task, run_tasks
+from embzarr.parallel import BUSY_THREADS, Meter, run_tasks
 from embzarr.rows.space import NO_ROW, RowIds
+from embzarr.workers import Workers
 
 METRICS = ("cosine", "dot", "euclidean")
 SLAB_BYTES = 32 * 2**20
@@ -74,7 +76,7 @@ def search(
     own_rows: NDArray | None,
     k: int,
     metric: str,
-    meter: Meter,
+    workers: Workers,
 ) -> Neighbours:
     """`queries` are float64, with the table's width as their last axis. None is given its own row."""
     if metric not in METRICS:
@@ -89,21 +91,27 @@ def search(
     own = np.full(len(flat), NO_ROW) if own_rows is None else own_rows.reshape(-1)
     best = _Best(flat, own, min(int(k), ids.rows), metric)
 
-    def examine(start: int, stop: int, empty: NDArray | None) -> None:
-        best.consider(source, start, stop, empty)
-        meter.advance((stop - start) * source.width * source.itemsize)
-
-    def tasks() -> Iterator[Task]:
-        most = SLAB_BYTES * source.width // (source.width + 8) // (1 if len(flat) <= _FEW_QUERIES else 8)
-        for slab in whole_row_slabs(source, most) if len(flat) else ():
-            yield partial(examine, *slab.rows, ids.empty_rows(*slab.rows))
-
-    run_tasks(tasks(), BUSY_THREADS)
+    most = SLAB_BYTES * source.width // (source.width + 8) // (1 if len(flat) <= _FEW_QUERIES else 8)
+    slabs = (slab.rows for slab in (whole_row_slabs(source, most) if len(flat) else ()))
+    workers.share(partial(_best_in, source, ids, best), slabs, most, best.add)
     rows, merits = best.result()
     shape = (*queries.shape[:-1], rows.shape[1])
     found = np.asarray(ids.take(rows.reshape(-1)))
     scores = np.sqrt(0 - merits) if metric == "euclidean" else merits
     return Neighbours(rows.reshape(shape), found.reshape(shape), scores.reshape(shape), metric)
+
+
+def _best_in(
+    source: ArraySource, ids: RowIds, so_far: "_Best", slabs: Iterable[tuple[int, int]], meter: Meter
+) -> "_Found":
+    best = so_far.branch()
+
+    def examine(start: int, stop: int, empty: NDArray | None) -> None:
+        best.consider(source, start, stop, empty)
+        meter.advance((stop - start) * source.width * source.itemsize)
+
+    run_tasks((partial(examine, *slab, ids.empty_rows(*slab)) for slab in slabs), BUSY_THREADS)
+    return best.found()
 
 
 class _Products:
@@ -132,6 +140,11 @@ class _Products:
             np.matmul(np.square(rough, out=work), self._ones, out=out[-1])
 
 
+_Found = tuple[NDArray, NDArray, NDArray]
+"""Queries, rows and merits."""
+_NONE_FOUND = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
+
+
 class _Best:
     """The k rows of highest *merit* so far, for each query: the score, or minus the squared distance."""
 
@@ -146,10 +159,20 @@ class _Best:
         self._products = _Products(self._rough)
         self._floors = np.full(len(queries), -np.inf)
         """A merit that k rows are known to reach."""
-        self._found = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
-        """Queries, rows and merits."""
-        self._unsorted = 0
-        self._lock = threading.Lock()
+        self._found, self._unsorted, self._lock = [_NONE_FOUND], 0, threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: each for name, each in vars(self).items() if name not in ("_found", "_unsorted", "_lock")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _floors=state["_floors"].copy())
+        self._found, self._unsorted, self._lock = [_NONE_FOUND], 0, threading.Lock()
+
+    def branch(self) -> "_Best":
+        """One that has found nothing, but knows what a row must reach. So is a copy that a worker gets."""
+        return copy.copy(self)
 
     def consider(self, source: ArraySource, start: int, stop: int, empty: NDArray | None) -> None:
         with np.errstate(all="ignore"):
@@ -218,11 +241,18 @@ class _Best:
             lengths = np.linalg.norm(vectors, axis=1)
             merits = (merits / np.where(lengths == 0, 1, lengths)).clip(-1, 1)
         kept = np.isfinite(merits) & (merits >= self._floors[queries]) & (rows != self._own_rows[queries])
+        self.add((queries[kept], rows[kept], merits[kept]))
+
+    def add(self, found: _Found) -> None:
         with self._lock:
-            self._found.append((queries[kept], rows[kept], merits[kept]))
-            self._unsorted += int(kept.sum())
+            self._found.append(found)
+            self._unsorted += len(found[0])
             if self._unsorted >= self._k * len(self._queries):
                 self._keep_best()
+
+    def found(self) -> _Found:
+        self._keep_best()
+        return self._found[0]
 
     def _keep_best(self) -> None:
         queries, rows, merits = map(np.concatenate, zip(*self._found, strict=True))
@@ -234,8 +264,7 @@ class _Best:
 
     def result(self) -> tuple[NDArray, NDArray]:
         """As many for each query as all of them have."""
-        self._keep_best()
-        queries, rows, merits = self._found[0]
+        queries, rows, merits = self.found()
         count = int(np.bincount(queries, minlength=len(self._queries)).min(initial=self._k))
         places = queries.searchsorted(np.arange(len(self._queries)))[:, None] + np.arange(count)
         return rows[places], merits[places]

@@ -10,6 +10,7 @@ from embzarr.array.source import ArraySource, Rows
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box
+from embzarr.format.ranges import RowRanges
 from embzarr.format.rules import Rule
 from embzarr.parallel import map_ahead
 
@@ -70,6 +71,10 @@ class RowIds(ABC):
     def empty_rows(self, start: int, stop: int) -> NDArray | None:
         """A mask of the rows of a run that have no id, if a row can lack one."""
         return None
+
+    def rows_at(self, path: str, elements: RowRanges) -> RowRanges:
+        """The rows whose ids cannot be read without these elements of one of the arrays."""
+        return RowRanges()
 
     def checks(self) -> list[RuleCheck]:
         """Between them they check every rule that the arrays must keep."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from embzarr.checkpoint.sums import DOCUMENT
 from embzarr.checkpoint.tree import Tree, as_foreign
 from embzarr.errors import CheckpointError, StorageError
 from embzarr.format.documents import MANIFEST_NAME
@@ -18,6 +19,7 @@ from embzarr.storage.base import READ_FAILURES, FileInfo, Remains, Store
 
 _OWN_FILE = re.compile(rf"({'|'.join(NODES)})/(.+/)?(zarr\.json|c(\.[0-9]+)*)")
 _MOST_REASON_BYTES = 2**10
+_COPIED = "\n(copied with the run)"
 
 
 class Member(NamedTuple):
@@ -55,7 +57,7 @@ class Member(NamedTuple):
     @property
     def own_files(self) -> list[str]:
         """Those that are named as a checkpoint's are. No more can be known once its manifests are gone."""
-        return [path for path in self.files if _OWN_FILE.fullmatch(path)]
+        return [path for path in self.files if _OWN_FILE.fullmatch(path) or DOCUMENT.fullmatch(path)]
 
     @property
     def is_empty(self) -> bool:
@@ -123,13 +125,19 @@ class Folder:
         parent, _, name = location.rpartition("/")
         return StepName.parse(name) if parent == self.location else None
 
-    def pin(self, place: StepName, reason: str) -> None:
-        self.store.put(PINNED + place.name, reason.encode())
+    def pin(self, place: StepName, reason: str, is_copied: bool = False) -> None:
+        self.store.put(PINNED + place.name, (reason + _COPIED * is_copied).encode())
 
     def is_pinned(self, place: StepName) -> bool:
         return self.store.has(PINNED + place.name)
 
     def why_pinned(self, place: StepName) -> str:
+        return self._pin_text(place).removesuffix(_COPIED)
+
+    def is_pin_copied(self, place: StepName) -> bool:
+        return self._pin_text(place).endswith(_COPIED)
+
+    def _pin_text(self, place: StepName) -> str:
         with suppress(*READ_FAILURES), self.store.open(PINNED + place.name) as file:
             return file.read_all(_MOST_REASON_BYTES).decode(errors="replace")
         return ""

@@ -7,16 +7,16 @@ from functools import partial
 from typing import NamedTuple
 
 from embzarr.checkpoint.tree import Tree
-from embzarr.checkpoint.verification import Files, verify_tree
+from embzarr.checkpoint.verification import Checked, Files, verify_tree
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.format.entries import DENSE, TABLES
 from embzarr.run import recovery
 from embzarr.run.folder import Folder, Member, is_checkpoint
 from embzarr.run.names import Contents, StepName
 from embzarr.run.pruning import WHAT_REMAINS, drafts
-from embzarr.run.retention import Marks, decide
+from embzarr.run.retention import Decision, Marks, decide
 from embzarr.run.survey import Survey
-from embzarr.storage.base import Remains, Store
+from embzarr.storage.base import WORK, Remains
 from embzarr.storage.local import DraftFolder, files_below
 
 WHOLE, DAMAGED, UNFINISHED, ABANDONED = "whole", "damaged", "unfinished", "abandoned"
@@ -46,6 +46,9 @@ class RunCheckpoint(NamedTuple):
     """Why it is pinned."""
 
 
+_UNFINISHED_COPY = RunCheckpoint(WORK, None, None, 0, None, UNFINISHED, recovery.UNFINISHED_COPY)
+
+
 class RunReport(NamedTuple):
     checkpoints: list[RunCheckpoint]
     restore: str | None
@@ -63,12 +66,12 @@ def contents_of_run(folder: Folder) -> Contents:
     return folder.contents()
 
 
-def checkpoints_in(folder: Folder) -> list[Store]:
+def checkpoints_in(folder: Folder) -> list[Member]:
     """Damaged ones too. Empty if it is not a run's folder."""
     with suppress(CheckpointError):
         contents = contents_of_run(folder)
         if not {TABLES, DENSE} <= set(contents.names):  # a checkpoint, even if it has lost its root
-            return [each.store for each in _members(folder, contents) if each.is_committed or each.fault]
+            return [each for each in _members(folder, contents) if each.is_committed or each.fault]
     return []
 
 
@@ -77,13 +80,13 @@ def list_run(folder: Folder, quick: bool) -> RunReport:
     abandoned = {place.name for place in folder.abandoned(contents.places)}
     record = folder.latest_record(contents.places)
     survey.damaged = frozenset(record.damaged if record else ())
-    rows = {}
+    rows, checked = {}, Checked()
     for member in _members(folder, contents):
-        rows[member.name] = _row(member, member.name in abandoned, quick, survey.suspects())
+        rows[member.name] = _row(member, member.name in abandoned, quick, survey.suspects(), checked)
         if place := StepName.parse(member.name):
             survey[place].learn(member, is_settled=True)
     whole = {name for name, row in rows.items() if row.state in (WHOLE, ABANDONED)}
-    pins = automatic_pins(survey, contents, whole) | {
+    pins = decision_for(survey, contents, whole).pins | {
         each: folder.why_pinned(each) for each in contents.pinned
     }
     for place, reason in pins.items():
@@ -97,7 +100,7 @@ def list_run(folder: Folder, quick: bool) -> RunReport:
         fallback = recovery.before(folder, tried)
     refusal = choice.refusal(folder)
     return RunReport(
-        [*rows.values(), *map(_draft_row, drafts(folder))],
+        [*rows.values(), *map(_draft_row, drafts(folder)), *[_UNFINISHED_COPY] * (WORK in contents.names)],
         choice.place and choice.place.name,
         fallback and fallback.name,
         [sign.text for sign in choice.signs],
@@ -105,17 +108,17 @@ def list_run(folder: Folder, quick: bool) -> RunReport:
     )
 
 
-def automatic_pins(survey: Survey, contents: Contents, whole: Set[str] | None = None) -> dict[StepName, str]:
-    """What the run's rules would delete, had it a stand-in. `whole` has the names that are known to load."""
+def decision_for(survey: Survey, contents: Contents, whole: Set[str] | None = None) -> Decision:
+    """By the run's own rules. `whole` has the names that are known to load."""
     record = survey.folder.latest_record(contents.places)
     if not record or not record.retention:
-        return {}
+        return Decision([], {})
     known = survey.begin_round(contents.places, record.run, record.damaged)
     if whole is not None:
         for each in known:
             each.assume(each.place.name in whole)
     marks = Marks(survey.folder.abandoned(contents.places), contents.pinned, contents.unpinned)
-    return decide(record.retention, known, marks).pins
+    return decide(record.retention, known, marks)
 
 
 def _members(folder: Folder, contents: Contents) -> Iterator[Member]:
@@ -132,11 +135,12 @@ def _members(folder: Folder, contents: Contents) -> Iterator[Member]:
                 yield folder.look(name)
 
 
-def _row(member: Member, is_abandoned: bool, quick: bool, suspects: Files) -> RunCheckpoint:
+def _row(member: Member, is_abandoned: bool, quick: bool, suspects: Files, checked: Checked) -> RunCheckpoint:
     files, place, record = member.store.files(), StepName.parse(member.name), member.record
     step = record.step if record and record.step is not None else place and place.step
     modified = max((file.modified for file in files.values()), default=None)
-    time = (record and record.origin and record.origin.created) or _time(modified)
+    origin = record and ((member.is_managed and record.source) or record.origin)
+    time = (origin and origin.created) or _time(modified)
     base = record.base.sibling or record.base.path if record and record.base else None
     row = partial(RunCheckpoint, member.name, step, time, sum(file.size for file in files.values()), base)
     if member.fault:
@@ -144,7 +148,7 @@ def _row(member: Member, is_abandoned: bool, quick: bool, suspects: Files) -> Ru
     if not member.is_committed:
         return row(UNFINISHED, WHAT_REMAINS[member.remains])
     try:
-        problems = verify_tree(Tree(member.store), quick, suspects=suspects).problems
+        problems = verify_tree(Tree(member.store), quick, suspects=suspects, checked=checked).problems
     except CheckpointError as error:
         problems = [error]
     if not problems:

@@ -14,7 +14,7 @@ from embzarr.messages import log
 from embzarr.parallel import run_tasks
 from embzarr.run.descent import Descent
 from embzarr.run.folder import Folder, Member
-from embzarr.run.names import Contents, StepName, as_ranges, within
+from embzarr.run.names import Contents, Ranges, StepName, as_ranges, within
 from embzarr.run.pruning import Pruner
 from embzarr.run.retention import Decision, Marks, decide, slip_in, spare_for
 from embzarr.run.survey import Survey, Surveyed
@@ -23,6 +23,7 @@ from embzarr.stages import Stage, reached
 MOST_DELTAS = 50
 """For one base. It bounds how far a job falls back if that base is lost."""
 NEW_BASE = "the base is damaged, so {} is a new one"
+_MOST_OLD_RANGES = 256
 _RECHECKS = 8
 """How many of the latest checkpoints a prune looks at again. It trusts its earlier look at the others."""
 _REMEDY = "Call manager.restore() to go on from there, use another folder, or call manager.take_over()"
@@ -130,8 +131,22 @@ class ManagedRun:
         base, spent = None, None
         if self.incremental:
             base, spent = self._base([each for each in known if each.place not in abandoned], place, warnings)
-        ranges = as_ranges(abandoned, places)
+        ranges = self._abandoned_ranges(abandoned, places, undone, resumed_from)
         return NextSave(place, run, retention, ranges, damaged, resumed_from, base, spent, warnings)
+
+    def _abandoned_ranges(
+        self,
+        abandoned: set[StepName],
+        places: Sequence[StepName],
+        undone: Sequence[StepName],
+        origin: StepName | None,
+    ) -> Ranges:
+        """They go on naming what has been pruned here, since a copy of the run may still have it."""
+        parent = self.folder.latest_record(places[len(undone) :])
+        ranges = parent.abandoned[-_MOST_OLD_RANGES:] if parent else ()
+        if origin and undone:
+            ranges += ((origin._replace(step=origin.step + 1).name, undone[0].name),)
+        return ranges + as_ranges(abandoned - within(ranges, places), places)
 
     def before_write(self, save: NextSave) -> list[str]:
         """Make room by finishing what a killed job began. Returns warnings."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from embzarr.checkpoint.sums import DOCUMENT
 from embzarr.checkpoint.tree import Tree
 from embzarr.errors import CheckpointError, InvalidCheckpointError
 from embzarr.format.documents import MANIFEST_NAME
@@ -13,7 +14,7 @@ from embzarr.messages import Event, Stopwatch, log
 from embzarr.run.folder import Folder, Member, is_checkpoint
 from embzarr.run.names import UNPINNED, Contents, StepName
 from embzarr.run.survey import Survey, run_of_rootless
-from embzarr.storage.base import Remains, writing
+from embzarr.storage.base import WORK, Remains, writing
 from embzarr.storage.local import DraftFolder, LocalStore, drafts_in, files_below
 
 WHAT_REMAINS = {
@@ -105,6 +106,8 @@ class Pruner:
         for draft in drafts(self._folder):  # no other job has shown itself, so no other host is saving here
             if StepName.parse(draft.destination) and draft.is_dead(quiet_seconds=0):
                 draft.remove()
+        if WORK in contents.names:  # a job has gone on from an unfinished copy
+            self._folder.store.remove(WORK)
         places = contents.places
         unseen = [place for place in places if not self._survey[place].is_settled]
         # A killed save is among the newest, and a killed prune most likely among the oldest.
@@ -157,12 +160,13 @@ class Pruner:
             size = sum(member.files[path].size for path in paths)
         elif member.is_managed and member.save_id == known.save_id:
             try:
-                files = list(Tree(member.store).files())
+                files = list((tree := Tree(member.store)).files())
             except InvalidCheckpointError as error:
                 log.warning("%s has a damaged manifest, so it is left: %s", member.store.location, error)
                 known.disown()
                 return False
             paths, size = [file.path for file in files], sum(file.chunk_bytes for file in files)
+            paths += filter(DOCUMENT.fullmatch, member.store.files() if tree.run().is_archive else ())
         else:
             self._survey.forget(place)  # it has been replaced
             return False

@@ -15,6 +15,7 @@ from embzarr.format.rules import Rule
 from embzarr.messages import OVERWRITTEN, listed, log, warn
 from embzarr.run.folder import Folder, is_checkpoint
 from embzarr.run.names import Contents, StepName
+from embzarr.storage.base import WORK
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,6 +26,7 @@ _NAMES_A_STEP = re.compile(
 )
 _CHANGED = "it changed while it was read, so another job may be saving there"
 _NONE_OLDER = "none is older, unless `embzarr ls` shows an abandoned one, which restore(step=) can take"
+UNFINISHED_COPY = "it is a copy of a run that has not finished, and may lack later checkpoints"
 _LOOKS, _TRIES = 5, 3
 """At a folder that keeps changing: to list it, and to load from it."""
 
@@ -95,6 +97,8 @@ def before(folder: Folder, damaged: Sequence[StepName]) -> StepName | None:
 def _fault_of(folder: Folder, contents: Contents) -> str | None:
     if dangling := [link for link in folder.links if not os.path.exists(link)]:
         return f"{dangling[0]} is a link to a folder that does not exist"
+    if WORK in contents.names:
+        return UNFINISHED_COPY
     if MANIFEST_NAME in contents.names and is_checkpoint(folder.store):
         return "it is itself a checkpoint; give the manager the folder above it, or use load()"
     if FOREIGN_INDEXES.keys() & contents.names and (foreign := as_foreign(folder.store)):

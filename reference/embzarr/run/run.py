@@ -8,7 +8,7 @@ from embzarr.checkpoint.tree import open_with_hints
 from embzarr.errors import UnknownNameError, UsageError
 from embzarr.run import recovery
 from embzarr.run.folder import Folder
-from embzarr.run.listing import RunCheckpoint, automatic_pins, contents_of_run, list_run
+from embzarr.run.listing import RunCheckpoint, contents_of_run, decision_for, list_run
 from embzarr.run.names import PINNED, UNPINNED, StepName
 from embzarr.run.survey import Survey
 from embzarr.storage import Location
@@ -72,7 +72,7 @@ class Run:
             self._find(step)
         contents = contents._replace(pinned=contents.pinned - pinned)
         automatic = {
-            place for place in automatic_pins(Survey(self._folder), contents) if _is_named(place, step)
+            place for place in decision_for(Survey(self._folder), contents).pins if _is_named(place, step)
         }
         for place in automatic:
             self._folder.lift_automatic_pin(place)

@@ -19,6 +19,33 @@ _MANGLED_URL = re.compile(rf"(?:^|/)({'|'.join(_SCHEMES)}|file|hdfs|gcs|s3a|oss)
 
 
 def open_store(location: Location) -> Store:
+    """A name that ends in `.zip` may also be a folder's."""
+    store = _folder_at(location)
+    zipped = _zip_at(store)
+    return zipped if zipped and store.child("..").has(_name_of(store)) else store
+
+
+def open_destination(location: Location) -> Store:
+    """For the commands that write a ZIP file if they are given such a name."""
+    store = _folder_at(location)
+    return _zip_at(store) or store
+
+
+def _zip_at(store: Store) -> Store | None:
+    is_bucket = "://" in store.location and store.location.count("/") < 3
+    if is_bucket or not store.location.lower().endswith(".zip"):
+        return None
+    from embzarr.storage.zipped import ZipStore  # every command starts faster without
+
+    return ZipStore(store.child(".."), _name_of(store))
+
+
+def _name_of(store: Store) -> str:
+    name = store.location.rpartition("/")[2]
+    return unquote(name) if "://" in store.location else name
+
+
+def _folder_at(location: Location) -> Store:
     try:
         path = os.fsdecode(location)
     except TypeError:

@@ -1,16 +1,20 @@
 """What the layers above need from storage. Paths are relative to the checkpoint and use `/`."""
 
+import pickle
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import astuple, dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError
+from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.rules import Rule
 from embzarr.parallel import THREADS
+from embzarr.workers import not_visible
 
 T = TypeVar("T")
 
@@ -20,6 +24,8 @@ Buffer = bytes | memoryview
 READ_FAILURES = (CheckpointError, OSError, EOFError)
 DELETING = ".embzarr-deleting"
 """Takes the place of the root while a checkpoint is deleted, so that others can finish the job."""
+WORK = ".embzarr-work"
+"""Marks a draft, or a run's folder, that a long command has begun and can take up again."""
 DEFAULT_TIMEOUT = 1800.0
 """How long, in seconds, a live save may stand still."""
 
@@ -99,8 +105,24 @@ class OutputFile(ABC):
 class Draft(ABC):
     """A save in progress. One process begins and commits it; others join it and write too.
 
-    A pickled copy can only `create` and `write` files. It needs no `join` and no `flush`.
+    A pickled copy can only `join`, and `create` and `write` files. It needs no `flush`.
     """
+
+    def for_worker(self) -> tuple[Any, ...]:
+        return _joined, (pickle.dumps(self),)
+
+    def check_is_open(self) -> None:
+        """For a writer that may come late, and must not touch a committed checkpoint."""
+        self.join()
+
+    def take_up(self) -> None:  # noqa: B027
+        """In place of `begin`, for a draft that an earlier process has left."""
+
+    def keep(self, path: str) -> None:  # noqa: B027
+        """Count a file that the earlier process wrote among ours, as it may not be durable yet."""
+
+    def suspend(self) -> None:  # noqa: B027
+        """In place of `abort`: leave it to be taken up."""
 
     @abstractmethod
     def begin(self) -> None: ...
@@ -133,16 +155,33 @@ class Draft(ABC):
         """What has been written so far."""
 
     @abstractmethod
-    def commit(self, root: bytes) -> None: ...
+    def commit(self, root: bytes, name: str = MANIFEST_NAME) -> None: ...
 
     @abstractmethod
     def abort(self) -> None:
         """Clean up as far as is safe. Never raises."""
 
 
+def _joined(pickled: bytes) -> Draft:
+    draft: Draft = pickle.loads(pickled)
+    draft.check_is_open()
+    return draft
+
+
 class Store(ABC):
     location: str
     threads = THREADS
+
+    def for_worker(self) -> tuple[Any, ...]:
+        """A worker that cannot see the files would otherwise report them all as lost."""
+        return _checked_visible, (pickle.dumps(self), self._first_look)
+
+    @cached_property
+    def _first_look(self) -> tuple[bool, bool]:
+        return self._look()
+
+    def _look(self) -> tuple[bool, bool]:
+        return not self.why_no_checkpoint(), self.has(MANIFEST_NAME)
 
     @property
     @abstractmethod
@@ -189,6 +228,10 @@ class Store(ABC):
     def draft(self, save_id: str, discard_incomplete: bool = False) -> Draft: ...
 
     @abstractmethod
+    def unfinished(self) -> list[str]:
+        """The save ids of the drafts for this location that may have been left behind."""
+
+    @abstractmethod
     def child(self, name: str) -> "Store": ...
 
     def relative(self, path: str) -> "Store":
@@ -231,6 +274,50 @@ class Store(ABC):
     @abstractmethod
     def remove(self, name: str) -> None:
         """Undo a `put`, if there was one."""
+
+
+class ReadOnlyStore(Store):
+    """One that shows a checkpoint in some other form than a folder of its own."""
+
+    def why_no_checkpoint(self) -> None:
+        return None
+
+    def unfinished(self) -> list[str]:
+        return []
+
+    def children(self) -> list[str]:
+        return list({path.partition("/")[0] for path in self.files()})
+
+    def files(self) -> dict[str, FileInfo]:
+        return {}
+
+    def remains(self, files: Mapping[str, FileInfo]) -> Remains:
+        return Remains.CUT_SHORT
+
+    def child(self, name: str) -> Store:
+        self._refuse()
+
+    def draft(self, save_id: str, discard_incomplete: bool = False) -> Draft:
+        self._refuse()
+
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
+        self._refuse()
+
+    def put(self, name: str, data: bytes) -> None:
+        self._refuse()
+
+    def remove(self, name: str) -> None:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise StorageError(f"{self.location} is never changed", rule=Rule.COMMIT_IMMUTABLE)
+
+
+def _checked_visible(pickled: bytes, expected: tuple[bool, bool]) -> Store:
+    store: Store = pickle.loads(pickled)
+    if any(wanted and not found for wanted, found in zip(expected, store._look(), strict=True)):
+        raise not_visible(store.location)
+    return store
 
 
 def fail_reading(error: Exception, path: str, if_missing: Rule) -> NoReturn:

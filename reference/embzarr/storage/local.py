@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+import socket
 import stat
 import time
 import weakref
@@ -56,6 +57,10 @@ class DraftFolder(NamedTuple):
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
+
+    @property
+    def save_id(self) -> str:
+        return self.name.split(".")[-2]
 
     def is_dead(self, quiet_seconds: float) -> bool:
         """A live save holds a lock on its draft. Other hosts' locks may not show, so there we go by age."""
@@ -134,14 +139,16 @@ class _LocalOutputFile(OutputFile):
         self._handed_over = self.written
 
 
+def _name_in_draft(destination: str) -> str:
+    name = os.path.basename(destination)
+    return hashlib.sha256(os.fsencode(name)).hexdigest() if len(os.fsencode(name)) > 128 else name
+
+
 class LocalDraft(Draft):
     def __init__(self, destination: str, save_id: str) -> None:
         self._destination, self._save_id = destination, save_id
-        self._parent, name = os.path.split(destination)
-        if len(os.fsencode(name)) > 128:
-            name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        self._name = name
-        self._folder = os.path.join(self._parent, f".{name}.{save_id}.embzarr-draft")
+        self._parent, self._name = os.path.dirname(destination), _name_in_draft(destination)
+        self._folder = os.path.join(self._parent, f".{self._name}.{save_id}.embzarr-draft")
         self._folders = {""}
         self._unsynced_files: list[str] = []
         self._new_ancestors: list[str] = []
@@ -155,7 +162,9 @@ class LocalDraft(Draft):
         return LocalDraft, (self._destination, self._save_id), state
 
     def allow_repeated_files(self) -> None:
-        """Nothing is truncated, so a second writer that dies halfway leaves the first one's file whole."""
+        """Nothing is truncated first, so a second writer that dies halfway leaves the first one's
+        file whole.
+        """
         self._create_flags &= ~os.O_EXCL
 
     def begin(self) -> None:
@@ -185,6 +194,21 @@ class LocalDraft(Draft):
                 self.abort()
                 raise
 
+    def take_up(self) -> None:
+        with self._writing():
+            self._refuse_if_taken()
+            self._lock(self._folder)
+            self._watch_file_system()
+
+    def keep(self, path: str) -> None:
+        self._make_folder(path.rpartition("/")[0])
+        self._unsynced_files.append(f"{self._folder}/{path}")
+        if self._is_copy:
+            self.flush()
+
+    def suspend(self) -> None:
+        self._unlock()
+
     def _lock(self, folder: str) -> None:
         """Tells others that this save is alive, where the file system has such locks."""
         with suppress(OSError):
@@ -195,8 +219,9 @@ class LocalDraft(Draft):
     def join(self) -> None:
         if not file_systems.appears(self._folder, os.path.isdir):
             raise StorageError(
-                f"the folder that rank 0 made in {self._parent} is not visible here; "
-                "every rank must see the same file system at this path"
+                f"the draft in {self._parent} is not visible here, on "
+                f"{socket.gethostname()}; either the save has "
+                "ended, or not every rank or worker sees the same file system at this path"
             )
         with self._writing():
             self._watch_file_system()
@@ -221,6 +246,8 @@ class LocalDraft(Draft):
             raise
         with self._writing(path):
             try:
+                if not self._create_flags & os.O_EXCL and os.fstat(fd).st_size > sink.written:
+                    os.ftruncate(fd, sink.written)
                 if sink.written >= _WRITEBACK_BYTES:
                     os.fsync(fd)
                 else:
@@ -247,8 +274,8 @@ class LocalDraft(Draft):
     def readable(self) -> Store:
         return LocalStore(self._folder)
 
-    def commit(self, root: bytes) -> None:
-        self.put(MANIFEST_NAME, root)
+    def commit(self, root: bytes, name: str = MANIFEST_NAME) -> None:
+        self.put(name, root)
         self.flush()
         with self._writing():
             self._take_name()
@@ -264,7 +291,8 @@ class LocalDraft(Draft):
         os.rename(self._folder, self._destination)  # fails unless the destination is absent or empty
 
     def abort(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        DraftFolder(self._folder, self._name).remove()
+        shutil.rmtree(self._folder, ignore_errors=True)  # a full disk may refuse even a new name
         self._unlock()
 
     @contextmanager
@@ -372,6 +400,11 @@ class LocalStore(Store):
     def draft(self, save_id: str, discard_incomplete: bool = False) -> LocalDraft:
         return LocalDraft(self.location, save_id)
 
+    def unfinished(self) -> list[str]:
+        drafts, name = drafts_in(os.path.dirname(self.location)), _name_in_draft(self.location)
+        ours = (each for each in drafts if each.destination == name and each.path.endswith("-draft"))
+        return [each.save_id for each in ours if each.is_dead(quiet_seconds=0)]
+
     def child(self, name: str) -> "LocalStore":
         return LocalStore(os.path.join(self.location, name))
 
@@ -411,7 +444,7 @@ class LocalStore(Store):
             for path in self.files().keys() & paths:  # the listing holds nothing that is behind a link
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self.location}/{path}")
-            for node in NODES:
+            for node in (*NODES, "schema"):
                 _remove_empty_folders(f"{self.location}/{node}")
             with suppress(FileNotFoundError):
                 os.unlink(mark)
@@ -428,6 +461,7 @@ class LocalStore(Store):
 
     def put(self, name: str, data: bytes) -> None:
         with writing(self.location, name):
+            os.makedirs(self.location, exist_ok=True)
             Path(self.location, name).write_bytes(data)
             syscalls.sync_file(f"{self.location}/{name}")
             syscalls.sync_folder(self.location)

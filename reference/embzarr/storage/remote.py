@@ -1,6 +1,7 @@
 """Checkpoints on an object store or web server. A save claims the path, writes, then creates the root."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -105,10 +106,13 @@ class RemoteDraft(Draft):
     def join(self) -> None:
         with writing(self._url):
             if self._bucket.get_or_none(self._own_path) is None:
-                message = (
-                    f"rank 0's claim on {self._url} is not visible here; every rank must reach the same store"
-                )
-                raise StorageError(message)
+                message = f"the save's claim on {self._url} is not visible here"
+                raise StorageError(f"{message}; every rank or worker must reach the same store")
+
+    def check_is_open(self) -> None:
+        with writing(self._url):
+            if self._bucket.get_or_none(CLAIM) != self._claim or self._store.has(MANIFEST_NAME):
+                raise StorageError(f"the save to {self._url} has ended, or is not visible here")
 
     def write(self, path: str, fill: Callable[[OutputFile], T]) -> T:
         def upload() -> T:
@@ -160,12 +164,12 @@ class RemoteDraft(Draft):
         self.flush()
         return self._store
 
-    def commit(self, root: bytes) -> None:
+    def commit(self, root: bytes, name: str = MANIFEST_NAME) -> None:
         self.flush()
         with writing(self._url):
             # A rival that saw us at its start has stopped; one that took over has replaced the claim.
             taken_over = self._bucket.get_or_none(CLAIM) != self._claim
-            if taken_over or not self._create(MANIFEST_NAME, root):
+            if taken_over or not self._create(name, root):
                 raise StorageError(f"another save has taken {self._url} over", rule=Rule.COMMIT_EXCLUSIVE)
 
     def abort(self) -> None:
@@ -285,6 +289,11 @@ class RemoteStore(Store):
     def draft(self, save_id: str, discard_incomplete: bool = False) -> RemoteDraft:
         self._refuse_web("write to")
         return RemoteDraft(self._bucket, save_id, discard_incomplete, self)
+
+    def unfinished(self) -> list[str]:
+        with writing(self.location):
+            claim = None if self.has(MANIFEST_NAME) else self._bucket.get_or_none(CLAIM)
+        return re.findall("[0-9a-f]{32}", claim.decode("latin-1")) if claim else []
 
     def child(self, name: str) -> "RemoteStore":
         if name != "..":

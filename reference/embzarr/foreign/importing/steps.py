@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embzarr.array.source import ArraySource
-from embzarr.checkpoint.builder import Builder
+from embzarr.checkpoint.builder import Builder, Encoding
+from embzarr.checkpoint.work import Work
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.foreign.contents import (
     ANY_RANK,
@@ -24,7 +27,7 @@ from embzarr.foreign.contents import (
     one_value,
     plain,
 )
-from embzarr.foreign.files import TemporaryStore, located
+from embzarr.foreign.files import ByteRange, TemporaryStore, located
 from embzarr.foreign.formats.recognition import read_source
 from embzarr.foreign.id_maps import check_id_maps, read_id_map
 from embzarr.foreign.importing import keyed
@@ -54,7 +57,8 @@ from embzarr.messages import unknown_name
 from embzarr.parallel import Meter, Progress
 from embzarr.rows.id_files import IdFileReader
 from embzarr.rows.id_index import BuiltIds, in_batches
-from embzarr.storage import Location
+from embzarr.storage import Location, open_store
+from embzarr.workers import Workers
 
 
 class _PlannedEntry(NamedTuple):
@@ -86,6 +90,7 @@ def import_checkpoint(
     ids: str | None = None,
     ids_file: Location | None = None,
     compression: str | None = None,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> ImportReport:
     """Recognise `source` and copy it into a new checkpoint. After an error there is no checkpoint.
@@ -107,7 +112,7 @@ def import_checkpoint(
         optimizer, lr, step, weights_only, tables, name, skip, ids, compression, as_tables, ids_file
     )
     sources = source if isinstance(source, Sequence) and not isinstance(source, str | bytes) else [source]
-    temporary = TemporaryStore(destination)
+    workers, temporary = Workers(executor, progress), TemporaryStore(destination)
     contents = read_source(sources, ids, temporary)
     report = ImportReport(contents.tool, notes=Notes(contents.notes), warnings=Notes(contents.warnings))
     contents, rest = keyed.chosen(contents, options, report)
@@ -117,7 +122,10 @@ def import_checkpoint(
         plan = _plan(contents, rest, temporary, report)
     dumped = list(keyed.dumped_tables(contents, options, temporary.spool, report)) if contents.keyed else []
     run = _run_record(contents, plan.others, step, report)
-    _write(plan, dumped, run, contents, destination, compression, progress)
+    identity = "import", [open_store(each).location for each in sources], options
+    _write(plan, dumped, run, contents, Work(open_store(destination), identity), compression, workers)
+    if workers.stayed:
+        report.notes.add(*workers.note)
     report.entries = [each.entry for each in plan.entries] + [entry for entry, _ in dumped]
     for file in sorted(contents.files.without_crcs):
         report.warnings.add(file, "torch saved it without CRCs, so it could not be checked for damage")
@@ -161,31 +169,39 @@ def _write(
     dumped: Sequence[tuple[Entry, Mapping[str, ArraySource]]],
     run: RunRecord,
     contents: SourceContents,
-    destination: Location,
+    work: Work,
     compression: str | None,
-    progress: Progress | None,
+    workers: Workers,
 ) -> None:
     state = plan.state
     to_write = [*((each.entry, _sources(each)) for each in plan.entries), *dumped]
     to_write += [(entry, {entry.value_path: values}) for entry, values in (state.arrays if state else ())]
+    workers.meter.total = sum(entry.decoded_bytes for entry, _ in to_write)
     with Builder(
-        destination,
+        work,
         run,
         state=state.manifest if state else None,
-        compression=compression,
+        encoding=Encoding(compression),
         expected=[(entry.section, entry.short_name) for entry, _ in to_write],
-        meter=Meter(progress, sum(entry.decoded_bytes for entry, _ in to_write)),
+        workers=workers,
     ) as builder:
         for entry, sources in to_write:
             with located(table=entry.key):
                 builder.write(entry, sources)
         # Only now, as tensors may share a storage and its one CRC.
         to_check = [(each.entry.key, array) for each in plan.entries for array in each.arrays.values()]
-        for key, array in to_check + (state.to_check if state else []):
-            with located(table=key):
-                array.check()
+        to_check += state.to_check if state else []
+        keys = {part.data: key for key, array in reversed(to_check) for part in array.parts}
+        workers.results(
+            partial(_check, data, key) for data, key in reversed(keys.items()) if data.crc is not None
+        )
         if any(isinstance(each.entry.row_space, IdMap) for each in plan.entries):
             check_id_maps(builder.finish(), contents.index_file)
+
+
+def _check(data: ByteRange, key: str, _: Meter) -> None:
+    with located(table=key):
+        data.check()
 
 
 def _sources(planned: _PlannedEntry) -> Mapping[str, ArraySource]:

@@ -166,6 +166,7 @@ class Leader:
         self._resolve_ids(other_keys)
 
         report = LoadReport(path=tree.store.location, step=record.step, metadata=record.metadata)
+        report.warnings += [each.note for each in record.lost]
         saved += [listing for key, listing in state.listings.items() if key in entries]
         pairing = matching.match(entries, saved, job, tuple(views[0].flexible), options, report)
         layouts = [] if options.weights_only else views[0].layouts

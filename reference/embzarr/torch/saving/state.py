@@ -14,7 +14,7 @@ from torch import nn
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format import dtypes, state, tagged
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import STATE_PREFIX, StateEntry
+from embzarr.format.entries import StateEntry
 from embzarr.format.geometry import Box
 from embzarr.format.state import (
     METRICS,
@@ -152,7 +152,7 @@ class StateCapture:
     def place_records(self, offsets_by_name: Mapping[str, tuple[int, ...]]) -> None:
         """Each name's records make one sharded array, so that small ones share files."""
         for name, offsets in offsets_by_name.items():
-            key, record = _free_key(f"{name}/ranks", self.entries), bytearray(self._records[name])
+            key, record = state.free_key(f"{name}/ranks", self.entries), bytearray(self._records[name])
             box = Box((offsets[self._collective.rank],), (len(record),))
             shard = LocalShard(box, torch.frombuffer(record, dtype=torch.uint8))
             entry = StateEntry(key=key, shape=(offsets[-1],), dtype="uint8")
@@ -265,7 +265,7 @@ def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Colle
         if name == OPTIMIZERS and not is_distributed(array) and array.numel() <= _MOST_INLINE:
             held = state.inline(tag, *tensors.elements(array, where)[1:])
             return Tagged(tag, held.body | tensors.device_field(array))
-        key = _free_key("/".join(map(str, (name, *path))), entries)
+        key = state.free_key("/".join(map(str, (name, *path))), entries)
         entry = StateEntry(key=key, shape=shape_of(array), dtype=dtypes.logical_name(array.dtype, where))
         unsynced = ("value",) if len(path) == 1 and path[0] in buffers else ()
         entries[key] = LiveEntry(entry, {"value": local_shards(array, where)}, unsynced=unsynced)
@@ -273,13 +273,6 @@ def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Colle
         return Tagged(tag, {"key": key, **details})
 
     return state.to_tagged(value, _label(name), store)
-
-
-def _free_key(path: str, entries: Collection[str]) -> str:
-    key = STATE_PREFIX + path
-    while key in entries:
-        key += "+"
-    return key
 
 
 def _record(name: str, value: Any) -> bytes:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embzarr.array.codecs import byte_view, crc32c
-from embzarr.checkpoint.builder import EntryFolders, EntryWriter, check_entry, new_save_id, write_top
+from embzarr.checkpoint.builder import EntryFolders, EntryWriter, check_entry, write_top
+from embzarr.checkpoint.work import new_save_id
 from embzarr.errors import UsageError
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.documents import digest
@@ -96,7 +97,7 @@ class Leader:
         reached(Stage.COMMITTING)
         listings = {index: listing for share in everyone for index, listing in share.items()}
         ordered = [listings[index] for index in sorted(listings)]
-        root = write_top(self.draft, self._agreed.save_id, self.record, ordered, self._state)
+        root = write_top(self.draft, Origin.new(self._agreed.save_id), self.record, ordered, self._state)
         self.draft.commit(root)
         reached(Stage.COMMITTED)
         return digest(root)

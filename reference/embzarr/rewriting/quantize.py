@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,19 +24,24 @@ from embzarr.array.source import (
     whole_row_slabs,
 )
 from embzarr.checkpoint.bases import open_as_base
+from embzarr.checkpoint.builder import Builder, Encoding
+from embzarr.checkpoint.tasks import JointSource
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.display import as_html
 from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format import dtypes, quantized
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import TABLES, Entry, TableEntry
+from embzarr.format.entries import TABLES, TableEntry
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.grid import Grid
 from embzarr.messages import Note
 from embzarr.parallel import BUSY_THREADS, Meter, Progress
-from embzarr.rewrite.engine import NewBase, NewSources, Original, Rewriter
-from embzarr.rewrite.tasks import JointSource
+from embzarr.rewriting.engine import Change, Contents, NewBase, Rewrite, entries_of
+from embzarr.rewriting.job_state import weights_of
+from embzarr.rewriting.runs import Source, apply
 from embzarr.storage import Location, open_store
+from embzarr.storage.base import Store
+from embzarr.workers import TASK_BYTES, Workers
 
 _SLAB_VALUES = 2**20
 _THREADS = min(BUSY_THREADS, 8)  # one thread writes what they all make
@@ -77,77 +83,102 @@ def quantize(
     *,
     bits: int,
     base: Location | None = None,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> QuantizeReport:
-    """Copy with the tables quantized to 8, 4 or 2 `bits` for serving, and without optimizer state.
+    """Copy a checkpoint or a run with its tables quantized to 8, 4 or 2 `bits`, and without optimizer state.
 
     With `base`, an earlier result of this function, only what differs from that is written, and the report
-    is of those rows. If it was made from the base of `source`, only they are read.
+    is of those rows. If it was made from the base of `source`, only they are read. For a run, the report is
+    of the first checkpoint that is written: the latest, or its base.
     """
     if bits not in (8, 4, 2):
         raise UsageError(f"bits= must be 8, 4 or 2, not {bits!r:.80}")
-    original = Original(source, weights_only=True)
-    if not any(listing.section == TABLES for listing in original.listings):
-        raise UsageError(f"{original.tree.store.location} has no table to quantize")
-    meter = Meter(progress, sum(map(_checked_bytes, original.entries())))
+    rewrite = _Quantize(Workers(executor, progress), int(bits), base)
+    notes = apply(rewrite, Source.at(source), destination).notes
+    return QuantizeReport(rewrite.tables, notes)
 
-    def rewrite(entry: Entry, sources: Mapping[str, ArraySource]) -> tuple[Entry, NewSources]:
+
+class _Quantize(Rewrite):
+    encoding = Encoding()
+
+    def __init__(self, workers: Workers, bits: int, base: Location | None) -> None:
+        super().__init__(workers)
+        self.operation, self._bits = f"quantize to {bits} bits", bits
+        self.base = None if base is None else NewBase(open_as_base(open_store(base)))
+        self.tables: list[TableLoss] = []
+
+    def prepare(self, trees: Sequence[Tree]) -> None:
+        for tree in trees:
+            if not tree.index(TABLES):
+                raise UsageError(f"{tree.store.location} has no table to quantize")
+            for stored in entries_of(tree, tree.index(TABLES)):
+                _check_table(stored)
+        if not self.base:
+            return
+        base = self.base.tree
+        if any(stored.entry.bits != self._bits for stored in entries_of(base, base.index(TABLES))):
+            message = f"base= must be a checkpoint that was quantized to {self._bits} bits"
+            raise UsageError(f"{message}, and {base.store.location} is not")
+        source, its_base = base.run().source, trees[0].run().base
+        self.base = NewBase(base, is_alike=bool(source and its_base and source.save_id == its_base.save_id))
+
+    def contents(self, tree: Tree) -> Contents:
+        contents = weights_of(tree)
+        return replace(contents, change=partial(self._change, contents.change))
+
+    def _change(self, plain: Callable[[StoredEntry], Change], stored: StoredEntry) -> Change:
+        entry = plain(stored).entry
         if not isinstance(entry, TableEntry):
-            return entry, sources
-        new_entry = replace(entry, dtype="float32", bits=int(bits))
-        quantizer = Quantizer(sources[entry.value_path], int(bits), entry.key)
-        return new_entry, {**sources, **dict.fromkeys(quantized.PARTS, quantizer)}
-
-    with Rewriter(original, destination, rewrite, base=_new_base(base, original, bits)) as rewriter:
-        rewriter.run(meter, threads=1)  # a quantizer keeps the cores busy by itself
-        root = rewriter.finish()
-        tables = [
-            _table_loss(stored, rewriter, Tree(rewriter.draft.readable(), root), bits)
-            for stored in original.entries()
-            if isinstance(stored.entry, TableEntry)
-        ]
-        rewriter.draft.commit(root)
-    return QuantizeReport(tables, [])
-
-
-def _new_base(base: Location | None, original: Original, bits: int) -> NewBase | None:
-    if base is None:
-        return None
-    tree = open_as_base(open_store(base))
-    if any(stored.entry.bits != bits for stored in tree.entries(tree.index(TABLES))):
-        raise UsageError(
-            f"base= must be a checkpoint that was quantized to {bits} bits, and {tree.store.location} is not"
+            return Change(entry)
+        quantizer = Quantizer(stored.values(), self._bits, entry.key)
+        return Change(
+            replace(entry, dtype="float32", bits=self._bits), dict.fromkeys(quantized.PARTS, quantizer)
         )
-    source, its_base = tree.run().source, original.run.base
-    return NewBase(tree, is_alike=bool(source and its_base and source.save_id == its_base.save_id))
+
+    def makes_archive(self, tree: Tree) -> bool:
+        return False
+
+    def threads(self, *stores: Store) -> int:
+        return 1  # a quantizer keeps the cores busy by itself
+
+    def check(self, tree: Tree, written: Tree, builder: Builder) -> None:
+        if not self.tables:
+            self.tables = [
+                self._loss(each, written, builder) for each in entries_of(tree, tree.index(TABLES))
+            ]
+
+    def _loss(self, stored: StoredEntry, written: Tree, builder: Builder) -> TableLoss:
+        entry = stored.without_optimizer().entry
+        new = written.entry(written.by_key[TABLES, entry.key])
+        losses, delta = builder.summaries.get(entry.key, []), new.own.delta
+        if not losses and not (delta and set(quantized.PARTS) <= set(delta.inherited)):
+            values = stored.values()
+            if delta and delta.patched:
+                values = ChosenRows(values, new.patch_rows().between(0, entry.shape[0])[1])
+            slabs = Box.whole(values.shape[:1]).slabs(max(1, TASK_BYTES // (values.width * values.itemsize)))
+            tasks = (
+                partial(_loss_of, values.only(*each.rows), self._bits, entry.key, each.rows) for each in slabs
+            )
+            losses = Workers(self.workers.executor).results(tasks, threads=1)
+        loss = _Loss.total(losses)
+        return TableLoss(entry.key, entry.decoded_bytes, new.own.decoded_bytes, loss.largest, loss.relative)
 
 
-def _table_loss(stored: StoredEntry, rewriter: Rewriter, written: Tree, bits: int) -> TableLoss:
-    entry = stored.entry
-    new = written.entry(written.by_key[TABLES, entry.key])
-    loss = _Loss.total(rewriter.summaries.get(entry.key, {}).values())
-    delta = new.own.delta
-    if entry.key not in rewriter.summaries and not (delta and set(quantized.PARTS) <= set(delta.inherited)):
-        values = stored.values()
-        if delta and delta.patched:
-            values = ChosenRows(values, new.patch_rows().between(0, entry.shape[0])[1])
-        loss = Quantizer(values, bits, entry.key).make(*values.whole.rows, lambda *_: None, Meter(None))
-    return TableLoss(entry.key, entry.decoded_bytes, new.own.decoded_bytes, loss.largest, loss.relative)
+def _loss_of(values: ArraySource, bits: int, key: str, rows: tuple[int, int], meter: Meter) -> "_Loss":
+    return Quantizer(values, bits, key).make(*rows, lambda *_: None, meter)
 
 
-def _checked_bytes(stored: StoredEntry) -> int:
-    """The size of an entry. One that cannot be quantized is refused here, before any work."""
+def _check_table(stored: StoredEntry) -> None:
     entry = stored.entry
     if entry.bits:
         raise UsageError(f"it is already {entry.bits}-bit; quantize the original", table=entry.key)
-    if isinstance(entry, TableEntry):
-        if entry.dtype not in dtypes.FLOATS or not entry.shape[1]:
-            raise UnsupportedError(f"cannot quantize rows of {entry.shape[1]} {entry.dtype}", table=entry.key)
-        if entry.shape[1] > MOST_IN_WHOLE_ROW:
-            check_whole_rows(stored.values(), "quantizing", entry.key)
+    if entry.dtype not in dtypes.FLOATS or not entry.shape[1]:
+        raise UnsupportedError(f"cannot quantize rows of {entry.shape[1]} {entry.dtype}", table=entry.key)
+    if entry.shape[1] > MOST_IN_WHOLE_ROW:
+        check_whole_rows(stored.values(), "quantizing", entry.key)
     if entry.decoded_bytes > SUSPECT_BYTES:
         stored.values().probe()
-    return entry.decoded_bytes
 
 
 class _Loss(NamedTuple):

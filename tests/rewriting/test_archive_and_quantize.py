@@ -9,15 +9,16 @@ import pytest
 import embzarr
 from embzarr.array import codecs
 from embzarr.array.source import InMemory
+from embzarr.checkpoint import tasks
 from embzarr.checkpoint.builder import Builder
 from embzarr.conformance.cases import job_state
-from embzarr.format import root
+from embzarr.format import quantized, root
 from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.entries import StateEntry
 from embzarr.format.state import JobState
 from embzarr.format.tagged import Tagged
-from embzarr.rewrite import tasks
 from tests.support.damage import edit_manifest, flip_bit, manifest
+from tests.support.reads import bytes_read
 from tests.support.tables import add
 
 
@@ -227,7 +228,7 @@ def test_slabs_are_quantized_in_order_and_the_first_bad_row_is_named(tmp_path, m
     values = np.random.default_rng(0).random((3000, 8), np.float32)
     embzarr.write(tmp_path / "good", {"t": values}, chunk_bytes=1024)
     whole = embzarr.quantize(tmp_path / "good", tmp_path / "whole", bits=4)
-    monkeypatch.setattr("embzarr.rewrite.quantize._SLAB_VALUES", 100)
+    monkeypatch.setattr("embzarr.rewriting.quantize._SLAB_VALUES", 100)
     in_slabs = embzarr.quantize(tmp_path / "good", tmp_path / "slabs", bits=4)
     assert contents(tmp_path / "whole", "c.*") == contents(tmp_path / "slabs", "c.*")
     assert in_slabs.tables[0].relative_error == pytest.approx(whole.tables[0].relative_error, rel=1e-5)
@@ -236,3 +237,27 @@ def test_slabs_are_quantized_in_order_and_the_first_bad_row_is_named(tmp_path, m
     with pytest.raises(embzarr.UnsupportedError) as raised:
         embzarr.quantize(tmp_path / "bad", tmp_path / "never", bits=4)
     assert raised.value.rows == (1500, 1501) and not (tmp_path / "never").exists()
+
+
+@pytest.mark.parametrize("bits", [8, 2])
+@pytest.mark.parametrize("shape", [(40_001, 1), (20_011, 3), (5003, 24), (301, 700), (37, 5000)])
+def test_a_table_of_many_files_is_quantized_as_a_whole_one_is(tmp_path, monkeypatch, shape, bits):
+    monkeypatch.setattr("embzarr.format.grid.CHUNK_BYTES", 2**10)
+    monkeypatch.setattr("embzarr.format.grid.FILE_BYTES", 2**13)
+    monkeypatch.setattr("embzarr.format.grid._WIDEST_CHUNK_BYTES", 2**10)  # files side by side, too
+    values = np.random.default_rng(0).standard_normal(shape, np.float32)
+    embzarr.write(tmp_path / "a", {"t": values})
+    (loss,) = embzarr.quantize(tmp_path / "a", tmp_path / "b", bits=bits).tables
+    expected = quantized.dequantize(*quantized.quantize(values, bits), bits, shape[1])
+    np.testing.assert_array_equal(embzarr.open(tmp_path / "b").tables["t"].weight, expected)
+    assert loss.max_error == abs(expected - values).max() and embzarr.verify(tmp_path / "b").files > 3
+    assert loss.relative_error == pytest.approx(
+        np.linalg.norm(expected - values) / np.linalg.norm(values), 1e-4
+    )
+
+
+def test_an_archive_reads_its_source_once_and_its_copy_once(path, tmp_path):
+    embzarr.write(path, {"t": (values := np.ones((5003, 24), np.float32))})
+    with bytes_read() as read:
+        embzarr.archive(path, tmp_path / "c", compression=None)
+    assert read.total == pytest.approx(2 * values.nbytes, 0.05)

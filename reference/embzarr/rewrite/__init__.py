@@ -1,1 +1,0 @@
-"""Make a new checkpoint from an old one, which never changes."""

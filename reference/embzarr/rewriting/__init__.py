@@ -1,0 +1,1 @@
+"""The commands that make a new checkpoint, or a new run, from an old one."""
