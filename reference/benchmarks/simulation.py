@@ -13,7 +13,14 @@ from embzarr.format.array_manifest import ArrayManifest, FileRecord
 from embzarr.format.entries import ArraySpec, Entry, Sharding, TableEntry
 from embzarr.format.geometry import ShardTable, ceil_div
 from embzarr.format.grid import Grid
-from embzarr.torch.saving.plan import LocalPlan, ShardedArray, assign_files, merge_plans, plan_writes
+from embzarr.torch.saving.plan import (
+    LocalPlan,
+    ShardedArray,
+    assign_files,
+    least_file_bytes,
+    merge_plans,
+    plan_writes,
+)
 
 DIM = 128
 WORLD_SIZES = (8, 1024, 4096)
@@ -39,7 +46,7 @@ def file_sizes(settings: Settings) -> Figures:
         f"simulated: 1,000 tables, row-wise, 1,024 ranks, files of {mib} MiB or more": _simulate(
             THOUSAND, "row-wise", 1024, mib * 2**20
         )
-        for mib in (1, 4, 16, 64, 256)
+        for mib in (0, 1, 4, 16, 64, 256)
     }
 
 
@@ -66,9 +73,7 @@ def _layouts(tables: list[int], plan: str, world: int) -> Iterator[ShardedArray]
 
 def _local_plans(layouts: list[ShardedArray], world: int) -> list[LocalPlan]:
     """What each rank would report, with each array as an entry of its own."""
-    entries = [
-        (Entry(key=str(i), shape=each.shape, dtype="float32"), False, ()) for i, each in enumerate(layouts)
-    ]
+    entries = [(Entry(key=str(i), shape=each.shape, dtype="float32"), ()) for i, each in enumerate(layouts)]
     boxes = np.vstack(
         [
             np.column_stack([np.full(len(x.shards.ranks), i), x.shards.offsets, x.shards.sizes])
@@ -79,11 +84,12 @@ def _local_plans(layouts: list[ShardedArray], world: int) -> list[LocalPlan]:
     by_rank = np.split(
         boxes[np.argsort(ranks, kind="stable")], np.bincount(ranks, minlength=world).cumsum()[:-1]
     )
-    described = pickle.dumps(entries)
-    return [LocalPlan(described, {2: held}) for held in by_rank]
+    return [LocalPlan.of(entries, {2: held}) for held in by_rank]
 
 
-def _simulate(tables: list[int], plan: str, world: int, min_file_bytes: int = 0) -> dict[str, float]:
+def _simulate(
+    tables: list[int], plan: str, world: int, min_file_bytes: int | None = None
+) -> dict[str, float]:
     local_plans = _local_plans(list(_layouts(tables, plan, world)), world)
     start = time.process_time()
     whole = merge_plans(local_plans)
@@ -98,8 +104,9 @@ def _simulate(tables: list[int], plan: str, world: int, min_file_bytes: int = 0)
 
     written, held = np.zeros(world, np.int64), np.zeros(world, np.int64)
     grids, moved, largest_file = [], 0, 0
+    least = least_file_bytes(layouts) if min_file_bytes is None else min_file_bytes
     for layout in layouts:
-        grid, parts = assign_files(layout, written, min_file_bytes)
+        grid, parts = assign_files(layout, written, least)
         grids.append(grid)
         moved += 4 * int(parts.shards.sizes.prod(axis=1)[parts.shards.ranks != parts.owners].sum())
         largest_file = max(largest_file, 4 * math.prod(grid.file_shape))

@@ -115,3 +115,15 @@ def test_empty_slots_are_left_out_and_codes_are_decoded(tmp_path):
 def test_mistakes(path, arguments, message):
     with pytest.raises(embzarr.UsageError, match=message):
         table_of(path, np.ones((3, 2)), [5, 6, 7]).nearest(**arguments)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot", "euclidean"])
+@pytest.mark.parametrize("width", [1, 7, 300])
+def test_a_search_of_8_bit_codes_is_that_of_their_values(path, tmp_path, metric, width):
+    """The scales and biases are any at all, so in many rows they nearly cancel."""
+    embzarr.write(tmp_path / "plain", {"t": (values := write_quantized(path, 8, 3000, width))})
+    queries = np.vstack([values[:2], np.ones(width)])
+    ours, theirs = (
+        embzarr.open(each).tables["t"].nearest(queries, 20, metric) for each in (path, tmp_path / "plain")
+    )
+    assert np.array_equal(ours.rows, theirs.rows) and np.array_equal(ours.scores, theirs.scores)

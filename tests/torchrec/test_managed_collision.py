@@ -29,6 +29,7 @@ from embzarr import MismatchError, UnsupportedError
 from embzarr.array.reader import ArrayReader
 from embzarr.cli import main
 from embzarr.torchrec import CheckpointManager, Follower, load, save
+from tests.support.histories import files_of
 from tests.support.models import Job, Table, assemble, assert_same, local_shards, place
 from tests.support.ranks import on_ranks, run
 from tests.support.reads import bytes_read, size_of
@@ -420,3 +421,19 @@ def test_a_changed_id_map_costs_what_changed_and_a_server_follows_it(tmp_path, w
             load(whole, fresh := served[name](), weights_only=True)
             with torch.no_grad():
                 assert torch.equal(model(asked), fresh(asked))
+
+
+@pytest.mark.parametrize("options", [{"interval": 2}, {"buckets": 2, "rows": 64}], ids=["sorted", "hashed"])
+def test_an_erased_id_is_gone_and_every_other_keeps_its_row(path, tmp_path, options):
+    """The sorted map has also seen the ids since its last round. The hashed one is full enough to collide."""
+    model, erased, others = train(build(**options), range(4)), IDS[24::3], IDS[25::3]
+    save(path, model)
+    embzarr.erase(path, tmp_path / "new", "t", erased)
+    for folder, is_there in ((path, True), (tmp_path / "new", False)):
+        data = b"".join(files_of(folder).values())
+        assert {each.tobytes() in data for each in erased.numpy()} == {is_there}
+    load(tmp_path / "new", resumed := build(**options))
+    np.testing.assert_array_equal(embeddings(resumed, others), embeddings(model, others))
+    rows = embzarr.open(path).tables["t"].rows_of(others)
+    save(tmp_path / "later", train(resumed, [4], others))
+    np.testing.assert_array_equal(embzarr.open(tmp_path / "later").tables["t"].rows_of(others), rows)

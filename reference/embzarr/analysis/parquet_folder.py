@@ -11,7 +11,7 @@ from embzarr.array.source import ArraySource, read_chosen
 from embzarr.checkpoint.batches import MOST_STRINGS, Batch, IdsAndRows, Records, Selection
 from embzarr.checkpoint.tasks import Target
 from embzarr.checkpoint.work import Work
-from embzarr.errors import UsageError
+from embzarr.errors import StorageError, UsageError
 from embzarr.format import dtypes
 from embzarr.format.documents import digest
 from embzarr.format.optimizer import is_by_row
@@ -35,6 +35,8 @@ def write_folder(selection: Selection, name: str, store: Store, workers: Workers
         raise UsageError(
             f"cannot write to {store.location}: it lies inside the checkpoint, which never changes"
         )
+    if store.has(SUCCESS):
+        raise StorageError(f"{store.location} already exists, and embzarr never overwrites; give a new path")
     Records(selection, name, dtypes.readable)  # refuse now what no file could hold
     record, slots, notes = table.entry.optimizer, {}, []
     for slot, spec in record.slots.items() if record and selection.name == "weight" else ():

@@ -52,7 +52,7 @@ def compressor_for(compression: str | None, itemsize: int) -> Json | None:
     if compression == "zstd":
         return {"name": "zstd", "configuration": {"level": 3, "checksum": False}}
     if compression == "blosc":
-        options = {"cname": "zstd", "clevel": 3, "shuffle": "shuffle", "typesize": itemsize, "blocksize": 0}
+        options = {"cname": "lz4", "clevel": 1, "shuffle": "bitshuffle", "typesize": itemsize, "blocksize": 0}
         return {"name": "blosc", "configuration": options}
     return None
 

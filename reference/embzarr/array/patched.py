@@ -157,7 +157,11 @@ class PatchRows:
 class Patched(ArraySource):
     reads_in_place = True
 
-    def __init__(self, base: ArraySource, rows: PatchRows, values: ArrayReader) -> None:
+    def __init__(
+        self, base: ArraySource, rows: PatchRows, values: ArrayReader, differs: bool = False
+    ) -> None:
+        """`differs` says that no row of the patch is as the base has it."""
+        self.differs = differs
         self.shape, self.dtype = (rows.height, *base.shape[1:]), base.dtype
         self._base, self._rows, self._values = base, rows, values
 

@@ -201,9 +201,9 @@ class ArrayReader(ArraySource):
         if self.manifest.files[file].sha256 not in (None, found):
             raise InvalidCheckpointError("the file does not match its SHA-256", rule=Rule.FILE_SHA256)
 
-    def check_size(self, file: int) -> None:
+    def check_size(self, file: int, store: Store | None = None) -> None:
         try:
-            check_size(self.store.size(self.file_path(file)), self.manifest.files[file].size)
+            check_size((store or self.store).size(self.file_path(file)), self.manifest.files[file].size)
         except READ_FAILURES as error:
             self._fail(error, file)
 

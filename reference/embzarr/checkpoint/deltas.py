@@ -13,7 +13,7 @@ from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format.delta import PATCH_ROWS, Delta, Splice
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import Entry
+from embzarr.format.entries import Entry, TableEntry
 from embzarr.format.ranges import RowRanges
 from embzarr.format.row_space import IdMap
 from embzarr.rows.comparison import changes_by_row, have_one_origin, suspect_rows
@@ -71,7 +71,8 @@ def _rows_as_they_were(
         return None
     if not patched:
         return Delta(inherited)
-    delta, stored = Delta(inherited, patched, old.rows, old.base_rows), {}
+    is_sure = old.weights_differ and new.has_own(patched) and base.has_own(patched)
+    delta, stored = Delta(inherited, patched, old.rows, old.base_rows, weights_differ=is_sure), {}
     for path in patched:
         ours, theirs = new.zeroed[path], base.zeroed[path]
         try:
@@ -102,6 +103,10 @@ def _rows_compared(new: Version, base: Version, sources: dict[str, ArraySource])
     if len(rows) * (row_bytes + 8) >= height * row_bytes:
         patched = []
     delta = Delta(tuple(inherited), tuple(patched), len(rows) if patched else 0)
+    if (weight := TableEntry.value_path) in patched and not have_one_origin(
+        new.sources[weight], base.sources[weight]
+    ):
+        delta = delta._replace(weights_differ=len(changed[weight]) == len(rows))
     if patched and base.entry.shape[0] < height:
         delta = delta._replace(base_rows=base.entry.shape[0])
     sources[PATCH_ROWS] = InMemory(rows, "int64")

@@ -41,6 +41,10 @@ from embzarr.storage.base import READ_FAILURES, Store, fail_reading
 T = TypeVar("T")
 
 
+FILES_OF_AN_ENTRY = 4
+"""About how many a small one has."""
+
+
 class Link(NamedTuple):
     """Leads to the manifest of the node at `path`."""
 
@@ -149,7 +153,8 @@ class StoredEntry:
             return Spliced(self.entry.arrays[name].dtype, base, self.splice_runs(splice), literals)
         if name in delta.inherited:
             return holder.array(path)
-        return Patched(holder.array(path), self.patch_rows(), self.reader(delta.patch_path(name)))
+        differs = delta.weights_differ and name == TableEntry.value_path
+        return Patched(holder.array(path), self.patch_rows(), self.reader(delta.patch_path(name)), differs)
 
     def patch_rows(self) -> PatchRows:
         assert self.own.delta
@@ -330,11 +335,25 @@ class Tree:
             tree.open_arrays([place for place in places if place[0].tree is tree], threads)
         return [stored.readers[name] for stored, name in places]
 
+    def listed(self, files: int | None = None) -> "Tree":
+        """The same checkpoint, and its base, on what `Store.listed` gives."""
+        result = copy.copy(self)
+        result.store = self.store.listed(files)
+        if "base" in vars(self):
+            result.base = self.base.listed(files)
+        return result
+
     def check_sizes(self, readers: Sequence[ArrayReader]) -> None:
-        checks = (
-            partial(each.check_size, file) for each in readers for file in range(len(each.manifest.files))
-        )
-        run_tasks(checks, self.store.threads_for_small_io)
+        """As they are now."""
+        for location in dict.fromkeys(each.store.location for each in readers):
+            here = [each for each in readers if each.store.location == location]
+            store = here[0].store.listed(sum(len(each.manifest.files) for each in here))
+            checks = (
+                partial(each.check_size, file, store)
+                for each in here
+                for file in range(len(each.manifest.files))
+            )
+            run_tasks(checks, store.threads_for_small_io)
 
     def run(self) -> RunRecord:
         if not self._run or self._show:

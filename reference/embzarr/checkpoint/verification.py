@@ -151,7 +151,9 @@ def verify_store(store: Store, quick: bool, finite: bool, workers: Workers, chec
     if quick and finite:
         raise UsageError("a quick check reads no values, so it cannot tell whether they are finite")
     try:
-        report = verify_tree(tree := open_with_hints(store), quick, workers, checked=checked)
+        report = verify_tree(
+            tree := open_with_hints(store.listed() if quick else store), quick, workers, checked=checked
+        )
         if not any(str(each.file).endswith(MANIFEST_NAME) for each in report.problems):
             report = replace(report, notes=tuple(each.note for each in tree.run().lost))
             report.problems.extend(document_problems(tree) if is_archive(tree) else ())

@@ -64,6 +64,8 @@ class Delta(NamedTuple):
     base_rows: int | None = None
     """Set if the patched arrays have grown. Their later rows are all in the patch."""
     spliced: tuple[Splice, ...] = ()
+    weights_differ: bool = False
+    """In every patched row, so that the base need not be read to list the changes."""
 
     @property
     def arrays(self) -> tuple[str, ...]:
@@ -91,6 +93,7 @@ class Delta(NamedTuple):
             {"inherited": list(self.inherited), "patched": list(self.patched), "rows": self.rows}
             | ({} if self.base_rows is None else {"base_rows": self.base_rows})
             | ({"spliced": [each._asdict() for each in self.spliced]} if self.spliced else {})
+            | ({"weights_differ": True} if self.weights_differ else {})
         )
 
     @classmethod
@@ -104,4 +107,5 @@ class Delta(NamedTuple):
                 Splice(each["array"], each["of"], int(each["runs"]), int(each["literals"]))
                 for each in record.get("spliced", ())
             ),
+            record.get("weights_differ", False),
         )

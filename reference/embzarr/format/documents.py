@@ -50,7 +50,7 @@ _NEW_IN_1_2 = {
 }
 _MEMBERS_NEW_IN_1_2 = {
     "ids": ("length", "count"),
-    "delta": ("base_rows", "spliced"),
+    "delta": ("base_rows", "spliced", "weights_differ"),
     "source": ("sha256", "operation"),
 }
 

@@ -183,7 +183,9 @@ def is_inlined(name: str, shape: Shape) -> bool:
 
     A loader moves `:replicas` by row.
     """
-    return name != REPLICAS and math.prod(shape) <= (_MOST_INLINE if name == OPTIMIZERS else 1)
+    return (
+        math.prod(shape) <= _MOST_INLINE if name == OPTIMIZERS else name != REPLICAS and shape in ((), (1,))
+    )
 
 
 def free_key(path: str, taken: Container[str]) -> str:

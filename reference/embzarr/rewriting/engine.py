@@ -46,6 +46,7 @@ class Contents:
     change: Callable[[StoredEntry], Change] = lambda stored: Change(stored.entry)
     replaced: dict[str, Change] = field(default_factory=dict)
     """By key, entries whose change is known in advance."""
+    has_optimizers: bool = True
 
     @classmethod
     def of(cls, tree: Tree) -> "Contents":
@@ -136,8 +137,11 @@ class Engine:
     def size(self, tree: Tree, stays_delta: bool) -> int:
         """About what the meter will be told of."""
         entries = entries_of(tree, self.contents(tree).listings)
-        kept = (each.own if stays_delta else each.entry for each in entries)
-        return sum(each.decoded_bytes for each in kept)
+        whole = (
+            each.entry if self.contents(tree).has_optimizers else each.without_optimizer().entry
+            for each in entries
+        )
+        return sum(each.decoded_bytes for each in ((each.own for each in entries) if stays_delta else whole))
 
     def write(self, tree: Tree, destination: Store, base: NewBase | None, is_of_run: bool) -> None:
         rewrite, named = self._rewrite, tree.run().base

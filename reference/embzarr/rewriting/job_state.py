@@ -24,7 +24,7 @@ _MODEL_STATE = (MODEL, STATE_DICT)
 def weights_of(tree: Tree, discard_state: bool = False) -> Contents:
     """Without the state of the optimizers and of the job."""
     listings = [each for each in tree.listings() if not each.key.startswith(OPTIMIZER_PREFIX)]
-    contents = Contents(tree.run(), JobState(), listings, _without_optimizer)
+    contents = Contents(tree.run(), JobState(), listings, _without_optimizer, has_optimizers=False)
     if discard_state:
         return contents
     try:

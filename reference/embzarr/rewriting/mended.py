@@ -17,7 +17,7 @@ from embzarr.format.entries import ArraySpec
 from embzarr.format.grid import flat_index
 from embzarr.format.root import NODES, Root, RunRecord
 from embzarr.format.rules import MAX_MANIFEST_BYTES
-from embzarr.storage.base import InputFile, ReadOnlyStore, Store
+from embzarr.storage.base import HeldFile, InputFile, ReadOnlyStore, Store
 
 _MOST_WRONG_IN_ROOT = 16
 """Bytes. Damage to a child would change nearly all 64 digits of its digest."""
@@ -92,27 +92,6 @@ def _is_near(data: bytes, others: Sequence[bytes]) -> bool:
     return any(sum(a != b for a, b in zip(data, each, strict=True)) <= _MOST_WRONG_IN_ROOT for each in alike)
 
 
-class _Held(InputFile):
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    @property
-    def size(self) -> int:
-        return len(self._data)
-
-    def read(self, offset: int, length: int) -> bytes:
-        if offset + length > len(self._data):
-            raise EOFError
-        return self._data[offset : offset + length]
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self.read(offset, len(buffer))
-
-    def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
-        for offset, buffer in zip(offsets, buffers, strict=True):
-            self.read_into(offset, buffer)
-
-
 class _MendedArray(ReadOnlyStore):
     """The files of one array. What is still damaged in one is for the ordinary reader to find."""
 
@@ -142,14 +121,14 @@ class _MendedArray(ReadOnlyStore):
     @contextmanager
     def open(self, path: str) -> Iterator[InputFile]:
         if path.endswith(MANIFEST_NAME):
-            yield _Held(mended_document(versions_of(self._copies, path), self._sha256) or b"")
+            yield HeldFile(mended_document(versions_of(self._copies, path), self._sha256) or b"")
             return
         position = tuple(map(int, re.split("[./]", path.removeprefix(f"{self._path}/"))[1:]))
         file = flat_index(position, self._manifest.grid.files_per_axis)
         if file not in self._whole:
             self._whole[file] = next((each for each in self._copies if self._is_whole(each, file)), None)
         if not (whole := self._whole[file]) and (mended := _mended(self, path, file)):
-            yield _Held(mended)
+            yield HeldFile(mended)
             return
         with (whole or self._copies[0]).open(path) as source:
             yield source

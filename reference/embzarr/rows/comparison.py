@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embzarr.array.patched import Patched
 from embzarr.array.source import ArraySource, Rows, read_chosen
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import ceil_div
@@ -101,8 +102,16 @@ def suspect_rows(a: ArraySource, b: ArraySource, start: int, stop: int) -> NDArr
 
 def changes_by_row(new: ArraySource, old: ArraySource) -> RowChanges:
     shared = min(new.shape[0], old.shape[0])
-    suspects: Rows = suspect_rows(new, old, 0, shared) if have_one_origin(new, old) else range(shared)
-    rows = np.concatenate([_differing(new, old, suspects, suspects), np.arange(shared, new.shape[0])])
+    suspects: Rows = range(shared)
+    sure = _NONE
+    if have_one_origin(new, old):
+        ours, theirs = (suspect_rows(each, each, 0, shared) for each in (new, old))
+        for source, own, others in ((new, ours, theirs), (old, theirs, ours)):
+            if isinstance(source, Patched) and source.differs:
+                sure = np.union1d(sure, np.setdiff1d(own, others, assume_unique=True))
+        suspects = np.setdiff1d(np.union1d(ours, theirs), sure, assume_unique=True)
+    found = np.sort(np.append(sure, _differing(new, old, suspects, suspects)))
+    rows = np.append(found, np.arange(shared, new.shape[0]))
     return RowChanges(rows, np.arange(shared, old.shape[0]))
 
 
@@ -118,7 +127,7 @@ def changes_by_id(new: ArraySource, old: ArraySource, ours: RowIds, theirs: RowI
         and isinstance(theirs, StoredIds)
         and ours.record.has_same_ids(theirs.record)
     ):
-        return RowChanges(in_place[~np.ma.getmaskarray(ours.take(in_place))], np.asarray(ours.take(_NONE)))
+        return RowChanges(ours.with_ids(in_place), np.asarray(ours.take(_NONE)))
     changed, gone = [_NONE], [_NONE]
     for a, b, only_ours, only_theirs in map(call, matchings(ours, theirs)):
         changed.append(only_ours)

@@ -183,7 +183,7 @@ class StoredIds(RowIds):
         if path == self.record.by_row:
             rows = RowRanges(elements.pairs - [self.are_strings, 0]).within(0, self.record.length)
             spans = (span for each in rows for span in slabs(*each))
-            return RowRanges.union(RowRanges.of_rows(self._with_ids(np.arange(*span))) for span in spans)
+            return RowRanges.union(RowRanges.of_rows(self.with_ids(np.arange(*span))) for span in spans)
         found = []
         for start, stop in slabs(0, self.record.length) if path == BYTES and elements else ():
             offsets = read_span(self._by_row, start, stop + 1)
@@ -192,7 +192,7 @@ class StoredIds(RowIds):
             )
         return RowRanges.union(found)
 
-    def _with_ids(self, rows: NDArray) -> NDArray:
+    def with_ids(self, rows: NDArray) -> NDArray:
         chosen: NDArray = rows[self._have_ids(rows)]
         return chosen
 

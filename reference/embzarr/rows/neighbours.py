@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from embzarr.array.source import ArraySource, ReusedMemory, read_rows, whole_row_slabs
+from embzarr.array.source import ArraySource, Dequantized, ReusedMemory, read_rows, whole_row_slabs
 from embzarr.display import as_html
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
+from embzarr.format.geometry import ceil_div
 from embzarr.parallel import BUSY_THREADS, Meter, run_tasks
 from embzarr.rows.space import NO_ROW, RowIds
 from embzarr.workers import Workers
@@ -28,6 +29,7 @@ _FEW_QUERIES = 4
 _LONG_ROW = 64
 """Below this width, a call of BLAS for each row costs more than squaring them all first."""
 _MOST_PRODUCTS = 2**21
+_CODES_AT_A_TIME = 2**18
 _SAFE_SQUARES = 1e-30, 1e30
 """Between these squared norms, float32 neither overflows nor loses digits to underflow."""
 
@@ -124,10 +126,35 @@ class _Products:
     def of(self, source: ArraySource, start: int, stop: int) -> tuple[NDArray, NDArray]:
         """Each row's products with the queries and with itself. They last until this thread's next call."""
         results, done = self._results.array((len(self._queries) + 1, stop - start)), 0
+        if isinstance(source, Dequantized) and source.bits == 8:
+            return self._of_codes(source, start, stop, results)
         for runs in source.scan(start, stop):
             rows = slice(done, done := done + runs.shape[0] * runs.shape[1])
             self._multiply(runs, source.dtype, results[:, rows].reshape(-1, *runs.shape[:2]))
         return results[:-1], results[-1]
+
+    def _of_codes(
+        self, source: Dequantized, start: int, stop: int, results: NDArray
+    ) -> tuple[NDArray, NDArray]:
+        """A row is scale * codes + bias, so its products follow from those of its codes, about
+        their middle.
+        """
+        (codes, *per_row), sums, done = source.parts, np.empty(stop - start, np.float32), 0
+        for runs in codes.scan(start, stop):
+            for part in np.array_split(runs, min(len(runs), ceil_div(runs.size, _CODES_AT_A_TIME))):
+                rows = slice(done, done := done + part.shape[0] * part.shape[1])
+                work = self._rows.array((rows.stop - rows.start, source.width))
+                np.copyto(work.reshape(part.shape), (part ^ np.uint8(128)).view(np.int8))
+                np.matmul(work, self._ones, out=sums[rows])
+                self._multiply(work, "float32", results[:, rows])
+        scale, bias = (read_rows(each, start, stop).astype(np.float32) for each in per_row)
+        middle = bias + 128 * scale
+        results[:-1] *= scale
+        results[:-1] += self._queries.sum(axis=1)[:, None] * middle
+        apart = scale * scale * results[-1] + source.width * middle * middle
+        squares = apart + 2 * scale * middle * sums
+        squares[~(2 * squares > apart)] = np.nan  # too much has cancelled, so the row is scored exactly
+        return results[:-1], squares
 
     def _multiply(self, runs: NDArray, dtype: str, out: NDArray) -> None:
         work = self._rows.array(runs.shape)

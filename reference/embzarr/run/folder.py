@@ -1,5 +1,6 @@
 """A run's folder, and what one look finds under each name in it."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -84,6 +85,12 @@ class Folder:
         path = Path(os.path.expanduser(os.fsdecode(location))).absolute()
         self.links = [each for each in (path, *path.parents) if os.path.islink(each)]
         """Those in the path as it was given."""
+
+    def at_a_glance(self) -> "Folder":
+        """For one look at all of it. A checkpoint is listed once, and later changes to it do not show."""
+        result = copy.copy(self)
+        result.store = self.store.listing_children()
+        return result
 
     def contents(self) -> Contents:
         return Contents.of(self.store.children())

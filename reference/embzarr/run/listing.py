@@ -76,6 +76,7 @@ def checkpoints_in(folder: Folder) -> list[Member]:
 
 
 def list_run(folder: Folder, quick: bool) -> RunReport:
+    folder = folder.at_a_glance() if quick else folder
     contents, survey = contents_of_run(folder), Survey(folder)
     abandoned = {place.name for place in folder.abandoned(contents.places)}
     record = folder.latest_record(contents.places)

@@ -160,7 +160,7 @@ class Pruner:
             size = sum(member.files[path].size for path in paths)
         elif member.is_managed and member.save_id == known.save_id:
             try:
-                files = list((tree := Tree(member.store)).files())
+                files = list((tree := Tree(member.store.listed())).files())
             except InvalidCheckpointError as error:
                 log.warning("%s has a damaged manifest, so it is left: %s", member.store.location, error)
                 known.disown()

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from embzarr.checkpoint.tree import FOREIGN_INDEXES, as_foreign
+import numpy as np
+
+from embzarr.checkpoint.tree import FOREIGN_INDEXES, Tree, as_foreign
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.rules import Rule
@@ -27,6 +29,7 @@ _NAMES_A_STEP = re.compile(
 _CHANGED = "it changed while it was read, so another job may be saving there"
 _NONE_OLDER = "none is older, unless `embzarr ls` shows an abandoned one, which restore(step=) can take"
 UNFINISHED_COPY = "it is a copy of a run that has not finished, and may lack later checkpoints"
+_PROBED_ROWS = 2**10
 _LOOKS, _TRIES = 5, 3
 """At a folder that keeps changing: to list it, and to load from it."""
 
@@ -92,6 +95,31 @@ def before(folder: Folder, damaged: Sequence[StepName]) -> StepName | None:
     abandoned = folder.abandoned(places)
     older = [place for place in places if place < damaged[-1] and place not in abandoned]
     return next(folder.committed(older), None)
+
+
+def _needs_the_same(folder: Folder, place: StepName, damage: CheckpointError) -> bool:
+    """Whether a checkpoint reads the rows of a base that another could not. Only those are read to tell."""
+    if not damage.rows or not damage.table:
+        return False
+    try:
+        tree = Tree(folder.store.child(place.name))
+        listing = next((each for each in tree.listings() if each.key == damage.table), None)
+        stored = tree.entry(listing) if listing else None
+        for path in stored.entry.row_arrays if stored else ():
+            assert stored
+            if any(
+                f"{each.store.location}/{each.path}/" in f"{damage.checkpoint}/{damage.file}"
+                for each in stored.readers_of(path)
+            ):
+                source = stored.array(path)
+                source.take(
+                    np.arange(
+                        damage.rows[0], min(source.shape[0], damage.rows[1], damage.rows[0] + _PROBED_ROWS)
+                    )
+                )
+    except InvalidCheckpointError as error:
+        return (error.checkpoint, error.file) == (damage.checkpoint, damage.file)
+    return False
 
 
 def _fault_of(folder: Folder, contents: Contents) -> str | None:
@@ -210,6 +238,12 @@ class Recovery(Generic[R]):
 
     def _fall_back(self, damaged: list[StepName], error: InvalidCheckpointError) -> StepName:
         name, older = damaged[-1].name, self.ask(partial(before, self.folder, damaged))
+        while older and self.fallback and self.ask(partial(_needs_the_same, self.folder, older, error)):
+            if not (earlier := self.ask(partial(before, self.folder, [*damaged, older]))):
+                break
+            warn(f"{older.name} needs the same damaged rows as {name}, so it is passed over")
+            damaged.append(older)
+            older = earlier
         # An older checkpoint need not fill all that a failed load has written.
         if older and self.fallback and OVERWRITTEN not in error.message:
             warn(f"{name} is damaged, so the one before it, {older.name}, is tried: {error}")

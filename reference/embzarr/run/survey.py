@@ -141,7 +141,7 @@ class Surveyed:
     @cached_property
     def parts(self) -> frozenset[str]:
         try:
-            tree = Tree(self._survey.folder.store.child(self.place.name))
+            tree = Tree(self._survey.folder.store.child(self.place.name).listed())
             entries = tree.entries(tree.listings(), tree.store.threads_for_small_io)
             return parts_of((each.own for each in entries), tree.state()[0].names)
         except InvalidCheckpointError:
@@ -182,7 +182,7 @@ class Surveyed:
     def _verify(self) -> bool:
         store = self._survey.folder.store.child(self.place.name)
         try:
-            tree = Tree(store)
+            tree = Tree(store.listed())
             problems = verify_tree(tree, quick=True, suspects=self._survey.suspects()).problems
         except InvalidCheckpointError as error:
             problems = [error]

@@ -48,6 +48,8 @@ class PassingFailure(Exception):
 class FileInfo(NamedTuple):
     size: int
     modified: float
+    tag: str | None = None
+    """An object's entity tag, which on most stores is its MD5."""
 
 
 class Remains(Enum):
@@ -94,6 +96,29 @@ class InputFile(ABC):
         return self.read(0, self.size) if self.size <= limit else b""
 
 
+class HeldFile(InputFile):
+    """One that is in memory."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def read(self, offset: int, length: int) -> bytes:
+        if offset + length > len(self._data):
+            raise EOFError
+        return self._data[offset : offset + length]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+    def read_each(self, offsets: list[int], buffers: list[memoryview]) -> None:
+        for offset, buffer in zip(offsets, buffers, strict=True):
+            self.read_into(offset, buffer)
+
+
 class OutputFile(ABC):
     """A new file, written from start to end."""
 
@@ -114,6 +139,13 @@ class Draft(ABC):
     def check_is_open(self) -> None:
         """For a writer that may come late, and must not touch a committed checkpoint."""
         self.join()
+
+    def manifests(self) -> dict[str, bytes]:
+        """Those that this process has written, if the one that commits needs them for `add_manifests`."""
+        return {}
+
+    def add_manifests(self, manifests: Mapping[str, bytes]) -> None:  # noqa: B027
+        """Those of another process."""
 
     def take_up(self) -> None:  # noqa: B027
         """In place of `begin`, for a draft that an earlier process has left."""
@@ -204,6 +236,17 @@ class Store(ABC):
     def size(self, path: str) -> int:
         with self.open(path) as source:
             return source.size
+
+    def listed(self, files: int | None = None) -> "Store":
+        """For a look at a checkpoint's manifests and at the sizes of that many `files`, or of all.
+
+        The result may answer from one listing, and so does not show what changes later.
+        """
+        return self
+
+    def listing_children(self) -> "Store":
+        """For a run's folder: each child is as `listed` gives it, and is listed once."""
+        return self
 
     def drop_cache(self, path: str) -> None:  # noqa: B027
         """So that the next read of a file gets what is stored, and not this host's copy of it."""

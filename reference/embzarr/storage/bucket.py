@@ -153,9 +153,11 @@ class Bucket:
 
     @_retried
     def objects(self, folder: str | None = None, most: int | None = None) -> dict[str, FileInfo]:
-        pages = obstore.list(self.client.store, self._folder(folder), chunk_size=most or 1000)
+        pages = obstore.list(self.client.store, self._folder(folder), chunk_size=min(most or 1000, 1000))
         return {
-            item["path"].removeprefix(self._prefix): FileInfo(item["size"], item["last_modified"].timestamp())
+            item["path"].removeprefix(self._prefix): FileInfo(
+                item["size"], item["last_modified"].timestamp(), item["e_tag"]
+            )
             for item in itertools.islice(itertools.chain.from_iterable(pages), most)
             if item["path"].startswith(self._prefix)  # a folder's own marker loses its slash
         }

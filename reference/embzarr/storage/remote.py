@@ -1,5 +1,6 @@
 """Checkpoints on an object store or web server. A save claims the path, writes, then creates the root."""
 
+import hashlib
 import os
 import re
 import threading
@@ -9,21 +10,23 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from operator import add
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
-from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, group_bytes
-from embzarr.format.rules import Rule
+from embzarr.format.documents import MANIFEST_NAME, PLAIN_GROUP, group_bytes, loads, manifest_in
+from embzarr.format.rules import MAX_MANIFEST_BYTES, Rule
 from embzarr.parallel import run_tasks
 from embzarr.stages import Stage, reached
 from embzarr.storage.after_fork import bucket_for
 from embzarr.storage.base import (
     DELETING,
     NETWORK_THREADS,
+    READ_FAILURES,
     Buffer,
     Draft,
     FileInfo,
+    HeldFile,
     InputFile,
     OutputFile,
     Remains,
@@ -40,6 +43,11 @@ CLAIMS = ".embzarr-claims"
 CLAIM = f"{CLAIMS}/{MANIFEST_NAME}"
 """Claims are Zarr groups, since Zarr libraries warn of any other object that they list."""
 _COMMITTED = f"{CLAIMS}/committed/{MANIFEST_NAME}"
+_BUNDLE = f"{CLAIMS}/manifests/{MANIFEST_NAME}"
+"""A copy of all the manifests. One is taken from it only if the store says that its own has those bytes."""
+_MOST_BUNDLED_BYTES = 2**23
+_FILES_WORTH_A_LISTING = 16
+_MOST_REMEMBERED_FILES = 2**20
 _SMALL_REQUESTS = 32
 """In flight at once."""
 _SPOOL_BYTES = 4 * 2**20
@@ -78,6 +86,8 @@ class RemoteDraft(Draft):
         self._save_id, self._discard_incomplete = save_id, discard_incomplete
         self._claim, self._own_path = group_bytes({"save_id": save_id}), f"{CLAIMS}/{save_id}/{MANIFEST_NAME}"
         self._unsent: list[tuple[str, bytes]] = []
+        self._manifests: dict[str, bytes] = {}
+        self._manifest_bytes = 0
         self._lock, self._retries = threading.Lock(), Retries(self._url)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -142,6 +152,7 @@ class RemoteDraft(Draft):
 
     def put(self, path: str, data: bytes) -> None:
         """Small objects wait for a `flush`, so that a chain of manifests does not take a round trip each."""
+        self.add_manifests({path: data} if path.endswith(MANIFEST_NAME) else {})
         if len(data) > _UNSENT_BYTES:
             self._send(path, data)
             return
@@ -149,6 +160,16 @@ class RemoteDraft(Draft):
             self._unsent.append((path, data))
         if len(self._unsent) >= _MOST_UNSENT:
             self.flush()
+
+    def manifests(self) -> dict[str, bytes]:
+        """Few where they are large, as a table's are on many ranks."""
+        return {path: data for path, data in self._manifests.items() if len(data) <= _UNSENT_BYTES}
+
+    def add_manifests(self, manifests: Mapping[str, bytes]) -> None:
+        for path, data in manifests.items():
+            if path not in self._manifests and self._manifest_bytes + len(data) <= _MOST_BUNDLED_BYTES:
+                self._manifests[path] = data
+                self._manifest_bytes += len(data)
 
     def _send(self, path: str, data: bytes) -> None:
         with writing(self._url, path):
@@ -165,6 +186,9 @@ class RemoteDraft(Draft):
         return self._store
 
     def commit(self, root: bytes, name: str = MANIFEST_NAME) -> None:
+        if name == MANIFEST_NAME:
+            texts = {path: data.decode() for path, data in (self._manifests | {name: root}).items()}
+            self._unsent.append((_BUNDLE, group_bytes({"manifests": texts})))
         self.flush()
         with writing(self._url):
             # A rival that saw us at its start has stopped; one that took over has replaced the claim.
@@ -283,6 +307,18 @@ class RemoteStore(Store):
     def open(self, path: str) -> Iterator[InputFile]:
         yield _RemoteInputFile(self._bucket, path)
 
+    def listed(self, files: int | None = None) -> Store:
+        is_worth_it = files is None or files >= _FILES_WORTH_A_LISTING
+        # An item of a listing costs far less than a request.
+        return (
+            _ListedStore(self.location, {}, files and 20 * files)
+            if is_worth_it
+            else RemoteStore(self.location)
+        )
+
+    def listing_children(self) -> Store:
+        return _ListedStore(self.location, {}, None, is_checkpoint=False)
+
     def why_no_checkpoint(self) -> None:
         return None
 
@@ -363,3 +399,70 @@ class RemoteStore(Store):
     def _refuse_web(self, action: str) -> None:
         if self.location.startswith("http"):
             raise UnsupportedError(f"cannot {action} {self.location}: web locations are read-only")
+
+
+class _Listing(NamedTuple):
+    files: dict[str, FileInfo]
+    manifests: dict[str, bytes]
+    is_complete: bool
+
+
+class _ListedStore(RemoteStore):
+    """Whatever its listing does not settle, it asks the store. A pickled copy is a plain store."""
+
+    def __init__(
+        self, url: str, listings: dict[str, _Listing], most: int | None, is_checkpoint: bool = True
+    ) -> None:
+        """`listings` are by location, and shared with the stores that this one leads to."""
+        super().__init__(url)
+        self._listings, self._most, self._is_checkpoint = listings, most, is_checkpoint
+        self._lock = threading.Lock()
+
+    @property
+    def _known(self) -> _Listing:
+        with self._lock:
+            if not (found := self._listings.get(self.location)):
+                if sum(len(each.files) for each in self._listings.values()) > _MOST_REMEMBERED_FILES:
+                    self._listings.clear()
+                found = self._listings[self.location] = self._list()
+            return found
+
+    def _list(self) -> _Listing:
+        if not self._is_checkpoint or self.location.startswith("http"):
+            return _Listing({}, {}, False)
+        try:
+            files = self._bucket.objects(most=self._most)
+        except OSError:  # some keys may read and not list
+            return _Listing({}, {}, False)
+        return _Listing(files, {}, self._most is None or len(files) < self._most)
+
+    def _manifest(self, path: str) -> bytes | None:
+        files, manifests, _ = self._known
+        with self._lock:
+            if _BUNDLE in files and _BUNDLE not in manifests:
+                manifests[_BUNDLE] = b""
+                with suppress(*READ_FAILURES, LookupError, TypeError, AttributeError):
+                    texts = manifest_in(loads(self._bucket.get(_BUNDLE, limit=MAX_MANIFEST_BYTES)[1]))[
+                        "manifests"
+                    ]
+                    for name, data in ((name, texts[name].encode()) for name in texts.keys() & files.keys()):
+                        if hashlib.md5(data, usedforsecurity=False).hexdigest() in (files[name].tag or ""):
+                            manifests[name] = data
+        return manifests.get(path)
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[InputFile]:
+        data = self._manifest(path) if path.endswith(MANIFEST_NAME) else None
+        yield _RemoteInputFile(self._bucket, path) if data is None else HeldFile(data)
+
+    def size(self, path: str) -> int:
+        return found.size if (found := self._known.files.get(path)) else self._bucket.size(path)
+
+    def files(self) -> dict[str, FileInfo]:
+        return self._known.files if self._known.is_complete else super().files()
+
+    def listed(self, files: int | None = None) -> Store:
+        return self if files is None else super().listed(files)
+
+    def child(self, name: str) -> RemoteStore:
+        return _ListedStore(super().child(name).location, self._listings, self._most, name != "..")

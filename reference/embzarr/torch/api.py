@@ -36,7 +36,7 @@ def save(
     step: int | None = None,
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
-    min_file_bytes: int = 0,
+    min_file_bytes: int | None = None,
     discard_incomplete: bool = False,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -56,7 +56,8 @@ def save(
             that is not named keeps the ids of its last load or save.
         base: A full checkpoint. Only what differs from it is written, so it must be kept.
         compression: None, "zstd" or "blosc".
-        min_file_bytes: Join an array's files up to this size. Ranks then send each other more.
+        min_file_bytes: Join an array's files up to this size. Ranks then send each other more. By default
+            files are joined, to 16 MiB at most, only where there would be over 100,000.
         discard_incomplete: On an object store, asserts that whoever left an unfinished save here is dead.
         timeout: The longest wait for another rank, in seconds.
     """
@@ -80,7 +81,7 @@ def async_save(
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
     max_memory: int | None = None,
-    min_file_bytes: int = 0,
+    min_file_bytes: int | None = None,
     discard_incomplete: bool = False,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,

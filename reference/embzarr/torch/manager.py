@@ -79,7 +79,7 @@ class CheckpointManager:
         signals: Iterable[int] = (),
         compression: str | None = None,
         max_memory: int | None = None,
-        min_file_bytes: int = 0,
+        min_file_bytes: int | None = None,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
@@ -149,7 +149,11 @@ class CheckpointManager:
 
     def _load(self, options: dict[str, Any], fallback: bool, place: StepName, choice: Choice) -> LoadReport:
         folder = self._run.folder
-        store, restore = folder.store.child(place.name), Restore(f"{folder.location}/{place.name}", fallback)
+        can_fall_back = fallback and place != choice.seen[-1]
+        store, restore = (
+            folder.store.child(place.name),
+            Restore(f"{folder.location}/{place.name}", can_fall_back),
+        )
         with self._collective("restore") as collective:
             job = self._job.with_objects(options)
             job = replace(job, manager_ids={}) if "ids" in options else job

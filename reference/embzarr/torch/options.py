@@ -20,7 +20,7 @@ def _own_fields(cls: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class SaveOptions:
     compression: str | None = None
-    min_file_bytes: int = 0
+    min_file_bytes: int | None = None
     discard_incomplete: bool = False
     background: bool = False
     max_memory: int | None = None
@@ -29,7 +29,10 @@ class SaveOptions:
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         given = cls(**_own_fields(cls, arguments))
         check_compression(given.compression)
-        if (file_bytes := _byte_count(given.min_file_bytes, "min_file_bytes")) > MOST_MIN_FILE_BYTES:
+        file_bytes = (
+            None if given.min_file_bytes is None else _byte_count(given.min_file_bytes, "min_file_bytes")
+        )
+        if file_bytes and file_bytes > MOST_MIN_FILE_BYTES:
             raise UsageError(f"min_file_bytes may be {MOST_MIN_FILE_BYTES:,} at most, not {file_bytes:,}")
         memory = None if given.max_memory is None else _byte_count(given.max_memory, "max_memory")
         return replace(given, min_file_bytes=file_bytes, max_memory=memory)

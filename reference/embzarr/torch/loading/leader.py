@@ -8,7 +8,7 @@ from operator import call
 from typing import Any, NamedTuple
 
 from embzarr.checkpoint.state import StoredState
-from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
+from embzarr.checkpoint.tree import FILES_OF_AN_ENTRY, StoredEntry, Tree, open_with_hints
 from embzarr.errors import MismatchError, raise_first
 from embzarr.format.entries import DENSE, OPTIMIZER_PREFIX, TABLES
 from embzarr.format.root import Listing, RunRecord, check_keys
@@ -107,7 +107,9 @@ class Manifests:
 
     def fetch(self, tree: Tree, listings: Sequence[Listing]) -> bytes:
         tree.store.await_commit()
-        share = tree.entries(listings[self._rank :: self._size], tree.store.threads_for_small_io)
+        listings = listings[self._rank :: self._size]
+        tree = tree.listed(FILES_OF_AN_ENTRY * len(listings))
+        share = tree.entries(listings, tree.store.threads_for_small_io)
         share = [stored.without_optimizer() for stored in share] if self._weights_only else share
         tree.check_sizes(tree.open_all(share))
         self._shares[self._rank] = [stored.without_shards() for stored in share]

@@ -3,6 +3,7 @@
 import itertools
 import math
 import pickle
+import posixpath
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,11 +15,11 @@ from torch import nn
 
 from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint.bases import open_as_base
-from embzarr.checkpoint.tree import StoredEntry, Tree
+from embzarr.checkpoint.tree import FILES_OF_AN_ENTRY, StoredEntry, Tree
 from embzarr.format import dtypes
 from embzarr.format.delta import PATCH_ROWS, Base, Delta
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import COLUMNS, Entry
+from embzarr.format.entries import COLUMNS, TABLES, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.run import NotFinite
 from embzarr.parallel import SMALL_BYTES, THREADS, Task, run_tasks
@@ -44,6 +45,9 @@ from embzarr.torch.saving.splices import (
 )
 
 _ROW_NUMBER_BYTES = 8
+_MOST_BASES = 3
+_SMALL_ENTRY_BYTES, _MANY_SMALL_ENTRIES = 2**18, 16
+"""Where requests are dear, a patch of each of many small entries would cost more than their bytes do."""
 
 
 @dataclass
@@ -58,20 +62,30 @@ class _Remembered:
     ids: BaseIds = field(default_factory=BaseIds)
 
 
-_remembered: "weakref.WeakKeyDictionary[nn.Module, _Remembered]" = weakref.WeakKeyDictionary()
+_remembered: "weakref.WeakKeyDictionary[nn.Module, dict[str, _Remembered]]" = weakref.WeakKeyDictionary()
+"""By the folder that holds the base, as a model may have a near and a far manager."""
+
+
+def _take(module: nn.Module, base: Store) -> _Remembered | None:
+    return _remembered.get(module, {}).pop(posixpath.dirname(base.location), None)
+
+
+def _keep(module: nn.Module, base: Store, memory: _Remembered) -> None:
+    others = list(_remembered.get(module, {}).items())[1 - _MOST_BASES :]
+    _remembered[module] = dict([*others, (posixpath.dirname(base.location), memory)])
 
 
 def forget_fingerprints() -> None:
     _remembered.clear()
 
 
-def remember(base: str, written: Snapshot) -> None:
+def remember(base: Store, root: str, written: Snapshot) -> None:
     """`written` must be the host copy that the base was written from, which training cannot have changed."""
-    _remembered.pop(written.module, None)
+    _take(written.module, base)
     source, units = fingerprints.of_live(Staging()), [u for live in written.entries for u in units_of(live)]
     fresh = {unit.name: Fingerprints(unit, unit.rows[1]) for unit in units}
     _run_by_size(units, lambda unit: fresh[unit.name].filling(unit, source))
-    _remembered[written.module] = _Remembered(base, fresh, ids=BaseIds(written.labels.values()))
+    _keep(written.module, base, _Remembered(root, fresh, ids=BaseIds(written.labels.values())))
 
 
 class Changes(NamedTuple):
@@ -142,12 +156,13 @@ class Comparison:
         report = _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
         for each in ours:
             self._splices |= splices_of(each, stored[each.entry.key], report.changed, memory.ids)
-        _remembered[module] = memory
+        _keep(module, tree.store, memory)
+        report.unsure.update(unit.key for unit in units if not memory.units[unit.name].weights_differed)
         return report._replace(splices={name: SpliceSize.of(runs) for name, runs in self._splices.items()})
 
     def decide(self, reports: list["_Report"]) -> list[tuple[dict[str, Delta], "_Placed", SplicePlaces]]:
         """On rank 0."""
-        return _decide(self._base.plan, self._stored, reports)
+        return _decide(self._base.plan, self._stored, reports, self._base.tree.store.is_networked)
 
     def changes(
         self, path: str, deltas: dict[str, Delta], placed: "_Placed", places: SplicePlaces
@@ -184,6 +199,7 @@ def _fetch(tree: Tree, entries: Sequence[Entry]) -> list[StoredEntry]:
         for entry, each in zip(entries, listings, strict=True)
         if each and not each.unknown_features
     ]
+    tree = tree.listed(FILES_OF_AN_ENTRY * len(pairs))
     found = tree.entries([listing for _, listing in pairs], tree.store.threads_for_small_io)
     alike = [each for (entry, _), each in zip(pairs, found, strict=True) if _is_alike(entry, each.own)]
     tree.check_sizes(tree.open_all(alike))
@@ -216,12 +232,11 @@ def _recall(
 ) -> _Remembered:
     """What is known of this base, once this turn's part of it has been read back."""
     arrays = [(path, each.reader(path)) for each in stored.values() for path in each.entry.arrays]
-    memory = _remembered.get(model)
+    memory = _take(model, tree.store)
     if memory and memory.base == tree.root_sha256:
         read_back(collective, [reader for _, reader in arrays], memory.turn)
         memory.turn += 1
         return memory
-    _remembered.pop(model, None)
     # All the rest is about to be read for its fingerprints.
     read_back(collective, [reader for path, reader in arrays if path.startswith("ids/")], None)
     return _Remembered(tree.root_sha256)
@@ -281,13 +296,15 @@ class _Report(NamedTuple):
     changed: set[tuple[str, str]]
     """The other arrays that differ, by key and path."""
     splices: dict[ShardName, SpliceSize]
+    unsure: set[str]
+    """The keys with a changed row whose weights may be the same."""
 
 
 _Placed = dict[tuple[str, Span], tuple[int, NDArray | None]]
 
 
 def _report(units: Sequence[Unit], differs: Mapping[tuple[Any, ...], NDArray], shared: set[str]) -> _Report:
-    report = _Report({}, set(), {})
+    report = _Report({}, set(), {}, set())
     for unit in units:
         mask = differs[unit.name]
         if unit.by_row:
@@ -300,7 +317,7 @@ def _report(units: Sequence[Unit], differs: Mapping[tuple[Any, ...], NDArray], s
 
 
 def _decide(
-    plan: GlobalPlan, stored: Mapping[str, StoredEntry], reports: list[_Report]
+    plan: GlobalPlan, stored: Mapping[str, StoredEntry], reports: list[_Report], is_networked: bool
 ) -> list[tuple[dict[str, Delta], _Placed, SplicePlaces]]:
     """For each rank: what becomes of every entry, and where its own rows and runs go."""
     changed = set().union(*(report.changed for report in reports))
@@ -308,6 +325,13 @@ def _decide(
     for rank, report in enumerate(reports):
         for (key, span), found in report.runs.items():
             runs.setdefault(key, []).append((span, rank, found))
+    unsure = {plan.entries[index].key for index in plan.first_replica_only}.union(
+        *(each.unsure for each in reports)
+    )
+    small = {
+        each.key for each in plan.entries if each.key in runs and each.decoded_bytes <= _SMALL_ENTRY_BYTES
+    }
+    whole = small if is_networked and len(small) >= _MANY_SMALL_ENTRIES else set()
     deltas: dict[str, Delta] = {}
     splicer = Splicer([report.splices for report in reports])
     placed: list[_Placed] = [{} for _ in reports]
@@ -315,7 +339,13 @@ def _decide(
         held = sorted(runs.get(entry.key, []), key=lambda run: run[:2])
         count, places = _unite(sum(entry.shape[:1]), held)
         differing = {path for path in entry.arrays if (entry.key, path) in changed}
-        delta = splicer.added_to(_delta_for(entry, stored[entry.key].entry, count, differing), entry)
+        delta = _delta_for(entry, stored[entry.key].entry, count, differing)
+        if entry.key in whole:
+            delta = Delta(delta.inherited)
+        is_sure = (
+            bool(delta.patched) and entry.section == TABLES and not entry.bits and entry.key not in unsure
+        )
+        delta = splicer.added_to(delta._replace(weights_differ=is_sure), entry)
         if delta.arrays:
             deltas[entry.key] = delta
         for (span, rank, _), place in zip(held, places, strict=True) if delta.patched else ():

@@ -19,7 +19,7 @@ import torch
 from embzarr.array.source import ArraySource
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import TABLES, Entry
+from embzarr.format.entries import TABLES, Entry, TableEntry
 from embzarr.format.geometry import Box
 from embzarr.parallel import Task
 from embzarr.torch.live.entry import LiveEntry
@@ -112,15 +112,21 @@ def of_stored(arrays: Callable[[str], ArraySource]) -> Fingerprinter:
     return lambda part, box, function: function(arrays(part.path).read(box))
 
 
-def fingerprints(unit: Unit, span: Span, source: Fingerprinter) -> NDArray:
-    """For a slab of a unit: one for each row, or one in all."""
-    total = np.zeros(span[1] - span[0] if unit.by_row else 1, np.int64)
+def fingerprints(unit: Unit, span: Span, source: Fingerprinter) -> tuple[NDArray, NDArray]:
+    """For a slab of a unit: one for each row, or one in all.
+
+    And likewise half a one of a table's weights alone.
+    """
+    total, of_weights = np.zeros((2, span[1] - span[0] if unit.by_row else 1), np.int64)
     for part in unit.parts:
         salt = (zlib.crc32(part.path.encode()), *part.shard.box.offsets[1:])
-        total += source(
+        found = source(
             part, part.shard.box.with_rows(*span), partial(_by_row if unit.by_row else _in_all, salt)
         )
-    return total
+        total += found
+        if part.path == TableEntry.value_path:
+            of_weights += found
+    return total, (of_weights >> 32).astype(np.int32)
 
 
 class Fingerprints:
@@ -130,21 +136,34 @@ class Fingerprints:
         """The rows from `base_rows` on are new, and have none."""
         (start, stop), self._base_rows = unit.rows, base_rows if unit.by_row else unit.rows[1]
         self._values = np.empty(stop - start if unit.by_row else len(list(unit.slabs())), np.int64)
+        has_state = unit.by_row and any(part.path != TableEntry.value_path for part in unit.parts)
+        self._of_weights = np.empty(stop - start, np.int32) if has_state else None
+        self.weights_differed = True
+        """In each row that the last comparison found changed. Its optimizer state alone may have been."""
 
     def __len__(self) -> int:
         return len(self._values)
 
     def filling(self, unit: Unit, source: Fingerprinter) -> Iterator[Task]:
         def fill(span: Span, place: slice) -> None:
-            self._values[place] = fingerprints(unit, span, source)
+            self._values[place], of_weights = fingerprints(unit, span, source)
+            if self._of_weights is not None:
+                self._of_weights[place] = of_weights
 
         places = _places(unit, _READ_BYTES if unit.by_row else SLAB_BYTES, self._base_rows)
         return (partial(fill, *each) for each in places)
 
     def comparing(self, unit: Unit, source: Fingerprinter, differs: NDArray) -> Iterator[Task]:
         def compare(span: Span, place: slice) -> None:
-            differs[place] = self._values[place] != fingerprints(unit, span, source)
+            total, of_weights = fingerprints(unit, span, source)
+            differs[place] = self._values[place] != total
+            if (
+                self._of_weights is not None
+                and (differs[place] & (self._of_weights[place] == of_weights)).any()
+            ):
+                self.weights_differed = False
 
+        self.weights_differed = True
         return (partial(compare, *each) for each in _places(unit, SLAB_BYTES, self._base_rows))
 
 

@@ -3,11 +3,12 @@
 import math
 import pickle
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import zstandard
 
 from embzarr.errors import UsageError
 from embzarr.format import dtypes
@@ -20,6 +21,10 @@ from embzarr.parallel import SMALL_BYTES
 from embzarr.torch.live.entry import SHARD_VALUES, LiveEntry
 
 _FEW_SHARDS = 8
+_MOST_FILES = 100_000
+_LEAST_UNJOINED = 2**15
+_FILE_SIZES = (0, 2**20, 2**22, 2**24)
+"""Past the last, the ranks would send each other most of the model."""
 
 
 class PackedShards(NamedTuple):
@@ -95,8 +100,9 @@ class FileParts(NamedTuple):
 
 
 def plan_writes(
-    arrays: Sequence[ShardedArray], world_size: int, rank: int, min_file_bytes: int = 0
+    arrays: Sequence[ShardedArray], world_size: int, rank: int, min_file_bytes: int | None = 0
 ) -> WritePlan:
+    min_file_bytes = least_file_bytes(arrays) if min_file_bytes is None else min_file_bytes
     grids, replicated = [], []
     tasks: dict[tuple[int, int], FileTask] = {}
     assigned_bytes = np.zeros(world_size, np.int64)
@@ -121,6 +127,26 @@ def plan_writes(
                 messages, peer = (task.receives, holder) if owner == rank else (task.sends, owner)
                 messages.setdefault(peer, []).append(Transfer(array, file, Box(tuple(offsets), tuple(sizes))))
     return WritePlan(grids, [tasks[key] for key in sorted(tasks)], replicated)
+
+
+def least_file_bytes(arrays: Sequence[ShardedArray]) -> int:
+    """The least size to join files to that keeps them few.
+
+    Larger files make the ranks send each other more.
+    """
+    if sum(1 + math.prod(each.shape) * each.itemsize // _LEAST_UNJOINED for each in arrays) < _MOST_FILES:
+        return 0
+    counts = np.zeros(len(_FILE_SIZES), np.int64)
+    for each in arrays:
+        offsets, sizes, _ = each.shards
+        cuts = [_cuts(axis) for axis in offsets[sizes.all(axis=1)].T]
+        grid = choose_grid(each.shape, each.itemsize, cuts)
+        counts += [
+            with_larger_files(grid, each.itemsize, cuts[0].step, size).file_count for size in _FILE_SIZES
+        ]
+    # Where the tables are so large that joining saves few files, it is not worth its cost.
+    enough = counts < max(_MOST_FILES, 1.1 * counts[-1])
+    return _FILE_SIZES[int(enough.argmax())]
 
 
 def assign_files(
@@ -204,12 +230,40 @@ def _best_of_each(files: NDArray, scores: NDArray) -> NDArray:
 
 
 class LocalPlan(NamedTuple):
-    """What one rank reports."""
+    """What one rank reports. It is compressed, as rank 0 holds that of every rank."""
 
     entries: bytes
-    """Pickled, since most ranks send the same bytes and those need merging only once."""
-    boxes: dict[int, NDArray]
-    """By number of axes, a row per shard: its array's place among this rank's arrays, offsets, sizes."""
+    """Most ranks send the same bytes, and those need merging only once."""
+    boxes: bytes
+
+    @classmethod
+    def of(
+        cls, entries: Sequence[tuple[Entry, Collection[str]]], boxes: Mapping[int, NDArray]
+    ) -> "LocalPlan":
+        """`boxes` has, by number of axes, a row per shard: its array's place among the entries',
+        offsets, sizes.
+        """
+        planes = {axes: _byte_planes(rows) for axes, rows in boxes.items()}
+        return cls(*(zstandard.compress(pickle.dumps(each), 1) for each in (entries, planes)))
+
+    def shards(self) -> dict[int, NDArray]:
+        return {axes: _from_byte_planes(each) for axes, each in _unpacked(self.boxes).items()}
+
+
+def _unpacked(data: bytes) -> Any:
+    return pickle.loads(zstandard.decompress(data))
+
+
+def _byte_planes(rows: NDArray) -> NDArray:
+    """Most bytes are zeros, or rise by one, which shows only when like bytes lie together."""
+    steps = np.column_stack([np.diff(rows[:, 0], prepend=0), rows[:, 1:]])
+    return np.ascontiguousarray(steps.view(np.uint8).T)
+
+
+def _from_byte_planes(planes: NDArray) -> NDArray:
+    rows = np.ascontiguousarray(planes.T).view(np.int64)
+    rows[:, 0] = rows[:, 0].cumsum()
+    return rows
 
 
 class GlobalPlan(NamedTuple):
@@ -255,12 +309,12 @@ def local_plan(entries: Sequence[LiveEntry]) -> LocalPlan:
     for place, shards in enumerate(arrays):
         for shard in shards:
             rows.setdefault(len(shard.box.sizes), []).append((place, *shard.box.offsets, *shard.box.sizes))
-    described = pickle.dumps([(live.entry, live.unsynced) for live in entries])
-    return LocalPlan(described, {axes: np.array(boxes, np.int64) for axes, boxes in rows.items()})
+    described = [(live.entry, live.unsynced) for live in entries]
+    return LocalPlan.of(described, {axes: np.array(boxes, np.int64) for axes, boxes in rows.items()})
 
 
 def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
-    views = {data: pickle.loads(data) for data in dict.fromkeys(plan.entries for plan in everyone)}
+    views = {data: _unpacked(data) for data in dict.fromkeys(plan.entries for plan in everyone)}
     merged: dict[str, Entry] = {}
     unsynced: set[tuple[str, str]] = set()
     for view in views.values():
@@ -270,40 +324,70 @@ def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
     entries = list(merged.values())
     names = [(index, path) for index, entry in enumerate(entries) for path in entry.arrays]
     numbers = {(entries[index].key, path): number for number, (index, path) in enumerate(names)}
-    narrow = np.min_scalar_type(len(names))  # NumPy sorts up to 16 bits by radix
     renumber = {
-        data: np.array([numbers[entry.key, path] for entry, *_ in view for path in entry.arrays], narrow)
+        data: np.array([numbers[entry.key, path] for entry, *_ in view for path in entry.arrays], np.int64)
         for data, view in views.items()
     }
-    shards = _shards_by_array(everyone, renumber)
+    packers: dict[int, _Packer] = {}
+    for rank, local in enumerate(everyone):
+        for axes, rows in local.shards().items():
+            arrays, rows[:, 0] = renumber[local.entries][rows[:, 0]], rank
+            (packers.get(axes) or packers.setdefault(axes, _Packer(len(names), axes))).add(arrays, rows)
+    held = {number: shards for packer in packers.values() for number, shards in packer.result().items()}
 
     plan = GlobalPlan(entries, names, [], set())
     for (key, path), number in numbers.items():
         spec = merged[key].arrays[path]
-        axes = len(spec.stored_shape)
-        rows = shards.get(number, np.empty((0, 1 + 2 * axes), np.int64))
+        shards = held.get(number) or packed(np.empty((0, 1 + 2 * len(spec.stored_shape)), np.int64))
+        array = ShardedArray(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, shards)
         if (key, path) in unsynced:
+            offsets, sizes, ranks = array.shards
+            rows = np.column_stack([ranks, offsets, sizes])
             lowest_ranks = np.sort(np.unique(rows[:, 1:], axis=0, return_index=True)[1])
             if len(lowest_ranks) < len(rows):
                 plan.first_replica_only.add(names[number][0])
-            rows = rows[lowest_ranks]
-        plan.arrays.append(ShardedArray(spec.stored_shape, dtypes.stored(spec.dtype).itemsize, packed(rows)))
+            array = array._replace(held=packed(rows[lowest_ranks]))
+        plan.arrays.append(array)
     return plan
 
 
-def _shards_by_array(everyone: Sequence[LocalPlan], renumber: dict[bytes, NDArray]) -> dict[int, NDArray]:
-    """A row per shard, in the order of the ranks: its rank, offsets and sizes."""
-    shards: dict[int, NDArray] = {}
-    for axes in {axes for plan in everyone for axes in plan.boxes}:
-        held = [(rank, p.entries, p.boxes[axes]) for rank, p in enumerate(everyone) if axes in p.boxes]
-        array_of = np.concatenate([renumber[data][boxes[:, 0]] for _, data, boxes in held])
-        order = np.argsort(array_of, kind="stable")
-        table = np.concatenate([boxes for *_, boxes in held]).take(order, axis=0)
-        table[:, 0] = np.repeat([rank for rank, *_ in held], [len(boxes) for *_, boxes in held])[order]
-        array_of = array_of[order]
-        starts = run_starts(array_of)
-        shards |= zip(array_of[starts].tolist(), np.split(table, starts[1:]), strict=True)
-    return shards
+class _Packer:
+    """Makes every array's `PackedShards` as the ranks' shards come, and so never holds them all."""
+
+    def __init__(self, arrays: int, axes: int) -> None:
+        self._last, self._last_step = np.zeros((2, arrays, 1 + 2 * axes), np.int64)
+        self._counts = np.zeros(arrays, np.int64)
+        self._runs: list[NDArray] = []
+        """For each: its array, the number of shards before it, and its step."""
+
+    def add(self, arrays: NDArray, rows: NDArray) -> None:
+        """One rank's shards. Those of one array lie together."""
+        starts = run_starts(arrays)
+        ordinals = np.arange(len(arrays)) - np.repeat(starts, np.diff(starts, append=len(arrays)))
+        for ordinal in range(int(ordinals.max(initial=-1)) + 1):
+            some, theirs = (
+                (arrays, rows)
+                if len(starts) == len(arrays)
+                else (arrays[ordinals == ordinal], rows[ordinals == ordinal])
+            )
+            steps, counts = theirs - self._last[some], self._counts[some]
+            if (is_new := (steps != self._last_step[some]).any(axis=1) | (counts == 0)).any():
+                self._runs.append(np.column_stack([some[is_new], counts[is_new], steps[is_new]]))
+            self._last[some], self._last_step[some], self._counts[some] = theirs, steps, counts + 1
+
+    def result(self) -> dict[int, ShardTable | PackedShards]:
+        found: dict[int, ShardTable | PackedShards] = {}
+        runs = np.concatenate(self._runs)
+        runs = runs[np.argsort(runs[:, 0], kind="stable")]
+        for own in np.split(runs, run_starts(runs[:, 0])[1:]):
+            count = self._counts[array := int(own[0, 0])]
+            shards = PackedShards(own[:, 2:].copy(), np.diff(own[:, 1], append=count))
+            found[array] = (
+                shards
+                if count > _FEW_SHARDS
+                else packed(shards.steps.repeat(shards.counts, axis=0).cumsum(axis=0))
+            )
+        return found
 
 
 def _merge_entries(a: Entry, b: Entry) -> Entry:

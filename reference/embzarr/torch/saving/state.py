@@ -39,8 +39,8 @@ from embzarr.torch.live.shards import LocalShard, is_distributed, local_shards, 
 from embzarr.torch.live.staging import Staging
 from embzarr.torch.ranks.collective import Collective, check_same_arguments
 
-_MOST_INLINE = 16
-"""The elements of an optimizer's tensor that is not worth the files of an entry."""
+_SCALARS = ""
+"""Stands for all of a module's shared scalars, as no key of a `state_dict` is empty."""
 
 _StateDicts = Sequence[tuple[HookedModule, Mapping[str, Any]]]
 
@@ -104,8 +104,10 @@ class StateCapture:
         if isinstance(value, nn.Module):
             self._modules[name] = _module_values(value)
             return
+        before = len(self.entries)
         self._values[name] = _shared(name, value.state_dict(), self.entries)
-        layouts = [(each.entry.shape, each.entry.dtype) for _, each in sorted(self.entries.items())]
+        added = itertools.islice(reversed(self.entries.values()), len(self.entries) - before)
+        layouts = sorted((each.entry.key, each.entry.shape, each.entry.dtype) for each in added)
         self._outlines[name] = tagged.fingerprint((self._values[name], layouts))
 
     @property
@@ -116,7 +118,7 @@ class StateCapture:
         undecided = {
             (name, key, hashlib.sha256(_record(name, {key: value})).digest())
             for name, module in self._modules.items()
-            for key, value in module.undecided.items()
+            for key, value in {**module.undecided, _SCALARS: _scalars_of(name, module.shared)}.items()
         }
         views = pickle.dumps(schedulers.describe(self._job, self._live))
         digests = {
@@ -133,7 +135,9 @@ class StateCapture:
                 home = module.shared if (name, key) in agreement.common else module.own
                 home[key] = value
             if name != MODEL or module.shared:
-                values[name] = _shared(name, module.shared, entries, module.buffers)
+                values[name] = _shared(
+                    name, module.shared, entries, module.buffers, (name, _SCALARS) in agreement.common
+                )
             if name in agreement.differing or module.own:
                 records[name] = _record(name, module.own)
         if agreement.schedulers:
@@ -145,7 +149,7 @@ class StateCapture:
             own = {name: part.own() for name, part in self._parts.items() if name in per_rank}
             records[OPTIMIZERS] = _record(OPTIMIZERS, own)
         if own_keys := _own_keys(self._job, self._live, self._state_dicts):
-            values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries)
+            values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries, is_compared=False)
         records |= {name: _record(name, self._own[name]) for name in agreement.own_names}
         return {name: len(record) for name, record in records.items()}
 
@@ -236,7 +240,7 @@ def agree_on_state(offers: list[_Offer]) -> _Agreement:
                     f"state[{name!r}] differs between ranks 0 and {rank}; pass it in rank_state= instead"
                 )
     common = set.intersection(*(offer.undecided for offer in offers))
-    differing = {name for offer in offers for name, _, _ in offer.undecided - common}
+    differing = {name for offer in offers for name, key, _ in offer.undecided - common if key != _SCALARS}
     views = map(pickle.loads, dict.fromkeys(offer.schedulers for offer in offers))
     merged = [schedulers.merge(each) for each in zip(*views, strict=True)]
     per_rank = {}
@@ -252,8 +256,29 @@ def _label(name: str) -> str:
     return "state_dict" if name == MODEL else f"the state_dict of {name!r}"
 
 
-def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Collection[str] = ()) -> Any:
-    """Adds an entry for each of the value's arrays."""
+def _is_inlined(name: str, array: torch.Tensor) -> bool:
+    return not is_distributed(array) and state.is_inlined(name, tuple(array.shape))
+
+
+def _scalars_of(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: each
+        for key, each in values.items()
+        if isinstance(each, torch.Tensor) and _is_inlined(name, each)
+    }
+
+
+def _shared(
+    name: str,
+    value: Any,
+    entries: dict[str, LiveEntry],
+    buffers: Collection[str] = (),
+    is_compared: bool = True,
+) -> Any:
+    """Adds an entry for each of the value's arrays.
+
+    A small one needs none if the ranks compare it otherwise.
+    """
 
     def store(array: Any, path: Path) -> Tagged | None:
         if not isinstance(array, tensors.ARRAY_TYPES):
@@ -262,7 +287,7 @@ def _shared(name: str, value: Any, entries: dict[str, LiveEntry], buffers: Colle
         if not isinstance(array, torch.Tensor):
             tag, values, dtype = state.numpy_values(array, where)
             array = tensors.as_tensor(np.array(values), dtype)
-        if name == OPTIMIZERS and not is_distributed(array) and array.numel() <= _MOST_INLINE:
+        if is_compared and _is_inlined(name, array):
             held = state.inline(tag, *tensors.elements(array, where)[1:])
             return Tagged(tag, held.body | tensors.device_field(array))
         key = state.free_key("/".join(map(str, (name, *path))), entries)

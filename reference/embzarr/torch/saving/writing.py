@@ -44,6 +44,11 @@ class _Proposal(NamedTuple):
     plan: LocalPlan
 
 
+class _Manifests(NamedTuple):
+    listings: dict[int, Listing]
+    copies: dict[str, bytes]
+
+
 class Agreement(NamedTuple):
     save_id: str
     plan: GlobalPlan
@@ -91,11 +96,13 @@ class Leader:
                 self.bytes += record.size
         return shares
 
-    def commit(self, everyone: list[dict[int, Listing]]) -> str:
+    def commit(self, everyone: list[_Manifests]) -> str:
         """Returns the digest of the root."""
         assert self.draft
         reached(Stage.COMMITTING)
-        listings = {index: listing for share in everyone for index, listing in share.items()}
+        listings = {index: listing for share in everyone for index, listing in share.listings.items()}
+        for share in everyone:
+            self.draft.add_manifests(share.copies)
         ordered = [listings[index] for index in sorted(listings)]
         root = write_top(self.draft, Origin.new(self._agreed.save_id), self.record, ordered, self._state)
         self.draft.commit(root)
@@ -189,7 +196,7 @@ class RankWriter:
         records = files.run(self._write_plan.tasks)
         return records, _not_finite(self._agreed.plan, self.snapshot, files.not_finite)
 
-    def write_manifests(self, records: Records) -> dict[int, Listing]:
+    def write_manifests(self, records: Records) -> _Manifests:
         self.snapshot.watch.lap("write")
         reached(Stage.WRITING_MANIFESTS)
         writers, threads = self._entry_writers, self.target.store.threads_for_small_io
@@ -209,7 +216,7 @@ class RankWriter:
         reached(Stage.MANIFESTS_WRITTEN)
         if self._changes:
             self._changes.check_base()
-        return by_index
+        return _Manifests(by_index, self._draft.manifests())
 
     def conclude(self, root: str, leader: Leader) -> Committed:
         snapshot, store, is_rank_0 = self.snapshot, self.target.store, not self._collective.rank
@@ -221,7 +228,7 @@ class RankWriter:
             label.saved_in = store, key
         has_copy = self.options.background and not self.live_reading
         if snapshot.record.is_base and has_copy:  # so that the first delta need not read it
-            remember(root, snapshot)
+            remember(store, root, snapshot)
         return Committed(
             self._agreed.save_id, self._agreed.plan.entries, leader.record if is_rank_0 else None
         )
