@@ -22,6 +22,11 @@ PARTS = {
     "rows": "reading.random_rows",
     "s3": "object_store.requests",
     "commands": "commands.commands",
+    "keeping": "keeping.a_run",
+    "dask": "keeping.two_workers",
+    "10-tb": "keeping.planning",
+    "codecs": "keeping.codecs",
+    "requests": "object_store.small_tables",
     "simulation": "simulation.planning",
     "files": "simulation.file_sizes",
 }

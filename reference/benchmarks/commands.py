@@ -31,6 +31,8 @@ LINES = {
     "nearest": "nearest a t 0",
     "diff": "diff a b",
     "stats": "stats a",
+    "copy": "copy a out",
+    "erase": "erase a out t 5",
     "archive --compression none": "archive a out --compression none",
     "archive": "archive a out",
     "quantize": "quantize a out --bits 8",
@@ -95,7 +97,7 @@ def in_python(settings: Settings) -> Figures:
     _write(folder / "float16", gib, dtype=np.float16)
     _write(folder / "bfloat16", gib, dtype=ml_dtypes.bfloat16)
     for bits in (8, 4):
-        embzarr.quantize(folder / "float16", folder / f"{bits}-bit", bits=bits)
+        embzarr.quantize(folder / "float32", folder / f"{bits}-bit", bits=bits)
     calls: dict[str, Callable[[Path], object]] = {
         "verify": embzarr.verify,
         "nearest": lambda path: embzarr.open(path).tables["t"].nearest(rows=0),

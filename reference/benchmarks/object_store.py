@@ -1,20 +1,26 @@
-"""Count the requests and bytes that row reads cost on S3, against moto on loopback."""
+"""Count the requests and bytes that row reads and small tables cost on S3, against moto on loopback."""
 
 import logging
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import boto3
 import numpy as np
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 import embzarr
 from benchmarks.measuring import Figures, Settings
+from benchmarks.models import Model
+from benchmarks.ranks import launch
+from benchmarks.servers import client_for, environment_for
+from embzarr.torch import CheckpointManager
+
+SMALL_TABLES = 200
 
 
 def _run(*arguments: object) -> None:
@@ -23,7 +29,9 @@ def _run(*arguments: object) -> None:
     )
 
 
-def requests(settings: Settings) -> Figures:
+@contextmanager
+def _counting_server() -> Iterator[list[int]]:
+    """The size of each reply. The environment names the server."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     moto, replies = DomainDispatcherApplication(create_backend_app), []
 
@@ -34,9 +42,56 @@ def requests(settings: Settings) -> Figures:
 
     server = make_server("127.0.0.1", 0, counting, threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    os.environ.update(AWS_ENDPOINT_URL=endpoint, AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
-    boto3.client("s3", "us-east-1", endpoint_url=endpoint).create_bucket(Bucket="bench")
+    os.environ.update(environment_for(server.server_port))
+    client_for(server.server_port).create_bucket(Bucket="bench")
+    yield replies
+    server.shutdown()
+
+
+def small_tables(settings: Settings) -> Figures:
+    """A manager's third save is a delta. Each job is a launch of its own, and the counts are differences."""
+    counts = {}
+    with _counting_server() as replies:
+        for name, job in {"full save": (2,), "delta save": (3,)}.items():
+            replies.clear()
+            launch(2, _saving, f"s3://bench/{name[0]}", *job)
+            counts[name] = len(replies)
+        counts = {
+            "full save": counts["full save"] / 2,
+            "delta save": counts["delta save"] - counts["full save"],
+        }
+        for name, step in {"full restore": 2, "delta restore": 3}.items():
+            replies.clear()
+            launch(2, _restoring, "s3://bench/d", step)
+            counts[name] = len(replies)
+        replies.clear()
+        states = [each.state for each in embzarr.Run("s3://bench/d").checkpoints]
+        if states != ["whole"] * 3 or not embzarr.Run("s3://bench/d")[3].base:
+            raise AssertionError(f"the run is {states}, and should end in a delta")
+        return {
+            f"S3, {SMALL_TABLES} small tables on 2 ranks, requests": counts | {"ls, each": len(replies) / 3}
+        }
+
+
+def _saving(url: str, steps: int) -> None:
+    model = Model(SMALL_TABLES, 100, "row_wise")
+    with CheckpointManager(url, model.dmp, incremental=True) as manager:
+        for step in range(1, steps + 1):
+            for shard in model.tensors:
+                shard[0] += 1
+            manager.save(step)
+
+
+def _restoring(url: str, step: int) -> None:
+    CheckpointManager(url, Model(SMALL_TABLES, 100, "row_wise").dmp).restore(step=step)
+
+
+def requests(settings: Settings) -> Figures:
+    with _counting_server() as replies:
+        return _row_reads(settings, replies)
+
+
+def _row_reads(settings: Settings, replies: list[int]) -> Figures:
     values = np.arange(2**25, dtype=np.uint32).reshape(-1, 128).view(np.float32)
     embzarr.write("s3://bench/c", {"t": values})
 
@@ -69,5 +124,4 @@ def requests(settings: Settings) -> Figures:
         figures[f"S3, 20,000 random ids by {name}"] = {"requests": len(replies), "KiB": sum(replies) / 1024}
     if np.load(exported).tobytes() != values[scattered].tobytes():
         raise AssertionError("wrong rows")
-    server.shutdown()
     return figures

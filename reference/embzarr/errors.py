@@ -1,6 +1,5 @@
 """Every error and warning that embzarr raises."""
 
-import copy
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -106,8 +105,9 @@ def locate(
 
 
 def with_rows(error: Error, rows: tuple[int, int]) -> Error:
-    result = copy.copy(error)
-    result.rows = rows
+    """A new error. Once Dask has been imported, `copy.copy` gives one that shares its attributes."""
+    result = type(error)(error.message)
+    vars(result).update(vars(error), rows=rows)
     return result
 
 

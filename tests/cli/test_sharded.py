@@ -4,7 +4,7 @@ import pytest
 import torchrec  # noqa: F401
 
 import embzarr
-from tests.rewrite.test_archive_and_quantize import contents
+from tests.rewriting.test_archive_and_quantize import contents
 from tests.support.models import Job, Table, assert_same
 from tests.support.ranks import on_ranks, run
 

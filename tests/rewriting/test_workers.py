@@ -235,10 +235,10 @@ embzarr.archive(*sys.argv[1:], progress=lambda done, total: done > 0.9 * total a
     assert subprocess.run([sys.executable, "-c", program, large, f"{bucket.url}/new"]).returncode == -9
     before, bucket.log[:] = {name for name in bucket.names() if "/c." in name}, []
     embzarr.archive(large, f"{bucket.url}/new")
-    written = [each.path for each in bucket.log if each.method == "PUT" and "/c." in each.path]
+    written = [each.path for each, _ in bucket.log if each.method == "PUT" and "/c." in each.path]
     assert before and not any(path.endswith(name) for path in written for name in before)
     assert_same(large, f"{bucket.url}/new")
-    assert not any("embzarr-work" in name for name in bucket.names())
+    assert b"save_id" not in bucket.get("new/.embzarr-claims/work/zarr.json")
 
 
 def die(rows):

@@ -26,7 +26,7 @@ def requests_to(bucket):
     counted.total = len(bucket.log) - before
 
 
-def small_tables(count=30):
+def small_tables(count=60):
     model = torch.nn.ModuleList(torch.nn.Embedding(100, 8) for _ in range(count))
     return model, torch.optim.Adagrad(model.parameters())
 
@@ -40,7 +40,7 @@ def test_small_tables_on_a_store(bucket):
     (model, optimizer), saves, restores = small_tables(), [], []
     with CheckpointManager(bucket.url, model, optimizer, incremental=True, keep_last=None) as manager:
         for step in (1, 2, 3):
-            change(model[:25])
+            change(model[:55])
             with requests_to(bucket) as counted:
                 manager.save(step), manager.wait()
             saves.append(counted.total)

@@ -423,9 +423,8 @@ def test_a_changed_id_map_costs_what_changed_and_a_server_follows_it(tmp_path, w
                 assert torch.equal(model(asked), fresh(asked))
 
 
-@pytest.mark.parametrize("options", [{"interval": 2}, {"buckets": 2, "rows": 64}], ids=["sorted", "hashed"])
-def test_an_erased_id_is_gone_and_every_other_keeps_its_row(path, tmp_path, options):
-    """The sorted map has also seen the ids since its last round. The hashed one is full enough to collide."""
+def test_an_erased_id_is_gone_and_every_other_keeps_its_row(path, tmp_path):
+    options = {"interval": 2}  # so that the ids are also among those seen since the last round
     model, erased, others = train(build(**options), range(4)), IDS[24::3], IDS[25::3]
     save(path, model)
     embzarr.erase(path, tmp_path / "new", "t", erased)

@@ -33,7 +33,7 @@ from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress
-from embzarr.rows.comparison import Matches, have_one_origin, matchings, suspect_rows
+from embzarr.rows.comparison import Matches, matchings, suspect_rows
 from embzarr.rows.ids import StoredIds
 from embzarr.rows.space import RowIds
 from embzarr.storage import Location, open_store
@@ -215,6 +215,12 @@ def _leaders_ids(stored: StoredEntry) -> StoredIds | None:
     return stored.tree.entry(leader).ids() if leader and leader.shape[:1] == entry.shape[:1] else None
 
 
+def _share_a_base(a: Tree, b: Tree) -> bool:
+    """Not so two copies of one checkpoint, which are compared to learn whether both are whole."""
+    ours, theirs = ((each.base if each.run().base else each).store.location for each in (a, b))
+    return ours == theirs and a.root_sha256 != b.root_sha256
+
+
 def _ids_of_rows(a: StoredEntry, b: StoredEntry) -> tuple[RowIds | None, RowIds | None]:
     """A table has its own. Any other entry has those of the table that it follows on both sides."""
     if TABLES not in (a.entry.section, b.entry.section) and a.entry.follows and b.entry.follows:
@@ -289,7 +295,9 @@ class _Comparison:
         return a == b or (self._has_ids and a[1:] == b[1:])
 
     def _pair(self, label: str, a: ArraySource, b: ArraySource, tolerance: float = 0.0) -> ArrayPair:
-        return ArrayPair(label, a, b, Tally(self._detail), tolerance)
+        return ArrayPair(
+            label, a, b, Tally(self._detail), tolerance, _share_a_base(self._a.tree, self._b.tree)
+        )
 
     def _map_pair(self, name: str) -> ArrayPair:
         return self._pair(name, self._a.array(f"id_map/{name}"), self._b.array(f"id_map/{name}"))
@@ -365,7 +373,7 @@ def _compare_share(
         tally.add(rows)
     for pair in per_row:
         chosen = np.ones(len(ours.rows), bool)
-        if have_one_origin(pair.a, pair.b) and len(chosen):
+        if pair.is_of_one_array and len(chosen):
             suspects = suspect_rows(pair.a, pair.b, int(ours.rows[0]), int(ours.rows[-1]) + 1)
             chosen = (ours.rows != theirs.rows) | np.isin(ours.rows, suspects)
         (own := pair.empty()).compare_matched(

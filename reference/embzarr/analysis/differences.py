@@ -114,22 +114,34 @@ class ArrayPair:
     """One array of each side, and the rows in which they have been found to differ."""
 
     def __init__(
-        self, label: str, a: ArraySource, b: ArraySource, tally: Tally, tolerance: float = 0.0
+        self,
+        label: str,
+        a: ArraySource,
+        b: ArraySource,
+        tally: Tally,
+        tolerance: float = 0.0,
+        shares_base: bool = False,
     ) -> None:
-        """`tolerance` is relative."""
+        """`tolerance` is relative.
+
+        With `shares_base`, what both read from the very same files is not read.
+        """
+        self.is_of_one_array = shares_base and have_one_origin(a, b)
         self.label, self.a, self.b, self.tally, self._tolerance = label, a, b, tally, tolerance
 
     def empty(self) -> "ArrayPair":
         """The same arrays, for one task, whose tally is then merged."""
-        return ArrayPair(self.label, self.a, self.b, self.tally.empty(), self._tolerance)
+        return ArrayPair(
+            self.label, self.a, self.b, self.tally.empty(), self._tolerance, self.is_of_one_array
+        )
 
     def compare_by_row(self, workers: Workers) -> None:
-        size = _SCAN_BYTES if _scan_alike(self.a, self.b) or have_one_origin(self.a, self.b) else BATCH_BYTES
+        size = _SCAN_BYTES if _scan_alike(self.a, self.b) or self.is_of_one_array else BATCH_BYTES
         compare = partial(_compared_in, self.empty())
         workers.share(compare, self.a.slabs(self.a.whole, size), size, self.tally.merge)
 
     def compare_slabs(self, slabs: Iterable[Box], meter: Meter) -> None:
-        if have_one_origin(self.a, self.b):
+        if self.is_of_one_array:
             for slab in slabs:
                 rows = suspect_rows(self.a, self.b, *slab.rows)
                 self.compare_matched(rows, rows, rows, Meter(None))

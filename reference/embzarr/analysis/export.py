@@ -108,7 +108,8 @@ def writer_for(out: Location) -> _Writer | None:
     name = os.fspath(out)
     suffix, is_url = os.path.splitext(name)[1].lower(), "://" in name and not name.startswith("file://")
     is_an_id = re.fullmatch(r"[\d:,+-]*", name)
-    if name.endswith("/") or not (suffix or is_an_id) or (is_url and suffix == ".parquet"):
+    is_folder = name.endswith("/") or not (suffix or is_an_id) or (is_url and suffix == ".parquet")
+    if is_folder and not re.match("https?:", name):
         return None
     output_path(out)
     if suffix not in WRITERS:

@@ -114,9 +114,7 @@ class EntryDamage:
         return (runs[0][0], runs[-1][1]) if runs else NO_ROWS if paths else None
 
     def problems(self) -> Iterator[CheckpointError]:
-        """One for each run of rows that a file's damage has taken, or one with no rows if it has
-        taken none.
-        """
+        """One for each run of rows that a file's damage has taken. If it has taken none, one with no rows."""
         for reader, files in self._faults.items():
             for faults in files:
                 lost = self._lost({reader: RowRanges([fault.rows for fault in faults])})

@@ -1,14 +1,13 @@
 """A draft that a killed command leaves behind, and that the same command takes up again."""
 
 import secrets
-from contextlib import suppress
 from typing import Self
 
 from embzarr.errors import StorageError
 from embzarr.format import documents
 from embzarr.format.documents import MANIFEST_NAME, digest
 from embzarr.format.root import Origin
-from embzarr.storage.base import READ_FAILURES, WORK, Store
+from embzarr.storage.base import READ_FAILURES, Store
 from embzarr.workers import WorkersError
 
 _MOST_BYTES = 2**12
@@ -20,14 +19,16 @@ def new_save_id() -> str:
 
 def write_mark(origin: Origin, identity: object) -> bytes:
     """The identity may hold ids that are being erased, so only a salted digest of it is kept."""
-    return documents.dumps(origin.to_json() | {"work": digest(ascii((origin.save_id, identity)).encode())})
+    work = digest(ascii((origin.save_id, identity)).encode())
+    return documents.group_bytes(origin.to_json() | {"work": work})
 
 
-def read_mark(store: Store, identity: object, remedy: str) -> Origin | None:
+def read_mark(store: Store, path: str, identity: object, remedy: str) -> Origin | None:
     """That of unfinished work in `store`, which must have this identity."""
     try:
-        with store.open(WORK) as file:
-            origin = Origin.from_json(documents.loads(data := file.read_all(_MOST_BYTES)), "")
+        with store.open(path) as file:
+            data = file.read_all(_MOST_BYTES)
+        origin = Origin.from_json(documents.manifest_in(documents.loads(data)), "")
     except (*READ_FAILURES, LookupError, TypeError):
         return None
     if data != write_mark(origin, identity):
@@ -55,7 +56,7 @@ class Work:
     def __enter__(self) -> Self:
         for save_id in self.store.unfinished() if self._identity is not None else ():
             draft = self.store.draft(save_id)
-            if origin := read_mark(draft.readable(), self._identity, "remove that folder"):
+            if origin := read_mark(draft.readable(), draft.mark_path, self._identity, "remove that folder"):
                 self.draft, self._origin, self.is_resumed = draft, origin, True
                 break
         self.draft.allow_repeated_files()
@@ -65,7 +66,7 @@ class Work:
         self.draft.begin()
         try:
             if self._identity is not None:
-                self.draft.put(WORK, write_mark(self._origin, self._identity))
+                self.draft.put(self.draft.mark_path, write_mark(self._origin, self._identity))
                 self.draft.flush()
         except BaseException:
             self.draft.abort()
@@ -75,8 +76,7 @@ class Work:
     def commit(self, root: bytes, name: str = MANIFEST_NAME) -> None:
         self.draft.commit(root, name)
         if self._identity is not None:
-            with suppress(StorageError):
-                self.store.remove(WORK)
+            self.draft.remove_mark()
 
     def __exit__(self, _: object, failure: BaseException | None, *__: object) -> None:
         is_interrupted = isinstance(failure, KeyboardInterrupt | SystemExit | WorkersError)

@@ -199,7 +199,7 @@ class _Run:
             raise StorageError(
                 f"{folder.location} already exists, and is no run's folder", rule=Rule.COMMIT_IMMUTABLE
             )
-        if read_mark(folder.store, self._identity, "give another folder"):
+        if read_mark(folder.store, WORK, self._identity, "give another folder"):
             return True
         contents = folder.contents()
         if contents.names and not self._rewrite.is_mirror:

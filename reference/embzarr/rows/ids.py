@@ -187,9 +187,11 @@ class StoredIds(RowIds):
         found = []
         for start, stop in slabs(0, self.record.length) if path == BYTES and elements else ():
             offsets = read_span(self._by_row, start, stop + 1)
-            found.append(
-                RowRanges.of_rows(start + np.flatnonzero(elements.touches(offsets[:-1], offsets[1:])))
-            )
+            is_inside = elements.contains(offsets[:-1]) & (
+                offsets[:-1] == offsets[1:]
+            )  # the empty id goes with its neighbours
+            is_hit = elements.touches(offsets[:-1], offsets[1:]) | is_inside
+            found.append(RowRanges.of_rows(self.with_ids(start + np.flatnonzero(is_hit))))
         return RowRanges.union(found)
 
     def with_ids(self, rows: NDArray) -> NDArray:

@@ -133,6 +133,13 @@ class Draft(ABC):
     A pickled copy can only `join`, and `create` and `write` files. It needs no `flush`.
     """
 
+    mark_path = WORK
+    """Where a long command says what its work is."""
+
+    @abstractmethod
+    def remove_mark(self) -> None:
+        """After the commit. Never raises."""
+
     def for_worker(self) -> tuple[Any, ...]:
         return _joined, (pickle.dumps(self),)
 

@@ -206,6 +206,10 @@ class LocalDraft(Draft):
         if self._is_copy:
             self.flush()
 
+    def remove_mark(self) -> None:
+        with suppress(OSError):
+            os.unlink(f"{self._destination}/{self.mark_path}")
+
     def suspend(self) -> None:
         self._unlock()
 
@@ -291,7 +295,8 @@ class LocalDraft(Draft):
         os.rename(self._folder, self._destination)  # fails unless the destination is absent or empty
 
     def abort(self) -> None:
-        DraftFolder(self._folder, self._name).remove()
+        if os.path.isdir(self._folder):
+            DraftFolder(self._folder, self._name).remove()
         shutil.rmtree(self._folder, ignore_errors=True)  # a full disk may refuse even a new name
         self._unlock()
 

@@ -81,6 +81,8 @@ class _Spooled(OutputFile):
 
 
 class RemoteDraft(Draft):
+    mark_path = f"{CLAIMS}/work/{MANIFEST_NAME}"
+
     def __init__(self, bucket: Bucket, save_id: str, discard_incomplete: bool, store: Store) -> None:
         self._bucket, self._url, self._store = bucket, store.location, store
         self._save_id, self._discard_incomplete = save_id, discard_incomplete
@@ -152,7 +154,7 @@ class RemoteDraft(Draft):
 
     def put(self, path: str, data: bytes) -> None:
         """Small objects wait for a `flush`, so that a chain of manifests does not take a round trip each."""
-        self.add_manifests({path: data} if path.endswith(MANIFEST_NAME) else {})
+        self.add_manifests({path: data} if path.endswith(MANIFEST_NAME) and not _is_claim(path) else {})
         if len(data) > _UNSENT_BYTES:
             self._send(path, data)
             return
@@ -195,6 +197,10 @@ class RemoteDraft(Draft):
             taken_over = self._bucket.get_or_none(CLAIM) != self._claim
             if taken_over or not self._create(name, root):
                 raise StorageError(f"another save has taken {self._url} over", rule=Rule.COMMIT_EXCLUSIVE)
+
+    def remove_mark(self) -> None:
+        with suppress(StorageError):
+            self._send(self.mark_path, PLAIN_GROUP)  # a writer needs no right to delete
 
     def abort(self) -> None:
         """Deleting here could delete the files of a save that has just committed."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ R = TypeVar("R")
 
 _CONTROL_TAG = 0
 _FAN_OUT = 8
+_HEAD_BYTES = 2**14
 
 _collectives: "weakref.WeakKeyDictionary[Any, dict[float, Collective]]" = weakref.WeakKeyDictionary()
 ALONE = object()
@@ -121,8 +123,7 @@ class Collective:
         mine, cause = pickle.dumps((self.call, own_failure and portable(own_failure), value)), own_failure
         try:
             if self.rank:
-                self._send_to({0: mine})
-                (reply,) = self._receive_from([(self.rank - 1) // _FAN_OUT])
+                reply = self.waiting(partial(self._ask, mine))
             else:
                 everyone = [mine, *self._receive_from(range(1, self.size))]
                 try:
@@ -140,28 +141,40 @@ class Collective:
             raise failure from cause
         return result
 
-    def _send_to(self, messages: Mapping[int, bytes]) -> None:
-        def send_each() -> None:
-            for rank, data in messages.items():
-                for part in (len(data).to_bytes(8, "little"), data):
-                    self.wait(self.send(memoryview(bytearray(part)), rank, _CONTROL_TAG))
+    def _ask(self, question: bytes) -> bytes:
+        """Gloo sends nothing until the receiver has said that it is ready, so say that first."""
+        parent = (self.rank - 1) // _FAN_OUT
+        head = self._expect(parent)
+        self._send_bytes(0, question)
+        return self._receive_bytes(parent, head)
 
+    def _send_to(self, messages: Mapping[int, bytes]) -> None:
         if messages:
-            self.waiting(send_each)
+            self.waiting(lambda: list(map(self._send_bytes, messages, messages.values())))
+
+    def _send_bytes(self, rank: int, data: bytes) -> None:
+        """Most fit the head, and so take one message."""
+        whole = memoryview(bytearray(len(data).to_bytes(8, "little") + data.ljust(_HEAD_BYTES - 8)))
+        for part in filter(len, (whole[:_HEAD_BYTES], whole[_HEAD_BYTES:])):
+            self.wait(self.send(part, rank, _CONTROL_TAG))
 
     def _receive_from(self, ranks: Iterable[int]) -> list[bytes]:
-        return self.waiting(lambda: list(map(self._receive_bytes, ranks)))
+        return self.waiting(lambda: [self._receive_bytes(rank, self._expect(rank)) for rank in ranks])
 
     def waiting(self, block: Callable[[], R]) -> R:
         """Run code that waits for other ranks, such that Ctrl-C still acts at once."""
         return interruptibly(block, self._hang_up) if self.size > 1 else block()
 
-    def _receive_bytes(self, rank: int) -> bytes:
-        size = bytearray(8)
-        self.wait(self.receive(memoryview(size), rank, _CONTROL_TAG))
-        data = bytearray(int.from_bytes(size, "little"))
-        self.wait(self.receive(memoryview(data), rank, _CONTROL_TAG))
-        return bytes(data)
+    def _expect(self, rank: int) -> tuple[bytearray, Any]:
+        return (head := bytearray(_HEAD_BYTES)), self.receive(memoryview(head), rank, _CONTROL_TAG)
+
+    def _receive_bytes(self, rank: int, expected: tuple[bytearray, Any]) -> bytes:
+        head, transfer = expected
+        self.wait(transfer)
+        size = int.from_bytes(head[:8], "little")
+        if rest := bytearray(max(0, 8 + size - _HEAD_BYTES)):
+            self.wait(self.receive(memoryview(rest), rank, _CONTROL_TAG))
+        return b"".join([head[8 : 8 + size], rest])
 
     def send(self, data: memoryview, rank: int, tag: int) -> Any:
         with self._talking():
