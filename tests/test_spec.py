@@ -1,5 +1,6 @@
 """SPEC.md against the code."""
 
+import json
 import re
 import struct
 import zlib
@@ -11,6 +12,9 @@ import pytest
 import zarr
 
 import embzarr
+from embzarr.conformance.cases.case import valid
+from embzarr.conformance.cases.content import checkpoint, from_bits, ids, key_of, table
+from embzarr.conformance.cases.encoder import Base, Delta, Splice
 from embzarr.format import rules
 from embzarr.format.rules import Rule
 
@@ -44,10 +48,47 @@ def test_the_worked_example_is_a_valid_checkpoint(path):
             bytes.fromhex(re.sub("#.*", "", text)) if language == "hex" else text.encode()
         )
     assert embzarr.verify(path).ok
-    checkpoint = embzarr.open(path)
-    assert (checkpoint.step, checkpoint.metadata) == (100, {"best_loss": float("inf")})
-    assert checkpoint.tables["user"].weight[:].tolist() == [[1, 2], [3, 4], [5, 6]]
+    opened = embzarr.open(path)
+    assert (opened.step, opened.metadata) == (100, {"best_loss": float("inf")})
+    assert opened.tables["user"].weight[:].tolist() == [[1, 2], [3, 4], [5, 6]]
     assert zarr.open_array(path / "tables/user/weight", mode="r")[:].tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_the_worked_delta_is_what_it_says(tmp_path):
+    text = SPEC[SPEC.index("### Ids and a delta") : SPEC.index("## 12. Conformance")]
+    manifests = [json.loads(each) for each in re.findall(r"```json\n(.*?)```", text, re.DOTALL)]
+    arrays = re.findall(r"^\| `(.*?)` \| ?`?(.*?)`? \| ?`?(.*?)`? \|$", text, re.MULTILINE)
+
+    def content(last_id, rows):
+        values = from_bits("float32", np.array(rows, "<f4").view("<u4"))
+        return checkpoint(
+            table("user", (4, 2), values=values, ids=ids(["ann", "bo", "cy", last_id], stride=2))
+        )
+
+    old, new = (
+        content(None, [[1, 2], [3, 4], [5, 6], [0, 0]]),
+        content("dee", [[1, 2], [3.5, 4.5], [5, 6], [7, 8]]),
+    )
+    shown = {name: json.loads(values) for name, _, values in arrays if values}
+    spliced = [
+        Splice(each["array"], each["of"], shown[f"patch/runs-{n}"], shown[f"patch/literals-{n}"])
+        for n, each in enumerate(manifests[1]["delta"]["spliced"])
+    ]
+    deltas = {key_of("user"): Delta((), ["weight"], shown["patch/rows"], spliced=spliced)}
+    valid("", "", new, version="1.2", deltas=deltas, base=Base(old, {}, "../step-100")).write(
+        tmp_path / "step-200"
+    )
+
+    assert embzarr.verify(tmp_path / "step-200").ok
+    user = embzarr.open(tmp_path / "step-200").tables["user"]
+    assert user[user.rows_of(["bo", "cy"])].tolist() == [[3.5, 4.5], [5, 6]]
+    for column, name in enumerate(["step-100", "step-200"]):
+        stored = zarr.open_group(tmp_path / name / "tables/user", mode="r")
+        assert manifests[column].items() <= stored.attrs["embzarr"].items()
+        held = {
+            path: each[...].tolist() for path, each in stored.members(None) if isinstance(each, zarr.Array)
+        }
+        assert held == {path: json.loads(each[column]) for path, *each in arrays if each[column]}
 
 
 def test_any_bool_byte_but_zero_is_true(path):

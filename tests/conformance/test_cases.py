@@ -42,6 +42,7 @@ def test_every_rule_that_a_checkpoint_can_break_has_a_case_that_breaks_it():
         "read-unknown-fields",
         "commit-immutable",
         "save-id",
+        "base-kept",
         *cases.RULES_WITHOUT_CASES,
     }
     assert {case.rule for case in READER if case.outcome != "valid"} == RULES - about_programs
@@ -50,7 +51,7 @@ def test_every_rule_that_a_checkpoint_can_break_has_a_case_that_breaks_it():
 def test_names_are_unique_and_every_feature_is_used():
     for role in (READER, WRITER):
         assert len({case.name for case in role}) == len(role)
-    assert set().union(*(case.features for case in READER)) == set(cases.FEATURES)
+    assert set().union(*(case.features for case in READER + WRITER)) == set(cases.FEATURES)
 
 
 def test_the_documents_list_the_same_rules_and_features():

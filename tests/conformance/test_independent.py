@@ -95,13 +95,17 @@ def test_the_writer_passes_the_kit(writer, layout):
         *chosen,
         "--",
         *adapter,
-        lacks={"state", "ids", "spare_rows", "follows", "columns", "uint64_ids"},
+        lacks={"state", "ids", "spare_rows", "follows", "columns", "uint64_ids", "deltas"},
     )
 
 
 def test_the_reader_passes_the_kit_as_a_validator(reader):
     assert_passes_every_case(
-        "reader", "--validator", "--", *reader, lacks={"state", "columns", "uint64_ids", "extended_delta"}
+        "reader",
+        "--validator",
+        "--",
+        *reader,
+        lacks={"state", "columns", "uint64_ids", "extended_delta", "archive"},
     )
 
 

@@ -197,7 +197,7 @@ def test_every_faulty_writer_fails(tmp_path):
     def judge(case, ask):
         shutil.rmtree(tmp_path)
         tmp_path.mkdir()
-        judge_writer(case, tmp_path / "checkpoint", ask)
+        judge_writer(case, tmp_path, ask)
 
     source = ast.unparse(ast.parse(WRITER))
     for case in WRITER_CASES:

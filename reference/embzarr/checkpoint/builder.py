@@ -214,6 +214,12 @@ class Builder:
             self._root = self._write_top()
             return Tree(self.work.draft.readable(), self._root)
 
+    def check_base(self) -> None:
+        """End the writing of a delta, whose base may have been deleted or replaced meanwhile."""
+        if self.run.base:
+            written = self.finish()
+            written.check_sizes(written.open_all(written.entries(written.listings() + written.state()[1])))
+
     def _write_top(self) -> bytes:
         if unwritten := [key for key, listing in self._listings.items() if not listing]:
             raise UsageError(f"nothing was committed, because {listed(unwritten)} was not finished")

@@ -9,7 +9,7 @@ import numpy as np
 
 from embzarr.array.patched import NOT_PATCHED
 from embzarr.array.source import ArraySource, ChosenRows, InMemory, Zeroed
-from embzarr.checkpoint.tree import StoredEntry
+from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format.delta import PATCH_ROWS, Delta, Splice
 from embzarr.format.dtypes import NDArray
@@ -35,6 +35,15 @@ class Version(NamedTuple):
     @property
     def id_paths(self) -> list[str]:
         return [path for path in self.entry.arrays if self.entry.row_space.owns(path)]
+
+
+def version_in(base: Tree | None, entry: Entry) -> Version | None:
+    """The base's entry with this key, if it has one that this release can read."""
+    listing = base and base.by_key.get((entry.section, entry.key))
+    if not base or not listing or listing.unknown_features:
+        return None
+    theirs = base.entry(listing)
+    return Version(theirs.entry, theirs.arrays())
 
 
 def cut_down(

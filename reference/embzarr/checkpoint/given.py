@@ -221,6 +221,8 @@ def with_rows_named(
 ) -> tuple[TableEntry, dict[str, ArraySource]]:
     """With its ids and columns, and their arrays. A `Table` given as its weight brings those not given."""
     sources: dict[str, ArraySource] = {}
+    if isinstance(weight, Table) and weight.key == entry.key:
+        entry = replace(entry, name=weight.name)
     ids = weight.ids if ids is None and isinstance(weight, Table) else ids
     if isinstance(ids, Ids) and len(ids) == entry.shape[0]:  # also an id map, which no list can stand for
         stored = ids.__embzarr_entry__()

@@ -75,6 +75,10 @@ def catalog_of(what: str, entries: Iterable[Entry | Listing], opener: Callable[[
     by_key = {entry.key: entry for entry in entries}
     aliases = [(alias, key) for key, entry in by_key.items() for alias in entry.aliases]
     names = [(_short_name(entry), key) for key, entry in by_key.items()]
+    # `save` names a table after its module, and `write` knows only the key. Both answer to that name.
+    taken = {name for name, _ in names}
+    modules = ((key.removesuffix(".weight"), key) for key, entry in by_key.items() if entry.section == TABLES)
+    names += [(name, key) for name, key in modules if name not in taken and _short_name(by_key[key]) == key]
     return Catalog(what, by_key, opener, aliases, names)
 
 

@@ -10,7 +10,7 @@ from embzarr.array.spool import Spool
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.checkpoint.bases import named_as_base, open_as_base
 from embzarr.checkpoint.builder import Builder, Encoding, check_entry
-from embzarr.checkpoint.deltas import Version, cut_down
+from embzarr.checkpoint.deltas import Version, cut_down, version_in
 from embzarr.checkpoint.given import (
     OptimizerState,
     UserArray,
@@ -223,9 +223,7 @@ class Writer:
             self._write(replace(entry, follows=follows), {entry.value_path: source})
         for key, error in wrong_followers(axes):
             raise UsageError(error.message, rule=error.rule, table=key)
-        if self._builder.run.base:  # it may have been deleted or replaced meanwhile
-            written = self._builder.finish()
-            written.check_sizes(written.open_all(written.entries(written.listings() + written.state()[1])))
+        self._builder.check_base()
 
     def __exit__(self, *failure: Any) -> None:
         self._open.__exit__(*failure)
@@ -364,10 +362,8 @@ class Writer:
         self._write(replace(entry, has_extended_state=is_extended), {**sources, **others})
 
     def _write(self, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
-        listing = self._base and self._base.by_key.get((entry.section, entry.key))
-        if not self._base or not listing or listing.unknown_features:
+        if theirs := version_in(self._base, entry):
+            check_entry(entry)
+            self._builder.write(*cut_down(Version(entry, sources), theirs))
+        else:
             _put(self._builder, entry, sources)
-            return
-        check_entry(entry)
-        theirs = self._base.entry(listing)
-        self._builder.write(*cut_down(Version(entry, sources), Version(theirs.entry, theirs.arrays())))

@@ -32,6 +32,8 @@ def check_checkpoint(
         state = actual.get("state")
         _record(expected["state"], state, "state", world_size=_plain, values=_plain, rank_values=_plain)
         listed["state.entries"] = expected["state"]["entries"], state.get("entries")
+    elif actual.get("state"):
+        raise _malformed("state", "none", actual["state"])
     for section, (wanted, entries) in listed.items():
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise _malformed(section, "a list of objects", entries)
@@ -75,10 +77,11 @@ def _entry(expected: Json, actual: Json, where: str, ignored: Collection[str]) -
     if "name" in expected:
         _record(expected, actual, where, name=_plain, features=_list, pooling=_plain)
         _record(expected, actual, where, sharding=_sharding, id_map=_id_map)
-    if "ids" in expected and "ids" not in ignored:
-        _record(expected, actual, where, ids=_ids)
-    if "columns" in expected and "columns" not in ignored:
-        _record(expected, actual, where, columns=_arrays)
+    for name, check in {"ids": _ids, "columns": _arrays}.items():
+        if name in expected and name not in ignored:
+            _record(expected, actual, where, **{name: check})
+        elif name not in ignored and actual.get(name):
+            raise _malformed(f"{where}.{name}", "none", actual[name])
     if "follows" not in ignored:
         _record(expected, actual, where, follows=_plain)
 

@@ -1,5 +1,6 @@
 """Put one case to a reader or a writer."""
 
+import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,24 @@ from embzarr.conformance.comparison import check_array, check_checkpoint, check_
 from embzarr.conformance.reference import read_checkpoint
 from embzarr.errors import CheckpointError
 from embzarr.format.documents import Json
+from embzarr.format.entries import TABLES
 from embzarr.storage import open_store
 
 Ask = Callable[[Json], Json]
 IGNORABLE = frozenset({"ids", "columns"})
 """Features that are also members of an entry. A reader without one still has to return the rest."""
 _ANY_ANSWER = "invalid", "unsupported", "ok"
+
+
+def write_and_judge(
+    case: ReaderCase, folder: Path, ask: Ask, features: Collection[str], validator: bool
+) -> None:
+    """As `judge_reader`, in an empty folder."""
+    if case.earlier:
+        write_and_judge(case.earlier, folder, ask, features, validator)
+        shutil.rmtree(folder)
+    case.write(folder / "checkpoint")
+    judge_reader(case, folder / "checkpoint", ask, features, validator)
 
 
 def judge_reader(case: ReaderCase, path: Path, ask: Ask, features: Collection[str], validator: bool) -> None:
@@ -111,20 +124,26 @@ def _arrays_within(value: Any) -> Iterator[Json]:
             yield from _arrays_within(member)
 
 
-def judge_writer(case: WriterCase, path: Path, ask: Ask) -> None:
-    """Raise a `Failure` unless the writer passes."""
-    content = case.whole_content()
-    request = {"op": "write", "path": str(path), "checkpoint": content}
-    if case.occupant:
-        case.occupant.write(path)
-        before = _snapshot(path)
-        reply = ask(request)
-        if changed := before.items() ^ _snapshot(path).items():
-            raise Failure(f"the checkpoint that was there has been changed, first in {min(changed)[0]}")
-        expect_status(reply, "write", "refused")
+def judge_writer(case: WriterCase, folder: Path, ask: Ask) -> None:
+    """Raise a `Failure` unless the writer passes. `folder` is empty."""
+    content, path = case.whole_content(), folder / case.paths["path"]
+    request = {"op": "write", "checkpoint": content} | {k: str(folder / v) for k, v in case.paths.items()}
+    case.prepare(folder)
+    before = _snapshot(folder)
+    reply = ask(request)
+    if changed := _changed(before, folder, path if case.occupant else None):
+        raise Failure(f"the checkpoint that was there has been changed, first in {changed}")
+    expect_status(reply, "write", "refused" if case.is_refused else "ok")
+    if case.is_refused:
+        if not case.occupant and (path / "zarr.json").exists():
+            raise Failure("write: the reply is refused, but a checkpoint was committed")
         return
-    expect_status(ask(request), "write", "ok")
     _check_written(content, path)
+    if case.base:
+        tree = Tree(open_store(path))
+        delta = tree.entry(tree.by_key[TABLES, content["tables"][0]["key"]]).own.delta
+        if not delta or "weight" not in delta.arrays:
+            raise Failure("the first table's weight is stored whole, though most of its rows are the base's")
     if case.twice:
         again = path.with_name("again")
         expect_status(ask(request | {"path": str(again)}), "write", "ok")
@@ -155,5 +174,12 @@ def _check_written(content: Json, path: Path) -> None:
             check_array(wanted[part], found[part], f"{part} of {table['key']!r}")
 
 
-def _snapshot(path: Path) -> dict[str, bytes]:
-    return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+def _snapshot(folder: Path) -> dict[Path, bytes]:
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def _changed(before: dict[Path, bytes], folder: Path, closed: Path | None) -> Path | None:
+    """The first file that is not as it was, or is new in the folder `closed`."""
+    changed = [file for file, data in before.items() if not file.is_file() or file.read_bytes() != data]
+    changed += _snapshot(closed).keys() - before.keys() if closed else ()
+    return min(changed).relative_to(folder) if changed else None

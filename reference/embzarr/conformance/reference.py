@@ -10,12 +10,14 @@ import numpy as np
 
 from embzarr.array.source import InMemory
 from embzarr.checkpoint import reader
+from embzarr.checkpoint.bases import named_as_base, open_as_base
 from embzarr.checkpoint.builder import Builder
+from embzarr.checkpoint.deltas import Version, cut_down, version_in
 from embzarr.checkpoint.indexing import Array
 from embzarr.checkpoint.tree import StoredEntry, open_with_hints
 from embzarr.checkpoint.verification import verify
 from embzarr.conformance.cases import FEATURES
-from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
+from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError
 from embzarr.format import dtypes, tagged
 from embzarr.format.documents import Json
 from embzarr.format.entries import COLUMNS, DENSE, TABLES, Entry, Sharding, StateEntry, TableEntry
@@ -106,15 +108,20 @@ def _table(table: reader.Table) -> Json:
     )
 
 
-def write_checkpoint(path: str, content: Json) -> None:
+def write_checkpoint(path: str, content: Json, base: str | None = None) -> None:
     extra_state = tagged.decode_each(content["extra_state"], "extra_state")
     run = RunRecord.checked(content["step"], tagged.decode(content["metadata"], "metadata"), extra_state)
     state = content.get("state")
     entries = [(given, _given_entry(given, Entry)) for given in content["tables"] + content["dense"]]
     entries += [(given, _given_entry(given, StateEntry)) for given in (state["entries"] if state else ())]
+    tree = open_as_base(open_store(base)) if base else None
     with Builder(path, run, state=state and JobState.from_json(state)) as builder:
+        builder.base = tree and named_as_base(tree, builder.work.store)
         for given, entry in entries:
-            builder.write(entry, {name: _source(array) for name, array in _arrays(entry, given).items()})
+            sources = {name: _source(array) for name, array in _arrays(entry, given).items()}
+            theirs = version_in(tree, entry)
+            builder.write(*(cut_down(Version(entry, sources), theirs) if theirs else (entry, sources)))
+        builder.check_base()
 
 
 def _given_entry(given: Json, dense_type: type[Entry]) -> Entry:
@@ -176,8 +183,8 @@ def answer(request: Json, verify_first: bool = False) -> Json:
     path = request["path"]
     if request["op"] == "write":
         try:
-            write_checkpoint(path, request["checkpoint"])
-        except StorageError as error:
+            write_checkpoint(path, request["checkpoint"], request.get("base"))
+        except CheckpointError as error:
             return {"status": "refused", "message": str(error)}
         return {"status": "ok"}
     try:

@@ -6,7 +6,8 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from xml.etree import ElementTree
 from embzarr.conformance import cases
 from embzarr.conformance.adapter_process import AdapterProcess, Failure, NoReply, Timeout
 from embzarr.conformance.cases.case import Case, ReaderCase, WriterCase
-from embzarr.conformance.judges import IGNORABLE, judge_reader, judge_writer
+from embzarr.conformance.judges import IGNORABLE, judge_writer, write_and_judge
 from embzarr.errors import UsageError
 from embzarr.format.documents import Json
 from embzarr.format.entries import TABLE_FEATURES
@@ -177,18 +178,21 @@ class _Run:
         process.kill()
         process.close()
 
-    def _ask(self, request: Json, patience: int = 1) -> Json:
+    @contextmanager
+    def _process(self) -> Iterator[AdapterProcess]:
+        """One process answers all the requests of a case, so that what it remembers of them shows."""
         try:
             process = self._idle.get_nowait()
         except queue.Empty:
             process, _ = self._start()
         try:
-            reply = process.ask(request, patience)
+            yield process
         except NoReply:
             self._discard(process)
             raise
-        self._idle.put(process)
-        return reply
+        finally:
+            if process in self._running:
+                self._idle.put(process)
 
     def _missing(self, case: Case) -> set[str]:
         missing = case.features - set(self._features)
@@ -206,13 +210,13 @@ class _Run:
         started, folder = time.monotonic(), self._scratch / case.name
         folder.mkdir(parents=True)
         try:
-            if isinstance(case, ReaderCase):
-                case.write(folder / "checkpoint")
-                judge_reader(case, folder / "checkpoint", self._ask, self._features, self._settings.validator)
-            else:
-                assert isinstance(case, WriterCase)
-                patience = _PATIENCE_IF_LARGE if case.large_shape else 1
-                judge_writer(case, folder / "checkpoint", partial(self._ask, patience=patience))
+            with self._process() as process:
+                if isinstance(case, ReaderCase):
+                    write_and_judge(case, folder, process.ask, self._features, self._settings.validator)
+                else:
+                    assert isinstance(case, WriterCase)
+                    patience = _PATIENCE_IF_LARGE if case.large_shape else 1
+                    judge_writer(case, folder, partial(process.ask, patience=patience))
         except Failure as failure:
             if isinstance(failure, Timeout):
                 self._timeouts.append(failure)

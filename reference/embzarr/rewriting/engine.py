@@ -9,7 +9,7 @@ from embzarr.array.source import ArraySource, Zeroed
 from embzarr.checkpoint import sums
 from embzarr.checkpoint.bases import named_as_base
 from embzarr.checkpoint.builder import Builder, Encoding, Sources
-from embzarr.checkpoint.deltas import Version, cut_down
+from embzarr.checkpoint.deltas import Version, cut_down, version_in
 from embzarr.checkpoint.tasks import CopyTask, JointSource, Target
 from embzarr.checkpoint.tree import StoredEntry, Tree, open_with_hints
 from embzarr.checkpoint.work import Work
@@ -194,14 +194,10 @@ class Engine:
         return change.entry, _sources(stored, change)
 
     def _base_version(self, stored: StoredEntry, base: NewBase) -> Version | None:
-        if (
-            not (listing := base.tree.by_key.get((stored.entry.section, stored.entry.key)))
-            or listing.unknown_features
-        ):
-            return None
         if not base.is_alike:
-            theirs = base.tree.entry(listing)
-            return Version(theirs.entry, theirs.arrays())
+            return version_in(base.tree, stored.entry)
+        if (stored.entry.section, stored.entry.key) not in base.tree.by_key:
+            return None
         stored.tree.open_bases([stored])
         old = stored.base
         return _version(old, self.contents(old.tree).change_of(old)) if old else None

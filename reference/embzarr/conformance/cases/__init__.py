@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from embzarr.conformance.cases import (
+    archives,
     damage,
     deltas,
     extended_deltas,
@@ -16,11 +17,13 @@ from embzarr.conformance.cases import (
     invalid_tree,
     job_state,
     keyed_rows,
+    ordinary,
     spare_rows,
     table_ids,
     unsupported,
     valid_contents,
     valid_layouts,
+    written_deltas,
 )
 from embzarr.conformance.cases.case import ReaderCase, WriterCase, valid
 from embzarr.conformance.cases.content import basic, checkpoint, table
@@ -43,6 +46,8 @@ FEATURES = (
     "uint64_ids",
     "columns",
     "extended_delta",
+    "archive",
+    "deltas",
     "hardened",
 )
 
@@ -55,7 +60,6 @@ RULES_WITHOUT_CASES = {
     "rewrite-minor": "it binds tools that rewrite checkpoints, not readers or writers",
     "version-minor": "it binds later versions of the format, and writers that add fields of their own",
     "complete-values": "it binds later versions of the format",
-    "base-kept": "it binds writers of deltas and managers, which the protocol does not drive",
     "load-blocks": "it binds loaders, and the test vectors cover it",
     "load-routing": "it binds loaders, and the test vectors cover it",
     "load-resume": "it binds loaders, which the protocol does not drive",
@@ -70,8 +74,8 @@ RULES_WITHOUT_CASES = {
 @cache
 def reader_cases() -> Sequence[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
-    additions = (job_state, table_ids, deltas, spare_rows, followers, keyed_rows, extended_deltas)
-    modules = (valid_contents, valid_layouts, unsupported, *invalid, *additions, damage)
+    additions = (job_state, table_ids, deltas, spare_rows, followers, keyed_rows, extended_deltas, archives)
+    modules = (valid_contents, valid_layouts, unsupported, *invalid, *additions, damage, ordinary)
     cases = [case for module in modules for case in module.cases()]
     return cases + list(hardened.cases(cases))
 
@@ -80,7 +84,7 @@ def reader_cases() -> Sequence[ReaderCase]:
 def writer_cases() -> Sequence[WriterCase]:
     rule, other = "commit-immutable", checkpoint(table("other"), step=200)
     contents = list(valid_contents.cases())
-    for module in (job_state, table_ids, spare_rows, followers, keyed_rows):
+    for module in (job_state, table_ids, spare_rows, followers, keyed_rows, ordinary):
         contents += module.valid_contents()
     return [
         *(WriterCase(case.rule, case.variant, case.content) for case in contents),
@@ -90,4 +94,5 @@ def writer_cases() -> Sequence[WriterCase]:
         WriterCase(rule, "other-tables", other, valid(rule, "occupant")),
         WriterCase(rule, "same-content", basic(), valid(rule, "occupant")),
         WriterCase(rule, "later-version", other, valid(rule, "occupant", version="2.0")),
+        *written_deltas.cases(),
     ]

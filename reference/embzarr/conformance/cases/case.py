@@ -2,10 +2,10 @@
 
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from embzarr.conformance.cases.content import (
     Json,
@@ -18,6 +18,8 @@ from embzarr.conformance.cases.content import (
     table,
 )
 from embzarr.conformance.cases.encoder import Edits, Layout, encode, full_path
+
+T = TypeVar("T")
 
 USER, WEIGHT = "tables/user", "tables/user/weight"
 
@@ -72,6 +74,10 @@ class ReaderCase(Case):
     """Ids to look up that a table lacks, by its key."""
     rows_at_fault: Mapping[str, list[int]] | None = None
     """In an invalid case, rows that depend on the fault, by table. None is row 5, if that is on its way."""
+    real_path: str = ""
+    """If the checkpoint's path is a link: where it leads, within the case's folder."""
+    earlier: "ReaderCase | None" = None
+    """What the same process reads at the same path just before."""
 
     @property
     def entry_features(self) -> dict[str, set[str]]:
@@ -101,7 +107,7 @@ class ReaderCase(Case):
         heights = {table["key"]: table["values"]["shape"][0] for table in self.content["tables"]}
         reads = {key: [rows - 1, 0, rows // 2, 0] for key, rows in heights.items() if rows}
         for key in reads.keys() & self.layout.deltas.keys():
-            reads[key] += range(heights[key])  # patched or not
+            reads[key] += _sample(range(heights[key]))  # patched or not
         return reads
 
     @property
@@ -110,12 +116,16 @@ class ReaderCase(Case):
         lookups = {}
         for entry in self.content["tables"]:
             if (absent := self.absent_ids.get(entry["key"])) is not None:
-                rows = dict(reversed(rows_by_id(entry["ids"]).items())) | dict.fromkeys(absent, -1)
+                held = _sample(list(rows_by_id(entry["ids"]).items()))
+                rows = dict(reversed(held)) | dict.fromkeys(absent, -1)
                 lookups[entry["key"]] = {"ids": list(map(str, rows)), "rows": list(rows.values())}
         return lookups
 
     def write(self, path: Path) -> None:
-        path.mkdir(parents=True)
+        if self.real_path:
+            (path.parent / self.real_path).mkdir(parents=True)
+            path.symlink_to(self.real_path)
+        path.mkdir(parents=True, exist_ok=True)
         files = encode(self.content, self.layout)
         for folder in sorted({posixpath.dirname(name) for name in files}):
             (path / folder).mkdir(parents=True, exist_ok=True)
@@ -139,18 +149,54 @@ class WriterCase(Case):
     """Whether to ask for a second save of the same content, which needs a `save_id` of its own."""
     large_shape: tuple[int, int] | None = None
     """That of a further table, which is too large to keep in memory or to export."""
+    base: ReaderCase | None = None
+    """The checkpoint to write a delta of. If its outcome is not valid, the writer has to refuse."""
+    base_path: str = "base"
+    """Within the case's folder."""
+    is_behind_link: bool = False
+    """Whether the path leads through a link to a folder at another depth."""
+
+    @property
+    def features(self) -> set[str]:
+        return super().features | ({"deltas"} if self.base else set())
+
+    @property
+    def is_refused(self) -> bool:
+        return bool(self.occupant or (self.base and self.base.outcome != "valid"))
 
     def whole_content(self) -> Json:
         large = [table("large", self.large_shape)] if self.large_shape else []
         return self.content | {"tables": self.content["tables"] + large}
 
+    @property
+    def paths(self) -> dict[str, str]:
+        """Those of the request, within the case's folder."""
+        path = "link/checkpoint" if self.is_behind_link else "checkpoint"
+        return {"path": path} | ({"base": self.base_path} if self.base else {})
+
+    def prepare(self, folder: Path) -> None:
+        """Make what has to be there before the write."""
+        if self.is_behind_link:
+            (folder / "disk/runs").mkdir(parents=True)
+            (folder / "link").symlink_to("disk/runs")
+        if self.occupant:
+            self.occupant.write(folder / self.paths["path"])
+        if self.base:
+            self.base.write(folder / self.base_path)
+
     def export(self, folder: Path) -> None:
         super().export(folder)
-        if self.occupant:
-            self.occupant.write(folder / "checkpoint")
+        self.prepare(folder)
 
     def _details(self) -> Json:
-        return {"outcome": "refused" if self.occupant else "valid"}
+        return {"outcome": "refused" if self.is_refused else "valid", **self.paths}
+
+
+def _sample(items: Sequence[T]) -> list[T]:
+    """All of a few, and of many both ends and some hundreds between."""
+    if len(items) <= 300:
+        return list(items)
+    return [*items[:50], *items[50 : -50 : len(items) // 200 | 1], *items[-50:]]
 
 
 def manifest_file(node: str) -> str:

@@ -119,13 +119,20 @@ def sorted_id_map(
     }
 
 
+def _crc64_of_byte(value: int) -> int:
+    for _ in range(8):
+        value = value >> 1 ^ (0xC96C5795D7870F42 if value & 1 else 0)
+    return value
+
+
+_CRC64_OF_BYTE = [_crc64_of_byte(value) for value in range(256)]
+
+
 def _key(data: bytes) -> int:
     """CRC-64/XZ, as a signed integer."""
     crc = 2**64 - 1
     for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0xC96C5795D7870F42 if crc & 1 else 0)
+        crc = _CRC64_OF_BYTE[(crc ^ byte) & 0xFF] ^ crc >> 8
     return (crc ^ 2**63 - 1) - 2**63
 
 

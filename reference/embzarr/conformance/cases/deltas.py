@@ -63,7 +63,16 @@ def on_base(
 
 
 def cases() -> Iterator[ReaderCase]:
-    for group in (_contents, _layouts, _wrong_bases, _wrong_paths, _wrong_arrays, _wrong_manifests):
+    for group in (
+        _contents,
+        _not_from_the_base,
+        _finding_the_base,
+        _layouts,
+        _wrong_bases,
+        _wrong_paths,
+        _wrong_arrays,
+        _wrong_manifests,
+    ):
         yield from group()
 
 
@@ -131,6 +140,52 @@ def _contents() -> Iterator[ReaderCase]:
     yield valid("patch-rows", "equal-to-the-base", **on_base(basic(), _PATCHED, basic()))
     for variant, rows in {"first": [0], "last": [8], "all": range(9), "every-other": range(0, 9, 2)}.items():
         yield valid("patch-rows", variant, **on_base(basic(), {KEY: _PATCHED[KEY]._replace(rows=rows)}))
+
+
+def _not_from_the_base() -> Iterator[ReaderCase]:
+    def case(variant: str, content: Json, delta: Delta, older: Json, **layout: Any) -> ReaderCase:
+        return valid("delta-arrays", variant, content, **on_base(content, {KEY: delta}, older), **layout)
+
+    reset = basic()
+    for array in (reset["tables"][0]["values"], reset["tables"][0]["optimizer"]["slots"]["sum"]):
+        bits = bits_of(array)
+        bits[list(_ROWS)] = 0
+        array["hex"] = bits.tobytes().hex()
+    yield case("rows-reset-to-zeros", reset, _PATCHED[KEY], basic())
+    yield case("rows-that-were-zeros", basic(), _PATCHED[KEY], reset)
+
+    whole = Delta(["weight", SUM])
+    yield replace(case("state-only-in-the-base", basic(), whole, with_state()), needs=("state",))
+    yield replace(case("ids-only-in-the-base", basic(), whole, basic(ids=ids(range(9)))), needs=("ids",))
+    stale = {USER: {"children.weight": "0" * 64, f"children.{SUM}": "0" * 64}}
+    yield case("stale-children", basic(), Delta([SUM], ["weight"], _ROWS), basic(), edits=stale)
+    unused: Json = {"version": "1.1", "deltas": {KEY: Delta()}, "edits": {USER: {"delta": DROP}}}
+    yield valid("feature-declared", "from-base-unused", **unused)
+
+
+def _finding_the_base() -> Iterator[ReaderCase]:
+    adam, swapped = (basic(optimizer=optimizer("adam", (9, 4))) for _ in range(2))
+    slots = swapped["tables"][0]["optimizer"]["slots"]
+    slots["exp_avg"], slots["exp_avg_sq"] = slots["exp_avg_sq"], slots["exp_avg"]
+    deltas = {KEY: Delta(["optimizer/a"], ["optimizer/b"], _ROWS)}
+    fields = on_base(adam, deltas, swapped, folders={"exp_avg": "b", "exp_avg_sq": "a"})
+    yield valid("base-arrays", "slots-by-folder", adam, folders={"exp_avg": "a", "exp_avg_sq": "b"}, **fields)
+    narrow = checkpoint(table("user", (9, 2), "float64", optimizer=optimizer("rowwise_adagrad", (9, 2))))
+    yield valid("base-arrays", "slot-of-another-table", **on_base(basic(), {KEY: Delta([SUM])}, narrow))
+
+    for variant, (real_path, path) in {
+        "behind-a-link": ("job/step-100", BASE),
+        "four-steps-up": ("a/b/c/step-100", "../../../../base"),
+    }.items():
+        case = valid("base-path", variant, **on_base(basic(), _PATCHED, path=path))
+        yield replace(case, real_path=real_path)
+
+    # The two bases have one path and one `save_id`, and only the digest tells them apart.
+    contents = (basic(values=random("float32", (9, 4), seed)) for seed in ("first", "second"))
+    first, second = (
+        valid("base-same", "after-another", each, **on_base(each, _PATCHED)) for each in contents
+    )
+    yield replace(second, earlier=first)
 
 
 def _layouts() -> Iterator[ReaderCase]:
@@ -223,6 +278,9 @@ def _wrong_arrays() -> Iterator[ReaderCase]:
         "another-type": checkpoint(user(dtype="int32")),
     }.items():
         yield _fault("base-arrays", variant, manifest_file(USER), base=Base(older, {}))
+    halves, bits = (checkpoint(table("user", (9, 4), dtype)) for dtype in ("bfloat16", "uint16"))
+    fields = on_base(halves, {KEY: Delta(["weight"])}, bits)
+    yield _fault("base-arrays", "uint16-for-bfloat16", manifest_file(USER), None, halves, **fields)
 
     for variant, rows in {
         "descending": (6, 5, 1),

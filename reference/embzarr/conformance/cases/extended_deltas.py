@@ -168,6 +168,8 @@ def _other_patches() -> Iterator[ReaderCase]:
     older = before(content, deltas)
     older["tables"][0]["columns"]["count"] = from_bits("int32", [0, 7, 2, 3, 4, 7, 7, 7, 8])
     yield valid("delta-arrays", "columns", content, **extended(content, deltas, older))
+    hinted = {USER: {"delta.weights_differ": True}}
+    yield valid("delta-arrays", "weights-differ", edits=hinted, **extended(basic(), {KEY: _PATCH}))
 
 
 def _wrong_runs() -> Iterator[ReaderCase]:
