@@ -66,18 +66,17 @@ def small_tables(settings: Settings) -> Figures:
             counts[name] = len(replies)
         replies.clear()
         states = [each.state for each in embzarr.Run("s3://bench/d").checkpoints]
+        counts["ls, each"] = len(replies) / 3
         if states != ["whole"] * 3 or not embzarr.Run("s3://bench/d")[3].base:
             raise AssertionError(f"the run is {states}, and should end in a delta")
-        return {
-            f"S3, {SMALL_TABLES} small tables on 2 ranks, requests": counts | {"ls, each": len(replies) / 3}
-        }
+        return {f"S3, {SMALL_TABLES} small tables on 2 ranks, requests": counts}
 
 
 def _saving(url: str, steps: int) -> None:
     model = Model(SMALL_TABLES, 100, "row_wise")
     with CheckpointManager(url, model.dmp, incremental=True) as manager:
         for step in range(1, steps + 1):
-            for shard in model.tensors:
+            for shard in model.tensors[: len(model.tensors) * 9 // 10]:
                 shard[0] += 1
             manager.save(step)
 

@@ -1,12 +1,14 @@
 """Random nights of a run, held to a model of the rules.
 
-Jobs save, diverge, are killed, roll back, restart under other settings and meet a rival. A user pins and
-unpins, and any file may be damaged. `pytest --long` runs many more seeds.
+Jobs save, gain ids, diverge, are killed, roll back, restart under other settings and meet a rival. A server
+follows them. A user pins and unpins, mirrors the run, and moves it by one of the rewriting commands. Any file
+may be damaged. `pytest --long` runs many more seeds.
 """
 
 import itertools
 import os
 import random
+import shutil
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +18,9 @@ import torch
 from torch import nn
 
 import embzarr
-from embzarr import InvalidCheckpointError, UsageError
+from embzarr import CheckpointError, InvalidCheckpointError, UsageError
 from embzarr.stages import watching
-from embzarr.torch import CheckpointManager, load
+from embzarr.torch import CheckpointManager, Follower, load
 from tests.support.damage import flip_bit
 
 pytestmark = pytest.mark.slow
@@ -35,6 +37,7 @@ class Saved:
     line: frozenset
     """Its own tick, and those of the checkpoints that it descends from."""
     weight: torch.Tensor
+    ids: list
     has_average: bool
     base: "Saved | None"
     is_hurt: bool = False
@@ -81,7 +84,7 @@ class Job:
             background=night.random.random() < 0.3,
             **self.rules,
         )
-        self.step, self.line = 0, frozenset()
+        self.step, self.line, self.ids = 0, frozenset(), [f"first {row}" for row in range(ROWS // 2)]
 
 
 class Night:
@@ -91,7 +94,8 @@ class Night:
         self.rules = {"keep_last": 3, "keep_every": None, "keep_best": None}
         self.hidden = None
         """The checkpoint with a flipped bit, which a prune cannot see."""
-        self.job = Job(self)
+        self.job, self.served, self.mirror = Job(self), build(), folder.with_name("mirror")
+        self.follower = Follower(folder, self.served)
 
     def present(self):
         """In the order of saving."""
@@ -102,21 +106,27 @@ class Night:
         is_latest_of_its_name = saved is [each for each in self.saved if each.name == saved.name][-1]
         return is_latest_of_its_name and (folder / "zarr.json").exists()
 
-    def loads_exactly(self, saved):
+    def loads_exactly(self, saved, folder=None):
         try:
-            load(self.folder / saved.name, model := build())
+            ids = load((folder or self.folder) / saved.name, model := build()).saved_ids["weight"]
         except InvalidCheckpointError:
             return False
         assert same_bits(model.weight, saved.weight), f"{saved.name} holds other values"
+        assert ids == saved.ids, f"{saved.name} holds other ids"
         return True
 
     def save(self, kill_after=None):
         job, tick, loss = self.job, next(self.ticks), self.random.random()
         job.step += self.random.choice([1, 1, 2])
         job.model.weight[self.random.sample(range(ROWS), self.random.choice([1, 20, 200]))] += tick
+        job.ids = [*job.ids, f"new at {tick}"] if self.random.random() < 0.5 else list(job.ids)
+        if self.random.random() < 0.2:
+            job.ids[self.random.randrange(len(job.ids) - 1)] = self.random.choice(
+                [None, f"in place at {tick}"]
+            )
         before = {each: self.loads_exactly(each) for each in self.present()}
         if kill_after is None:
-            assert job.manager.save(job.step, {"loss": loss, "tick": tick})
+            assert job.manager.save(job.step, {"loss": loss, "tick": tick}, ids={"weight": job.ids})
             job.manager.wait()
         elif pid := os.fork():
             os.waitpid(pid, 0)
@@ -138,8 +148,9 @@ class Night:
             if is_new:
                 job.line |= {tick}
                 base = embzarr.open(root.parent).base
-                values = job.line, job.model.weight.clone(), job.has_average, base and known[Path(base).name]
-                self.saved.append(Saved(root.parent.name, job.step, tick, loss, *values))
+                values = job.line, job.model.weight.clone(), job.ids, job.has_average
+                base = base and known[Path(base).name]
+                self.saved.append(Saved(root.parent.name, job.step, tick, loss, *values, base))
                 return self.saved[-1]
         return None
 
@@ -154,7 +165,7 @@ class Night:
         os.unlink = lambda *arguments, **options: (unlink(*arguments, **options), perhaps_die())
         try:
             with watching(perhaps_die):
-                self.job.manager.save(self.job.step, metadata)
+                self.job.manager.save(self.job.step, metadata, ids={"weight": self.job.ids})
                 self.job.manager.wait()
         finally:
             os._exit(0)
@@ -230,7 +241,8 @@ class Night:
 
     def resumed(self, saved):
         assert same_bits(self.job.model.weight, saved.weight)
-        self.job.step, self.job.line = saved.step, saved.line
+        assert self.job.manager.ids["weight"] == saved.ids
+        self.job.step, self.job.line, self.job.ids = saved.step, saved.line, saved.ids
 
     def roll_back(self):
         latest = {each.step: each for each in self.present()}
@@ -264,6 +276,71 @@ class Night:
             self.unpinned |= {each for each in self.present() if each.name == name}
             self.pinned = {each for each in self.pinned if each.name != name}
 
+    def follow(self):
+        before, present = self.served.weight.clone(), self.present()
+        try:
+            report = self.follower.update()
+        except CheckpointError:
+            assert same_bits(self.served.weight, before)
+            assert not all(each.is_sound and each.is_finite for each in present)
+            return
+        if report:
+            (taken,) = [each for each in present if each.tick == report.metadata["tick"]]
+            assert same_bits(self.served.weight, taken.weight) and self.follower.ids["weight"] == taken.ids
+        if present and present[-1].is_sound:
+            assert same_bits(self.served.weight, present[-1].weight)
+
+    def copy_to_the_mirror(self):
+        """What is sound arrives, and nothing that arrives is damaged."""
+        if not (present := self.present()):
+            return
+        by_tick = {each.tick: each for each in self.saved}
+        try:
+            embzarr.copy(self.folder, self.mirror)
+        except InvalidCheckpointError:
+            assert any(each.is_hurt for each in self.saved)
+        there = [
+            by_tick[embzarr.open(root.parent).metadata["tick"]]
+            for root in self.mirror.glob("step-*/zarr.json")
+        ]
+        assert all(self.loads_exactly(each, self.mirror) for each in there)
+        assert {each for each in present if each.is_sound} <= set(there)
+
+    def move(self):
+        """The job goes on from what a command has made of its run."""
+        if not (present := self.present()):
+            return
+        new, chosen = self.folder.with_name("new"), f"first {self.random.randrange(ROWS // 2)}"
+        name, command = self.random.choice(
+            [
+                ("archive", lambda: embzarr.archive(self.folder, new)),
+                ("erase", lambda: embzarr.erase(self.folder, new, "weight", [chosen])),
+                (
+                    "repair",
+                    lambda: embzarr.repair(self.folder, new, copies=[*self.folder.parent.glob("mirror")]),
+                ),
+            ]
+        )
+        try:
+            command()
+        except InvalidCheckpointError:
+            assert any(each.is_hurt for each in self.saved)
+            shutil.rmtree(new, ignore_errors=True)
+            return
+        for folder in (self.folder, self.mirror):
+            shutil.rmtree(folder, ignore_errors=True)
+        new.rename(self.folder)
+        assert set(present) <= set(self.present())  # a repair also takes what only the mirror has
+        for each in self.present():
+            each.is_hurt, self.hidden = False, None
+            if name == "erase" and chosen in each.ids:
+                each.weight[each.ids.index(chosen)] = 0
+                each.ids = [None if id_ == chosen else id_ for id_ in each.ids]
+                while each.ids[-1] is None:
+                    each.ids.pop()
+        assert all(map(self.loads_exactly, self.present()))
+        self.restart()
+
     def damage(self):
         """One file at a time, of any kind."""
         present = self.present()
@@ -286,9 +363,10 @@ def pytest_generate_tests(metafunc):
 
 
 def test_a_random_night(tmp_path, seed):
-    night = Night(tmp_path, seed)
+    night = Night(tmp_path / "run", seed)
     actions = [night.save] * 8 + [night.kill, night.kill, night.restart, night.roll_back, night.meet_a_rival]
     actions += [night.diverge, night.mend, night.pin, night.unpin, night.damage, night.damage]
+    actions += [night.follow, night.follow, night.copy_to_the_mirror, night.move]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", embzarr.CheckpointWarning)
         for _ in range(50):

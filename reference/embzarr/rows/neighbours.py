@@ -29,7 +29,7 @@ _FEW_QUERIES = 4
 _LONG_ROW = 64
 """Below this width, a call of BLAS for each row costs more than squaring them all first."""
 _MOST_PRODUCTS = 2**21
-_CODES_AT_A_TIME = 2**18
+_CODES_AT_A_TIME = 2**19
 _SAFE_SQUARES = 1e-30, 1e30
 """Between these squared norms, float32 neither overflows nor loses digits to underflow."""
 
@@ -136,9 +136,7 @@ class _Products:
     def _of_codes(
         self, source: Dequantized, start: int, stop: int, results: NDArray
     ) -> tuple[NDArray, NDArray]:
-        """A row is scale * codes + bias, so its products follow from those of its codes, about
-        their middle.
-        """
+        """A row is scale * codes + bias, so its products follow from those of its centred codes."""
         (codes, *per_row), sums, done = source.parts, np.empty(stop - start, np.float32), 0
         for runs in codes.scan(start, stop):
             for part in np.array_split(runs, min(len(runs), ceil_div(runs.size, _CODES_AT_A_TIME))):
