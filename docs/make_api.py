@@ -16,11 +16,11 @@ import embzarr.torch
 PAGE = Path(__file__).with_name("api.md")
 MODULES = {
     embzarr: "None of this needs torch.",
-    embzarr.torch: "`embzarr.torchrec` has the same names, with the same arguments.",
+    embzarr.torch: "`embzarr.torchrec` has the same names, with the same arguments, and adds `PipelineLoader`.",
     embzarr.dcp: "See [moving from DCP](migrating.md).",
     embzarr.lightning: "It needs the `lightning` extra.",
 }
-MADE_BY_USERS = ("CheckpointManager", "EmbzarrStrategy", "OptimizerState", "Run", "Writer")
+MADE_BY_USERS = ("CheckpointManager", "EmbzarrStrategy", "Follower", "OptimizerState", "Run", "Writer")
 
 
 def signature(name: str, function: Any) -> str:

@@ -1,11 +1,15 @@
 """Run the examples in the manual, follow its links, and hold it to the public names and flags."""
 
 import inspect
+import io
 import json
 import logging
+import os
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +27,9 @@ from embzarr.format.root import RunRecord
 from embzarr.format.row_space import IdMap
 from embzarr.torchrec import save
 from tests.importers.sources import USER, save_with
+from tests.support.damage import flip_bit
 from tests.support.models import Job, Table
+from tests.support.printed import assert_printed, commands_in
 from tests.support.tables import FREE, add
 
 ROOT = Path(__file__).parent.parent
@@ -48,8 +54,15 @@ def write_other_inputs():
         add(builder, "query", VALUES, more={"id_map/raw_ids": np.array([-7, 8812734401])}, row_space=id_map)
 
 
+def shell(command):
+    if (program := command.split()[0]) in ("par2", "ssh-keygen") and not shutil.which(program):
+        (pytest.fail if "CI" in os.environ else pytest.skip)(f"needs {program}")
+    return subprocess.run(command, shell=True, capture_output=True).returncode
+
+
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_examples(page, tmp_path, monkeypatch, caplog):
+def test_examples(page, tmp_path, monkeypatch, caplog, capsys):
+    """A block of text is the output of the Python before it."""
     caplog.set_level(logging.NOTSET, "embzarr")  # so that the level that a page sets is undone
     monkeypatch.chdir(tmp_path)
     job = Job([Table("user", rows=1000, dim=64), Table("item", rows=500, dim=64)], "adagrad", sharded=False)
@@ -58,12 +71,50 @@ def test_examples(page, tmp_path, monkeypatch, caplog):
     names = {"model": job.model, "optimizer": job.optimizer, "train_step": lambda: job.train([1])}
     # The adapter in the writer's guide serves requests from standard input.
     names["my_write"] = embzarr.write
-    monkeypatch.setattr("sys.stdin", ['{"op": "hello"}', '{"op": "write", "path": "c", "checkpoint": {}}'])
-    for language, code in blocks(page, "python|console"):
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO('{"op": "hello"}\n{"op": "write", "path": "c", "checkpoint": {}}')
+    )
+    for language, code in blocks(page, "python|console|text"):
+        printed = capsys.readouterr().out
         if language == "python":
             exec(code, names)
-        for command in re.findall(r"^\$ embzarr (.*)", code, re.MULTILINE):
-            assert main(shlex.split(command, comments=True)) == 0, command
+        elif language == "text":
+            assert_printed(code, printed)
+        for command, shown in commands_in(code) if language == "console" else ():
+            program, *arguments = shlex.split(command)
+            assert (main(arguments) if program == "embzarr" else shell(command)) == 0, command
+            printed = capsys.readouterr().out
+            if shown:
+                assert_printed(shown, printed)
+
+
+def test_parity_mends_an_archive_and_a_signature_exposes_a_forgery(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown = "".join(code for _, code in blocks(ROOT / "docs/keeping.md", "console"))
+    commands = [command for command, _ in commands_in(shown) if not command.startswith(("embzarr", "rm"))]
+    create, repair, *signing, check_signature, check_sums = commands
+    for seed, name in enumerate(["kept", "forged"]):
+        embzarr.write(f"{name}-source", {"t": np.random.default_rng(seed).random((2000, 16))})
+        embzarr.archive(f"{name}-source", name)
+    embzarr.archive("kept-source", "kept.zip")
+    assert list(map(shell, [create, *signing, check_signature, check_sums])) == [0] * 6
+
+    flip_bit(Path("kept.zip"), Path("kept.zip").stat().st_size // 2)
+    assert not embzarr.verify("kept.zip").ok
+    assert shell(repair) == 0 and embzarr.verify("kept.zip").ok
+
+    signed = Path("kept/SHA256SUMS").read_bytes()
+    shutil.copytree("forged", "kept", dirs_exist_ok=True)
+    assert embzarr.verify("kept").ok and shell(check_signature) != 0
+    Path("kept/SHA256SUMS").write_bytes(signed)
+    assert shell(check_signature) == 0 and shell(check_sums) != 0
+
+
+def test_every_page_that_shows_output_is_run():
+    """tests/test_examples.py runs the first page."""
+    assert {page.name for page in PAGES if blocks(page, "text") and page not in RUNNABLE} == {
+        "getting-started.md"
+    }
 
 
 def test_the_protocols_example_is_a_checkpoint(path):
@@ -109,7 +160,7 @@ def test_links(page):
         assert (page.parent / target).exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_the_api_reference_is_up_to_date():

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.printed import assert_printed, commands_in
+
 EXAMPLES = Path(__file__).parents[1] / "reference/examples"
 
 
@@ -36,12 +38,19 @@ def test_restart():
     assert re.search(r"Trained steps [34]0 to 59\. The folder holds .*step-50, step-60\.", output)
 
 
-def test_first_run(tmp_path, monkeypatch):
+def test_first_run_prints_what_the_manual_shows(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     torchrun = runpy.run_path(str(EXAMPLES / "launch.py"))["torchrun"]
-    assert "starting afresh" in torchrun(2, "first_run.py", "row_wise", 100)
-    assert "Loaded 3 entries" in torchrun(3, "first_run.py", "column_wise", 200)
-    assert sorted(path.name for path in tmp_path.glob("job/*")) == ["step-100", "step-150", "step-200"]
+    page = (EXAMPLES.parents[1] / "docs/getting-started.md").read_text()
+    commands = commands_in("".join(re.findall(r"^```text\n(.*?)^```", page, re.DOTALL | re.MULTILINE)))
+    assert len(commands) == 5
+    for command, shown in commands:
+        program, *arguments = command.split()
+        if program == "torchrun":
+            printed = torchrun(int(arguments[0][-1]), *arguments[1:])
+            assert shown in printed.replace(str(tmp_path), "/data")
+        else:
+            assert_printed(shown, cli(*arguments).out)
 
 
 def test_catalogue():

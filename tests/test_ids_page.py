@@ -19,9 +19,8 @@ STAND_IN, *STEPS = re.findall(
 )
 RESULTS = """
 import pickle
-moved = report.tables["movie"].moved_most
 with open("results", "wb") as file:
-    pickle.dump([list(found.ids), list(by_faiss), longest, frame.height, [each.id for each in moved]], file)
+    pickle.dump([list(neighbours), longest, frame.height, moved], file)
 """
 
 
@@ -48,13 +47,12 @@ def test_the_page_gives_the_right_answers_with_no_torch(tmp_path, data):
         write_real_movies(tmp_path)
     program = ["import sys; sys.modules['torch'] = None", STAND_IN * (data == "stand-in"), *STEPS, RESULTS]
     subprocess.run([sys.executable, "-c", "\n".join(program)], cwd=tmp_path, check=True)
-    nearest, by_faiss, longest, height, moved = pickle.loads((tmp_path / "results").read_bytes())
+    nearest, longest, height, moved = pickle.loads((tmp_path / "results").read_bytes())
 
     before, table = (embzarr.open(tmp_path / day).tables["movie"] for day in ("monday", "tuesday"))
     names, vectors = table.ids[:], table[:].astype(float)
     norms = np.linalg.norm(vectors, axis=1)
     cosines = vectors @ vectors[names.tolist().index("tt1074638")] / norms
     assert nearest == names[np.argsort(-cosines, stable=True)[1:11]].tolist()
-    assert cosines[table.rows_of(by_faiss)] == pytest.approx(cosines[table.rows_of(nearest)])
     assert [row[0] for row in longest] == names[np.argsort(-norms)[:5]].tolist() and height == len(names)
     assert moved == names[np.argsort(-np.linalg.norm(vectors - before[:], axis=1))[:5]].tolist()

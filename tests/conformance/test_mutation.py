@@ -6,14 +6,15 @@ import itertools
 import json
 import operator
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from embzarr.conformance.adapter_process import Failure
 from embzarr.conformance.cases import reader_cases, writer_cases
-from embzarr.conformance.judges import judge_reader, judge_writer
-from tests.conformance.small import reader, writer
+from embzarr.conformance.judges import judge_reader, judge_writer, write_and_judge
+from tests.conformance.small import faults_1_2, reader, reader_1_2, writer
 from tests.test_layers import imports
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -90,6 +91,10 @@ HARMLESS = {
     "'crc_table': <True -> False>": "the table becomes unused bytes",
     "strict=<True -> False>": "the lengths are always equal",
 }
+WITHIN_THE_SPEC = {
+    "sorts the members of an ordered mapping": "the order binds loaders, and not readers",
+    "does not check the base's root again once it is cached": "one check is enough",
+}
 
 
 def in_functions(tree):
@@ -137,12 +142,13 @@ def forgetful(source):
         yield f"{rule} {place}", source.replace("if not holds:", f"if not holds and not ({lapse}):")
 
 
-def adapter(source):
-    exec(source, namespace := {})
+def adapter(source, takes_path=True):
+    exec(source, namespace := {"__name__": "adapter"})
+    answer = namespace["answer"]
 
     def ask(request):
         try:
-            reply = namespace["answer"](request, Path(request["path"]))
+            reply = answer(request, Path(request["path"])) if takes_path else answer(request)
         except Exception as error:
             return {"status": "error", "message": repr(error)}
         return json.loads(json.dumps(reply))
@@ -174,7 +180,11 @@ def survivors(planted, cases, judge):
 
 
 def test_they_share_no_code_with_the_package():
-    used = {name[0] for module in (reader, writer) for name in imports(Path(module.__file__))}
+    used = {
+        name.partition(".")[0]
+        for module in (reader, reader_1_2, writer)
+        for name in imports(Path(module.__file__))
+    }
     assert "embzarr" not in used
 
 
@@ -191,6 +201,33 @@ def test_every_faulty_reader_fails(checkpoint_of):
             pytest.fail(f"the sound reader fails {case.name}: {failure}")
     planted = [*mutants(source, READER_SLIPS), *forgetful(source)]
     assert survivors(planted, READER_CASES, judge) == []
+
+
+def test_every_fault_in_the_reader_of_1_2_fails(checkpoint_of, tmp_path):
+    """That reader and its faults were written from the specification, with no sight of the cases."""
+    source, features = Path(reader_1_2.__file__).read_text(), reader_1_2.FEATURES
+    cases = [case for case in reader_cases() if case.features <= set(features)]
+
+    def failed_by(source):
+        ask = adapter(source, takes_path=False)
+        for case in cases:
+            try:
+                if case.earlier or case.links:
+                    write_and_judge(
+                        case, Path(tempfile.mkdtemp(dir=tmp_path)), ask, features, validator=False
+                    )
+                else:
+                    judge_reader(case, checkpoint_of(case), ask, features, validator=False)
+            except Failure:
+                cases.sort(key=lambda other, case=case: other is not case)
+                return case.name
+        return None
+
+    assert failed_by(source) is None
+    cases.sort(key=lambda case: (case.outcome == "invalid", case.layout.version == "1.0"))
+    assert all(source.count(old) == 1 for old, _ in faults_1_2.FAULTS.values())
+    planted = {what: change for what, change in faults_1_2.FAULTS.items() if what not in WITHIN_THE_SPEC}
+    assert [what for what, change in planted.items() if not failed_by(source.replace(*change))] == []
 
 
 def test_every_faulty_writer_fails(tmp_path):

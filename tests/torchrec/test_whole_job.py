@@ -1,6 +1,5 @@
 """The example job is killed and comes back, on the same ranks and on others."""
 
-import re
 import runpy
 import shutil
 import signal
@@ -118,8 +117,3 @@ def test_schedule_average_and_metric_carry_over_to_another_plan(folder, world, s
         for entry in entries.values():
             assert entry.optimizer.hyperparameters["lr"] == pytest.approx(rate * factor)
     assert later.tables["user"].sharding.type == sharding
-
-
-def test_the_manual_shows_the_script_whole():
-    page = (ROOT / "docs/job-state.md").read_text()
-    assert SCRIPT.read_text() in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)

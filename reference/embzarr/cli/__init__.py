@@ -25,7 +25,7 @@ COMMANDS = {
     ),
     "clean": ("runs", "Remove what killed saves and prunes have left in a run's folder, after showing it."),
     "conformance": ("conformance", "Test a reader or writer, in any language, against the specification."),
-    "convert": ("convert", "Write a checkpoint's model as a DCP folder or as safetensors."),
+    "convert": ("convert", "Write a checkpoint's model as a DCP folder, safetensors or a DynamicEmb dump."),
     "copy": ("rewrite", "Copy and check a checkpoint or run. Run again, it copies only what is new."),
     "diff": (
         "inspect",
@@ -43,7 +43,7 @@ COMMANDS = {
     "pin": ("runs", "Keep every manager from deleting a checkpoint of a run."),
     "quantize": (
         "rewrite",
-        "Copy a checkpoint with its tables quantized for serving, and without optimizer state.",
+        "Copy a checkpoint or run with its tables quantized for serving, and without optimizer state.",
     ),
     "repair": ("rewrite", "Build a whole checkpoint or run from damaged copies of it."),
     "rows": ("rows", "Print chosen rows of a table or of an optimizer slot."),

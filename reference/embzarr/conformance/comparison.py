@@ -58,7 +58,10 @@ def check_array(expected: Json, actual: Any, where: str) -> None:
             ours, theirs = bits_of(expected), bits_of(expected | {"hex": found})
         except ValueError:
             raise _malformed(f"{where}.hex", "hex digits", found) from None
-        differs, dtype = ours != theirs, expected["dtype"]
+        dtype = expected["dtype"]
+        differs = (ours != theirs) & (theirs != (ours > 0)) if dtype == "bool" else ours != theirs
+        if not differs.any():  # true may come back as 1
+            return
         at = tuple(map(int, np.unravel_index(differs.argmax(), ours.shape)))
         raise Failure(
             f"{where}, element {list(at)}: expected {_shown(ours[at], dtype)}, "

@@ -31,7 +31,7 @@ def write_and_judge(
         write_and_judge(case.earlier, folder, ask, features, validator)
         shutil.rmtree(folder)
     case.write(folder / "checkpoint")
-    judge_reader(case, folder / "checkpoint", ask, features, validator)
+    judge_reader(case, folder / case.path, ask, features, validator)
 
 
 def judge_reader(case: ReaderCase, path: Path, ask: Ask, features: Collection[str], validator: bool) -> None:
@@ -50,14 +50,15 @@ def judge_reader(case: ReaderCase, path: Path, ask: Ask, features: Collection[st
             expect_status(reply, "rows", *(["invalid"] if case.readers_must_reject else _ANY_ANSWER))
             _check_rows(case, key, reply)
         _check_lookups(case, path, ask, *_ANY_ANSWER)
-    elif case.outcome == "valid" or case.blocked:
+    # Before 1.2 the spec did not say that an unsupported base blocks only the entries that need it.
+    elif case.outcome == "valid" or (case.blocked and (not case.layout.base or whole["status"] == "ok")):
         _check_values(case, whole, rows, features)
         if case.features <= set(features):
             _check_lookups(case, path, ask, "ok")
     else:
         expect_status(whole, "read", "unsupported")
-        for reply in rows.values():
-            expect_status(reply, "rows", "unsupported")
+        for key in rows.keys() & (case.blocked or rows):
+            expect_status(rows[key], "rows", "unsupported")
 
 
 def expect_status(reply: Json, op: str, *statuses: str, rule: str | None = None) -> None:

@@ -53,8 +53,9 @@ def find_rows(path: str, key: str, ids: Sequence[str]) -> list[int]:
     if are_strings:
         return list(table.rows_of(ids, missing=-1).tolist())
     numbers = np.array(list(map(int, ids)), object)
-    rows = np.empty(len(numbers), np.int64)
-    for of_one_sign in (numbers < 0, numbers >= 0):  # no one type holds both -1 and 2**64 - 1
+    rows = np.full(len(numbers), -1)
+    # No one type holds both -1 and 2**64 - 1.
+    for of_one_sign in ((numbers >= -(2**63)) & (numbers < 0), (numbers >= 0) & (numbers < 2**64)):
         rows[of_one_sign] = table.rows_of(numbers[of_one_sign], missing=-1)
     return list(rows.tolist())
 

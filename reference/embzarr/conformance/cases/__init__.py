@@ -5,6 +5,7 @@ from functools import cache
 
 from embzarr.conformance.cases import (
     archives,
+    corners,
     damage,
     deltas,
     extended_deltas,
@@ -75,7 +76,7 @@ RULES_WITHOUT_CASES = {
 def reader_cases() -> Sequence[ReaderCase]:
     invalid = (invalid_json, invalid_tree, invalid_entries, invalid_arrays, invalid_chunks)
     additions = (job_state, table_ids, deltas, spare_rows, followers, keyed_rows, extended_deltas, archives)
-    modules = (valid_contents, valid_layouts, unsupported, *invalid, *additions, damage, ordinary)
+    modules = (valid_contents, valid_layouts, unsupported, *invalid, *additions, damage, ordinary, corners)
     cases = [case for module in modules for case in module.cases()]
     return cases + list(hardened.cases(cases))
 

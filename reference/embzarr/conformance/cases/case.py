@@ -74,8 +74,12 @@ class ReaderCase(Case):
     """Ids to look up that a table lacks, by its key."""
     rows_at_fault: Mapping[str, list[int]] | None = None
     """In an invalid case, rows that depend on the fault, by table. None is row 5, if that is on its way."""
-    real_path: str = ""
-    """If the checkpoint's path is a link: where it leads, within the case's folder."""
+    real_path: str = "checkpoint"
+    """Within the case's folder."""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """Where each link in the case's folder leads. One is `checkpoint`, unless that is the real path."""
+    path: str = "checkpoint"
+    """What the kit asks for."""
     earlier: "ReaderCase | None" = None
     """What the same process reads at the same path just before."""
 
@@ -116,16 +120,22 @@ class ReaderCase(Case):
         lookups = {}
         for entry in self.content["tables"]:
             if (absent := self.absent_ids.get(entry["key"])) is not None:
-                held = _sample(list(rows_by_id(entry["ids"]).items()))
-                rows = dict(reversed(held)) | dict.fromkeys(absent, -1)
-                lookups[entry["key"]] = {"ids": list(map(str, rows)), "rows": list(rows.values())}
+                # A wrong index may hide an id that the table has, and only a validator can know.
+                is_misled = self.outcome == "invalid" and self.rule == "ids-index"
+                held = [] if is_misled else _sample(list(rows_by_id(entry["ids"]).items()))
+                asked = [*reversed(held), *((each, -1) for each in absent), *held[:1]]
+                lookups[entry["key"]] = {
+                    "ids": [str(each) for each, _ in asked],
+                    "rows": [row for _, row in asked],
+                }
         return lookups
 
     def write(self, path: Path) -> None:
-        if self.real_path:
-            (path.parent / self.real_path).mkdir(parents=True)
-            path.symlink_to(self.real_path)
-        path.mkdir(parents=True, exist_ok=True)
+        for link, target in self.links.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (path.parent / link).symlink_to(target)
+        path = path.parent / self.real_path if self.links else path
+        path.mkdir(parents=True)
         files = encode(self.content, self.layout)
         for folder in sorted({posixpath.dirname(name) for name in files}):
             (path / folder).mkdir(parents=True, exist_ok=True)
@@ -137,8 +147,8 @@ class ReaderCase(Case):
         self.write(folder / "checkpoint")
 
     def _details(self) -> Json:
-        names = ("outcome", "file", "json_path", "readers_must_reject", "blocked", "row_reads", "id_lookups")
-        return {name: getattr(self, name) for name in names}
+        names = ("outcome", "path", "file", "json_path", "readers_must_reject", "blocked")
+        return {name: getattr(self, name) for name in (*names, "row_reads", "id_lookups")}
 
 
 @dataclass(frozen=True)

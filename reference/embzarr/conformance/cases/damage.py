@@ -16,11 +16,13 @@ from embzarr.conformance.cases.content import (
     ids,
     optimizer,
     quantized_table,
+    random,
     sorted_id_map,
     table,
 )
 from embzarr.conformance.cases.deltas import ID_MAP, KEY, SUM, on_base
-from embzarr.conformance.cases.encoder import BASE, Delta
+from embzarr.conformance.cases.encoder import BASE, Delta, Splice
+from embzarr.conformance.cases.extended_deltas import extended
 from embzarr.conformance.cases.invalid_tree import changing, removing
 from embzarr.conformance.cases.job_state import with_state
 
@@ -153,6 +155,14 @@ def _arrays() -> Iterator[_Place]:
     of_dense = on_base(_DENSE, {"w": Delta(["value", SUM])})
     yield _Place("an-inherited-dense-value", f"{BASE}/dense/w/value", _DENSE, of_dense, axes=1)
     of_map = on_base(_MAPPED, {KEY: Delta(["weight", *ID_MAP])})
+    counted = checkpoint(table("user", (9, 1), columns={"count": random("int32", (9,), "count")}))
+    yield _Place("a-column", f"{USER}/columns/count", counted, {"version": "1.2"}, axes=1)
+    runs = [[row + 1, -1 - row, 0] for row in range(9)]
+    spliced = extended(
+        _NUMBERED, {KEY: Delta(spliced=[Splice("ids/values", "ids/values", runs, range(10, 19))])}
+    )
+    yield _Place("a-splices-runs", f"{USER}/patch/runs-0", _NUMBERED, spliced)
+    yield _Place("a-splices-literals", f"{USER}/patch/literals-0", _NUMBERED, spliced, axes=1)
     yield _Place("an-inherited-id-map", f"{BASE}/{USER}/id_map/rows", _MAPPED, of_map, axes=1)
 
 

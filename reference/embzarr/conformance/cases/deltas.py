@@ -173,12 +173,22 @@ def _finding_the_base() -> Iterator[ReaderCase]:
     narrow = checkpoint(table("user", (9, 2), "float64", optimizer=optimizer("rowwise_adagrad", (9, 2))))
     yield valid("base-arrays", "slot-of-another-table", **on_base(basic(), {KEY: Delta([SUM])}, narrow))
 
-    for variant, (real_path, path) in {
-        "behind-a-link": ("job/step-100", BASE),
-        "four-steps-up": ("a/b/c/step-100", "../../../../base"),
-    }.items():
-        case = valid("base-path", variant, **on_base(basic(), _PATCHED, path=path))
-        yield replace(case, real_path=real_path)
+    step = "a/b/c/step-100"
+    ways: dict[str, tuple[str, Json]] = {
+        "behind-a-link": (BASE, {"links": {"checkpoint": step}}),
+        "behind-two-links": (BASE, {"links": {"checkpoint": "latest", "latest": step}}),
+        "in-a-linked-folder": (
+            "../../base",
+            {"links": {"checkpoint": step, "job": "a/b/c"}, "path": "job/step-100"},
+        ),
+        "four-steps-up": ("../../../../base", {"links": {"checkpoint": step}}),
+    }
+    for variant, (path, links) in ways.items():
+        yield replace(
+            valid("base-path", variant, **on_base(basic(), _PATCHED, path=path)), real_path=step, **links
+        )
+    moved = on_base(basic(), _PATCHED, path="../disk/base") | {"edits": {"run": {"base.path": BASE}}}
+    yield replace(valid("base-path", "base-is-a-link", **moved), links={"base": "disk/base"})
 
     # The two bases have one path and one `save_id`, and only the digest tells them apart.
     contents = (basic(values=random("float32", (9, 4), seed)) for seed in ("first", "second"))
@@ -186,6 +196,8 @@ def _finding_the_base() -> Iterator[ReaderCase]:
         valid("base-same", "after-another", each, **on_base(each, _PATCHED)) for each in contents
     )
     yield replace(second, earlier=first)
+    elsewhere = valid("base-same", "after-a-move", **on_base(basic(), _PATCHED, path="../moved"))
+    yield replace(elsewhere, earlier=valid("", "", **on_base(basic(), _PATCHED)))
 
 
 def _layouts() -> Iterator[ReaderCase]:
@@ -203,7 +215,11 @@ def _layouts() -> Iterator[ReaderCase]:
     for variant, layout in layouts.items():
         yield valid("base-arrays", f"base-with-{variant}", **on_base(basic(), _PATCHED, **layout))
     yield valid("base-arrays", "patch-in-columns", file=(2, 2), chunk=(1, 1), **on_base(basic(), _PATCHED))
-    for variant, path in {"eight-names": "../a/b/c/d/e/f/g/h", "any-name": "../step 1%20\xe9..#?"}.items():
+    for variant, path in {
+        "eight-names": "../a/b/c/d/e/f/g/h",
+        "any-name": "../step 1%20\xe9..#?",
+        "untidy-name": "../.e\u0301 ",
+    }.items():
         yield valid("base-path", variant, **on_base(basic(), _PATCHED, path=path))
 
 
@@ -240,6 +256,9 @@ def _wrong_bases() -> Iterator[ReaderCase]:
         yield replace(case, variant=f"{case.variant}-patched-row", rows_at_fault={KEY: [5]})
         inherited = on_base(basic(), {KEY: Delta(["weight", SUM])})
         yield replace(case, variant=f"{case.variant}-inherited", layout=replace(case.layout, **inherited))
+
+    every_row = on_base(basic(), {KEY: _PATCHED[KEY]._replace(rows=range(9))})
+    yield _fault("base-present", "gone-with-every-row-patched", _ROOT, afterwards=remove, **every_row)
 
     older = before(basic(), _PATCHED)
     chains = {"with-whole-entries": {}, "with-a-patch": {KEY: Delta((), ["weight", SUM], [4])}}

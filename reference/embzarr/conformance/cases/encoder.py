@@ -48,7 +48,9 @@ class Delta(NamedTuple):
     spliced: Sequence[Splice] = ()
 
     def features(self, version: str) -> list[str]:
-        is_extended = self.spliced or self.base_rows is not None or "codes" in self.patched
+        is_extended = (
+            self.spliced or self.base_rows is not None or {"codes", "scale", "bias"} & {*self.patched}
+        )
         is_extended = is_extended or any(
             path.startswith("columns/") for path in (*self.inherited, *self.patched)
         )

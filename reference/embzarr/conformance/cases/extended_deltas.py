@@ -21,7 +21,7 @@ from embzarr.conformance.cases.content import (
     table,
 )
 from embzarr.conformance.cases.deltas import KEY, SUM, before, on_base
-from embzarr.conformance.cases.encoder import DROP, Delta, Edits, Splice
+from embzarr.conformance.cases.encoder import BASE, DROP, Delta, Edits, Splice
 
 _PATCH = Delta(patched=["weight", SUM], rows=(1, 5, 6))
 _NAMES = ["ann", "bo", "cy", "dee", "\xe9d", "flo", "gus", "hal", "ida"]
@@ -185,6 +185,13 @@ def _wrong_runs() -> Iterator[ReaderCase]:
     }.items():
         deltas = {KEY: Delta(spliced=[Splice("ids/values", "ids/values", runs, [17, 18])])}
         yield invalid("splice-runs", variant, _RUNS, None, content, **extended(content, deltas))
+    layout = extended(
+        content, {KEY: Delta(spliced=[Splice("ids/values", "ids/values", [[9, -1, 0]], range(10, 19))])}
+    )
+    wrong = {"run": {"base.sha256": "0" * 64}}
+    yield invalid(
+        "base-same", "splice-of-literals-alone", manifest_file(BASE), None, content, edits=wrong, **layout
+    )
     for variant, of in {"no-such-array": "ids/offsets", "of-another-type": "ids/present"}.items():
         deltas = {KEY: Delta(spliced=[Splice("ids/values", of, [[9, 0, 0]], [])])}
         layout = extended(content, deltas, basic(ids=ids([10, None, *range(12, 19)])))

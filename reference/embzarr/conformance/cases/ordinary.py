@@ -18,7 +18,7 @@ from embzarr.conformance.cases.content import (
     table,
 )
 from embzarr.conformance.cases.deltas import KEY, SUM, before, on_base
-from embzarr.conformance.cases.encoder import Delta
+from embzarr.conformance.cases.encoder import Delta, Splice
 from embzarr.conformance.cases.extended_deltas import all_spliced, extended, first_rows
 
 _FILES: Json = {"file": (1024, None), "chunk": (256, None)}
@@ -64,11 +64,18 @@ def cases() -> Iterator[ReaderCase]:
 
 def _large_deltas() -> Iterator[ReaderCase]:
     *known, unknown = _hashes(_MANY + 1)
-    content = _with_ids(known, 300, optimizer=None)
+    content = _with_ids(known, 200, optimizer=None)
     inherited = [f"ids/{name}" for name in content["tables"][0]["ids"]["arrays"]]
     deltas = {KEY: Delta(inherited, ["weight"], [row for row in range(_MANY) if row % 19])}
     case = valid("patch-rows", "many-rows", content, **on_base(content, deltas), **_LARGE_FILES)
     yield replace(case, absent_ids={KEY: [unknown]})
+
+    one_run = {
+        KEY: Delta(
+            [*inherited[1:], "weight"], spliced=[Splice("ids/values", "ids/values", [[_MANY, 0, 0]], [])]
+        )
+    }
+    yield valid("splice-runs", "a-long-run", content, **extended(content, one_run, content), **_LARGE_FILES)
 
     # A day of a catalogue: some ids go, some are replaced, and the table grows for new ones.
     then, now = _urls(range(1200)), _urls(range(1400))

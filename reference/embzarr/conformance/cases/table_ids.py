@@ -17,7 +17,7 @@ from embzarr.conformance.cases.content import (
 )
 from embzarr.conformance.cases.encoder import DROP
 
-_SAME_KEY = "a" * 23, "makeockcgmeicgogiagmcec", "kkciacgcmmkkcaccekaaaee"
+SAME_KEY = "a" * 23, "makeockcgmeicgogiagmcec", "kkciacgcmmkkcaccekaaaee"
 _NUMBERS = [7, -(2**63), 2**63 - 1, 0, -1, 2**53 + 1, 2**53, 3, 5]
 _STRINGS = ["007", "7", "", "a\0", "a", "\ufeffa", "\xe9", "e\u0301", "\U0001f3ac"]
 _PLAIN = list("abcdefghi")
@@ -31,8 +31,8 @@ def valid_contents() -> Iterator[ReaderCase]:
     yield _case("ids-index", "integers", basic(ids=ids(_NUMBERS)), [1, 4, 2**63 - 2, -(2**63) + 1])
     yield _case("ids-utf8", "exact-strings", basic(ids=ids(_STRINGS)), ["07", " 7", "a\0\0", "e"])
     for stride in (1, 2, 100):
-        sharing = ids([_SAME_KEY[1], *_PLAIN[:7], _SAME_KEY[0]], stride)
-        yield _case("ids-unique", f"shared-key-stride-{stride}", basic(ids=sharing), [_SAME_KEY[2]])
+        sharing = ids([SAME_KEY[1], *_PLAIN[:7], SAME_KEY[0]], stride)
+        yield _case("ids-unique", f"shared-key-stride-{stride}", basic(ids=sharing), [SAME_KEY[2]])
     yield _case("ids-offsets", "no-rows", checkpoint(table("user", (0, 4), ids=ids([]))), [0])
     yield _case("ids-offsets", "no-bytes", checkpoint(table("user", (1, 4), ids=ids([""]))), ["a"])
     yield _case(
@@ -60,9 +60,7 @@ def _invalid_arrays() -> Iterator[ReaderCase]:
     yield fault("ids-utf8", "character-across-two-ids", "bytes", ids([b"\xc3", b"\xa9", *_PLAIN[2:]]))
     yield fault("ids-unique", "integers", "values", ids([*rising[:8], 12]))
     yield fault("ids-unique", "strings", "bytes", ids([*_PLAIN[:8], "c"]))
-    yield fault(
-        "ids-unique", "around-a-shared-key", "bytes", ids([*_SAME_KEY[:2], *_PLAIN[:6], _SAME_KEY[0]])
-    )
+    yield fault("ids-unique", "around-a-shared-key", "bytes", ids([*SAME_KEY[:2], *_PLAIN[:6], SAME_KEY[0]]))
     yield fault("ids-index", "swapped-rows", "rows", ids(rising, rows=[1, 0, *rows[2:]]))
     yield fault("ids-index", "row-past-the-end", "rows", ids(rising, rows=[*rows[:8], 9]))
     yield fault("ids-index", "another-key", "rows", ids(rising, keys=[*rising[:8], 19], fences=[10, 14, 19]))

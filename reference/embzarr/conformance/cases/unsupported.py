@@ -6,7 +6,9 @@ from itertools import product
 
 from embzarr.conformance.cases.case import USER, ReaderCase, manifest_file
 from embzarr.conformance.cases.content import basic, dense, key_of
-from embzarr.conformance.cases.encoder import DROP, Edits, Layout, full_path
+from embzarr.conformance.cases.deltas import on_base
+from embzarr.conformance.cases.encoder import BASE, DROP, Delta, Edits, Layout, full_path
+from embzarr.conformance.cases.job_state import with_state
 
 _LATER = {"required_features": ["from_a_later_version"]}
 _KNOWN = ["rowwise_quantized", "slot_rows", "from_base"]
@@ -45,6 +47,28 @@ def cases() -> Iterator[ReaderCase]:
     between = {"required_features": ["slot_rows", "from_a_later_version", "rowwise_quantized"]}
     yield _feature("between-known-ones", USER, between, key_of("user"))
     yield from _features_of_1_2()
+    yield from _in_other_places()
+
+
+def _in_other_places() -> Iterator[ReaderCase]:
+    user = key_of("user")
+    for variant, name in {"in-capitals": "FROM_BASE", "named-as-an-option": "zstd"}.items():
+        case = _feature(variant, USER, {"required_features": [name]}, user)
+        yield replace(case, layout=replace(case.layout, version="1.2"))
+
+    case = _feature("not-on-its-index-item", USER, _LATER, user)
+    edits = {**case.layout.edits, "tables": {"entries[0].required_features": ["slot_rows"]}}
+    yield replace(case, layout=Layout(version="1.1", edits=edits))
+
+    for variant, name in {
+        "on-a-state-entry": "from_a_later_version",
+        "slot-rows-on-a-state-entry": "slot_rows",
+    }.items():
+        case = _feature(variant, "state/n-0", {"required_features": [name]}, "state:ema/weight")
+        yield replace(case, content=with_state(), layout=replace(case.layout, version="1.1"))
+
+    case = _feature("on-the-bases-root", BASE, _LATER, user)
+    yield replace(case, layout=replace(case.layout, **on_base(basic(), {user: Delta(["weight"])})))
 
 
 def _features_of_1_2() -> Iterator[ReaderCase]:
