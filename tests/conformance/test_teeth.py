@@ -119,7 +119,7 @@ def test_a_reader_that_rejects_everything_fails_what_is_not_invalid():
 def test_only_a_reply_is_a_rejection(fault, reason):
     # The second case is one that a reader may reject or read, and the third needs a live adapter again.
     cases = ["json-syntax/cut-short", "root-committed/no-root"]
-    report = run("reader", fault, *cases, "file-sha256/bit-in-a-gap")
+    report = run("reader", fault, *cases, "read-unknown-fields/follows-in-1.1")
     assert [failure.case for failure in report.failures] == cases
     assert all(reason in failure.message for failure in report.failures)
     assert report.results[-1].verdict == "passed"

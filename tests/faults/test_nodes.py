@@ -61,5 +61,5 @@ def test_nodes_that_do_not_share_the_path_commit_nothing(folder):
     if not with_a_private_disk(folder / "private"):
         pytest.skip("needs `unshare` and the right to make a mount namespace")
     for message in on_each_node(folder, "unshared"):
-        assert "every rank must see the same file system" in message
+        assert "not every rank or worker sees the same file system" in message
     assert on_each_node(folder, "left on the private disk") == [[], []]

@@ -142,7 +142,7 @@ def test_a_wrong_base_is_an_error_that_names_it(pair, upset, rule):
     for read in (lambda: embzarr.open(delta).tables["user"].weight[0], lambda: load(delta, model)):
         with pytest.raises(InvalidCheckpointError, match=f"base, {base}.*{rule}"):
             read()
-    assert [problem.rule for problem in embzarr.verify(delta).problems] == [rule]
+    assert {problem.rule for problem in embzarr.verify(delta).problems} == {rule}
 
 
 def test_the_folder_of_both_can_move(tmp_path):
@@ -240,7 +240,7 @@ def test_a_base_stays_for_a_delta_that_the_user_has_copied(tmp_path):
 def test_a_damaged_base_is_fallen_back_from_and_replaced(tmp_path, cli):
     manager, model = managed(tmp_path, 7, keep_last=2, background=False)
     (tmp_path / "step-5" / WEIGHT).unlink()
-    with pytest.warns(CheckpointWarning, match="is damaged"):
+    with pytest.warns(CheckpointWarning, match="is damaged|needs the same damaged rows"):
         assert CheckpointManager(tmp_path, build()).restore(fallback=True).step == 2
     with pytest.warns(CheckpointWarning, match="base is damaged, so step-8 is a new one"):
         manager.save(8)

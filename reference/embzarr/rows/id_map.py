@@ -201,7 +201,22 @@ class StoredIdMap(RowIds):
             return RowRanges([shard for shard in pairwise(self._bounds) if elements.within(*shard)])
         if path != f"id_map/{RAW_IDS}":
             return RowRanges()
-        return RowRanges.of_rows(self._rows.take(elements.rows())) if self._rows else elements
+        if not self._rows:
+            return elements
+        return RowRanges.union(self._rows_at(elements.within(*each), each) for each in pairwise(self._bounds))
+
+    def _rows_at(self, items: RowRanges, shard: tuple[int, int]) -> RowRanges:
+        """The whole shard, if the items' rows are lost or wrong too."""
+        found = []
+        for slab in (slab for run in items for slab in _slabs(*run)):
+            try:
+                rows = np.unique(self._rows_in(slab, shard))
+            except InvalidCheckpointError:
+                return RowRanges([shard])
+            if len(rows) < slab.volume:
+                return RowRanges([shard])
+            found.append(RowRanges.of_rows(rows))
+        return RowRanges.union(found)
 
     def checks(self) -> list[RuleCheck]:
         return [(self.check_order, (Rule.ID_MAP_ORDER,)), (self.check_rows, (Rule.ID_MAP_ROWS,))]

@@ -182,6 +182,8 @@ class StoredIds(RowIds):
             return elements
         if path == self.record.by_row:
             rows = RowRanges(elements.pairs - [self.are_strings, 0]).within(0, self.record.length)
+            if not self.record.has_gaps:
+                return rows
             spans = (span for each in rows for span in slabs(*each))
             return RowRanges.union(RowRanges.of_rows(self.with_ids(np.arange(*span))) for span in spans)
         found = []
