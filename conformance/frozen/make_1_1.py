@@ -4,8 +4,6 @@ Run it from the repository's root.
 Expected values come from the live models and the source arrays, and never from a checkpoint.
 """
 
-import hashlib
-import json
 import sys
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import torch
 
 import embzarr
 import embzarr.torch
+from conformance.frozen.seal import seal
 from embzarr.torchrec import CheckpointManager, save
 from tests.conformance import frozen_models
 from tests.support import ranks
@@ -113,16 +112,7 @@ def main(folder):
     ranks.stop_all()
     embzarr.archive(folder / "job/delta", folder / "job/archive")
     made["job/archive"] = made["job/delta"]
-
-    arrays = {
-        f"{name}:{key}": values for name, facts in made.items() for key, values in facts["arrays"].items()
-    }
-    np.savez_compressed(folder / "expected.npz", **arrays)
-    facts = {name: {"step": each["step"], "ids": each.get("ids", {})} for name, each in made.items()}
-    (folder / "expected.json").write_text(json.dumps(facts) + "\n")
-    files = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
-    sums = (f"{hashlib.sha256((folder / file).read_bytes()).hexdigest()}  {file}\n" for file in files)
-    (folder / "SHA256SUMS").write_text("".join(sums))
+    seal(folder, made)
 
 
 if __name__ == "__main__":

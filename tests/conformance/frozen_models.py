@@ -126,3 +126,35 @@ def seed_generators(seed):
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def item_ids(count):
+    return [f"item-{row * 7 % 1009}" for row in range(count)]
+
+
+def scorer(rows, seed):
+    torch.manual_seed(seed)
+    model = nn.ModuleDict({"item": nn.Embedding(rows, 4)})
+    model.bias = nn.Parameter(torch.rand(rows))
+    return model, torch.optim.Adagrad(model.parameters())
+
+
+def normalised(rank, steps):
+    """Its buffers differ between ranks, and its optimizer has state that belongs to no one parameter."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4))
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+    def loss():
+        optimizer.zero_grad()
+        (value := (model[0].weight - 1).square().square().sum()).backward()
+        return value
+
+    for _ in range(steps):
+        optimizer.step(loss)
+        model[1].running_mean += 1 + rank
+    return model, optimizer
+
+
+def nested_dict(rank):
+    return {"step": 7, "loader": {"position": 10 + rank, "order": torch.arange(3)}, "names": ["a", "b"]}
