@@ -16,7 +16,7 @@ import embzarr.torch
 PAGE = Path(__file__).with_name("api.md")
 MODULES = {
     embzarr: "None of this needs torch.",
-    embzarr.torch: "`embzarr.torchrec` has the same names, with the same arguments, and adds `PipelineLoader`.",
+    embzarr.torch: "`embzarr.torchrec` has the same names and arguments, and adds `PipelineLoader`.",
     embzarr.dcp: "See [moving from DCP](migrating.md).",
     embzarr.lightning: "It needs the `lightning` extra.",
 }

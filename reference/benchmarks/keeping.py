@@ -78,8 +78,9 @@ def two_workers(settings: Settings) -> Figures:
     options: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
     with LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster, Client(cluster) as client:
         for name, command in commands.items():
-            ways = {"threads": command, "two workers": partial(command, executor=client.get_executor())}
-            _timed(settings, samples, f"{name} of {settings.gib:g} GiB, s", ways)
+            on_workers = partial(command, executor=client.get_executor())
+            work = f"{name} of {settings.gib:g} GiB, s"
+            _timed(settings, samples, work, {"threads": command, "two workers": on_workers})
     return samples.medians()
 
 

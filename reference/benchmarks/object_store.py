@@ -50,7 +50,7 @@ def _counting_server() -> Iterator[list[int]]:
 
 def small_tables(settings: Settings) -> Figures:
     """A manager's third save is a delta. Each job is a launch of its own, and the counts are differences."""
-    counts = {}
+    counts: dict[str, float] = {}
     with _counting_server() as replies:
         for name, job in {"full save": (2,), "delta save": (3,)}.items():
             replies.clear()

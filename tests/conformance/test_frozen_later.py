@@ -134,8 +134,8 @@ def test_a_manager_carries_on_with_the_run_of_release_0_2(tmp_path):
             manager.save(step, {"loss": step})
     steps = {each.step for each in embzarr.Run(run).checkpoints}
     assert steps >= {3, 5, 10, 11, 12} and not steps & {8, 9}
-    assert all(embzarr.verify(run / f"step-{step}").ok for step in steps)
-    table, arrays = embzarr.open(run / "step-12").tables["user"], expected("run-0.2/run/step-9.1")
+    assert all(embzarr.verify(path).ok for path in run.glob("step-*"))
+    table, arrays = embzarr.Run(run).latest().tables["user"], expected("run-0.2/run/step-9.1")
     np.testing.assert_array_equal(table[:], arrays["user.weight/values"])
     np.testing.assert_array_equal(table.optimizer.state["sum"][:], arrays["user.weight/optimizer/sum"])
 

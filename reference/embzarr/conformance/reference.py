@@ -117,7 +117,7 @@ def write_checkpoint(path: str, content: Json, base: str | None = None) -> None:
     entries += [(given, _given_entry(given, StateEntry)) for given in (state["entries"] if state else ())]
     tree = open_as_base(open_store(base)) if base else None
     with Builder(path, run, state=state and JobState.from_json(state)) as builder:
-        builder.base = tree and named_as_base(tree, builder.work.store)
+        builder.base = named_as_base(tree, builder.work.store) if tree else None
         for given, entry in entries:
             sources = {name: _source(array) for name, array in _arrays(entry, given).items()}
             theirs = version_in(tree, entry)

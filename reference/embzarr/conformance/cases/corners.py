@@ -153,7 +153,7 @@ def _deltas() -> Iterator[ReaderCase]:
     yield valid(
         "base-arrays", "base-with-an-unsupported-entry", edits=later, **on_base(basic(), {KEY: _PATCH})
     )
-    free = {USER: {"delta.base_rows": 3, "delta.spliced": [{"array": "weight"}]}}
+    free: Json = {USER: {"delta.base_rows": 3, "delta.spliced": [{"array": "weight"}]}}
     yield valid("read-unknown-fields", "delta-of-1.2-in-1.1", edits=free, **on_base(basic(), {KEY: _PATCH}))
 
 

@@ -48,12 +48,9 @@ class Delta(NamedTuple):
     spliced: Sequence[Splice] = ()
 
     def features(self, version: str) -> list[str]:
-        is_extended = (
-            self.spliced or self.base_rows is not None or {"codes", "scale", "bias"} & {*self.patched}
-        )
-        is_extended = is_extended or any(
-            path.startswith("columns/") for path in (*self.inherited, *self.patched)
-        )
+        has_columns = any(path.startswith("columns/") for path in (*self.inherited, *self.patched))
+        is_quantized = {"codes", "scale", "bias"} & {*self.patched}
+        is_extended = self.spliced or self.base_rows is not None or is_quantized or has_columns
         return ["from_base", "extended_delta"] if is_extended and version != "1.1" else ["from_base"]
 
 
