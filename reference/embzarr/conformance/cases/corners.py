@@ -153,8 +153,10 @@ def _deltas() -> Iterator[ReaderCase]:
     yield valid(
         "base-arrays", "base-with-an-unsupported-entry", edits=later, **on_base(basic(), {KEY: _PATCH})
     )
-    free: Json = {USER: {"delta.base_rows": 3, "delta.spliced": [{"array": "weight"}]}}
-    yield valid("read-unknown-fields", "delta-of-1.2-in-1.1", edits=free, **on_base(basic(), {KEY: _PATCH}))
+    later_delta: Json = {USER: {"delta.base_rows": 3, "delta.spliced": [{"array": "weight"}]}}
+    yield valid(
+        "read-unknown-fields", "delta-of-1.2-in-1.1", edits=later_delta, **on_base(basic(), {KEY: _PATCH})
+    )
 
 
 def _splices() -> Iterator[ReaderCase]:
