@@ -189,3 +189,28 @@ def test_bfloat16_stays_and_is_rounded_to_the_nearest(path, tmp_path):
     table, expected = embzarr.open(tmp_path / "new").tables["t"], values.astype(np.float32) * np.float32(1.37)
     assert table.dtype == "bfloat16"
     np.testing.assert_array_equal(table[:], expected.astype(ml_dtypes.bfloat16).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_function_may_return_a_tensor_of_bfloat16(path, tmp_path, dtype):
+    torch = pytest.importorskip("torch")
+    values = torch.arange(8.0).reshape(4, 2)
+    embzarr.write(path, {"t": values.to(getattr(torch, dtype))})
+    embzarr.rewrite(path, tmp_path / "new", tables={"t": lambda rows: torch.tensor(rows).bfloat16() / 2})
+    table = embzarr.open(tmp_path / "new").tables["t"]
+    assert table.dtype == "bfloat16" and table[:].tolist() == (values / 2).tolist()
+
+
+def test_a_function_s_mask_is_not_dropped(path, tmp_path):
+    embzarr.write(path, {"t": np.arange(8.0).reshape(4, 2)})
+    with pytest.raises(embzarr.UsageError, match="cannot hold a mask"):
+        embzarr.rewrite(path, tmp_path / "new", tables={"t": lambda rows: np.ma.masked_greater(rows, 5)})
+
+
+def test_rewrite_says_that_a_changed_table_loses_its_other_replicas(path, tmp_path):
+    replicas = {"t": {"weight": {"replicas": 2, "others": np.full((4, 2), 3.0)}}}
+    with embzarr.Writer(path, state={":replicas": replicas}) as writer:
+        writer.add_table("t", np.ones((4, 2)))
+    report = embzarr.rewrite(path, tmp_path / "new", tables={"t": lambda rows: rows * 2})
+    assert embzarr.open(tmp_path / "new").state[":replicas"] == {}
+    assert report.notes == [("t", "its replicas differed, and now all have what was made of the first")]

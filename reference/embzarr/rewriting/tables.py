@@ -10,7 +10,7 @@ import numpy as np
 
 from embzarr.array.source import ArraySource, Lineage, Rows, check_whole_rows, read_chosen
 from embzarr.array.writer import BATCH_BYTES
-from embzarr.checkpoint.given import to_numpy
+from embzarr.checkpoint.given import UserArray
 from embzarr.checkpoint.pairing import catalog_of
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import UsageError
@@ -50,28 +50,28 @@ def rewrite(
 
 
 class _Mapped(ArraySource):
+    """What a user's function makes of a table's rows. The first row shows the width and the type."""
+
     def __init__(self, values: ArraySource, function: Function, key: str) -> None:
         check_whole_rows(values, "rewriting", key)
         self._values, self._function, self._key = values, function, key
         first = self._call(range(min(1, values.shape[0])))
-        is_narrowed = values.dtype == "bfloat16" and first.dtype == np.float32
-        self.dtype = "bfloat16" if is_narrowed else dtypes.logical_name(first.dtype, key)
+        is_narrowed = values.dtype == "bfloat16" and first.dtype == "float32"
+        self.dtype = "bfloat16" if is_narrowed else first.dtype
         self.shape, self._result_type = (values.shape[0], first.shape[1]), first.dtype
 
     def lineage(self) -> Lineage | None:
         lineage = self._values.lineage()
         return lineage and lineage._replace(whole=(lineage.whole, id(self._function)))
 
-    def _call(self, rows: Rows) -> NDArray:
+    def _call(self, rows: Rows) -> UserArray:
         given = dtypes.to_readable(read_chosen(self._values, rows), self._values.dtype)
-        result = to_numpy(self._function(given))
-        if result.ndim != 2 or len(result) != len(rows):
-            message = (
-                "its function must return a row for each that it is given, but "
-                f"made {result.shape} of {given.shape}"
-            )
-            raise UsageError(message, table=self._key)
-        return result
+        result = self._function(given)
+        shape = tuple(np.shape(result))
+        if len(shape) != 2 or shape[0] != len(rows):
+            message = "its function must return a row for each that it is given"
+            raise UsageError(f"{message}, but made {shape} of {given.shape}", table=self._key)
+        return UserArray(result, self._key)
 
     def _mapped(self, rows: Rows, span: Box) -> NDArray:
         out = self.empty((len(rows), self.shape[1]))
@@ -82,7 +82,7 @@ class _Mapped(ArraySource):
                 raise UsageError(
                     "its function must return the same width and type for every block", table=self._key
                 )
-            out[start : start + height] = dtypes.to_stored(result, self.dtype)
+            out[start : start + height] = dtypes.to_stored(result.read(result.whole), self.dtype)
         return out[:, *span.within(self.whole)[1:]]
 
     def read(self, box: Box) -> NDArray:
@@ -115,11 +115,13 @@ class _Tables(Rewrite):
         contents.change = partial(_without_leaders, dropped)
         afresh = set(dropped)
         for stored in tree.entries([each for each in named if each.key not in dropped]):
-            change = contents.replaced[stored.entry.key] = self._changed(
-                stored, contents.change(stored).entry
-            )
+            key, change = stored.entry.key, self._changed(stored, contents.change(stored).entry)
+            contents.replaced[key] = change
             if change.entry.shape != stored.entry.shape:
-                afresh.add(stored.entry.key)
+                afresh.add(key)
+            if key in contents.state.values.get(REPLICAS, {}):
+                text = "its replicas differed, and now all have what was made of the first"
+                self.notes.append(Note(key, text))
         drop_members(contents, REPLICAS, [each.key for each in named])
         parts = [f"parameter:{key}" for key in afresh]
         drop_members(contents, OPTIMIZERS, parts)
@@ -135,11 +137,10 @@ class _Tables(Rewrite):
         values = _Mapped(stored.values(), function, entry.key)
         new = replace(entry, shape=values.shape, dtype=values.dtype, bits=None)
         if new.shape != entry.shape:
-            record = entry.optimizer and replace(entry.optimizer, step=None, slots={}, values={})
-            new = replace(new, sharding=Sharding.unsharded(new.shape), optimizer=record)
-            self.notes += [Note(entry.key, "its optimizer starts afresh, as its width has changed")] * bool(
-                record
-            )
+            new = replace(new, sharding=Sharding.unsharded(new.shape))
+            if entry.optimizer:
+                new = replace(new, optimizer=replace(entry.optimizer, step=None, slots={}, values={}))
+                self.notes.append(Note(entry.key, "its optimizer starts afresh, as its width has changed"))
         return Change(new, {new.value_path: values})
 
 
@@ -148,7 +149,9 @@ def _without_leaders(dropped: set[str], stored: StoredEntry) -> Change:
 
 
 def _drop(members: Sequence[str], value: Any) -> bool:
-    return any([value.pop(each, None) is not None for each in members])  # noqa: C419  (all must be popped)
+    """From one rank's value. Returns whether it had any of them."""
+    dropped = [value.pop(each, None) for each in members]
+    return any(each is not None for each in dropped)
 
 
 def _fingerprint(function: Function | None) -> object:
@@ -157,5 +160,7 @@ def _fingerprint(function: Function | None) -> object:
     Each file that is kept is compared with what it makes in any case.
     """
     code = getattr(function, "__code__", None)
-    plain = [each for each in code.co_consts if isinstance(each, int | float | str)] if code else None
-    return (code.co_code, code.co_names, repr(plain)) if code else type(function).__name__
+    if not code:
+        return type(function).__name__
+    plain = [each for each in code.co_consts if isinstance(each, int | float | str)]
+    return code.co_code, code.co_names, repr(plain)
