@@ -52,3 +52,21 @@ def test_no_change_gives_a_file_with_no_rows_and_ids_are_refused(tmp_path, cli):
     embzarr.export(path, "t", out := tmp_path / "o.parquet", since=path)
     assert pyarrow.parquet.read_table(out).num_rows == 0
     assert "give no ids" in cli("export", path, "t", out, 1, "--since", path).err
+
+
+@pytest.mark.parametrize("ids", [None, ["a", None, "c"]])
+def test_a_new_column_changes_every_row(tmp_path, ids):
+    tables, options = {"t": np.ones((3, 2))}, {"ids": ids and {"t": ids}}
+    embzarr.write(tmp_path / "old", tables, **options)
+    embzarr.write(tmp_path / "new", tables, columns={"t": {"count": [5, 6, 7]}}, **options)
+    embzarr.export(tmp_path / "new", "t", out := tmp_path / "o.parquet", since=tmp_path / "old")
+    assert pyarrow.parquet.read_table(out)["count"].to_pylist() == ([5, 7] if ids else [5, 6, 7])
+
+
+@pytest.mark.parametrize("other", [np.array(2**30, np.int32), np.array([2], np.float32)])
+def test_small_arrays_of_state_with_the_same_bytes_may_differ(tmp_path, other):
+    for name, value in ("a", np.array(2, np.float32)), ("b", other):
+        with embzarr.Writer(tmp_path / name, state={"scaler": {"scale": value}}) as writer:
+            writer.add_table("t", np.ones((3, 2)))
+    found = embzarr.diff(tmp_path / "a", tmp_path / "b").differences
+    assert [(each.key, each.message) for each in found] == [("scaler", "the state differs")]

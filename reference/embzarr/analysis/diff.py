@@ -29,7 +29,7 @@ from embzarr.format.geometry import Shape
 from embzarr.format.optimizer import OptimizerRecord, same_value
 from embzarr.format.root import Listing, RunRecord
 from embzarr.format.row_space import RAW_IDS, ROWS, IdMap
-from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged
+from embzarr.format.state import MODEL, SHARDS, JobState, from_tagged, held_values
 from embzarr.format.tagged import Tagged
 from embzarr.messages import Note
 from embzarr.parallel import Meter, Progress
@@ -158,11 +158,14 @@ def _pending_ids(state: StoredState) -> dict[str, bytes]:
 
 def _outline(state: JobState, name: str) -> bytes:
     """Without where and how the arrays were held, which is layout."""
-    return tagged.fingerprint(
-        from_tagged(
-            state.values.get(name), lambda each, _: (each.tag, each.body.get("key"), each.body.get("hex"))
-        )
-    )
+
+    def outline(array: Tagged, _: object) -> object:
+        if "key" in array.body:  # its entry is compared by itself
+            return array.tag, array.body["key"]
+        values, dtype = held_values(array)
+        return array.tag, dtype, values.shape, array.body["hex"]
+
+    return tagged.fingerprint(from_tagged(state.values.get(name), outline))
 
 
 def _of_rank(state: StoredState, name: str, rank: int) -> bytes:

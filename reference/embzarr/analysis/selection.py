@@ -16,7 +16,7 @@ from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import Entry
 from embzarr.messages import Note, unknown_name
-from embzarr.rows.comparison import changes_by_id, changes_by_row
+from embzarr.rows.comparison import RowChanges, changes_by_id, changes_by_row
 from embzarr.rows.given_ids import as_ids, joined
 from embzarr.rows.id_files import IdFileReader, Ids, contents_of
 from embzarr.rows.space import RowIds, RowNumbers, as_array
@@ -120,11 +120,21 @@ def select_changes(
     if not row_ids and id_kind != "row" and old.row_ids():
         message = 'only the older table has ids; to pair rows by number, pass id_kind="row"'
         raise UsageError(message, table=entry.key)
-    rows, evicted = changes_by_id(*sources, row_ids, old.row_ids()) if row_ids else changes_by_row(*sources)
-    for name, column in new.columns().items() if slot is None else ():  # they are written beside the weights
-        if before := old.columns().get(name):
-            changed = changes_by_id(column, before, row_ids, old.row_ids()) if row_ids else None
-            rows = np.union1d(rows, (changed or changes_by_row(column, before)).rows)
+
+    def changes(ours: ArraySource, theirs: ArraySource) -> RowChanges:
+        if row_ids:
+            return changes_by_id(ours, theirs, row_ids, old.row_ids())
+        return changes_by_row(ours, theirs)
+
+    rows, evicted = changes(*sources)
+    columns = new.columns() if slot is None else {}  # they are written beside the weights
+    if columns.keys() - old.entry.columns.keys():  # every row has a new value
+        rows = np.arange(entry.shape[0])
+        if row_ids:
+            rows = rows[~np.ma.getmaskarray(row_ids.read(0, row_ids.rows))]
+    else:
+        for name, column in columns.items():
+            rows = np.union1d(rows, changes(column, old.columns()[name]).rows)
     parts: list[IdsAndRows] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
     id_name, id_type = _id_name(entry, id_kind), id_type_of(row_ids)
     return Selection(new, slot or "weight", sources[0], id_name, parts, id_type, False, []), evicted
