@@ -79,11 +79,10 @@ def diff(
                 continue
             if set(ours.keys).isdisjoint(theirs.keys):
                 found.append(Note(ours.key, f"compared with {theirs.key!r}, by its short name"))
-            entries = [tree_a.entry(ours), tree_b.entry(theirs)]
-            entries = [each.without_optimizer() if weights_only else each for each in entries]
-            comparison = _Comparison(
-                entries[0], entries[1], workers, detail if ours.section == TABLES else _BRIEF
-            )
+            in_a, in_b = tree_a.entry(ours), tree_b.entry(theirs)
+            if weights_only:
+                in_a, in_b = in_a.without_optimizer(), in_b.without_optimizer()
+            comparison = _Comparison(in_a, in_b, workers, detail if ours.section == TABLES else _BRIEF)
             found += (_in_section(each, ours.section) for each in comparison.findings())
             if ours.section == TABLES and comparison.values:
                 weights[ours] = comparison.values
@@ -92,7 +91,8 @@ def diff(
             found += _compare_runs(tree_a.run(), tree_b.run())
             found += _compare_state(StoredState(tree_a), StoredState(tree_b), weights_only, workers)
     except CheckpointError as error:
-        error.message += f" (in {error.checkpoint})" if error.checkpoint else ""
+        if error.checkpoint:
+            error.message += f" (in {error.checkpoint})"
         raise
     differences = [each for each in found if isinstance(each, Difference)]
     differences.sort(key=lambda each: [TABLES, DENSE, None].index(each.section))
@@ -139,9 +139,9 @@ def _compare_state(a: StoredState, b: StoredState, weights_only: bool, workers: 
         counts = [each.world_size if name in each.rank_values else 0 for each in (in_a, in_b)]
         if counts[0] != counts[1]:
             yield from _unequal(name, "the number of ranks with state of their own", *counts)
-        elif ranks := [
-            rank for rank in range(counts[0]) if _of_rank(a, name, rank) != _of_rank(b, name, rank)
-        ]:
+            continue
+        ranks = [rank for rank in range(counts[0]) if _of_rank(a, name, rank) != _of_rank(b, name, rank)]
+        if ranks:
             rows = DifferingRows(len(ranks), np.array(ranks[:SHOWN_ROWS]))
             yield Difference(name, f"the state differs on {len(ranks):,} of {counts[0]:,} ranks", rows)
 
@@ -198,7 +198,8 @@ def _only(table: str, pairs: list[_Pair]) -> list[_Pair]:
     aliases, names = set(), set()
     for pair in pairs:
         if listings := [each for each in pair if each and each.section == TABLES]:
-            by_key.setdefault(key := listings[0].key, []).append(pair)
+            key = listings[0].key
+            by_key.setdefault(key, []).append(pair)
             aliases |= {(alias, key) for each in listings for alias in each.keys}
             names |= {(each.name, key) for each in listings}
     return Catalog("table", by_key, by_key.__getitem__, sorted(aliases), sorted(names))[table]
@@ -347,6 +348,7 @@ class _Comparison:
             ours, theirs = self._a.slot(name), self._b.slot(name)
             cuts_a, cuts_b = a.slots[name].column_bounds, b.slots[name].column_bounds
             has_rows = (ours.shape[:1], theirs.shape[:1]) == rows
+            fits = ours.shape[1:] == theirs.shape[1:] if has_rows else ours.shape == theirs.shape
             if cuts_a and cuts_b and cuts_a != cuts_b and a.can_regroup(name):
                 yield Note(
                     self._key, f"{name!r} is cut at {list(cuts_a)} and {list(cuts_b)}; comparing row means"
@@ -354,12 +356,14 @@ class _Comparison:
                 uncut = (0, self._a.entry.shape[1])
                 means = Regrouped(ours, cuts_a, uncut), Regrouped(theirs, cuts_b, uncut)
                 per_row.append(self._pair(f"the row mean of {name!r}", *means, _ROW_MEAN_TOLERANCE))
-            elif cuts_a != cuts_b or ours.shape[has_rows:] != theirs.shape[has_rows:]:
+            elif cuts_a != cuts_b or not fits:
                 yield from _unequal(
                     self._key, f"the layout of {name!r}", (ours.shape, cuts_a), (theirs.shape, cuts_b)
                 )
+            elif has_rows:
+                per_row.append(self._pair(f"slot {name!r}", ours, theirs))
             else:
-                (per_row if has_rows else others).append(self._pair(f"slot {name!r}", ours, theirs))
+                others.append(self._pair(f"slot {name!r}", ours, theirs))
 
 
 def _compare_share(
@@ -379,12 +383,12 @@ def _compare_share(
         if pair.is_of_one_array and len(chosen):
             suspects = suspect_rows(pair.a, pair.b, int(ours.rows[0]), int(ours.rows[-1]) + 1)
             chosen = (ours.rows != theirs.rows) | np.isin(ours.rows, suspects)
-        (own := pair.empty()).compare_matched(
-            ours.rows[chosen], ours.rows[chosen], theirs.rows[chosen], meter
-        )
+        own = pair.empty()
+        own.compare_matched(ours.rows[chosen], ours.rows[chosen], theirs.rows[chosen], meter)
         tallies.append(own.tally)
     for pair in per_item:
-        (own := pair.empty()).compare_matched(ours.rows, ours.items, theirs.items, meter)
+        own = pair.empty()
+        own.compare_matched(ours.rows, ours.items, theirs.items, meter)
         tallies.append(own.tally)
     return tallies
 

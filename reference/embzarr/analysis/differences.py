@@ -164,10 +164,11 @@ class ArrayPair:
     def _compare_scans(self, start: int, stop: int, meter: Meter) -> None:
         """Equal chunks are compared where they were read, and never copied."""
         for a, b in zip(self.a.scan(start, stop), self.b.scan(start, stop), strict=True):
-            span = self.a.whole.with_rows(start, start := start + a.shape[0] * a.shape[1])
+            end = start + a.shape[0] * a.shape[1]
             if not _same_bytes(a, b):
-                self._compare_values(np.arange(*span.rows), [(a, b)])
+                self._compare_values(np.arange(start, end), [(a, b)])
             meter.advance(a.nbytes)
+            start = end
 
     def compare_matched(self, rows: NDArray, in_a: NDArray, in_b: NDArray, meter: Meter) -> None:
         """`in_a` and `in_b` are places in the arrays, and `rows` what to count them as."""
@@ -213,7 +214,8 @@ class ArrayPair:
 
 
 def _compared_in(pair: ArrayPair, slabs: Iterable[Box], meter: Meter) -> Tally:
-    (own := pair.empty()).compare_slabs(slabs, meter)
+    own = pair.empty()
+    own.compare_slabs(slabs, meter)
     return own.tally
 
 
@@ -242,7 +244,7 @@ class Difference:
     message: str
     rows: DifferingRows | None = None
     section: str | None = None
-    """"tables" or "dense", or None for the rest of the job."""
+    """Either "tables" or "dense", or None for the rest of the job."""
     by_id: bool = False
     """Whether rows were paired by their ids."""
 
@@ -279,7 +281,7 @@ class Difference:
         document |= tagged.encode({"count": rows.count, "first": first, "largest": largest}, "rows")
         return document | {
             "rows": rows.rows.tolist(),
-            "ids": ids and list(map(id_in_json, ids)),
+            "ids": None if ids is None else list(map(id_in_json, ids)),
             "moved_most": [
                 {"row": row, "id": id_in_json(raw_id), "distance": tagged.encode(distance, "distance")}
                 for row, raw_id, distance in rows.moved_most

@@ -77,15 +77,11 @@ def export(
     also have the optimizer's slots. A single file is written in order, so by one worker.
     """
     write, workers = writer_for(out), Workers(executor, progress)
-    files = [ids_file] if isinstance(ids_file, str | os.PathLike) else ids_file
     if since is None:
         selector = Selector(path, table, slot, id_kind)
-        if ids is not None:
-            selector.add(ids)
-        for file in files:
-            selector.add_file(file)
+        selector.add_given(ids, ids_file)
         return export_selection(selector.selection(), out, workers)
-    if ids is not None or files:
+    if ids is not None or ids_file:
         raise UsageError("since= chooses the rows, so give no ids")
     if write is _write_npy:
         raise UsageError(f".npy has no place to say which rows have changed; export to {_WITH_IDS}")
@@ -123,7 +119,6 @@ def export_selection(selection: Selection, out: Location, workers: Workers) -> E
     if selection.source.whole.volume * selection.source.itemsize > SUSPECT_BYTES and selection.is_whole:
         selection.source.probe()
     workers.meter.total = selection.count * selection.width * selection.source.itemsize
-    notes = []
     if write:
         target = output_path(out)
         nearest = open_store(next(folder for folder in target.parents if folder.is_dir()))
@@ -133,7 +128,8 @@ def export_selection(selection: Selection, out: Location, workers: Workers) -> E
         left_out = selection.columns if write is _write_npy else ()
         notes = [Note(name, f"this column was left out; {_WITH_IDS} has a place for it") for name in left_out]
     else:
-        notes = write_folder(selection, _values_name(selection), store := open_store(out), workers)
+        store = open_store(out)
+        notes = write_folder(selection, _values_name(selection), store, workers)
         path = store.location if "://" in path else path
     return ExportReport(path, selection.name, (selection.count, selection.width), selection.notes + notes)
 

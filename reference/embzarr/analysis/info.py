@@ -55,7 +55,7 @@ class EntryInfo:
         if self.unsupported:
             return document | {"unsupported": self.unsupported}
         document |= {"bytes": self.bytes, "optimizer": self.optimizer.to_json() if self.optimizer else None}
-        document["delta"] = self.delta and self.delta.to_json()
+        document["delta"] = self.delta.to_json() if self.delta else None
         document["follows"] = self.follows
         if self.sharding:
             document["features"] = self.features
@@ -102,7 +102,7 @@ class InfoReport:
             | {"created": None, "writer": None}
             | self.origin.to_json()
             | {
-                "source": self.source and self.source.to_json(),
+                "source": self.source.to_json() if self.source else None,
                 "lost": [each.to_json() for each in self.lost],
                 "state": [each._asdict() for each in self.state],
                 "metadata": tagged.encode(self.metadata, "metadata"),

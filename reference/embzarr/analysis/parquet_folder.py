@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from embzarr.array.source import ArraySource, read_chosen
-from embzarr.checkpoint.batches import MOST_STRINGS, Batch, IdsAndRows, Records, Selection
+from embzarr.checkpoint.batches import MOST_STRINGS, Batch, IdsAndRows, Records, Selection, widened_type
 from embzarr.checkpoint.tasks import Target
 from embzarr.checkpoint.work import Work
 from embzarr.errors import StorageError, UsageError
@@ -49,22 +49,11 @@ def write_folder(selection: Selection, name: str, store: Store, workers: Workers
     parts = list(_parts(selection, max(1, FILE_BYTES // row_bytes)))
     chosen = [repr(rows) if isinstance(rows, range) else digest(rows.tobytes()) for _, rows in parts]
     identity = "export", table.tree.root_sha256, table.entry.key, selection.name, selection.id_name, chosen
+    group_rows = min(MOST_STRINGS, ROW_GROUP_BYTES // row_bytes + 1)
     with Work(store, identity) as work:
-        target, group_rows = (
-            Target(work.draft, work.is_resumed),
-            min(MOST_STRINGS, ROW_GROUP_BYTES // row_bytes + 1),
-        )
+        write = partial(_write_part, Target(work.draft, work.is_resumed), name, slots, group_rows)
         tasks = (
-            partial(
-                _write_part,
-                target,
-                f"part-{number:06}.parquet",
-                _only(selection, part),
-                part,
-                name,
-                slots,
-                group_rows,
-            )
+            partial(write, f"part-{number:06}.parquet", _only(selection, part), part)
             for number, part in enumerate(parts)
         )
         workers.results(tasks, BUSY_THREADS)
@@ -90,12 +79,12 @@ def _only(selection: Selection, part: IdsAndRows) -> Selection:
 
 def _write_part(
     target: Target,
-    path: str,
-    selection: Selection,
-    part: IdsAndRows,
     name: str,
     slots: Mapping[str, ArraySource],
     group_rows: int,
+    path: str,
+    selection: Selection,
+    part: IdsAndRows,
     meter: Meter,
 ) -> None:
     """Its rows are in the order of their ids, so the statistics of each row group rule most ids out."""
@@ -106,7 +95,7 @@ def _write_part(
             ids, rows = np.ma.compressed(ids), as_array(rows)[~np.ma.getmaskarray(ids)]
     whole = selection.read((np.asarray(ids), rows))
     state = {slot: dtypes.to_readable(read_chosen(each, rows), each.dtype) for slot, each in slots.items()}
-    records, order = Records(selection, name, _parquet_type), np.argsort(whole.ids, kind="stable")
+    records, order = Records(selection, name, widened_type), np.argsort(whole.ids, kind="stable")
     arrow, parquet = records.arrow, import_extra("pyarrow.parquet", "parquet", "Parquet")
     groups = []
     for chosen in np.split(order, range(group_rows, len(order), group_rows)):
@@ -114,7 +103,7 @@ def _write_part(
         group = records.batch(Batch(whole.ids[chosen], whole.values[chosen], columns))
         for slot, values in state.items():
             group = group.append_column(
-                slot, records.extra(values[chosen].astype(_parquet_type(slots[slot].dtype)))
+                slot, records.extra(values[chosen].astype(widened_type(slots[slot].dtype)))
             )
         groups.append(group)
     # Trained values neither repeat nor compress, so only single numbers get a codec and statistics.
@@ -124,22 +113,19 @@ def _write_part(
         "compression": dict.fromkeys(plain, "snappy"),
         "write_statistics": plain,
     }
-    with parquet.ParquetWriter(sink := arrow.BufferOutputStream(), groups[0].schema, **options) as writer:
+    sink = arrow.BufferOutputStream()
+    with parquet.ParquetWriter(sink, groups[0].schema, **options) as writer:
         for group in groups:
             writer.write_batch(group)
     _put(target, path, memoryview(sink.getvalue()).cast("B"))
     meter.advance(whole.values.nbytes)
 
 
-def _parquet_type(dtype: str) -> np.dtype[np.generic]:
-    """Spark has no 16-bit floats."""
-    return dtypes.readable(dtypes.state_dtype(dtype))
-
-
 def _put(target: Target, path: str, data: memoryview) -> None:
-    with suppress(FileNotFoundError):
-        if target.is_resumed:
-            with target.draft.readable().open(path) as earlier:
-                if earlier.read_all(len(data)) == data:
-                    return target.draft.keep(path)
-    return target.draft.write(path, lambda sink: sink.write([data]))
+    """A file that an earlier attempt has left stays, if it has the same bytes."""
+    if target.is_resumed:
+        with suppress(FileNotFoundError), target.draft.readable().open(path) as earlier:
+            if earlier.read_all(len(data)) == data:
+                target.draft.keep(path)
+                return
+    target.draft.write(path, lambda sink: sink.write([data]))

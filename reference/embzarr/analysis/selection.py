@@ -1,7 +1,7 @@
 """The rows that ids name, for `rows` and `export`. Every id is checked before a value is read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from embzarr.array.source import ArraySource, Rows
 from embzarr.checkpoint import reader
-from embzarr.checkpoint.batches import IdsAndRows, Selection, id_type_of
+from embzarr.checkpoint.batches import IdsAndRows, Selection
 from embzarr.checkpoint.indexing import check_row
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import OutOfRangeError, UsageError
@@ -52,7 +52,15 @@ class WantedIds:
             self._wanted.append(known.checked(as_ids(ids, entry.key).reshape(-1)))
 
     def add_file(self, location: Location) -> None:
-        self.add_contents(path := os.fsdecode(location), contents_of(path))
+        path = os.fsdecode(location)
+        self.add_contents(path, contents_of(path))
+
+    def add_given(self, ids: Any, ids_file: Location | Sequence[Location]) -> None:
+        """The arguments of `export` and `erase`."""
+        if ids is not None:
+            self.add(ids)
+        for file in [ids_file] if isinstance(ids_file, str | os.PathLike) else ids_file:
+            self.add_file(file)
 
     def add_contents(self, name: str, data: bytes) -> None:
         """The bytes of a file of ids, which messages call `name`."""
@@ -74,7 +82,7 @@ class WantedIds:
 
 
 class Selector(WantedIds):
-    """Those of the rows to read."""
+    """Gathers the ids of the rows to read, and makes a `Selection` of them."""
 
     def __init__(self, path: Location, table: str, slot: str | None, id_kind: str | None) -> None:
         stored = self._stored = reader.open(path).tables[table].__embzarr_entry__()
@@ -96,7 +104,7 @@ class Selector(WantedIds):
         name, id_name = "weight" if self._slot is None else self._slot, _id_name(entry, self._id_kind)
         is_whole = not wanted and not row_ids
         return Selection(
-            self._stored, name, self._source, id_name, parts, id_type_of(row_ids), is_whole, self.notes
+            self._stored, name, self._source, id_name, parts, _id_type(row_ids), is_whole, self.notes
         )
 
 
@@ -136,8 +144,12 @@ def select_changes(
         for name, column in columns.items():
             rows = np.union1d(rows, changes(column, old.columns()[name]).rows)
     parts: list[IdsAndRows] = [(np.asarray(row_ids.take(rows)) if row_ids else rows, rows)]
-    id_name, id_type = _id_name(entry, id_kind), id_type_of(row_ids)
+    id_name, id_type = _id_name(entry, id_kind), _id_type(row_ids)
     return Selection(new, slot or "weight", sources[0], id_name, parts, id_type, False, []), evicted
+
+
+def _id_type(ids: RowIds | None) -> np.dtype[Any]:
+    return ids.dtype if ids else np.dtype(np.int64)
 
 
 def _id_name(entry: Entry, kind: str | None) -> str:

@@ -68,9 +68,8 @@ def stats(
         return _report(tree, Workers(executor, progress))
     from embzarr.analysis.stats_page import render  # Jinja2 is slow to import
 
-    with replacing(
-        os.fspath(html), tree.store.location
-    ) as file:  # first, so that a wrong path wastes no long scan
+    # The file is opened first, so that a wrong path wastes no long scan.
+    with replacing(os.fspath(html), tree.store.location) as file:
         report = _report(tree, Workers(executor, progress))
         file.writelines(part.encode() for part in render(report, tree))
     return report
@@ -128,7 +127,10 @@ def _table(stored: StoredEntry, workers: Workers) -> TableStats:
     idle, spread = None if unknown else untouched.result(), norms.result()
     scans = (values, *slots.values(), *columns.values())
     named = [row for found in scans for row in found.non_finite_rows.first]
-    named += [*(idle.first if idle else ()), *(top.row for top in (spread.largest if spread else ()))]
+    if idle:
+        named += idle.first
+    if spread:
+        named += [top.row for top in spread.largest]
     return TableStats(
         key=entry.key,
         name=entry.short_name,

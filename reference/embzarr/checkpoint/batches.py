@@ -39,8 +39,9 @@ class Batch(NamedTuple):
     """In the type that NumPy reads return."""
 
 
-def id_type_of(ids: RowIds | None) -> np.dtype[Any]:
-    return ids.dtype if ids else np.dtype(np.int64)
+def widened_type(dtype: str) -> np.dtype[Any]:
+    """For DuckDB and Spark, which have no 16-bit floats."""
+    return dtypes.readable(dtypes.state_dtype(dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class Selection:
     source: ArraySource
     id_name: str
     parts: list[IdsAndRows] | RowIds
-    """A table's ids stand for every one of them."""
+    """A table's `RowIds` stand for all of its rows that have an id."""
     id_type: np.dtype[Any]
     is_whole: bool
     """Whether it is every row in order, and so needs no ids beside it."""
@@ -104,16 +105,15 @@ class Selection:
             for ids, values, columns in map(self.read, run) if is_large else map_ahead(self.read, run):
                 for start in range(0, len(ids), height):
                     part = slice(start, start + height)
-                    yield Batch(
-                        ids[part], values[part].copy(), {n: each[part] for n, each in columns.items()}
-                    )
+                    cut_columns = {name: each[part] for name, each in columns.items()}
+                    yield Batch(ids[part], values[part].copy(), cut_columns)
                 del values  # or two fetches would be held at once
 
     def readable(self, batch: Batch) -> NDArray:
         return dtypes.to_readable(batch.values, self.source.dtype)
 
     def cut(self, in_order: int, scattered: int) -> Iterator[IdsAndRows]:
-        """Into parts of up to that many rows."""
+        """Into parts of up to `in_order` rows where they are consecutive, and else of up to `scattered`."""
         if isinstance(self.parts, RowIds):
             yield from self.parts.in_row_order(in_order)
             return
@@ -145,10 +145,9 @@ class Records:
         self._dtype = stored_as(source.dtype)
         self._columns = {column: stored_as(each.dtype) for column, each in selection.columns.items()}
         element = arrow.field("element", arrow.from_numpy_dtype(self._dtype), False)
+        id_type = arrow.string() if selection.are_strings else arrow.from_numpy_dtype(selection.id_type)
         types = {
-            selection.id_name: arrow.string()
-            if selection.are_strings
-            else arrow.from_numpy_dtype(selection.id_type),
+            selection.id_name: id_type,
             name: arrow.list_(element, source.width),
             **{column: arrow.from_numpy_dtype(dtype) for column, dtype in self._columns.items()},
         }
@@ -195,7 +194,6 @@ def table_stream(table: StoredEntry) -> Any:
     ids: RowIds = table.row_ids() or RowNumbers(entry.shape[0], entry.key)
     id_name = "hashed_id" if entry.row_space.hashes_input else "id"
     every_row = Selection(table, "weight", source, id_name, ids, ids.dtype, is_whole=False, notes=[])
-    # DuckDB has no 16-bit floats.
-    records = Records(every_row, "weight", lambda dtype: dtypes.readable(dtypes.state_dtype(dtype)))
+    records = Records(every_row, "weight", widened_type)
     batches = map(records.batch, every_row.batches())
     return records.arrow.RecordBatchReader.from_batches(records.schema, batches)

@@ -11,7 +11,16 @@ from embzarr.array.codecs import check_compression
 from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource, Zeroed
 from embzarr.array.writer import Appender, ArrayPlan
-from embzarr.checkpoint.tasks import CopyTask, EncodeTask, JointSource, JointTask, Target, Written
+from embzarr.checkpoint.tasks import (
+    ChunkFiles,
+    CopyTask,
+    EncodeTask,
+    JointSource,
+    JointTask,
+    Target,
+    Written,
+    files_of,
+)
 from embzarr.checkpoint.tree import Tree
 from embzarr.checkpoint.work import Work
 from embzarr.errors import CheckpointError, UsageError
@@ -105,7 +114,8 @@ def write_top(
         parse_index(data, section)  # never commit an index that is past the limits
         children[section] = _put(draft, section, data)
     if state and state.names:
-        parse_state(data := index_bytes((listing for listing in listings if listing.section == STATE), state))
+        data = index_bytes((listing for listing in listings if listing.section == STATE), state)
+        parse_state(data)
         children[STATE] = _put(draft, STATE, data)
     return Root(origin.save_id, children).to_bytes()
 
@@ -148,9 +158,11 @@ class Encoding:
 
 
 class Done(NamedTuple):
+    """The arrays of an entry whose files others have written."""
+
     grids: Mapping[str, Grid]
     """By the array's path in its entry."""
-    files: Mapping[tuple[str, int], FileRecord]
+    files: ChunkFiles
 
 
 class Builder:
@@ -176,8 +188,8 @@ class Builder:
         self.workers = workers or Workers()
         self.base: Base | None = None
         """What the run names, if an entry turns out to need it."""
-        self.files: dict[tuple[str, int], FileRecord] = {}
-        """Those that tasks have read back, by the array's path and the file's number."""
+        self.files: ChunkFiles = {}
+        """Those that tasks have read back and hashed."""
         self.axes: dict[str, FirstAxis] = {}
         self.summaries: dict[str, list[Any]] = {}
         """By the entry's key, what each task of a `JointSource` found."""
@@ -218,7 +230,7 @@ class Builder:
         """End the writing of a delta, whose base may have been deleted or replaced meanwhile."""
         if self.run.base:
             written = self.finish()
-            written.check_sizes(written.open_all(written.entries(written.listings() + written.state()[1])))
+            written.check_sizes(written.open_all(written.entries(written.all_listings())))
 
     def _write_top(self) -> bytes:
         if unwritten := [key for key, listing in self._listings.items() if not listing]:
@@ -282,27 +294,31 @@ class Builder:
 
         def add(written: Written) -> None:
             files.update(written.files)
-            self.files.update(written.files if self.encoding.is_hashed else {})
+            if self.encoding.is_hashed:
+                self.files.update(written.files)
             if written.summary is not None:
                 self.summaries.setdefault(entry.key, []).append(written.summary)
             if len(files) == count:
                 self._write_manifests(writer, files)
 
-        if len(files) == count:
-            add(Written({}))
+        if len(files) == count:  # there is no task to wait for
+            self._write_manifests(writer, files)
         for joint in joints:
             plans = {name: plan for name, plan in writer.plans.items() if sources.get(name) is joint}
             grid = next(iter(plans.values())).grid
             for slab in Box.whole(grid.shape).slabs(grid.file_shape[0]):
                 yield JointTask(self.target, plans, slab.rows, joint), add
         for name, plan in writer.plans.items():
-            if isinstance(source := sources.get(name), ArraySource):
-                for file in range(plan.grid.file_count):
-                    rows = plan.grid.file_box(file).rows
-                    if name in originals and not (isinstance(source, Zeroed) and source.rows.within(*rows)):
-                        yield CopyTask(self.target, plan.path, file, originals[name]), add
-                    else:
-                        yield EncodeTask(self.target, plan, file, source.only(*rows)), add
+            source = sources.get(name)
+            if not isinstance(source, ArraySource):
+                continue
+            for file in range(plan.grid.file_count):
+                rows = plan.grid.file_box(file).rows
+                has_new_zeros = isinstance(source, Zeroed) and source.rows.within(*rows)
+                if name in originals and not has_new_zeros:
+                    yield CopyTask(self.target, plan.path, file, originals[name]), add
+                else:
+                    yield EncodeTask(self.target, plan, file, source.only(*rows)), add
 
     def _original(self, entry: Entry, name: str, source: ArraySource | JointSource) -> ArrayReader | None:
         """The stored array whose layout one of ours keeps."""
@@ -324,10 +340,7 @@ class Builder:
         try:
             yield partial(self._append, appenders)
             with self.writing():
-                files = {
-                    (a.plan.path, file): each for a in appenders.values() for file, each in a.records.items()
-                }
-                self._write_manifests(writer, files)
+                self._write_manifests(writer, files_of(appenders.values()))
         finally:
             for appender in appenders.values():
                 appender.close()
@@ -336,7 +349,7 @@ class Builder:
         with self.writing():
             appenders[name].append(rows)
 
-    def _write_manifests(self, writer: EntryWriter, files: Mapping[tuple[str, int], FileRecord]) -> None:
+    def _write_manifests(self, writer: EntryWriter, files: ChunkFiles) -> None:
         in_order = {
             name: [files[plan.path, file] for file in range(plan.grid.file_count)]
             for name, plan in writer.plans.items()

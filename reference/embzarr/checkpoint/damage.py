@@ -69,7 +69,10 @@ class EntryDamage:
     def _rows(self, path: str, elements: RowRanges) -> RowRanges:
         entry = self.stored.entry
         if not entry.row_space.owns(path):
-            return elements if path in entry.row_arrays else RowRanges([(0, sum(entry.shape[:1]) or 1)])
+            if path in entry.row_arrays:
+                return elements
+            height = entry.shape[0] if entry.shape else 1
+            return RowRanges([(0, max(1, height))])
         ids = self.readable.row_ids()
         assert ids
         return ids.rows_at(path, elements)
@@ -77,13 +80,9 @@ class EntryDamage:
     def part_of(self, path: str) -> str:
         if self.stored.entry.row_space.owns(path):
             return "ids"
-        return (
-            "optimizer"
-            if path.startswith("optimizer/")
-            else "columns"
-            if path.startswith(COLUMNS)
-            else "values"
-        )
+        if path.startswith("optimizer/"):
+            return "optimizer"
+        return "columns" if path.startswith(COLUMNS) else "values"
 
     @cached_property
     def lost(self) -> list[LostRows]:
@@ -110,8 +109,10 @@ class EntryDamage:
     def span_of(self, problem: CheckpointError) -> tuple[int, int] | None:
         """The rows that go with a manifest, if the problem is that one's."""
         paths = [path for path, error in self.unopened.items() if str(error) == str(problem)]
+        if not paths:
+            return None
         runs = list(RowRanges.union(self._rows(path, self.elements[path]) for path in paths))
-        return (runs[0][0], runs[-1][1]) if runs else NO_ROWS if paths else None
+        return (runs[0][0], runs[-1][1]) if runs else NO_ROWS
 
     def problems(self) -> Iterator[CheckpointError]:
         """One for each run of rows that a file's damage has taken. If it has taken none, one with no rows."""
@@ -119,12 +120,11 @@ class EntryDamage:
             for faults in files:
                 lost = self._lost({reader: RowRanges([fault.rows for fault in faults])})
                 runs = list(RowRanges.union(map(self._rows, lost, lost.values())))
-                runs[_MOST_PROBLEMS:] = (
-                    [(runs[_MOST_PROBLEMS][0], runs[-1][1])] if runs[_MOST_PROBLEMS:] else []
-                )
+                if len(runs) > _MOST_PROBLEMS:
+                    runs = [*runs[:_MOST_PROBLEMS], (runs[_MOST_PROBLEMS][0], runs[-1][1])]
                 starts = np.array([fault.rows[0] for fault in faults])
                 for rows in runs or [NO_ROWS]:
-                    nearest = (
-                        max(0, int(starts.searchsorted(rows[0], "right")) - 1) if faults[0].error.rows else 0
-                    )
+                    nearest = 0
+                    if faults[0].error.rows:  # else the array's places are not the entry's rows
+                        nearest = max(0, int(starts.searchsorted(rows[0], "right")) - 1)
                     yield with_rows(faults[nearest].error, rows)

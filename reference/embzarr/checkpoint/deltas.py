@@ -29,7 +29,8 @@ class Version(NamedTuple):
     zeroed: Mapping[str, RowRanges] = {}
     """For each array that a rewrite has left as it was but for zeros in some rows, those rows."""
 
-    def has_own(self, paths: Iterable[str]) -> bool:
+    def is_unchanged(self, paths: Iterable[str]) -> bool:
+        """Whether a rewrite has left all these arrays just as they were."""
         return all(path in self.zeroed and not self.zeroed[path] for path in paths)
 
     @property
@@ -39,8 +40,10 @@ class Version(NamedTuple):
 
 def version_in(base: Tree | None, entry: Entry) -> Version | None:
     """The base's entry with this key, if it has one that this release can read."""
-    listing = base and base.by_key.get((entry.section, entry.key))
-    if not base or not listing or listing.unknown_features:
+    if not base:
+        return None
+    listing = base.by_key.get((entry.section, entry.key))
+    if not listing or listing.unknown_features:
         return None
     theirs = base.entry(listing)
     return Version(theirs.entry, theirs.arrays())
@@ -49,13 +52,16 @@ def version_in(base: Tree | None, entry: Entry) -> Version | None:
 def cut_down(
     new: Version, base: Version, original: StoredEntry | None = None
 ) -> tuple[Entry, dict[str, ArraySource]]:
-    """`original` is the delta that `new` was made from, if one rewrite has made `base` from its base."""
-    entry, sources = new.entry, dict(new.sources)
-    delta = (original and _rows_as_they_were(new, base, original, sources)) or _rows_compared(
-        new, base, sources
-    )
+    """The entry as a delta has it, and the source of each array that it stores.
+
+    `original` is the delta that `new` was made from, if one rewrite has made `base` from its base.
+    """
+    entry, sources = new.entry, dict(new.sources)  # each step below adds the sources of what it stores
+    delta = _rows_as_they_were(new, base, original, sources) if original else None
+    if delta is None:
+        delta = _rows_compared(new, base, sources)
     others = [path for path in entry.arrays if path not in entry.row_arrays]
-    if original and new.has_own(new.id_paths) and base.has_own(base.id_paths):
+    if original and new.is_unchanged(new.id_paths) and base.is_unchanged(base.id_paths):
         delta = _with_ids_as_they_were(delta, new, original, sources)
         others = [path for path in others if path not in new.id_paths]
     same = [path for path in others if _is_same(path, new, base)]
@@ -71,50 +77,46 @@ def _rows_as_they_were(
 ) -> Delta | None:
     """The stored patch serves if it holds every row that has zeros on one side alone."""
     old, paths = original.own.delta or Delta(), new.entry.row_arrays
-    inherited, patched = (
-        tuple(path for path in each if path in paths) for each in (old.inherited, old.patched)
-    )
+    inherited = tuple(path for path in old.inherited if path in paths)
+    patched = tuple(path for path in old.patched if path in paths)
     if not new.zeroed.keys() >= set(paths) or not base.zeroed.keys() >= {*inherited, *patched}:
         return None
     if any(new.zeroed[path] != base.zeroed[path] for path in inherited):
         return None
     if not patched:
         return Delta(inherited)
-    is_sure = old.weights_differ and new.has_own(patched) and base.has_own(patched)
+    is_sure = old.weights_differ and new.is_unchanged(patched) and base.is_unchanged(patched)
     delta, stored = Delta(inherited, patched, old.rows, old.base_rows, weights_differ=is_sure), {}
     for path in patched:
         ours, theirs = new.zeroed[path], base.zeroed[path]
+        on_one_side = (ours - theirs) | (theirs - ours)
         try:
-            if (
-                original.patch_rows().places(((ours - theirs) | (theirs - ours)).rows()) == NOT_PATCHED
-            ).any():
+            if (original.patch_rows().places(on_one_side.rows()) == NOT_PATCHED).any():
                 return None
             places = original.patch_rows().places(ours.rows())
         except InvalidCheckpointError:  # a salvage has met lost row numbers
             return None
-        values, zeroed = (
-            original.reader(old.patch_path(path)),
-            RowRanges.of_rows(places[places != NOT_PATCHED]),
-        )
+        values = original.reader(old.patch_path(path))
+        zeroed = RowRanges.of_rows(places[places != NOT_PATCHED])
         stored[delta.patch_path(path)] = Zeroed(values, zeroed) if zeroed else values
     sources.update(stored | {PATCH_ROWS: original.reader(PATCH_ROWS)})
     return delta
 
 
 def _rows_compared(new: Version, base: Version, sources: dict[str, ArraySource]) -> Delta:
-    entry, height = new.entry, sum(new.entry.shape[:1])
+    entry = new.entry
+    height = entry.shape[0] if entry.shape else 0
     patched = [path for path in entry.row_arrays if _can_patch(path, entry, base.entry)]
     changed = {path: _differing_rows(new.sources[path], base.sources[path]) for path in patched}
     rows = reduce(np.union1d, changed.values(), np.empty(0, np.int64))
     inherited = [path for path in patched if not len(changed[path])]
     patched = [path for path in patched if path not in inherited]
     row_bytes = sum(new.sources[path].width * new.sources[path].itemsize for path in patched)
-    if len(rows) * (row_bytes + 8) >= height * row_bytes:
+    if len(rows) * (row_bytes + 8) >= height * row_bytes:  # a patch, with its row numbers, is no smaller
         patched = []
     delta = Delta(tuple(inherited), tuple(patched), len(rows) if patched else 0)
-    if (weight := TableEntry.value_path) in patched and not have_one_origin(
-        new.sources[weight], base.sources[weight]
-    ):
+    weight = TableEntry.value_path
+    if weight in patched and not have_one_origin(new.sources[weight], base.sources[weight]):
         delta = delta._replace(weights_differ=len(changed[weight]) == len(rows))
     if patched and base.entry.shape[0] < height:
         delta = delta._replace(base_rows=base.entry.shape[0])
@@ -151,8 +153,10 @@ def _with_ids_as_they_were(
 ) -> Delta:
     if not (old := original.own.delta):
         return delta
-    for path in (path for splice in old.spliced for path in old.splice_paths(splice)):
-        sources |= {path: original.reader(path)} if path in original.own.arrays else {}
+    for splice in old.spliced:
+        for path in old.splice_paths(splice):
+            if path in original.own.arrays:
+                sources[path] = original.reader(path)
     inherited = (path for path in old.inherited if path in new.id_paths)
     return delta._replace(inherited=(*delta.inherited, *inherited), spliced=old.spliced)
 
@@ -167,8 +171,7 @@ def _splices(new: Version, base: Version) -> dict[str, Runs]:
 
 
 def _ids_of(version: Version) -> dict[str, NDArray]:
-    sources = version.sources.items()
-    return {path: each.read(each.whole) for path, each in sources if version.entry.row_space.owns(path)}
+    return {path: version.sources[path].read(version.sources[path].whole) for path in version.id_paths}
 
 
 def _with_splices(

@@ -57,8 +57,9 @@ class UserArray(ArraySource):
         self.shape = self.entry_shape or (1,)
         self.dtype = self._stored.dtype if self._stored else dtypes.logical_name(values.dtype, key)
         self._is_widened = (dtype, self.dtype) == ("bfloat16", "float32") and not self._stored
-        """As the reader returns bfloat16."""
-        self.dtype = "bfloat16" if self._is_widened else self.dtype
+        """The values are bfloat16 given as float32, which is how the reader returns them."""
+        if self._is_widened:
+            self.dtype = "bfloat16"
         # Other array types need not be safe to slice from several threads.
         self._lock: Any = nullcontext() if isinstance(values, np.ndarray) else threading.Lock()
         self._block_bounds = _block_bounds(values, self.width * self.itemsize) if self._ndim else None
@@ -75,10 +76,8 @@ class UserArray(ArraySource):
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         """Rising rows, each run of them through one slice."""
-        span, parts = (
-            span or self.whole,
-            np.split(rows, run_starts(rows * self.width * self.itemsize // BATCH_BYTES)[1:]),
-        )
+        span = span or self.whole
+        parts = np.split(rows, run_starts(rows * self.width * self.itemsize // BATCH_BYTES)[1:])
         found = [
             self.read(span.with_rows(each[0], each[-1] + 1))[each - each[0]] for each in parts if len(each)
         ]
@@ -89,7 +88,7 @@ class UserArray(ArraySource):
         if self._stored:
             return self._stored.read(own if self._ndim else box).reshape(box.sizes)
         with self._lock:
-            block = self._sliced(own.within(Box.whole(own.sizes))) if self._ndim else to_numpy(self._values)
+            block = self._sliced(own.within(Box.whole(own.sizes))) if self._ndim else _to_numpy(self._values)
         stored = dtypes.stored(self.dtype)
         if self._is_widened and (block.astype(np.float32, copy=False).view(np.uint32) & 0xFFFF).any():
             raise UsageError(
@@ -104,22 +103,24 @@ class UserArray(ArraySource):
 
     def _sliced(self, index: tuple[slice, ...]) -> NDArray:
         """A source that has chunks of its own is read a row of those at a time, and so only once."""
-        bounds, parts, (start, stop) = self._block_bounds, [], (index[0].start, index[0].stop)
+        bounds, start, stop = self._block_bounds, index[0].start, index[0].stop
         if bounds is None or start == stop:
-            return to_numpy(self._values[index])
+            return _to_numpy(self._values[index])
+        parts = []
         while start < stop:
             top, block = self._block
             if not top <= start < top + len(block):
-                first, after = bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop)
-                top, block = self._block = (
-                    int(bounds[first]),
-                    to_numpy(self._values[bounds[first] : bounds[after]]),
-                )
-            if not len(part := block[start - top : stop - top][:, *index[1:]]):
+                top = int(bounds[bounds.searchsorted(start, "right") - 1])
+                block = _to_numpy(self._values[top : bounds[bounds.searchsorted(stop)]])
+                self._block = top, block
+            part = block[start - top : stop - top][:, *index[1:]]
+            if not len(part):  # the array is shorter than it claims, which `read` refuses
                 break
             parts.append(part)
             start += len(part)
-        return np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else np.empty(0)
+        if not parts:
+            return np.empty(0)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _block_bounds(values: Any, row_bytes: int) -> NDArray | None:
@@ -128,12 +129,12 @@ def _block_bounds(values: Any, row_bytes: int) -> NDArray | None:
     if not isinstance(chunks, tuple) or not chunks or not rows:
         return None
     starts = np.cumsum([0, *chunks[0]]) if isinstance(chunks[0], tuple) else np.arange(0, rows, chunks[0])
-    return np.union1d(
-        np.append(starts, rows), np.arange(0, rows, max(1, _MOST_BLOCK_BYTES // max(1, row_bytes)))
-    )
+    most_rows = max(1, _MOST_BLOCK_BYTES // max(1, row_bytes))
+    return np.union1d(np.append(starts, rows), np.arange(0, rows, most_rows))
 
 
-def to_numpy(block: Any) -> NDArray:
+def _to_numpy(block: Any) -> NDArray:
+    """A tensor of bfloat16 gives its bits, as uint16."""
     torch = sys.modules.get("torch")  # never imported here: whoever holds a tensor has done that
     if torch and isinstance(block, torch.Tensor):
         block = block.detach().cpu()
@@ -169,15 +170,11 @@ class OptimizerState:
         kind = check_text(self.kind, "the optimizer's kind")
         if kind not in KINDS and kind.lower() in KINDS:
             raise UsageError(f"the optimizer kind {kind!r} is spelled {kind.lower()!r}")
-        for name, value in (
-            ("state", self.state),
-            ("hyperparameters", self.hyperparameters),
-            ("values", self.values),
-        ):
-            if not isinstance(value, Mapping):
+        for name in ("state", "hyperparameters", "values"):
+            if not isinstance(value := getattr(self, name), Mapping):
                 raise UsageError(f"the optimizer's {name} must be a dict, not {type(value).__name__}")
-        for other, ours in _OTHER_NAMES.items() if kind in KINDS else ():
-            if other in self.hyperparameters:
+        for other, ours in _OTHER_NAMES.items():
+            if kind in KINDS and other in self.hyperparameters:
                 raise UsageError(f"the hyperparameter {other!r} is called {ours}")
 
 
@@ -219,11 +216,12 @@ def built_ids(ids: Any, key: str, spool: Spool) -> BuiltIds:
 def with_rows_named(
     entry: TableEntry, weight: Any, ids: Any, columns: Mapping[str, Any] | None, spool: Spool
 ) -> tuple[TableEntry, dict[str, ArraySource]]:
-    """With its ids and columns, and their arrays. A `Table` given as its weight brings those not given."""
+    """The entry with its ids and columns, and their arrays. A `Table` as `weight` brings those not given."""
     sources: dict[str, ArraySource] = {}
     if isinstance(weight, Table) and weight.key == entry.key:
         entry = replace(entry, name=weight.name)
-    ids = weight.ids if ids is None and isinstance(weight, Table) else ids
+    if ids is None and isinstance(weight, Table):
+        ids = weight.ids
     if isinstance(ids, Ids) and len(ids) == entry.shape[0]:  # also an id map, which no list can stand for
         stored = ids.__embzarr_entry__()
         entry, sources = replace(entry, row_space=stored.entry.row_space), stored.id_arrays()
@@ -270,7 +268,8 @@ def block_of(
         raise UsageError(message, table=table.key)
     if state and not optimizer:
         raise UsageError("optimizer state needs optimizer= where the table is begun", table=table.key)
-    return with_optimizer(table, block, optimizer and replace(optimizer, state=state), table.shape[0])
+    with_state = replace(optimizer, state=state) if optimizer else None
+    return with_optimizer(table, block, with_state, table.shape[0])
 
 
 def with_optimizer(
@@ -293,27 +292,10 @@ def with_optimizer(
     kind = KINDS.get(optimizer.kind, OTHER_KIND)
     slots, state = {}, {}
     for name, values in optimizer.state.items():
-        source = state[name] = UserArray(
-            values, entry.key, as_column=entry.section == TABLES or name in kind.per_block
-        )
-        shape, bounds = source.entry_shape, None
-        is_extra_column = (
-            name not in kind.per_element and shape != value.entry_shape and shape[:1] == value.entry_shape[:1]
-        )
-        if len(entry.shape) == 2 and (
-            name in kind.per_block or (entry.section == TABLES and is_extra_column)
-        ):
-            given = optimizer.column_bounds
-            if given is None and shape[1:] != (1,) and name in kind.per_block:
-                raise UsageError(
-                    f"slot {name!r} has the shape {shape}, so it needs column_bounds", table=entry.key
-                )
-            if given is not None or shape[1:] == (1,):
-                bounds = (0, entry.shape[1]) if given is None else tuple(map(int, given))
-        if bounds and shape[1:] != (len(bounds) - 1,):
-            wanted = (*value.entry_shape[:1], len(bounds) - 1)
-            message = f"slot {name!r} has one value per row and column block: {wanted}, not {shape}"
-            raise UsageError(message, rule=Rule.OPTIMIZER_SHAPE, table=entry.key)
+        as_column = entry.section == TABLES or name in kind.per_block
+        source = state[name] = UserArray(values, entry.key, as_column=as_column)
+        shape = source.entry_shape
+        bounds = _column_bounds(entry, optimizer, name, shape, value.entry_shape)
         if total_rows is not None:
             if shape[:1] != value.entry_shape[:1]:
                 raise UsageError(
@@ -330,11 +312,34 @@ def with_optimizer(
     return replace(entry, optimizer=record, has_extended_state=is_extended), sources
 
 
+def _column_bounds(
+    entry: Entry, optimizer: OptimizerState, name: str, shape: Shape, value_shape: Shape
+) -> Shape | None:
+    """Those of the slot with this name and shape, if it has one value per row and column block."""
+    kind = KINDS.get(optimizer.kind, OTHER_KIND)
+    looks_row_wise = name not in kind.per_element and shape != value_shape and shape[:1] == value_shape[:1]
+    is_row_wise = name in kind.per_block or (entry.section == TABLES and looks_row_wise)
+    if len(entry.shape) != 2 or not is_row_wise:
+        return None
+    if optimizer.column_bounds is None:
+        if shape[1:] == (1,):
+            return 0, entry.shape[1]
+        if name in kind.per_block:
+            message = f"slot {name!r} has the shape {shape}, so it needs column_bounds"
+            raise UsageError(message, table=entry.key)
+        return None
+    bounds = tuple(map(int, optimizer.column_bounds))
+    if bounds and shape[1:] != (len(bounds) - 1,):
+        wanted = (*value_shape[:1], len(bounds) - 1)
+        message = f"slot {name!r} has one value per row and column block: {wanted}, not {shape}"
+        raise UsageError(message, rule=Rule.OPTIMIZER_SHAPE, table=entry.key)
+    return bounds
+
+
 def optimizer_record(optimizer: OptimizerState, slots: Mapping[str, Slot]) -> OptimizerRecord:
     step = check_step(optimizer.step, "the optimizer's step")
-    hyperparameters = dict.fromkeys(KINDS.get(optimizer.kind, OTHER_KIND).hyperparameters) | dict(
-        optimizer.hyperparameters
-    )
+    always_listed = dict.fromkeys(KINDS.get(optimizer.kind, OTHER_KIND).hyperparameters)
+    hyperparameters = always_listed | dict(optimizer.hyperparameters)
     return OptimizerRecord(
         optimizer.kind, hyperparameters, step, slots, dict(optimizer.values), optimizer.fused
     )

@@ -37,11 +37,11 @@ class GivenState:
                 raise UsageError(f"{name}= must be a dict, not {type(given).__name__}")
         self.entries: list[tuple[StateEntry, ArraySource]] = []
         self._keys: set[str] = set()
-        values, rank_values = dict(values or {}), dict(rank_values or {})
-        self.extra_state = {key: each for key, each in (extra_state or {}).items() if _is_plain(each)}
-        if with_arrays := {
-            key: each for key, each in (extra_state or {}).items() if key not in self.extra_state
-        }:
+        values, rank_values, extra_state = dict(values or {}), rank_values or {}, extra_state or {}
+        self.extra_state = {key: each for key, each in extra_state.items() if _is_plain(each)}
+        """What the run's manifest can hold. The rest goes with the model's part of the job's state."""
+        with_arrays = {key: each for key, each in extra_state.items() if key not in self.extra_state}
+        if with_arrays:
             values[MODEL] = with_arrays | values.get(MODEL, {})
         shared = {
             check_text(n, "a state's name"): state.to_tagged(v, n, partial(self._store, n))
@@ -51,7 +51,8 @@ class GivenState:
             check_text(name, "a state's name"): self._records(name, each)
             for name, each in rank_values.items()
         }
-        if len(sizes := {len(each.offsets) - 1 for each in records.values()}) > 1:
+        sizes = {len(each.offsets) - 1 for each in records.values()}
+        if len(sizes) > 1:
             raise UsageError(
                 "each name in rank_state= needs a value for every rank, and their numbers differ"
             )
@@ -82,8 +83,10 @@ class GivenState:
 
     def _records(self, name: str, values: Sequence[Any]) -> RankRecords:
         def elements(value: Any, where: str) -> tuple[str, NDArray, str, Json] | None:
-            found = _as_array(value, where)
-            return found and (found[0], _elements(found[1]), found[1].dtype, found[2])
+            if not (found := _as_array(value, where)):
+                return None
+            tag, array, fields = found
+            return tag, _elements(array), array.dtype, fields
 
         if isinstance(values, RankValues):  # its tensors have become NumPy arrays, but not in the records
             source, offsets = values.records()

@@ -91,7 +91,8 @@ class Array:
         It covers the location, so that a cached result from a sound copy never stands in for a damaged one.
         """
         digest = hashlib.sha256(ascii(f"{self._label} {self.shape}").encode())
-        digest.update(b"" if self._readers else self[...].tobytes())
+        if not self._readers:  # a manifest holds the values
+            digest.update(self[...].tobytes())
         for reader in self._readers:
             files = [file.digest for file in reader.manifest.files]
             digest.update(
@@ -151,9 +152,7 @@ class Array:
 
     def _axes(self, index: list[Any]) -> Iterator[tuple[int, int]]:
         """The place in the index and the first axis of each item that selects."""
-        widths = [
-            0 if item is None or item is Ellipsis else item.ndim if _is_mask(item) else 1 for item in index
-        ]
+        widths = list(map(_axes_taken, index))
         if sum(widths) > self.ndim or sum(item is Ellipsis for item in index) > 1:
             raise OutOfRangeError(f"too many indices for the shape {self.shape}", table=self._key)
         axis = 0
@@ -181,7 +180,7 @@ class SavedTensor(Array):
 def _as_index(item: Any, rows: int, key: str) -> Any:
     try:
         if isinstance(item, slice):
-            item.indices(0)
+            item.indices(0)  # raises unless it is a slice of integers
         if item is None or item is Ellipsis or isinstance(item, slice):
             return item
         array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
@@ -216,6 +215,12 @@ def check_row(row: int, rows: int, key: str) -> int:
     if not 0 <= row < rows:
         raise OutOfRangeError(f"id {row} is out of range: there are {rows} rows", table=key)
     return row
+
+
+def _axes_taken(item: Any) -> int:
+    if item is None or item is Ellipsis:
+        return 0
+    return item.ndim if _is_mask(item) else 1
 
 
 def _is_mask(item: object) -> bool:
@@ -281,4 +286,5 @@ class Ids:
         kind = "strings" if self._ids.are_strings else self.dtype.name
         spare = self._ids.spare_rows
         held = f"{len(self) - spare:,} {kind}" if self._ids.has_kind else "none"
-        return f"<embzarr.Ids of {self._ids.key!r}: {held}{f' in {len(self):,} rows' if spare else ''}>"
+        rows = f" in {len(self):,} rows" if spare else ""
+        return f"<embzarr.Ids of {self._ids.key!r}: {held}{rows}>"

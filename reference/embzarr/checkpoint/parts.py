@@ -14,9 +14,9 @@ from embzarr.array.spool import Spool
 from embzarr.array.writer import ArrayPlan, write_file
 from embzarr.checkpoint.builder import Builder, Done, Encoding, check_entry
 from embzarr.checkpoint.given import OptimizerState, UserArray, block_of, optimizer_record, with_columns
+from embzarr.checkpoint.tasks import ChunkFiles
 from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format import dtypes
-from embzarr.format.array_manifest import FileRecord
 from embzarr.format.entries import Entry, FirstAxis, TableEntry
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.grid import FILE_BYTES, part_grid, part_height
@@ -25,8 +25,6 @@ from embzarr.parallel import run_tasks
 from embzarr.rows.given_ids import check_count
 from embzarr.rows.id_index import build_ids, in_batches
 from embzarr.storage.base import Draft
-
-Files = dict[tuple[str, int], FileRecord]
 
 
 class _Layout(NamedTuple):
@@ -52,7 +50,7 @@ class _Layout(NamedTuple):
         grid = part_grid(spec.shape, itemsize, self.height, self.row_bytes, self.encoding.chunk_bytes)
         return ArrayPlan(f"{self.path}/{name}", spec, grid, self.encoding.compression)
 
-    def write(self, plan: ArrayPlan, start: int, block: ArraySource) -> Files:
+    def write(self, plan: ArrayPlan, start: int, block: ArraySource) -> ChunkFiles:
         """`block` has the rows from `start` on."""
         self.draft.check_is_open()
         files = plan.grid.files_touching(Box.whole(plan.grid.shape).with_rows(start, start + block.shape[0]))
@@ -67,7 +65,7 @@ class Receipt:
     save_id: str
     number: int
     entry: Entry
-    files: Files
+    files: ChunkFiles
     ids: Any
 
     def __repr__(self) -> str:
@@ -99,17 +97,13 @@ class Part:
             check_count(ids, None, table.key)
         table, sources = with_columns(table, columns or {}, count)
         entry, arrays = block_of(table, weight, self._optimizer, state)
-        for what, length in {
-            "rows": arrays[entry.value_path].shape[0],
-            "ids": count if ids is None else len(ids),
-        }.items():
+        lengths = {"rows": arrays[entry.value_path].shape[0], "ids": count if ids is None else len(ids)}
+        for what, length in lengths.items():
             if length != count:
-                raise UsageError(
-                    f"part {self._number} has {count:,} rows, but was given {length:,} {what}",
-                    table=table.key,
-                )
+                message = f"part {self._number} has {count:,} rows, but was given {length:,} {what}"
+                raise UsageError(message, table=table.key)
         check_entry(entry)
-        files: Files = {}
+        files: ChunkFiles = {}
         for name, block in (sources | arrays).items():
             files |= self._layout.write(self._layout.plan(entry, name), self.rows.start, block)
         return Receipt(self._save_id, self._number, entry, files, ids)
@@ -119,6 +113,8 @@ class Part:
 
 
 class SplitTable:
+    """The writer's side of a table in parts: it gathers their receipts, and then writes the rest."""
+
     def __init__(
         self,
         builder: Builder,
@@ -134,10 +130,11 @@ class SplitTable:
         self.parts = [
             Part(builder.work.origin.save_id, n, table, optimizer, self._layout) for n in range(count)
         ]
-        self._files: Files = {}
+        self._files: ChunkFiles = {}
         self._ids: dict[int, tuple[int, int] | None] = {}
         """For each part that has come, where the spool has its ids."""
-        self._first: Receipt | None = None
+        self._first: int | None = None
+        """The number of the first part that came with rows, which all the others must be like."""
 
     def add(self, receipt: Receipt, spool: Spool) -> None:
         number, key = receipt.number, receipt.entry.key
@@ -146,11 +143,11 @@ class SplitTable:
         self._ids[number] = None
         if not self.parts[number].rows:
             return
-        first = self._first = self._first or replace(receipt, ids=receipt.ids is not None or None, files={})
-        if receipt.entry.arrays != first.entry.arrays or (receipt.ids is None) != (first.ids is None):
-            message = (
-                f"parts {first.number} and {number} differ in their slots or columns, or only one has ids"
-            )
+        first = self._first
+        if first is None:
+            self._first = number
+        elif receipt.entry.arrays != self._entry.arrays or (receipt.ids is None) != (not self._ids[first]):
+            message = f"parts {first} and {number} differ in their slots or columns, or only one has ids"
             raise UsageError(message, table=key)
         self._entry = receipt.entry
         self._files |= receipt.files
@@ -160,17 +157,13 @@ class SplitTable:
 
     def finish(self, spool: Spool) -> None:
         entry, others = self._entry, dict(self._others)
-        if missing := [
-            number for number, part in enumerate(self.parts) if part.rows and number not in self._ids
-        ]:
-            raise UsageError(
-                f"nothing was committed, as these parts were not collected: {listed(missing)}",
-                table=entry.key,
-            )
+        missing = [number for number, part in enumerate(self.parts) if part.rows and number not in self._ids]
+        if missing:
+            message = f"nothing was committed, as these parts were not collected: {listed(missing)}"
+            raise UsageError(message, table=entry.key)
         plans = {name: self._layout.plan(entry, name) for name in entry.arrays if name not in others}
-        if self._files.keys() - {
-            (plan.path, file) for plan in plans.values() for file in range(plan.grid.file_count)
-        }:
+        expected = {(plan.path, file) for plan in plans.values() for file in range(plan.grid.file_count)}
+        if self._files.keys() - expected:
             raise UsageError("a column is given twice, with the table and with its parts", table=entry.key)
         self._check_files(list(plans.values()))
         if places := [place for _, place in sorted(self._ids.items()) if place]:
@@ -186,22 +179,19 @@ class SplitTable:
         store = self._builder.work.draft.readable()
         for plan in plans:
             files = range(plan.grid.file_count)
-            reader = ArrayReader(
-                store, plan.path, plan.manifest([self._files[plan.path, file] for file in files])
-            )
+            manifest = plan.manifest([self._files[plan.path, file] for file in files])
+            reader = ArrayReader(store, plan.path, manifest)
             corners = (Box(plan.grid.file_box(file).offsets, (1,) * len(plan.grid.shape)) for file in files)
             try:
                 run_tasks((partial(reader.read, corner) for corner in corners), store.threads_for_small_io)
             except InvalidCheckpointError as error:
-                number = (error.rows or (0,))[0] // self._layout.height
+                number = error.rows[0] // self._layout.height if error.rows else 0
                 message = f"the receipt of part {number} is stale: its file has been changed or removed since"
                 raise UsageError(message, table=self._entry.key, file=error.file) from error
 
 
 def write_lazy(builder: Builder, entry: TableEntry, sources: Mapping[str, ArraySource]) -> None:
-    """One graph writes all of a table's Dask arrays, so each block is computed once, and where Dask
-    puts it.
-    """
+    """One graph writes all of a table's Dask arrays, so each block is computed once, on a Dask worker."""
     dask = import_extra("dask", "dask", "writing a Dask array")
     lazy = {
         name: each
@@ -210,9 +200,8 @@ def write_lazy(builder: Builder, entry: TableEntry, sources: Mapping[str, ArrayS
     }
     blocks = max((each.lazy.numblocks[0] for each in lazy.values()), default=1)
     folder = builder.reserve(entry)
-    layout = _Layout.of(
-        builder, entry, folder, max(1, min(blocks, ceil_div(entry.decoded_bytes, FILE_BYTES // 8)))
-    )
+    most_parts = ceil_div(entry.decoded_bytes, FILE_BYTES // 8)  # so that no part's files are tiny
+    layout = _Layout.of(builder, entry, folder, max(1, min(blocks, most_parts)))
     plans, tasks = {name: layout.plan(entry, name) for name in lazy}, []
     for name, source in lazy.items():
         parts = source.lazy.rechunk((layout.height, *source.lazy.shape[1:])).to_delayed(optimize_graph=False)
@@ -224,7 +213,7 @@ def write_lazy(builder: Builder, entry: TableEntry, sources: Mapping[str, ArrayS
     builder.write(entry, sources, folder, Done({name: plan.grid for name, plan in plans.items()}, files))
 
 
-def _write_block(layout: _Layout, plan: ArrayPlan, start: int, key: str, values: Any) -> Files:
+def _write_block(layout: _Layout, plan: ArrayPlan, start: int, key: str, values: Any) -> ChunkFiles:
     block = UserArray(values, key, as_column=len(plan.grid.shape) == 2)
     expected = min(layout.height, plan.grid.shape[0] - start), *plan.grid.shape[1:]
     if (block.shape, block.dtype) != (expected, plan.spec.dtype):

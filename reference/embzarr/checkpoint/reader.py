@@ -136,7 +136,9 @@ class Checkpoint:
 
     def _repr_html_(self) -> str:
         try:
-            facts = [f"format {self.version}", *([] if self.step is None else [f"step {self.step:,}"])]
+            facts = [f"format {self.version}"]
+            if self.step is not None:
+                facts.append(f"step {self.step:,}")
             facts += [f"dense entries: {len(self.dense):,}", f"tables: {len(self.tables):,}"]
             lines = [", ".join(facts), *(f"{name}: {value!r:.200}" for name, value in self.metadata.items())]
             header = ["table", "rows", "dim", "type", "sharding", "optimizer", "ids"]
@@ -327,8 +329,9 @@ class Table(_PublicEntry):
         check_whole_rows(source, "a search", self.key)
         if not source.width:
             raise UsageError("rows of no values cannot be near anything", table=self.key)
-        if vectors is not None and (queries := as_vectors(vectors, source.width, self.key)) is None:
-            vectors, ids = None, vectors
+        queries = None if vectors is None else as_vectors(vectors, source.width, self.key)
+        if vectors is not None and queries is None:  # ids were given in the place of vectors
+            ids = vectors
         if ids is not None:
             rows = self.rows_of(ids, hashed=hashed)
         elif rows is not None:
@@ -390,12 +393,18 @@ class Table(_PublicEntry):
         try:
             facts = ", ".join([f"{self.shape[0]:,} x {self.shape[1]:,}", *filter(None, self._facts())])
             corner = self.weight[:5, :8]
-            columns = [*map(str, range(corner.shape[1])), *["…"] * (self.shape[1] > 8)]
+            header = ["row", *map(str, range(corner.shape[1]))]
+            if corner.shape[1] < self.shape[1]:
+                header.append("…")
+            rows: list[list[Any]] = [
+                [row, *(f"{value:.4g}" for value in values)] for row, values in enumerate(corner.tolist())
+            ]
             # To name the first rows of a sorted id map would take a pass over its shard.
-            ids = [self.ids[:5].tolist()] if self.ids is not None and self._entry.ids else []
-            values = ([f"{value:.4g}" for value in row] for row in corner.tolist())
-            rows = ([*labels, *row] for row, *labels in zip(values, range(len(corner)), *ids, strict=True))
-            return as_html(self.key, [facts], ["row", *["id"] * len(ids), *columns], rows)
+            if self.ids is not None and self._entry.ids:
+                header.insert(1, "id")
+                for cells, raw_id in zip(rows, self.ids[:5].tolist(), strict=True):
+                    cells.insert(1, raw_id)
+            return as_html(self.key, [facts], header, rows)
         except CheckpointError as error:
             return as_html(self.key, [str(error)])
 

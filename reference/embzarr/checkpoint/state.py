@@ -61,7 +61,8 @@ class StoredState:
             stored = self.entry(array.body["key"])
             if (replacement := instead(array, stored, path)) is not None:
                 return replacement
-            values = read_in_parallel(source := stored.values(), source.whole, self._tree.store.threads)
+            source = stored.values()
+            values = read_in_parallel(source, source.whole, self._tree.store.threads)
             return convert(array, values.reshape(stored.entry.shape), source.dtype, path)
 
         return state.from_tagged(part, fetch)

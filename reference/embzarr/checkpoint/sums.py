@@ -18,16 +18,16 @@ MOST_SUMS_BYTES = 2**30
 def is_archive(tree: Tree) -> bool:
     """Before format 1.2 an archive did not say so."""
     run = tree.run()
-    could_be = tree.root.version in ("1.0", "1.1") and (run.source or tree.root.version == "1.0")
-    return run.is_archive or bool(could_be and (tree.store.has(SUMS) or tree.store.has(SPEC)))
+    could_be = tree.root.version == "1.0" or (tree.root.version == "1.1" and run.source is not None)
+    return run.is_archive or (could_be and (tree.store.has(SUMS) or tree.store.has(SPEC)))
 
 
 def own_documents(tree: Tree) -> dict[str, bytes]:
     """Those of this release. A delta cannot be read without its base, and so leaves the spec to that."""
+    if tree.run().base:
+        return with_sums(tree, {})
     schemas = (f"schema/{file.parent.name}/{file.name}" for file in bundled("schema").glob("*/*.json"))
-    return with_sums(
-        tree, {} if tree.run().base else {path: bundled(path).read_bytes() for path in [SPEC, *schemas]}
-    )
+    return with_sums(tree, {path: bundled(path).read_bytes() for path in [SPEC, *schemas]})
 
 
 def with_sums(tree: Tree, documents: dict[str, bytes]) -> dict[str, bytes]:
@@ -50,7 +50,9 @@ def read_document(store: Store, path: str) -> bytes:
 def listed_sums(data: bytes) -> tuple[dict[str, str], list[int]]:
     """By path; and the numbers of the lines that give none."""
     *lines, rest = data.decode("latin-1").split("\n")
-    found = [_LINE.fullmatch(line) for line in lines] + [None] * bool(rest)
+    found = [_LINE.fullmatch(line) for line in lines]
+    if rest:  # a last line that does not end
+        found.append(None)
     return {each[2]: each[1] for each in found if each}, [n for n, each in enumerate(found, 1) if not each]
 
 
@@ -79,7 +81,8 @@ def _problems(tree: Tree) -> Iterator[CheckpointError]:
         return
     chain = _sums_of_chain(tree)
     yield from (wrong(SUMS, f"line {number} is not a digest and a path") for number in malformed[:8])
-    for path in [*chain, *([] if tree.run().base else [SPEC])]:
+    required = [*chain] if tree.run().base else [*chain, SPEC]
+    for path in required:
         if path not in listed or chain.get(path) not in (None, listed[path]):
             yield wrong(SUMS, f"it has {'the wrong' if path in listed else 'no'} digest for {path}")
     for path in (path for path in listed if path not in chain):

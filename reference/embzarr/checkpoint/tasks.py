@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,15 +23,23 @@ from embzarr.format.grid import Grid
 from embzarr.parallel import Meter
 from embzarr.storage.base import Draft, OutputFile
 
+ChunkFiles = dict[tuple[str, int], FileRecord]
+"""By the array's path and the file's number."""
+
+
+def files_of(appenders: Iterable[Appender]) -> ChunkFiles:
+    return {(each.plan.path, file): record for each in appenders for file, record in each.records.items()}
+
 
 class Written(NamedTuple):
-    files: Mapping[tuple[str, int], FileRecord]
-    """By the array's path and the file's number."""
+    files: ChunkFiles
     summary: Any = None
     """What a `JointSource` found."""
 
 
 class Target(NamedTuple):
+    """Where tasks write, and how."""
+
     draft: Draft
     is_resumed: bool = False
     """A file may be there already."""
@@ -115,17 +123,18 @@ class EncodeTask:
     def _kept(self, meter: Meter) -> FileRecord | None:
         if not (found := self.target.finished(self.plan, self.file)):
             return None
+        record, crc = found
         box = self.plan.grid.file_box(self.file)
         # The work's identity pins a checkpoint's values. Any other source may have changed since.
         if not isinstance(self.source, ArrayReader | Patched):
             source = _Checksummed(self.source)
             for batch in self.plan.batches(box):
                 source.read(batch)
-            if source.crc != found[1]:
+            if source.crc != crc:
                 return None
         meter.advance(box.volume * self.plan.itemsize)
         self.target.draft.keep(self.plan.file_path(self.file))
-        return found[0]
+        return record
 
     def _written(self, meter: Meter) -> FileRecord:
         target, plan, file = self.target, self.plan, self.file
@@ -141,15 +150,11 @@ class EncodeTask:
 
 
 class _Checksummed(ArraySource):
-    """Keeps the checksum, from before compression, of all that is read. Each read ends the one before."""
+    """Keeps the checksum of all the values that are read. Each read reuses the memory of the one before."""
 
     def __init__(self, source: ArraySource) -> None:
-        self.shape, self.dtype, self._source, self._memory = (
-            source.shape,
-            source.dtype,
-            source,
-            ReusedMemory(),
-        )
+        self.shape, self.dtype = source.shape, source.dtype
+        self._source, self._memory = source, ReusedMemory()
         self.crc, self._next_row = 0, 0
 
     def read(self, box: Box) -> NDArray:
@@ -218,9 +223,4 @@ class JointTask:
                 for name, plan in self.plans.items()
             }
             summary = self.source.make(*self.rows, lambda name, rows: appenders[name].append(rows), meter)
-        files = {
-            (each.plan.path, file): record
-            for each in appenders.values()
-            for file, record in each.records.items()
-        }
-        return Written(files, summary)
+        return Written(files_of(appenders.values()), summary)

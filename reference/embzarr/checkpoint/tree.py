@@ -99,11 +99,10 @@ class StoredEntry:
         result = copy.copy(self)
         if isinstance(self.entry, TableEntry) and isinstance(self.own, TableEntry):
             sharding = sharding_of_type(self.own.sharding.type)
-            result.entry, result.own = (
-                replace(self.entry, sharding=sharding),
-                replace(self.own, sharding=sharding),
-            )
-        result.base = self.base and self.base.without_shards()
+            result.entry = replace(self.entry, sharding=sharding)
+            result.own = replace(self.own, sharding=sharding)
+        if self.base:
+            result.base = self.base.without_shards()
         return result
 
     def reader(self, name: str) -> ArrayReader:
@@ -246,16 +245,14 @@ class Tree:
 
     def for_worker(self) -> tuple[Any, ...]:
         """Without its list of entries, which a worker seldom needs."""
-        return (
-            object.__new__,
-            (type(self),),
-            {name: each for name, each in vars(self).items() if name not in ("by_key", "_run")},
-        )
+        state = {name: each for name, each in vars(self).items() if name not in ("by_key", "_run")}
+        return object.__new__, (type(self),), state
 
     def _root_error(self, error: CheckpointError) -> CheckpointError:
         if self._is_base:
             error.message += f" (it should be the base, {self.store.location})"
-            error.rule = str(Rule.BASE_PRESENT) if error.rule == Rule.ROOT_COMMITTED else error.rule
+            if error.rule == Rule.ROOT_COMMITTED:
+                error.rule = str(Rule.BASE_PRESENT)
         return locate(error, checkpoint=self.store.location)
 
     @cached_property
@@ -275,12 +272,6 @@ class Tree:
 
     def _open_base(self, named: Base) -> "Tree":
         return Tree(self.store.relative(named.path), is_base=True)
-
-    def with_base(self, base: "Tree | None") -> "Tree":
-        """For a draft, which may lie elsewhere than its checkpoint will."""
-        if base:
-            self.base = base
-        return self
 
     def showing_manifests(self, show: Callable[[str, bytes], object]) -> "Tree":
         """The same checkpoint. The function is shown the path and the bytes of each manifest that is read."""
@@ -302,16 +293,19 @@ class Tree:
     @cached_property
     def by_key(self) -> dict[tuple[str, str], Listing]:
         """By section and key."""
-        return {(each.section, each.key): each for each in self.listings() + self.state()[1]}
+        return {(each.section, each.key): each for each in self.all_listings()}
 
     def open_bases(self, entries: Sequence[StoredEntry], threads: int = 1) -> None:
         """Find the base's entry for each of these that takes arrays from there."""
-        deltas, listings = [each for each in entries if each.own.delta and not each.base], []
+        deltas = [each for each in entries if each.own.delta and not each.base]
+        if not deltas:
+            return
+        listings = []
         for stored in deltas:
             if not (listing := self.base.by_key.get((stored.own.section, stored.own.key))):
                 raise self.lacks_in_base(stored, "entry with this key")
             listings.append(listing)
-        for stored, found in zip(deltas, self.base.entries(listings, threads) if deltas else (), strict=True):
+        for stored, found in zip(deltas, self.base.entries(listings, threads), strict=True):
             if found.own.delta:
                 raise self.lacks_in_base(stored, "whole entry with this key")
             stored.base = found
@@ -344,7 +338,7 @@ class Tree:
         return result
 
     def check_sizes(self, readers: Sequence[ArrayReader]) -> None:
-        """As they are now."""
+        """Raise unless every chunk file of these arrays is there now, with its recorded size."""
         for location in dict.fromkeys(each.store.location for each in readers):
             here = [each for each in readers if each.store.location == location]
             store = here[0].store.listed(sum(len(each.manifest.files) for each in here))
@@ -370,6 +364,10 @@ class Tree:
     def listings(self) -> list[Listing]:
         """The model's entries."""
         return self.index(TABLES) + self.index(DENSE)
+
+    def all_listings(self) -> list[Listing]:
+        """The model's entries, and then those of the job's state."""
+        return [*self.listings(), *self.state()[1]]
 
     def state(self) -> tuple[JobState, list[Listing]]:
         """Empty if the checkpoint has no state node."""
@@ -418,7 +416,7 @@ class Tree:
         """Every file below the root's manifest."""
         for name in self.nodes:
             yield StoredFile(f"{name}/{MANIFEST_NAME}", self.root.children[name])
-        for listing in self.listings() + self.state()[1]:
+        for listing in self.all_listings():
             stored = self.entry(listing)
             yield StoredFile(f"{stored.path}/{MANIFEST_NAME}", listing.sha256)
             for name in [*stored.own.groups, *stored.own.arrays]:
@@ -464,7 +462,8 @@ class Tree:
             raise
 
     def _locate(self, error: CheckpointError, link: Link) -> None:
-        error.message += f" (in the base, {self.store.location})" if self._is_base else ""
+        if self._is_base:
+            error.message += f" (in the base, {self.store.location})"
         locate(
             error, file=f"{link.path}/{MANIFEST_NAME}", table=link.key or None, checkpoint=self.store.location
         )
@@ -509,7 +508,6 @@ def _instead(store: Store) -> str:
         return f"; it {foreign}"
     with suppress(CheckpointError):
         if steps := [name for name in store.children() if re.fullmatch(r"step-[0-9.]+", name)]:
-            return (
-                f"; name one of the folders in it, such as {max(steps, key=lambda name: (len(name), name))}"
-            )
+            latest = max(steps, key=lambda name: (len(name), name))
+            return f"; name one of the folders in it, such as {latest}"
     return ""

@@ -48,8 +48,8 @@ _ONLY_SIZES = " (quick: manifests and sizes only, and no values were read)"
 _MOST_LINES_FOR_A_FILE = 8
 _MOST_IDS_SHOWN = 100_000
 
-Files = Set[tuple[str, str]]
-"""Each by its checkpoint's location, and its path there."""
+Suspects = Set[tuple[str, str]]
+"""Files in which a read has met damage, each by its checkpoint's location and its path there."""
 Checked = dict[Hashable, Any]
 """What checks have found, by which the deltas of a base spare each other its reading."""
 
@@ -97,20 +97,22 @@ class VerifyReport:
     def _lines_of_problems(self) -> Iterator[str]:
         for (_, file), group in groupby(self.problems, lambda each: (each.checkpoint, each.file)):
             problems = list(group)
-            yield from map(str, shown := problems[: _MOST_LINES_FOR_A_FILE if file else None])
+            shown = problems[:_MOST_LINES_FOR_A_FILE] if file else problems
+            yield from map(str, shown)
             if others := len(problems) - len(shown):
                 yield f"{file}: {others:,} more problems"
 
     def _lines_of_lost_rows(self) -> Iterator[str]:
         for lost in self.lost:
-            ids = iter((self.ids_of(lost) if lost.rows.count <= _MOST_IDS_SHOWN else None) or ())
+            are_few = lost.rows.count <= _MOST_IDS_SHOWN
+            found = self.ids_of(lost) if are_few else None
+            ids = iter(found or ())
             for start, stop in lost.rows:
                 known = ", ".join(repr(each) for each in islice(ids, stop - start) if each is not None)
                 rows = f"row {start}" if stop - start == 1 else f"rows {start} to {stop - 1}"
-                yield f"lost: {lost.key}, {lost.part} of {rows}" + (
-                    f", with the ids {known}" if known else ""
-                )
-            if lost.rows.count > _MOST_IDS_SHOWN and self.damage[lost.key].stored.entry.row_space.has_ids:
+                with_ids = f", with the ids {known}" if known else ""
+                yield f"lost: {lost.key}, {lost.part} of {rows}{with_ids}"
+            if not are_few and self.damage[lost.key].stored.entry.row_space.has_ids:
                 yield f"lost: {lost.key} has too many such rows to show their ids, which --json lists"
 
     def __str__(self) -> str:
@@ -151,13 +153,15 @@ def verify_store(store: Store, quick: bool, finite: bool, workers: Workers, chec
     if quick and finite:
         raise UsageError("a quick check reads no values, so it cannot tell whether they are finite")
     try:
-        report = verify_tree(
-            tree := open_with_hints(store.listed() if quick else store), quick, workers, checked=checked
-        )
+        tree = open_with_hints(store.listed() if quick else store)
+        report = verify_tree(tree, quick, workers, checked=checked)
         if not any(str(each.file).endswith(MANIFEST_NAME) for each in report.problems):
             report = replace(report, notes=tuple(each.note for each in tree.run().lost))
-            report.problems.extend(document_problems(tree) if is_archive(tree) else ())
-        return replace(report, problems=list(_not_finite(tree, workers))) if finite and report.ok else report
+            if is_archive(tree):
+                report.problems.extend(document_problems(tree))
+        if finite and report.ok:
+            report.problems.extend(_not_finite(tree, workers))
+        return report
     except WorkersError:
         raise
     except CheckpointError as error:
@@ -168,15 +172,15 @@ def verify_tree(
     tree: Tree,
     quick: bool = False,
     workers: Workers | None = None,
-    suspects: Files = frozenset(),
+    suspects: Suspects = frozenset(),
     checked: Checked | None = None,
 ) -> VerifyReport:
     """Even a quick check reads the `suspects`."""
     walk = _Walk(quick, suspects, {} if checked is None else checked)
     threads = tree.store.threads_for_small_io
-    (workers if workers and not quick else Workers()).run(
-        walk.steps(tree), threads if quick else max(THREADS, threads)
-    )
+    if quick or not workers:
+        workers = Workers()
+    workers.run(walk.steps(tree), threads if quick else max(THREADS, threads))
     damage = {stored.entry.key: EntryDamage(stored, faults) for stored, faults in walk.damaged.items()}
     problems = walk.problems + [problem for each in damage.values() for problem in each.problems()]
     for problem in walk.problems:
@@ -192,7 +196,7 @@ def file_key(reader: ArrayReader, file: int) -> Hashable:
 
 
 def _not_finite(tree: Tree, workers: Workers) -> Iterator[CheckpointError]:
-    for listing in tree.listings() + tree.state()[1]:
+    for listing in tree.all_listings():
         stored = tree.entry(listing)
         slots = stored.entry.optimizer.slots if stored.entry.optimizer else ()
         sources = {stored.entry.value_path: stored.values()} | {f"slot {n!r}": stored.slot(n) for n in slots}
@@ -225,7 +229,9 @@ def _held_not_finite(state: StoredState, name: str) -> Iterator[str]:
     if name in state.manifest.values:
         state.value(name, check, instead=lambda *_: "an entry")
         yield from found
-    for rank in range(state.manifest.world_size) if name in state.manifest.rank_values else ():
+    if name not in state.manifest.rank_values:
+        return
+    for rank in range(state.manifest.world_size):
         found.clear()
         state.rank_value(name, rank, check)
         yield from (f"{where} on rank {rank}" for where in found)
@@ -237,7 +243,9 @@ def _rows_not_finite(source: ArraySource, slab: Box) -> list[int]:
 
 
 class _Walk:
-    def __init__(self, quick: bool, suspects: Files, checked: Checked) -> None:
+    """Checks the manifests itself, and gives out the checks that read chunk files as steps."""
+
+    def __init__(self, quick: bool, suspects: Suspects, checked: Checked) -> None:
         self.problems: list[CheckpointError] = []
         self.damaged: dict[StoredEntry, dict[ArrayReader, list[Sequence[Fault]]]] = {}
         self.unchecked: list[str] = []
@@ -279,8 +287,9 @@ class _Walk:
                     for name in state.manifest.rank_values:
                         yield partial(_record_problems, state, name), self.problems.extend
         unread = paths.keys() - self._axes.keys()  # those are reported already
-        has_tables = not any(each.file == f"{TABLES}/{MANIFEST_NAME}" for each in self.problems)
-        for key, error in wrong_followers(self._axes) if has_tables else ():
+        if any(each.file == f"{TABLES}/{MANIFEST_NAME}" for each in self.problems):
+            return  # the tables that others follow are unknown
+        for key, error in wrong_followers(self._axes):
             if self._axes[key].follows not in unread:
                 file = f"{paths[key]}/{MANIFEST_NAME}"
                 self.problems.append(locate(error, file=file, table=key, checkpoint=tree.store.location))

@@ -24,7 +24,7 @@ def write_mark(origin: Origin, identity: object) -> bytes:
 
 
 def read_mark(store: Store, path: str, identity: object, remedy: str) -> Origin | None:
-    """That of unfinished work in `store`, which must have this identity."""
+    """The origin of the unfinished work that `path` marks, if any. Work with another identity is refused."""
     try:
         with store.open(path) as file:
             data = file.read_all(_MOST_BYTES)
@@ -54,7 +54,8 @@ class Work:
         return Origin.new(self._origin.save_id) if self._identity is None else self._origin
 
     def __enter__(self) -> Self:
-        for save_id in self.store.unfinished() if self._identity is not None else ():
+        earlier = () if self._identity is None else self.store.unfinished()
+        for save_id in earlier:
             draft = self.store.draft(save_id)
             if origin := read_mark(draft.readable(), draft.mark_path, self._identity, "remove that folder"):
                 self.draft, self._origin, self.is_resumed = draft, origin, True

@@ -110,9 +110,8 @@ def _check_taken(names: Iterable[str], taken: Container[str], what: str) -> None
 
 
 def _put(builder: Builder, entry: Entry, sources: Mapping[str, ArraySource]) -> None:
-    if isinstance(entry, TableEntry) and any(
-        getattr(each, "lazy", None) is not None for each in sources.values()
-    ):
+    is_lazy = any(isinstance(each, UserArray) and each.lazy is not None for each in sources.values())
+    if isinstance(entry, TableEntry) and is_lazy:
         write_lazy(builder, entry, sources)
     else:
         builder.write(entry, sources)
@@ -202,7 +201,8 @@ class Writer:
             state=self._state.manifest,
             encoding=Encoding(compression, chunk_bytes),
         )
-        self._builder.base = named_as_base(self._base, store) if self._base else None
+        if self._base:
+            self._builder.base = named_as_base(self._base, store)
         self._splits: dict[str, SplitTable] = {}
         self._open = ExitStack()
 
@@ -354,9 +354,8 @@ class Writer:
         follows: str | None,
     ) -> None:
         check_optimizer(optimizer, entry.key)
-        names = tuple(
-            check_text(each, "an alias") for each in ([aliases] if isinstance(aliases, str) else aliases)
-        )
+        given = [aliases] if isinstance(aliases, str) else aliases
+        names = tuple(check_text(each, "an alias") for each in given)
         entry, sources = with_optimizer(replace(entry, aliases=names, follows=follows), value, optimizer)
         is_extended = entry.has_extended_state or entry.key in self._state.extended
         self._write(replace(entry, has_extended_state=is_extended), {**sources, **others})

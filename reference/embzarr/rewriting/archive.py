@@ -51,7 +51,9 @@ class _Archive(Rewrite):
 
     def prepare(self, trees: Sequence[Tree]) -> None:
         """Fail soon where that is cheap. Every chunk is checked when it is read."""
-        for tree in () if self._weights_only else trees:
+        if self._weights_only:  # what is left out may be damaged
+            return
+        for tree in trees:
             raise_first(verify_tree(tree, quick=True, checked=self._checked).problems)
 
     def contents(self, tree: Tree) -> Contents:
@@ -66,11 +68,12 @@ class _Archive(Rewrite):
         A file is not read again if its manifest has what was read back, or it is a base's.
         """
         checked: Checked = {}
-        for stored in entries_of(written, written.listings() + written.state()[1]):
+        for stored in entries_of(written, written.all_listings()):
             for reader in written.open_all([stored]):
                 for file, record in enumerate(reader.manifest.files):
                     is_own = reader.store is written.store
-                    self.sizes += [record.size] * is_own
+                    if is_own:
+                        self.sizes.append(record.size)
                     if not is_own or builder.files.get((reader.path, file)) == record:
                         checked[file_key(reader, file)] = []
         raise_first(verify_tree(written, workers=Workers(self.workers.executor), checked=checked).problems)

@@ -40,11 +40,9 @@ def copy(
     if prune and not found.names:
         raise UsageError(f"prune=True is for a run, and {found.folders[0].location} holds none")
     report = apply(_Copy(Workers(executor, progress)), found, destination)
-    return (
-        replace(report, notes=report.notes + _pruned(found.folders[0], Folder(destination)))
-        if prune
-        else report
-    )
+    if not prune:
+        return report
+    return replace(report, notes=report.notes + _pruned(found.folders[0], Folder(destination)))
 
 
 class _Copy(Rewrite):

@@ -136,17 +136,18 @@ class Engine:
 
     def size(self, tree: Tree, stays_delta: bool) -> int:
         """About what the meter will be told of."""
-        entries = entries_of(tree, self.contents(tree).listings)
-        whole = (
-            each.entry if self.contents(tree).has_optimizers else each.without_optimizer().entry
-            for each in entries
-        )
-        return sum(each.decoded_bytes for each in ((each.own for each in entries) if stays_delta else whole))
+        contents = self.contents(tree)
+        entries = entries_of(tree, contents.listings)
+        if stays_delta:
+            return sum(each.own.decoded_bytes for each in entries)
+        if not contents.has_optimizers:
+            entries = (each.without_optimizer() for each in entries)
+        return sum(each.entry.decoded_bytes for each in entries)
 
     def write(self, tree: Tree, destination: Store, base: NewBase | None, is_of_run: bool) -> None:
         rewrite, named = self._rewrite, tree.run().base
-        identity = rewrite.operation, rewrite.options, tree.root_sha256, base and base.tree.root_sha256
-        work = Work(destination, identity)
+        base_sha256 = base.tree.root_sha256 if base else None
+        work = Work(destination, (rewrite.operation, rewrite.options, tree.root_sha256, base_sha256))
         if not rewrite.changes(tree) and (not named or _is_there(destination, tree)):
             self._duplicate(tree, work)
         else:
@@ -174,16 +175,20 @@ class Engine:
             expected=[(listing.section, listing.name) for listing in contents.listings],
             workers=self._workers,
         )
-        builder.base = base and named_as_base(base.tree, work.store)
+        if base:
+            builder.base = named_as_base(base.tree, work.store)
         if is_of_run and tree.run().base:  # a manager tells a delta by this
             builder.run = replace(builder.run, base=builder.base)
         entries = (self._rewritten(stored, contents, base) for stored in entries_of(tree, contents.listings))
         with builder:
             builder.write_all(entries, rewrite.threads(tree.store, work.store))
             written = builder.finish()
-            rewrite.check(tree, written.with_base(base and base.tree), builder)
-            for path, data in sums.own_documents(written).items() if is_archive else ():
-                work.draft.put(path, data)
+            if base:  # a draft may lie elsewhere than its checkpoint will, and so cannot find its base
+                written.base = base.tree
+            rewrite.check(tree, written, builder)
+            if is_archive:
+                for path, data in sums.own_documents(written).items():
+                    work.draft.put(path, data)
 
     def _rewritten(
         self, stored: StoredEntry, contents: Contents, base: NewBase | None
@@ -207,7 +212,8 @@ def _sources(stored: StoredEntry, change: Change) -> dict[str, ArraySource | Joi
     def source(path: str) -> ArraySource | JointSource:
         if path in change.new:
             return change.new[path]
-        return Zeroed(stored.array(path), rows) if (rows := change.zeroed.get(path)) else stored.array(path)
+        array, rows = stored.array(path), change.zeroed.get(path)
+        return Zeroed(array, rows) if rows else array
 
     return {path: source(path) for path in change.entry.arrays}
 
@@ -242,17 +248,14 @@ def _copying_steps(tree: Tree, target: Target) -> Iterator[Step]:
     """To read a manifest of `tree` is to copy it."""
     tree.run()
     unknown = [name for name in tree.root.children if name not in tree.nodes]
-    for stored in entries_of(tree, tree.listings() + tree.state()[1]):
-        unknown += [
-            f"{stored.path}/{name}"
-            for name in stored.children.keys() - {*stored.own.groups, *stored.own.arrays}
-        ]
+    for stored in entries_of(tree, tree.all_listings()):
+        known = {*stored.own.groups, *stored.own.arrays}
+        unknown += [f"{stored.path}/{name}" for name in stored.children if name not in known]
         for name in stored.own.groups:
             tree.check_group(stored, name)
         tree.open_arrays([(stored, name) for name in stored.own.arrays], tree.store.threads_for_small_io)
         for reader in stored.readers.values():
-            yield from (
-                (CopyTask(target, reader.path, file, reader), bool) for file in range(reader.grid.file_count)
-            )
+            for file in range(reader.grid.file_count):
+                yield CopyTask(target, reader.path, file, reader), lambda _: None
     if unknown:
         raise UnsupportedError("this release does not know this part, and so cannot copy it", file=unknown[0])

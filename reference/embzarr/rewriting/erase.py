@@ -1,6 +1,5 @@
 """`erase`: a rewrite that takes some ids, and all that belongs to them, out of every checkpoint."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -27,13 +26,14 @@ from embzarr.rewriting.engine import Change, Contents, Rewrite, entries_of
 from embzarr.rewriting.job_state import drop_members, edit_records
 from embzarr.rewriting.runs import RewriteReport, Source, apply
 from embzarr.rows.id_index import BuiltIds
+from embzarr.rows.ids import StoredIds
 from embzarr.rows.space import NO_ROW, RowIds, RowNumbers
 from embzarr.rows.vacating import without_items, without_rows
 from embzarr.storage import Location, open_store
 from embzarr.workers import Workers
 
 _HOLD_NO_IDS = (RNG, SCHEDULERS, SHARDS, REPLICAS, OPTIMIZERS)
-"""Or are dealt with one by one."""
+"""Parts of the job's state that hold nothing of an id, or that are dealt with one by one."""
 _NOT_JUDGED = "not judged, and copied as it is: "
 
 
@@ -61,13 +61,7 @@ def erase(
     Their rows get zeros and fresh optimizer state, and lose their ids, in the table and in all that follows
     it. `ids` and `ids_file` are as for `export`, but that ids are raw ones unless `id_kind` says otherwise.
     """
-
-    def add_ids(wanted: WantedIds) -> None:
-        if ids is not None:
-            wanted.add([ids] if isinstance(ids, str) else ids)
-        for file in [ids_file] if isinstance(ids_file, str | os.PathLike) else ids_file:
-            wanted.add_file(file)
-
+    add_ids = partial(WantedIds.add_given, ids=ids, ids_file=ids_file)
     return erase_wanted(source, destination, table, add_ids, id_kind, Workers(executor, progress))
 
 
@@ -139,10 +133,12 @@ class _Erase(Rewrite):
         tallest = max(
             (each.entry for each in tables), key=lambda each: (each.row_space.has_ids, each.shape[0])
         )
-        self._add_ids(wanted := WantedIds(tallest, _InAny(all_ids) if all_ids else None, kind))
+        wanted = WantedIds(tallest, _InAny(all_ids) if all_ids else None, kind)
+        self._add_ids(wanted)
         self._ids = wanted.distinct()
         self.notes += wanted.notes
-        self.operation = f"erase {len(self._ids):,} id{'s' * (len(self._ids) > 1)} from {self._key!r}"
+        count = "1 id" if len(self._ids) == 1 else f"{len(self._ids):,} ids"
+        self.operation = f"erase {count} from {self._key!r}"
         self.options = repr(self._ids.tolist()), self._is_by_row
 
         found = [self._find(each) for each in tables]
@@ -151,18 +147,15 @@ class _Erase(Rewrite):
         self.absent = [each for each in self._ids.tolist() if each not in seen]
         if not seen and not entry.row_space.has_slots:  # a map's history may hold ids that it never admitted
             raise UsageError(f"no checkpoint has any of the ids {listed(self.absent)}", table=self._key)
-        self.notes += [Note(self._key, f"no checkpoint has a row for {listed(self.absent)}")] * bool(
-            self.absent
-        )
+        if self.absent:
+            self.notes.append(Note(self._key, f"no checkpoint has a row for {listed(self.absent)}"))
 
     def _leader(self, tree: Tree) -> StoredEntry | None:
         """Tables that share a vocabulary lose an id together, whichever of them is named."""
-        stored = tree.entry(listing) if (listing := tree.by_key.get((TABLES, self._key))) else None
-        return (
-            tree.entry(tree.by_key[TABLES, stored.entry.follows])
-            if stored and stored.entry.follows
-            else stored
-        )
+        if not (listing := tree.by_key.get((TABLES, self._key))):
+            return None
+        stored = tree.entry(listing)
+        return tree.entry(tree.by_key[TABLES, stored.entry.follows]) if stored.entry.follows else stored
 
     def _find(self, table: StoredEntry) -> _Found:
         ids, id_map, none = table.row_ids(), table.id_map(), np.empty(0, np.int64)
@@ -197,8 +190,7 @@ class _Erase(Rewrite):
             self._note_state(contents, set())
             return contents
         found, height = self._find(table), table.entry.shape[0]
-        # A row that is spare here may still hold the vector of its last owner, or the start of its next
-        # one's.
+        # A row that is spare here may hold the vector of an id that had it earlier, or that gets it later.
         ids, others = table.row_ids(), self._once_held[self._once_held < height]
         spare = others[np.ma.getmaskarray(ids.take(others))] if ids else others[:0]
         rows = RowRanges.of_rows(np.append(found.rows, spare))
@@ -226,11 +218,16 @@ class _Erase(Rewrite):
             return change
         ids = table.ids()
         assert ids
-        if (name := (ids.record, found.rows.tobytes())) not in self._built:
-            self._built = dict(list(self._built.items())[-1:])  # the base's, or the last delta's
-            self._built[name] = without_rows(ids, RowRanges.of_rows(found.rows), Spool(self._folder))
-        built = self._built[name] = self._built.pop(name)
+        built = self._ids_without(ids, found.rows)
         return change._replace(entry=replace(entry, row_space=built.record), new=built.sources)
+
+    def _ids_without(self, ids: StoredIds, rows: NDArray) -> BuiltIds:
+        """The last two results are kept, as a delta and its base are asked for in turn."""
+        name = ids.record, rows.tobytes()
+        built = self._built.pop(name, None)
+        self._built = dict(list(self._built.items())[-1:])
+        self._built[name] = built or without_rows(ids, RowRanges.of_rows(rows), Spool(self._folder))
+        return self._built[name]
 
     def _replicas(
         self, contents: Contents, entries: Mapping[str, Entry], erased: set[str], rows: RowRanges
@@ -238,12 +235,14 @@ class _Erase(Rewrite):
         """The other replicas of an array lie one below the other."""
         found = {}
         for key, arrays in contents.state.values.get(REPLICAS, {}).items():
-            if key in erased and any(map(entries[key].row_space.owns, arrays)):
+            if key not in erased:
+                continue
+            if any(map(entries[key].row_space.owns, arrays)):
                 drop_members(contents, REPLICAS, [key])
                 self.notes.append(
                     Note(key, "its replicas had other id maps, and now all have the first one's")
                 )
-            for path, saved in arrays.items() if key in erased else ():
+            for path, saved in arrays.items():
                 if path in entries[key].row_arrays:
                     starts = entries[key].shape[0] * np.arange(saved["replicas"] - 1)
                     found[saved["others"].body["key"]] = RowRanges(starts[:, None, None] + rows.pairs)
@@ -253,28 +252,26 @@ class _Erase(Rewrite):
         for key, entry in entries.items():
             if key not in erased and entry.section != STATE:
                 self._unjudged(key, f"it has as many rows as {table.key!r}, but does not follow it")
-            for name, slot in entry.optimizer.slots.items() if key in erased and entry.optimizer else ():
-                if not is_by_row(slot.shape, entry.shape):
-                    self._unjudged(f"{key}: {name}", "this optimizer state mixes all the rows")
+            if key in erased and entry.optimizer:
+                for name, slot in entry.optimizer.slots.items():
+                    if not is_by_row(slot.shape, entry.shape):
+                        self._unjudged(f"{key}: {name}", "this optimizer state mixes all the rows")
+        if self._is_by_row:
+            return
         for other in entries_of(tree, [each for each in tree.index(TABLES) if each.key not in entries]):
-            ids = other.ids() if not self._is_by_row else None
-            if (
-                ids
-                and ids.are_strings == (self._ids.dtype == object)
-                and (ids.rows_of(self._ids, NO_ROW) != NO_ROW).any()
-            ):
-                self._unjudged(
-                    other.entry.key, f"it has some of the same ids, but does not follow {table.key!r}"
-                )
+            ids = other.ids()
+            if not ids or ids.are_strings != (self._ids.dtype == object):
+                continue
+            if (ids.rows_of(self._ids, NO_ROW) != NO_ROW).any():
+                why = f"it has some of the same ids, but does not follow {table.key!r}"
+                self._unjudged(other.entry.key, why)
 
     def _note_state(self, contents: Contents, erased: set[str]) -> None:
         state, why = contents.state, "only its owner knows what it holds"
         for name in state.names:
             if name not in _HOLD_NO_IDS:
-                self._unjudged(
-                    name,
-                    f"but for its copies of the table, {why}" if erased & {*state.keys_of(name)} else why,
-                )
+                has_copies = erased.intersection(state.keys_of(name))
+                self._unjudged(name, f"but for its copies of the table, {why}" if has_copies else why)
         for name, part in state.values.get(OPTIMIZERS, {}).items():
             keys = {key for each in part.values() for key in each} if name == PER_RANK else set(part["keys"])
             if keys & erased and (
@@ -316,7 +313,10 @@ def _belonging_to(table: Entry, entries: Mapping[str, Entry], contents: Contents
 def _forget(key: str, ids: NDArray, shards: Any) -> bool:
     """Take the ids out of those that a rank has seen since its last eviction round."""
     history = shards.get(key, {}).get("history")
-    if not history or (kept := ~np.isin(history["ids"].values, ids)).all():
+    if not history:
+        return False
+    kept = ~np.isin(history["ids"].values, ids)
+    if kept.all():
         return False
     for held in (history["ids"], *history["metadata"].values()):
         held.values = held.values[kept]

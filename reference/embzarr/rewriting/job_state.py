@@ -91,7 +91,8 @@ def edit_records(contents: Contents, tree: Tree, name: str, edit: Callable[[Any]
 
     stored, records, is_changed = StoredState(tree), [], False
     for rank in range(contents.state.world_size):
-        is_changed |= edit(value := stored.rank_value(name, rank, held))
+        value = stored.rank_value(name, rank, held)
+        is_changed |= edit(value)
         records.append(record_of(value, name, elements))
     if is_changed:
         key, offsets = contents.state.rank_values[name].key, tuple(accumulate(map(len, records), initial=0))

@@ -39,8 +39,8 @@ class MendedTree(Tree):
         """`sha256` is the digest of the root, if a delta has given it."""
         self.copies = copies
         roots = versions_of(copies, MANIFEST_NAME)
-        root = (sha256 and mended_document(roots, sha256)) or self._chosen_root(roots)
-        super().__init__(copies[0], root, is_base)
+        vouched = mended_document(roots, sha256) if sha256 else None
+        super().__init__(copies[0], vouched or self._chosen_root(roots), is_base)
 
     def _chosen_root(self, roots: list[bytes]) -> bytes | None:
         """No digest covers a root, so it is judged by its children."""
@@ -52,7 +52,8 @@ class MendedTree(Tree):
                     name: self._document(f"{name}/{MANIFEST_NAME}", sha256) if name in NODES else None
                     for name, sha256 in root.children.items()
                 }
-                RunRecord.parse(run := tops["run"] or b"", root)
+                run = tops["run"] or b""
+                RunRecord.parse(run, root)
                 is_ours = _is_near(data, own_root) or _is_near(run, own_run) or not (own_root or own_run)
                 if is_ours and all(tops.values()):
                     return data
@@ -71,11 +72,9 @@ class MendedTree(Tree):
                     yield root.to_bytes()
 
     def _document(self, path: str, sha256: str) -> bytes | None:
-        return (
-            PLAIN_GROUP
-            if sha256 == digest(PLAIN_GROUP)
-            else mended_document(versions_of(self.copies, path), sha256)
-        )
+        if sha256 == digest(PLAIN_GROUP):
+            return PLAIN_GROUP
+        return mended_document(versions_of(self.copies, path), sha256)
 
     def _fetch(self, link: Link) -> bytes:
         return self._document(f"{link.path}/{MANIFEST_NAME}", link.sha256) or super()._fetch(link)
@@ -127,7 +126,8 @@ class _MendedArray(ReadOnlyStore):
         file = flat_index(position, self._manifest.grid.files_per_axis)
         if file not in self._whole:
             self._whole[file] = next((each for each in self._copies if self._is_whole(each, file)), None)
-        if not (whole := self._whole[file]) and (mended := _mended(self, path, file)):
+        whole = self._whole[file]
+        if not whole and (mended := _mended(self, path, file)):
             yield HeldFile(mended)
             return
         with (whole or self._copies[0]).open(path) as source:
@@ -140,9 +140,7 @@ class _MendedArray(ReadOnlyStore):
         return False
 
     def mend(self, path: str, file: int) -> bytes | None:
-        """A change that keeps a chunk's CRC shows only in a SHA-256, so with one each copy gets a
-        turn first.
-        """
+        """Damage that keeps a chunk's CRC shows only in a SHA-256. With one, each copy is tried first."""
         record = self._manifest.files[file]
         versions, results = versions_of(self._copies, path, record.size), []
         for first in range(len(versions) if record.sha256 else min(1, len(versions))):

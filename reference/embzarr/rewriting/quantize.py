@@ -264,14 +264,15 @@ class _Part(ArraySource):
     """The codes, the scale or the bias."""
 
     def __init__(self, quantizer: Quantizer, name: str) -> None:
-        self._quantizer, self._name, (rows, columns) = quantizer, name, quantizer.values.shape
+        self._quantizer, self._name = quantizer, name
+        rows, columns = quantizer.values.shape
         is_codes = name == quantized.PARTS[0]
         self.shape = (rows, ceil_div(columns * quantizer.bits, 8)) if is_codes else (rows,)
         self.dtype = "uint8" if is_codes else "float16"
 
     def lineage(self) -> Lineage | None:
         lineage = self._quantizer.values.lineage()
-        return lineage and lineage._replace(whole=(lineage.whole, self._quantizer.bits, self._name))
+        return lineage._replace(whole=(lineage.whole, self._quantizer.bits, self._name)) if lineage else None
 
     def read(self, box: Box) -> NDArray:
         return self._of_rows(range(*box.rows), box)
@@ -301,5 +302,6 @@ def _refuse_lost(scale: NDArray, bias: NDArray, rows: Rows, key: str) -> None:
 def _sum_of_squares(values: NDArray) -> Fraction:
     """In float32 over short runs only, which keeps the digits."""
     flat = values.reshape(-1)
-    runs, rest = flat[: flat.size // 1024 * 1024].reshape(-1, 1024), flat[flat.size // 1024 * 1024 :]
+    end = flat.size // 1024 * 1024
+    runs, rest = flat[:end].reshape(-1, 1024), flat[end:]
     return Fraction(float(np.vecdot(runs, runs).sum(dtype=np.float64)) + float(rest @ rest))

@@ -29,6 +29,12 @@ from embzarr.storage.base import Store
 from embzarr.workers import Workers
 
 _INDEX_OF_IDS = {KEYS, KEY_ROWS, FENCES}
+_DAMAGE = {
+    Rule.MANIFEST_PRESENT,
+    Rule.MANIFEST_DIGEST,
+    *(rule for rule in Rule if rule.startswith(("file-", "chunk-", "index-crc", "crc-table"))),
+}
+"""The rules that damage to an array's files breaks."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +62,8 @@ def repair(
         if reason := store.why_no_checkpoint():
             raise InvalidCheckpointError(f"the copy {store.location} {reason}")
     rewrite = _Repair(Workers(executor, progress), salvage, open_store(destination).scratch_folder)
-    return RepairReport(**vars(apply(rewrite, Source.at(source, *others), destination)), lost=rewrite.lost)
+    report = apply(rewrite, Source.at(source, *others), destination)
+    return RepairReport(**vars(report), lost=rewrite.lost)
 
 
 class _Repair(Rewrite):
@@ -89,11 +96,8 @@ class _Repair(Rewrite):
             damage = report.damage.values()
             if not self._salvage and any(each.elements.keys() - _INDEX_OF_IDS for each in damage):
                 worst = sorted(report.problems, key=lambda each: each.rows == (0, 0))
-                worst[
-                    0
-                ].message += (
-                    f"; no copy of {where} has it whole. Name another in copies=, or pass salvage=True"
-                )
+                remedy = "Name another in copies=, or pass salvage=True"
+                worst[0].message += f"; no copy of {where} has it whole. {remedy}"
                 raise_first(worst)
 
     def changes(self, tree: Tree) -> bool:
@@ -154,7 +158,8 @@ class _Repair(Rewrite):
                 contents.replaced[entry.key] = change._replace(
                     entry=entry, new={**change.new, **built.sources}
                 )
-                lost += [LostRows(entry.key, "ids", rows)] * bool(rows)
+                if rows:
+                    lost.append(LostRows(entry.key, "ids", rows))
         return lost
 
     def check(self, tree: Tree, written: Tree, builder: Builder) -> None:
@@ -168,13 +173,6 @@ def _can_be_salvaged(problem: CheckpointError, report: VerifyReport) -> bool:
         and problem.table in report.damage
         and problem.rule in _DAMAGE
     )
-
-
-_DAMAGE = {
-    Rule.MANIFEST_PRESENT,
-    Rule.MANIFEST_DIGEST,
-    *(rule for rule in Rule if rule.startswith(("file-", "chunk-", "index-crc", "crc-table"))),
-}
 
 
 def _has_lost(damage: EntryDamage | None) -> bool:
@@ -194,10 +192,10 @@ def _salvaged(damage: EntryDamage) -> tuple[Change, list[LostRows]]:
     values = damage.rows_of("values")
     zeroed = dict(damage.elements)
     for path in entry.row_arrays:
-        if damage.part_of(path) != "columns":
-            zeroed[path] = values | (
-                damage.rows_of("optimizer") if damage.part_of(path) == "optimizer" else values
-            )
+        if damage.part_of(path) == "optimizer":
+            zeroed[path] = values | damage.rows_of("optimizer")
+        elif damage.part_of(path) != "columns":
+            zeroed[path] = values
     new = {path: readable.array(path) for path in damage.unopened}
     lost = [each for each in damage.lost if each.part != "ids"]
     if isinstance(entry.row_space, IdMap) and (paths := list(filter(entry.row_space.owns, damage.elements))):
@@ -205,7 +203,8 @@ def _salvaged(damage: EntryDamage) -> tuple[Change, list[LostRows]]:
         items = RowRanges.union(damage.elements[path] for path in placing)
         arrays, rows = without_items(entry.row_space, readable.id_arrays(), items.rows())
         new |= arrays
-        lost += [LostRows(entry.key, "ids", RowRanges.of_rows(rows))] * bool(items)
+        if items:
+            lost.append(LostRows(entry.key, "ids", RowRanges.of_rows(rows)))
         if others := RowRanges.union(damage.elements[path] for path in paths if path not in placing) - items:
             ids = readable.id_map()
             assert ids

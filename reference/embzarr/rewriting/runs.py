@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from embzarr.checkpoint.tree import Tree
@@ -42,9 +41,8 @@ class RewriteReport:
 
     def lines(self) -> Iterator[str]:
         count = "" if self.written == [self.path] else f"{len(self.written):,} checkpoints to "
-        yield f"Wrote {count}{self.path}" + (
-            f"; {len(self.kept):,} were there already." if self.kept else "."
-        )
+        kept = f"; {len(self.kept):,} were there already" if self.kept else ""
+        yield f"Wrote {count}{self.path}{kept}."
         yield from grouped(self.notes, most=100)
 
     def __repr__(self) -> str:
@@ -90,9 +88,10 @@ def apply(rewrite: Rewrite, source: Source, destination: Location) -> RewriteRep
     store = open_destination(destination)
     _check_is_outside(store, source.copies())
     rewrite.notes += source.notes
-    written, kept = (
-        _Run(rewrite, source, store).write if source.names else partial(_one, rewrite, source, store)
-    )()
+    if source.names:
+        written, kept = _Run(rewrite, source, store).write()
+    else:
+        written, kept = _write_one(rewrite, source, store)
     if rewrite.workers.stayed:
         rewrite.notes.append(rewrite.workers.note)
     return RewriteReport(store.location, written, kept, list(dict.fromkeys(rewrite.notes)))
@@ -103,8 +102,10 @@ def _check_is_outside(destination: Store, sources: Sequence[Store]) -> None:
         raise UsageError("the destination must lie outside the source, which never changes")
 
 
-def _one(rewrite: Rewrite, source: Source, destination: Store) -> tuple[list[str], list[str]]:
-    check_is_known(tree := rewrite.open(source.copies()))
+def _write_one(rewrite: Rewrite, source: Source, destination: Store) -> tuple[list[str], list[str]]:
+    """Returns what was written, and what was there already."""
+    tree = rewrite.open(source.copies())
+    check_is_known(tree)
     if tree.run().base:
         _check_is_outside(destination, [tree.base.store])
     if rewrite.is_mirror and _is_made_from(destination, tree, rewrite.operation):
@@ -138,7 +139,9 @@ class _Run:
             raise UsageError("base= is for one checkpoint; in a run, each delta keeps its own base")
         self._rewrite, self._source, self._folder = rewrite, source, Folder(destination.location)
         self._engine = Engine(rewrite)
-        self._identity = rewrite.operation, rewrite.options, rewrite.is_mirror or source.folders[0].location
+        # A mirror may go on from any copy of its source, and other work only from the same folder.
+        made_from = True if rewrite.is_mirror else source.folders[0].location
+        self._identity = rewrite.operation, rewrite.options, made_from
         self._failures: list[CheckpointError] = []
 
     def write(self) -> tuple[list[str], list[str]]:
@@ -147,7 +150,8 @@ class _Run:
         trees = {}
         for name in self._source.names:
             with self._trying(name):
-                check_is_known(tree := rewrite.open(self._source.copies(name)))
+                tree = rewrite.open(self._source.copies(name))
+                check_is_known(tree)
                 tree.run()
                 trees[name] = tree
         rewrite.prepare(list(trees.values()))
@@ -156,9 +160,10 @@ class _Run:
         kept = [n for n in trees if n in there and _is_made_from(store.child(n), trees[n], rewrite.operation)]
         in_order = dict.fromkeys(each for name in trees for each in (bases.get(name, name), name))
         sizes = {name: 0 for name in in_order if name not in kept}
-        for name in sizes if meter.progress else ():
-            with suppress(CheckpointError):  # it will be met again
-                sizes[name] = self._engine.size(trees[name], stays_delta=name in bases)
+        if meter.progress:
+            for name in sizes:
+                with suppress(CheckpointError):  # it will be met again
+                    sizes[name] = self._engine.size(trees[name], stays_delta=name in bases)
         meter.total, written = meter.done + sum(sizes.values()), []
 
         if not is_marked and (sizes or self._failures):
@@ -224,6 +229,8 @@ class _Run:
 
 
 def _base_among(delta: Tree, trees: Mapping[str, Tree]) -> str | None:
+    """The name of its base, if it is a delta and that is one of `trees`."""
     base = delta.run().base
-    found = trees.get(base.sibling or "") if base else None
-    return base.sibling if base and found and found.root_sha256 == base.sha256 else None
+    if not base or not base.sibling or base.sibling not in trees:
+        return None
+    return base.sibling if trees[base.sibling].root_sha256 == base.sha256 else None

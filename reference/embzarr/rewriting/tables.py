@@ -62,7 +62,7 @@ class _Mapped(ArraySource):
 
     def lineage(self) -> Lineage | None:
         lineage = self._values.lineage()
-        return lineage and lineage._replace(whole=(lineage.whole, id(self._function)))
+        return lineage._replace(whole=(lineage.whole, id(self._function))) if lineage else None
 
     def _call(self, rows: Rows) -> UserArray:
         given = dtypes.to_readable(read_chosen(self._values, rows), self._values.dtype)

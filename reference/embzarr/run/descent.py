@@ -65,7 +65,9 @@ class Descent:
         # As in `manager.restore().step or load(path, model)`, where the run has saved only step 0.
         starts_run = not record.run and self.source and self.source.is_restored and not self.source.step
         if self.is_of_run(record) or (starts_run and not self.continued_in):
-            run, homes = self.run if self.run and self.run.id else record.run or self.run, self.homes
+            run, homes = self.run, self.homes
+            if record.run and not (run and run.id):
+                run = record.run
         else:
             run, homes = record.run, set()
         return Descent(run, frozenset(filled), source, homes, set(), self.seen, self.save_ids, self.damaged)
@@ -84,7 +86,7 @@ class Descent:
         self.homes.add(folder)
 
     def saved_in(self, folder: str, place: StepName, save_id: str, keys: Iterable[str]) -> None:
-        """By a manager."""
+        """Note a save that a manager has committed."""
         self.keys = frozenset(keys)
         self.continued_in.add(folder)
         self.save_ids.discard(save_id)

@@ -108,22 +108,27 @@ class Folder:
         files = store.files()
         return Member(name, store, is_link, None, store.remains(files), files)
 
+    def committed_members(self, places: Iterable[StepName]) -> Iterator[Member]:
+        members = (self.look(place.name) for place in places)
+        return (member for member in members if member.is_committed)
+
     def committed(self, places: Iterable[StepName]) -> Iterator[StepName]:
         return (place for place in places if self.look(place.name).is_committed)
 
     def latest_record(self, places: Iterable[StepName]) -> RunRecord | None:
         """Of the first that a manager saved, and that can be read."""
-        members = (self.look(place.name) for place in places)
-        return next((member.record for member in members if member.is_managed), None)
+        return next((member.record for member in self.committed_members(places) if member.is_managed), None)
 
     def abandoned(self, places: Sequence[StepName]) -> set[StepName]:
         """Those of `places`, newest first, that the first of them does not descend from."""
         found: set[StepName] = set()
         for index, place in enumerate(places):
-            member = self.look(place.name) if place not in found else None
-            if member and member.record and member.is_managed:
+            if place in found:
+                continue
+            member = self.look(place.name)
+            if member.record and member.is_managed:
                 return found | within(member.record.abandoned, places)
-            if member and member.is_committed and not member.record:
+            if member.is_committed and not member.record:
                 # Its record is lost, but its name shows that it was saved after going back on these.
                 found.update(each for each in places[index + 1 :] if each.step >= place.step)
         return found
@@ -133,7 +138,8 @@ class Folder:
         return StepName.parse(name) if parent == self.location else None
 
     def pin(self, place: StepName, reason: str, is_copied: bool = False) -> None:
-        self.store.put(PINNED + place.name, (reason + _COPIED * is_copied).encode())
+        text = reason + _COPIED if is_copied else reason
+        self.store.put(PINNED + place.name, text.encode())
 
     def is_pinned(self, place: StepName) -> bool:
         return self.store.has(PINNED + place.name)

@@ -1,13 +1,13 @@
 """A run's folder as the person on call sees it: each checkpoint's state, and its pin."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
 from embzarr.checkpoint.tree import Tree
-from embzarr.checkpoint.verification import Checked, Files, verify_tree
+from embzarr.checkpoint.verification import Checked, Suspects, verify_tree
 from embzarr.errors import CheckpointError, InvalidCheckpointError, UnsupportedError, UsageError
 from embzarr.format.entries import DENSE, TABLES
 from embzarr.run import recovery
@@ -16,7 +16,7 @@ from embzarr.run.names import Contents, StepName
 from embzarr.run.pruning import WHAT_REMAINS, drafts
 from embzarr.run.retention import Decision, Marks, decide
 from embzarr.run.survey import Survey
-from embzarr.storage.base import WORK, Remains
+from embzarr.storage.base import WORK, FileInfo, Remains
 from embzarr.storage.local import DraftFolder, files_below
 
 WHOLE, DAMAGED, UNFINISHED, ABANDONED = "whole", "damaged", "unfinished", "abandoned"
@@ -87,9 +87,8 @@ def list_run(folder: Folder, quick: bool) -> RunReport:
         if place := StepName.parse(member.name):
             survey[place].learn(member, is_settled=True)
     whole = {name for name, row in rows.items() if row.state in (WHOLE, ABANDONED)}
-    pins = decision_for(survey, contents, whole).pins | {
-        each: folder.why_pinned(each) for each in contents.pinned
-    }
+    automatic = decision_for(survey, contents, whole).pins
+    pins = automatic | {each: folder.why_pinned(each) for each in contents.pinned}
     for place, reason in pins.items():
         if place.name in rows:
             rows[place.name] = rows[place.name]._replace(pinned=True, pin_reason=reason)
@@ -100,10 +99,13 @@ def list_run(folder: Folder, quick: bool) -> RunReport:
         tried.append(fallback)
         fallback = recovery.before(folder, tried)
     refusal = choice.refusal(folder)
+    checkpoints = [*rows.values(), *map(_draft_row, drafts(folder))]
+    if WORK in contents.names:
+        checkpoints.append(_UNFINISHED_COPY)
     return RunReport(
-        [*rows.values(), *map(_draft_row, drafts(folder)), *[_UNFINISHED_COPY] * (WORK in contents.names)],
-        choice.place and choice.place.name,
-        fallback and fallback.name,
+        checkpoints,
+        choice.place.name if choice.place else None,
+        fallback.name if fallback else None,
         [sign.text for sign in choice.signs],
         refusal.message if refusal else None,
     )
@@ -136,14 +138,21 @@ def _members(folder: Folder, contents: Contents) -> Iterator[Member]:
                 yield folder.look(name)
 
 
-def _row(member: Member, is_abandoned: bool, quick: bool, suspects: Files, checked: Checked) -> RunCheckpoint:
-    files, place, record = member.store.files(), StepName.parse(member.name), member.record
-    step = record.step if record and record.step is not None else place and place.step
-    modified = max((file.modified for file in files.values()), default=None)
-    origin = record and ((member.is_managed and record.source) or record.origin)
-    time = (origin and origin.created) or _time(modified)
-    base = record.base.sibling or record.base.path if record and record.base else None
-    row = partial(RunCheckpoint, member.name, step, time, sum(file.size for file in files.values()), base)
+def _row(
+    member: Member, is_abandoned: bool, quick: bool, suspects: Suspects, checked: Checked
+) -> RunCheckpoint:
+    files = member.store.files().values()
+    step, time, base = _step_in(member.name), _last_written(files), None
+    if record := member.record:
+        if record.step is not None:
+            step = record.step
+        # A rewritten checkpoint of a run shows when the job saved it.
+        origin = record.source if member.is_managed and record.source else record.origin
+        if origin and origin.created:
+            time = origin.created
+        if record.base:
+            base = record.base.sibling or record.base.path
+    row = partial(RunCheckpoint, member.name, step, time, sum(file.size for file in files), base)
     if member.fault:
         return row(DAMAGED, f"it {member.fault}")
     if not member.is_committed:
@@ -161,11 +170,17 @@ def _row(member: Member, is_abandoned: bool, quick: bool, suspects: Files, check
 
 
 def _draft_row(draft: DraftFolder) -> RunCheckpoint:
-    files, place = [file for _, file in files_below(draft.path)], StepName.parse(draft.destination)
-    time = _time(max((file.modified for file in files), default=None))
-    size, why = sum(file.size for file in files), WHAT_REMAINS[Remains.UNFINISHED]
-    return RunCheckpoint(draft.name, place and place.step, time, size, None, UNFINISHED, why)
+    files = [file for _, file in files_below(draft.path)]
+    step, size = _step_in(draft.destination), sum(file.size for file in files)
+    why = WHAT_REMAINS[Remains.UNFINISHED]
+    return RunCheckpoint(draft.name, step, _last_written(files), size, None, UNFINISHED, why)
 
 
-def _time(seconds: float | None) -> datetime | None:
+def _step_in(name: str) -> int | None:
+    place = StepName.parse(name)
+    return place.step if place else None
+
+
+def _last_written(files: Iterable[FileInfo]) -> datetime | None:
+    seconds = max((file.modified for file in files), default=None)
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)

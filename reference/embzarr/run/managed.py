@@ -1,10 +1,12 @@
 """A run as a manager saves to it: who may save there, under which name, and what goes before and after."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from embzarr.errors import CheckpointError, StorageError, UsageError
@@ -29,6 +31,10 @@ _RECHECKS = 8
 _REMEDY = "Call manager.restore() to go on from there, use another folder, or call manager.take_over()"
 
 
+def _created(record: RunRecord | None) -> datetime | None:
+    return record.origin.created if record and record.origin else None
+
+
 class NextSave(NamedTuple):
     place: StepName
     run: RunId
@@ -49,7 +55,7 @@ class NextSave(NamedTuple):
             retention=self.retention,
             abandoned=self.abandoned,
             damaged=self.damaged,
-            resumed_from=self.resumed_from and self.resumed_from.name,
+            resumed_from=self.resumed_from.name if self.resumed_from else None,
         )
 
 
@@ -69,7 +75,7 @@ class ManagedRun:
         if self.folder.location in descent.homes or (is_from_here and descent.run):
             return
         stranger = None
-        for member in self._committed(self.folder.contents().places):
+        for member in self.folder.committed_members(self.folder.contents().places):
             if member.record and descent.is_of_run(member.record):
                 if member.is_managed:
                     return
@@ -113,7 +119,8 @@ class ManagedRun:
             raise UsageError(f"{other}. {_REMEDY}")
         places, latest = contents.places, self.folder.latest_record(contents.places)
         run = self._run_id(descent, latest)
-        retention = (latest.retention if latest and latest.retention else Retention())._replace(**self._rules)
+        inherited = latest.retention if latest and latest.retention else Retention()
+        retention = inherited._replace(**self._rules)
         damaged = self._with_damage(latest.damaged if latest else (), descent)
         damaged = tuple(each for each in damaged if each.checkpoint in contents.names)
         known = self._survey.begin_round(places, run, damaged)
@@ -202,20 +209,10 @@ class ManagedRun:
         """The checkpoint here that the model was loaded from."""
         return self.folder.place_at(descent.source.location) if descent.source else None
 
-    def _committed(self, places: Sequence[StepName]) -> Iterator[Member]:
-        return (member for place in places if (member := self.folder.look(place.name)).is_committed)
-
     def _other_job(self, descent: Descent, contents: Contents) -> str | None:
         """What shows that another job saves here. It takes no lock, so it works on a store too."""
         if (seen := descent.seen.get(self.folder.location)) is None:
-            # No restore() has listed the folder, so a checkpoint's time must tell whether it is new.
-            newest = next(self._committed(contents.places), None)
-            created = newest and newest.record and newest.record.origin and newest.record.origin.created
-            is_new = created and descent.source and created > descent.source.loaded_at
-            last = StepName.parse(newest.name) if newest else None
-            seen = {
-                each for each in contents.places if last and (each < last or (each == last and not is_new))
-            }
+            seen = self._there_before_load(descent, contents)
         seen = descent.seen[self.folder.location] = seen.intersection(contents.places)
         for place in (place for place in contents.places if place not in seen):
             member = self.folder.look(place.name)
@@ -225,9 +222,19 @@ class ManagedRun:
                 seen.add(place)
         return None
 
+    def _there_before_load(self, descent: Descent, contents: Contents) -> set[StepName]:
+        """Where no restore() has listed the folder, the newest checkpoint's time must tell if it is new."""
+        newest = next(self.folder.committed_members(contents.places), None)
+        if not newest or not (last := StepName.parse(newest.name)):
+            return set()
+        created = _created(newest.record)
+        if created and descent.source and created > descent.source.loaded_at:
+            return {place for place in contents.places if place < last}
+        return {place for place in contents.places if place <= last}
+
     def _run_id(self, descent: Descent, latest: RunRecord | None) -> RunId:
         """A model whose run has no id yet takes the folder's, or draws one."""
-        runs = [run for run in (descent.run, latest and latest.run) if run]
+        runs = [run for run in (descent.run, latest.run if latest else None) if run]
         named = next((run for run in runs if run.id), None)
         return named or RunId(secrets.token_hex(16), began_unnamed=bool(runs))
 
@@ -275,16 +282,20 @@ class ManagedRun:
             return None, []
         if origin := self._origin(descent):
             return origin, [place for place in places if place > origin]
-        ahead = [source.step is not None and place.step > source.step for place in places]
-        return None, list(places[: [*ahead, False].index(False)])
+        if (step := source.step) is None:
+            return None, []
+        return None, list(takewhile(lambda place: place.step > step, places))
 
     def _pin_if_anothers(self, descent: Descent, contents: Contents) -> None:
-        """Jobs that start from one checkpoint share a run's id, and runs from before format 1.2 have none."""
+        """Pin the latest checkpoint if it may be another job's, which a run's id cannot always tell.
+
+        Jobs that start from one checkpoint share an id, and runs from before format 1.2 have none.
+        """
         source, record = descent.source, self.folder.latest_record(contents.places)
         if not record or not (latest := StepName.parse(record.managed_as or "")):
             return
         if source and record.run_id:
-            created = record.origin and record.origin.created
+            created = _created(record)
             is_older = created and source.created and created <= source.created
             if source.is_restored or is_older or record.step == source.step:
                 return
@@ -294,7 +305,7 @@ class ManagedRun:
     def _going_back(
         self, descent: Descent, place: StepName, contents: Contents, undone: Sequence[StepName]
     ) -> list[str]:
-        """After `restore` or `take_over` the user knows of it."""
+        """The warning for a save behind the latest. After `restore` or `take_over` the user needs none."""
         is_behind = undone or (contents.places and contents.places[0].step > place.step)
         is_restored = undone and descent.source and descent.source.is_restored and self._origin(descent)
         if is_restored or self.is_taken_over or not is_behind:
@@ -302,17 +313,20 @@ class ManagedRun:
         latest = next(self.folder.committed(contents.places), None)
         if not latest or latest.step <= place.step:
             return []
-        fate = "is abandoned" if latest in undone else "will be pruned before it"
+        if latest in contents.pinned:
+            fate = "is pinned"
+        else:
+            fate = "is abandoned" if latest in undone else "will be pruned before it"
         return [
             f"{place.name} is behind {latest.name}, but as the later save it now counts as the latest, "
-            f"and {latest.name} {'is pinned' if latest in contents.pinned else fate}"
+            f"and {latest.name} {fate}"
         ]
 
     def _base(
         self, live: Sequence[Surveyed], place: StepName, warnings: list[str]
     ) -> tuple[StepName | None, WrittenSinceBase | None]:
-        """That of the checkpoint that the save descends from, if it is whole and there is a spare."""
-        parent = next(self._committed([each.place for each in live]), None)
+        """The base of the checkpoint that the save descends from, if it is whole and there is a spare."""
+        parent = next(self.folder.committed_members([each.place for each in live]), None)
         if not parent or not parent.record or not parent.is_managed or not (spent := parent.record.spent):
             return None, None
         base = StepName.parse(parent.name) if parent.record.is_base else parent.base

@@ -54,8 +54,10 @@ class Contents(NamedTuple):
         return sorted(name for name in self.names if not StepName.parse(name) and not name.startswith("."))
 
     def next_place(self, step: int) -> StepName:
-        last = self.places[0] if self.places else None
-        return StepName(last.attempt + (step <= last.step) if last else 0, step)
+        if not self.places:
+            return StepName(0, step)
+        last = self.places[0]
+        return StepName(last.attempt if step > last.step else last.attempt + 1, step)
 
 
 def as_ranges(chosen: Set[StepName], places: Iterable[StepName]) -> Ranges:
@@ -65,6 +67,7 @@ def as_ranges(chosen: Set[StepName], places: Iterable[StepName]) -> Ranges:
 
 
 def within(ranges: Ranges, places: Sequence[StepName]) -> set[StepName]:
+    """The places that lie in any of the ranges. A running sum counts the ranges that are open at each."""
     ordered, openings = sorted(places), [0] * (len(places) + 1)
     for first, last in (map(StepName.parse, names) for names in ranges):
         if first and last and first <= last:

@@ -160,13 +160,15 @@ class Pruner:
             size = sum(member.files[path].size for path in paths)
         elif member.is_managed and member.save_id == known.save_id:
             try:
-                files = list((tree := Tree(member.store.listed())).files())
+                tree = Tree(member.store.listed())
+                files = list(tree.files())
             except InvalidCheckpointError as error:
                 log.warning("%s has a damaged manifest, so it is left: %s", member.store.location, error)
                 known.disown()
                 return False
             paths, size = [file.path for file in files], sum(file.chunk_bytes for file in files)
-            paths += filter(DOCUMENT.fullmatch, member.store.files() if tree.run().is_archive else ())
+            if tree.run().is_archive:
+                paths += filter(DOCUMENT.fullmatch, member.store.files())
         else:
             self._survey.forget(place)  # it has been replaced
             return False
@@ -185,9 +187,8 @@ class Pruner:
             self._warnings.append(f"{text}: {error}")
 
     def take_warnings(self) -> list[str]:
-        unread = self._survey.failures.items()
-        warnings = self._warnings + [
-            f"could not clear or read {each.name}: {error}" for each, error in unread
-        ]
+        failures = self._survey.failures.items()
+        unread = [f"could not clear or read {place.name}: {error}" for place, error in failures]
+        warnings = self._warnings + unread
         self._warnings = []
         return list(dict.fromkeys(warnings))

@@ -101,22 +101,18 @@ def _needs_the_same(folder: Folder, place: StepName, damage: CheckpointError) ->
     """Whether a checkpoint reads the rows of a base that another could not. Only those are read to tell."""
     if not damage.rows or not damage.table:
         return False
+    start, stop = damage.rows
+    damaged_file = f"{damage.checkpoint}/{damage.file}"
     try:
         tree = Tree(folder.store.child(place.name))
         listing = next((each for each in tree.listings() if each.key == damage.table), None)
-        stored = tree.entry(listing) if listing else None
-        for path in stored.entry.row_arrays if stored else ():
-            assert stored
-            if any(
-                f"{each.store.location}/{each.path}/" in f"{damage.checkpoint}/{damage.file}"
-                for each in stored.readers_of(path)
-            ):
+        if not listing:
+            return False
+        stored = tree.entry(listing)
+        for path in stored.entry.row_arrays:
+            if any(f"{each.store.location}/{each.path}/" in damaged_file for each in stored.readers_of(path)):
                 source = stored.array(path)
-                source.take(
-                    np.arange(
-                        damage.rows[0], min(source.shape[0], damage.rows[1], damage.rows[0] + _PROBED_ROWS)
-                    )
-                )
+                source.take(np.arange(start, min(source.shape[0], stop, start + _PROBED_ROWS)))
     except InvalidCheckpointError as error:
         return (error.checkpoint, error.file) == (damage.checkpoint, damage.file)
     return False
@@ -147,9 +143,9 @@ def _others_ahead(folder: Folder, contents: Contents, chosen: StepName | None) -
     def is_ahead(name: str, step: int | None) -> bool:
         if not chosen:
             return True
-        return (
-            _saved_at(folder, name) > _saved_at(folder, chosen.name) if step is None else step > chosen.step
-        )
+        if step is None:
+            return _saved_at(folder, name) > _saved_at(folder, chosen.name)
+        return step > chosen.step
 
     found: dict[Sign, list[str]] = {}
     for name in contents.others:
@@ -170,9 +166,11 @@ def _other(folder: Folder, name: str, look_inside: bool) -> _Other | None:
         return _Other(Sign(text, has_step), step)
     if foreign := as_foreign(store):
         return _Other(Sign(foreign, has_step), step)
-    if look_inside and name.endswith(_FOREIGN_FILES):
+    if not look_inside:
+        return None
+    if name.endswith(_FOREIGN_FILES):
         return _Other(Sign("may be a checkpoint, which `embzarr import` converts"), step)
-    for inner in sorted(store.children(), reverse=True)[:20] if look_inside else ():
+    for inner in sorted(store.children(), reverse=True)[:20]:
         if is_checkpoint(store.child(inner)) or as_foreign(store.child(inner)):
             return _Other(Sign("is a folder that holds checkpoints"), None)
     return None

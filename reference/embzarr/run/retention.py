@@ -59,9 +59,8 @@ def slip_in(best: Best, metadata: Mapping[Any, Any]) -> str | None:
     """What the metadata has in place of the number that `keep_best` names, if that looks like a slip."""
     if best.name in metadata:
         value = metadata[best.name]
-        return (
-            None if value is None or best.score(metadata) is not None else f"a {type(value).__name__} there"
-        )
+        is_fine = value is None or best.score(metadata) is not None
+        return None if is_fine else f"a {type(value).__name__} there"
     for key, value in metadata.items():
         if _is_near(str(key), best.name):
             return repr(key)
@@ -140,9 +139,10 @@ def decide(retention: Retention, checkpoints: Sequence[Known], marks: Marks) -> 
             pins[each.place] = reason
         else:
             deleted[each.place] = each
-    return Decision(
-        sorted(deleted, key=lambda place: (deleted[place].is_base, place not in marks.abandoned, place)), pins
+    in_order = sorted(
+        deleted, key=lambda place: (deleted[place].is_base, place not in marks.abandoned, place)
     )
+    return Decision(in_order, pins)
 
 
 def _surplus(retention: Retention, ordered: Sequence[Known], marks: Marks) -> list[Known]:
@@ -161,7 +161,9 @@ def _surplus(retention: Retention, ordered: Sequence[Known], marks: Marks) -> li
     live = [each for each in ordered if each.place not in marks.abandoned]
     if keep_best and surplus:
         kept.update(each.place for each in _best(keep_best, live))
-    base = (whole[0].place if whole[0].is_base else whole[0].base) if whole else None
+    base = None
+    if whole:
+        base = whole[0].place if whole[0].is_base else whole[0].base
     if base and any(not each.base for each in surplus) and (spare := spare_for(base, live)):
         kept.add(spare.place)
     return [each for each in surplus if each.place not in kept]
@@ -182,7 +184,10 @@ def _first_whole(checkpoints: Iterable[Known], count: int) -> tuple[list[Known],
     whole: list[Known] = []
     damaged: list[Known] = []
     for each in checkpoints:
-        (whole if each.is_whole else damaged).append(each)
+        if each.is_whole:
+            whole.append(each)
+        else:
+            damaged.append(each)
         if len(whole) == count:
             break
     return whole, damaged

@@ -1,4 +1,4 @@
-"""`Run`."""
+"""`Run`, the public view of a run's folder, which needs no torch."""
 
 import operator
 from collections.abc import Iterator
@@ -46,9 +46,8 @@ class Run:
         return self._open(self._find(step))
 
     def __iter__(self) -> Iterator[int]:
-        return iter(
-            sorted({place.step for place in self._folder.committed(contents_of_run(self._folder).places)})
-        )
+        places = self._folder.committed(contents_of_run(self._folder).places)
+        return iter(sorted({place.step for place in places}))
 
     def pin(self, step: int | str) -> str:
         """Keep every manager, running or not, from deleting a checkpoint or its base. Returns its name."""
@@ -71,9 +70,8 @@ class Run:
         if not pinned:
             self._find(step)
         contents = contents._replace(pinned=contents.pinned - pinned)
-        automatic = {
-            place for place in decision_for(Survey(self._folder), contents).pins if _is_named(place, step)
-        }
+        decision = decision_for(Survey(self._folder), contents)
+        automatic = {place for place in decision.pins if _is_named(place, step)}
         for place in automatic:
             self._folder.lift_automatic_pin(place)
         for place in pinned:

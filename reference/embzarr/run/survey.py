@@ -63,7 +63,9 @@ class Survey:
         return list(self._checkpoints.values())
 
     def __getitem__(self, place: StepName) -> "Surveyed":
-        return self._checkpoints.get(place) or self._checkpoints.setdefault(place, Surveyed(self, place))
+        if place not in self._checkpoints:
+            self._checkpoints[place] = Surveyed(self, place)
+        return self._checkpoints[place]
 
     def forget(self, place: StepName) -> None:
         self._checkpoints.pop(place, None)
@@ -197,7 +199,8 @@ def run_of_rootless(member: Member) -> RunId | None:
     """The run of a checkpoint that has lost its root, if its record shows that a manager saved it."""
     if member.remains not in (Remains.LOST_ROOT, Remains.CUT_SHORT) or member.is_link:
         return None
-    if MANIFEST_NAME in member.files or (path := f"run/{MANIFEST_NAME}") not in member.files:
+    path = f"run/{MANIFEST_NAME}"
+    if MANIFEST_NAME in member.files or path not in member.files:
         return None
     with suppress(*READ_FAILURES), member.store.open(path) as file:
         manifest = parse_group(file.read_all(MAX_MANIFEST_BYTES), "run")
