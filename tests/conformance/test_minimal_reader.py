@@ -17,6 +17,7 @@ from tests.test_layers import imports
 EXAMPLE = Path(__file__).parents[2] / "reference/examples/minimal_reader.py"
 minimal = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 LACKS = {"index_features", "zstd", "blosc", "rowwise_quantized", "slot_rows", "from_base"}
+UNREAD = {"state", "ids", "columns"}
 
 
 def each_case(wanted):
@@ -45,14 +46,17 @@ def test_it_reads(case, checkpoint_of):
 
 @each_case(lambda case: case.outcome == "unsupported" or (case.outcome == "valid" and case.features & LACKS))
 def test_it_knows_what_it_lacks(case, checkpoint_of):
-    if case.name in ("delta-arrays/state", "feature-known/slot-rows-on-a-dense-item"):
+    if (
+        case.name in ("delta-arrays/state", "feature-known/slot-rows-on-a-dense-item")
+        or "a-state-entry" in case.name
+    ):
         minimal.read_checkpoint(checkpoint_of(case))  # it looks at neither the state nor an item's features
         return
     with pytest.raises(minimal.UnsupportedError):
         minimal.read_checkpoint(checkpoint_of(case))
 
 
-@each_case(lambda case: case.readers_must_reject and not case.features & {*LACKS, "state", "ids", "hardened"})
+@each_case(lambda case: case.readers_must_reject and not case.features & {*LACKS, *UNREAD, "hardened"})
 def test_it_names_the_damage(case, checkpoint_of):
     rule = case.rule.replace("crc-table", "file-digest")  # it takes the digest from the chunks themselves
     with pytest.raises(minimal.InvalidError, match=f"^{rule}: "):

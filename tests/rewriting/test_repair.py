@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
@@ -240,3 +241,26 @@ def test_a_change_that_keeps_the_crc_is_caught_by_a_read_of_the_whole_file(archi
     flip_bit(other / USER / "weight/c.0.0", 2000)
     embzarr.repair(archive, tmp_path / "new", copies=[other])
     assert embzarr.verify(tmp_path / "new").ok
+
+
+@pytest.mark.parametrize(
+    ("command", "facts"),
+    [
+        (partial(embzarr.repair, salvage=True), lambda report: report.lost),
+        (partial(embzarr.erase, table="user.weight", ids=["person-00003"]), lambda report: report.unjudged),
+        (embzarr.archive, lambda report: (report.files, report.bytes)),
+    ],
+)
+def test_the_report_of_resumed_work_covers_the_earlier_attempt(run, tmp_path, command, facts):
+    def interrupt(*_):
+        if (tmp_path / "resumed/step-3/zarr.json").exists():
+            raise KeyboardInterrupt
+
+    if getattr(command, "func", None) is embzarr.repair:
+        flip_bit(run / "step-0" / USER / "weight/c.0.0", 9)
+    with pytest.raises(KeyboardInterrupt):
+        command(run, tmp_path / "resumed", progress=interrupt)
+    assert not (tmp_path / "resumed/step-1").exists()
+    resumed, unbroken = command(run, tmp_path / "resumed"), command(run, tmp_path / "unbroken")
+    assert facts(resumed) == facts(unbroken) and facts(resumed)
+    assert set(resumed.notes) == set(unbroken.notes)

@@ -12,6 +12,7 @@ from embzarr.rewriting.engine import Contents, Rewrite, entries_of
 from embzarr.rewriting.job_state import weights_of
 from embzarr.rewriting.runs import Source, apply
 from embzarr.storage import Location
+from embzarr.storage.base import Store
 from embzarr.workers import Workers
 
 
@@ -62,18 +63,26 @@ class _Archive(Rewrite):
     def makes_archive(self, tree: Tree) -> bool:
         return True
 
+    def recall(self, tree: Tree, written: Store) -> None:
+        super().recall(tree, written)
+        self._count(Tree(written))
+
+    def _count(self, archive: Tree) -> None:
+        for stored in entries_of(archive, archive.all_listings()):
+            own = [reader for reader in archive.open_all([stored]) if reader.store is archive.store]
+            self.sizes += [record.size for reader in own for record in reader.manifest.files]
+
     def check(self, tree: Tree, written: Tree, builder: Builder) -> None:
         """Check every rule.
 
         A file is not read again if its manifest has what was read back, or it is a base's.
         """
+        self._count(written)
         checked: Checked = {}
         for stored in entries_of(written, written.all_listings()):
             for reader in written.open_all([stored]):
                 for file, record in enumerate(reader.manifest.files):
                     is_own = reader.store is written.store
-                    if is_own:
-                        self.sizes.append(record.size)
                     if not is_own or builder.files.get((reader.path, file)) == record:
                         checked[file_key(reader, file)] = []
         raise_first(verify_tree(written, workers=Workers(self.workers.executor), checked=checked).problems)

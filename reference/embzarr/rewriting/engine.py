@@ -110,6 +110,11 @@ class Rewrite:
     def check(self, tree: Tree, written: Tree, builder: Builder) -> None:
         """A last look at a new checkpoint, before it is committed."""
 
+    def recall(self, tree: Tree, written: Store) -> None:
+        """Put into the report what an earlier attempt did to a checkpoint, which it has left in `written`."""
+        if self.changes(tree):
+            self.contents(tree)
+
 
 def check_is_known(tree: Tree) -> None:
     if tree.root.is_newer:

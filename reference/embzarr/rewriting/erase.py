@@ -58,8 +58,8 @@ def erase(
 ) -> EraseReport:
     """Copy a checkpoint or a run without some ids of a table.
 
-    Their rows get zeros and fresh optimizer state, and lose their ids, in the table and in all that follows
-    it. `ids` and `ids_file` are as for `export`, but that ids are raw ones unless `id_kind` says otherwise.
+    Their rows lose their ids, and get zeros for values and optimizer state, in the table and in all that
+    follows it. `ids` and `ids_file` are as for `export`, but ids are raw unless `id_kind` says otherwise.
     """
     add_ids = partial(WantedIds.add_given, ids=ids, ids_file=ids_file)
     return erase_wanted(source, destination, table, add_ids, id_kind, Workers(executor, progress))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from embzarr.array.spool import Spool
 from embzarr.checkpoint import sums
-from embzarr.checkpoint.builder import Builder
 from embzarr.checkpoint.damage import EntryDamage
 from embzarr.checkpoint.tree import Tree, open_with_hints
 from embzarr.checkpoint.verification import Checked, VerifyReport, verify_tree
@@ -55,7 +54,7 @@ def repair(
     """Build a whole checkpoint or run from a damaged one and other `copies` of it, chunk by chunk.
 
     Indexes are made anew where no copy has them. If anything else is lost it fails, unless `salvage` asks for
-    zeros and fresh optimizer state in those rows. The new checkpoint then records which they are.
+    zeros in those rows' values and optimizer state. The new checkpoint then records which they are.
     """
     others = [copies] if isinstance(copies, str | os.PathLike) else copies
     for store in map(open_store, others):
@@ -134,6 +133,7 @@ class _Repair(Rewrite):
         contents.run = replace(contents.run, lost=(*contents.run.lost, *lost))
         if lost:
             self.lost[tree.store.location] = lost
+            self.notes += [each.note for each in contents.run.lost]
         return contents
 
     def _with_new_ids(
@@ -161,9 +161,6 @@ class _Repair(Rewrite):
                 if rows:
                     lost.append(LostRows(entry.key, "ids", rows))
         return lost
-
-    def check(self, tree: Tree, written: Tree, builder: Builder) -> None:
-        self.notes += [each.note for each in builder.run.lost]
 
 
 def _can_be_salvaged(problem: CheckpointError, report: VerifyReport) -> bool:

@@ -158,6 +158,8 @@ class _Run:
         bases = {name: base for name, tree in trees.items() if (base := _base_among(tree, trees))}
         there = set(store.children())
         kept = [n for n in trees if n in there and _is_made_from(store.child(n), trees[n], rewrite.operation)]
+        for name in kept:
+            rewrite.recall(trees[name], store.child(name))
         in_order = dict.fromkeys(each for name in trees for each in (bases.get(name, name), name))
         sizes = {name: 0 for name in in_order if name not in kept}
         if meter.progress:

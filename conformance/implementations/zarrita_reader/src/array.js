@@ -30,11 +30,12 @@ export function openArray(folder, node, document, expected) {
   async function readRows(rows) {
     const width = product(shape.slice(1));
     const data = new TYPED_ARRAYS[dtype](rows.length * width);
-    for (const [i, row] of rows.entries()) {
-      if (!(Number.isInteger(row) && row >= 0 && row < shape[0])) {
-        throw new RangeError(`${node} has no row ${row}`);
-      }
-      if (width > 0) data.set(await readRange(row, row + 1), i * width);
+    const wrong = rows.findIndex((row) => !(Number.isInteger(row) && row >= 0 && row < shape[0]));
+    if (wrong >= 0) throw new RangeError(`${node} has no row ${rows[wrong]}`);
+    // Consecutive rows are read together.
+    for (let first = 0, after = 1; width > 0 && first < rows.length; first = after++) {
+      while (rows[after] === rows[after - 1] + 1) after++;
+      data.set(await readRange(rows[first], rows[after - 1] + 1), first * width);
     }
     return { dtype, shape: [rows.length, ...shape.slice(1)], data };
   }

@@ -299,7 +299,8 @@ def _wrong_arrays() -> Iterator[ReaderCase]:
         yield _fault("base-arrays", variant, manifest_file(USER), base=Base(older, {}))
     halves, bits = (checkpoint(table("user", (9, 4), dtype)) for dtype in ("bfloat16", "uint16"))
     fields = on_base(halves, {KEY: Delta(["weight"])}, bits)
-    yield _fault("base-arrays", "uint16-for-bfloat16", manifest_file(USER), None, halves, **fields)
+    case = _fault("base-arrays", "uint16-for-bfloat16", manifest_file(USER), None, halves, **fields)
+    yield replace(case, needs=("extended_delta",))  # format 1.1 did not say which kind of type must agree
 
     for variant, rows in {
         "descending": (6, 5, 1),
