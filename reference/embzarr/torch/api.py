@@ -103,10 +103,9 @@ def _save(name: str, given: Mapping[str, Any]) -> PendingSave | None:
     with connected(name, given["model"], given["process_group"], given["timeout"]) as collective:
         with collective.sharing_errors():
             job, options = Job.of(given), SaveOptions.of(given)
-            target = Target(
-                open_store(given["path"]), None if given["base"] is None else open_store(given["base"])
-            )
-        return saving.save(collective, job, target, options, given["step"], given["metadata"])
+            store = open_store(given["path"])
+            base = None if given["base"] is None else open_store(given["base"])
+        return saving.save(collective, job, Target(store, base), options, given["step"], given["metadata"])
 
 
 @exclusive

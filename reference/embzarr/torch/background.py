@@ -51,14 +51,15 @@ class _Work(threading.Thread):
         self.failure: BaseException | None = None
         self.reported = False
         self.outcome: Future[None] = Future()
-        self._write, self._live_reading = [write], live_reading
+        self._write, self._live_reading = write, live_reading
         self._warnings: list[str] = []
 
     def run(self) -> None:
         try:
-            self._warnings = self._write.pop()()  # lets go of the host copy, which may then be released
+            self._warnings = self._write()
         except BaseException as failure:
             self.failure = failure
+        del self._write  # it holds the host copy, which may now be released
         if self._live_reading:
             self._live_reading.end()
         if self.failure:
@@ -118,10 +119,8 @@ def take_failure() -> CheckpointError | None:
         return None
     work.reported = True
     failure = copy.copy(portable(work.failure))
-    failure.message, failure.__cause__ = (
-        f"the previous background save failed: {failure.message}",
-        work.failure,
-    )
+    failure.message = f"the previous background save failed: {failure.message}"
+    failure.__cause__ = work.failure
     return failure
 
 

@@ -31,6 +31,7 @@ def collective_call(name: str, model: nn.Module, process_group: Any, timeout: fl
 
 @contextmanager
 def connected(name: str, model: nn.Module, process_group: Any, timeout: float) -> Iterator[Collective]:
+    """Waits for the background save, and leaves its failure for the block to take."""
     was_collecting = gc.isenabled()
     gc.disable()  # our many short-lived objects would set off full collections, slow on a large model
     try:
@@ -51,6 +52,7 @@ class _Running(threading.local):
     def __init__(self) -> None:
         self.call: str | None = None
         self.handling: list[int] = []
+        """The signals whose handlers are running, the innermost last."""
         self.postponed: list[int] = []
 
 
@@ -63,17 +65,19 @@ def exclusive(call: Callable[P, T]) -> Callable[P, T]:
     A signal handler that tries is stopped at that point, and is run again once the outer call has ended.
     """
 
+    name = call.__name__.lstrip("_")
+
     @wraps(call)
     def guarded(*arguments: P.args, **options: P.kwargs) -> T:
         if _running.call and _running.handling:
             _running.postponed.append(_running.handling[-1])
             raise _Postponed
         if _running.call:
-            raise UsageError(f"{call.__name__.lstrip('_')}() was called from inside {_running.call}()")
+            raise UsageError(f"{name}() was called from inside {_running.call}()")
         try:
             with _watching_handlers():
                 try:
-                    _running.call = call.__name__.lstrip("_")
+                    _running.call = name
                     return call(*arguments, **options)
                 finally:
                     _running.call = None
@@ -87,7 +91,7 @@ def exclusive(call: Callable[P, T]) -> Callable[P, T]:
 
 @contextmanager
 def _watching_handlers() -> Iterator[None]:
-    """Python runs handlers on the main thread alone."""
+    """Wraps the program's signal handlers in `_handle`. Python runs them on the main thread alone."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {number: signal.getsignal(number) for number in signal.Signals} if is_main else {}
     watched = {
@@ -111,7 +115,7 @@ def _handle(handler: Callable[[int, FrameType | None], object], number: int, fra
     try:
         handler(number, frame)
     except BaseException:
-        if len(_running.postponed) == before:  # else it is ours, or came from a `finally` that ours passed
+        if len(_running.postponed) == before:  # else it is `_Postponed`, or an error that this has caused
             raise
     finally:
         _running.handling.pop()

@@ -23,7 +23,7 @@ from embzarr.torch.live.history import LastLoad, last_loads
 from embzarr.torch.live.job import Job
 from embzarr.torch.loading import steps as loading
 from embzarr.torch.loading.following import Following, NotFiniteError
-from embzarr.torch.options import FollowOptions, check_known
+from embzarr.torch.options import LoadOptions, check_known
 from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.report import LoadReport, emit_warnings
 
@@ -36,6 +36,7 @@ class _Latest(NamedTuple):
     save_id: str | None
     """None if it cannot be read."""
     at_start: NotFinite | None
+    """As `Following` has it."""
 
 
 class Follower:
@@ -59,10 +60,8 @@ class Follower:
         check_known(options, _OPTIONS, "a Follower")
         if not options.setdefault("weights_only", True):
             raise UsageError("a Follower never loads an optimizer; leave out weights_only=")
-        self._job, self._options = (
-            Job.of({"model": model, "optimizer": None, **options}),
-            FollowOptions.of(options),
-        )
+        self._job = Job.of({"model": model, "optimizer": None, **options})
+        self._options = LoadOptions.of(options)
         self._folder, self._process_group, self._timeout = Folder(folder), process_group, timeout
         self._following = Following()
         self._served: LastLoad | None = None
@@ -109,10 +108,11 @@ class Follower:
     def _load(self, latest: _Latest) -> LoadReport:
         if self._refused and self._refused[0] == latest:  # to read it again would change nothing
             raise self._refused[1].with_traceback(None)
-        self._following.at_start, store = latest.at_start, self._folder.store.child(latest.name)
+        self._following.at_start = latest.at_start
+        store = self._folder.store.child(latest.name)
         try:
             with self._collective() as collective:
-                report = loading.load(collective, self._job, store, self._options, self._following)
+                report = loading.load(collective, self._job, store, self._options, following=self._following)
         except NotFiniteError as error:
             error.message += f" in {store.location}, so the model was left as it was"
             self._refused = latest, error
@@ -127,9 +127,9 @@ class Follower:
 
     def _look(self) -> _Latest | None:
         folder, choice = self._folder, recovery.choose(self._folder)
-        if not choice.place and (sign := next((each for each in choice.signs if each.is_plain), None)):
-            raise InvalidCheckpointError(f"in {folder.location}: {sign.text}", rule=Rule.ROOT_COMMITTED)
         if not choice.place:
+            if sign := next((each for each in choice.signs if each.is_plain), None):
+                raise InvalidCheckpointError(f"in {folder.location}: {sign.text}", rule=Rule.ROOT_COMMITTED)
             return None
         at_start: NotFinite | None = NotFinite({}, {})
         with suppress(CheckpointError):

@@ -38,6 +38,8 @@ from embzarr.torch.saving.targets import ManagedTarget
 
 T = TypeVar("T")
 
+_LOAD_OPTIONS = (*(each.name for each in fields(LoadOptions)), *OBJECT_ARGUMENTS)
+
 
 class CheckpointManager:
     """Keeps one job's checkpoints in a folder, as `step-100`, `step-200` and so on. Every call is collective.
@@ -84,14 +86,15 @@ class CheckpointManager:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         given = dict(locals())
-        self._every, rules = at_least_1(every, "every"), passed_rules(keep_last, keep_every, keep_best)
+        self._every = at_least_1(every, "every")
+        rules = passed_rules(keep_last, keep_every, keep_best)
         self._options, self._process_group, self._timeout = SaveOptions.of(given), process_group, timeout
         self._run = ManagedRun(Folder(folder), rules, incremental, timeout)
         job = Job.of(given)
         self._job = replace(job, ids={}, manager_ids=job.ids, manager_made_at=labels.now())
         self._pending: PendingSave | None = None
         self._restored: Source | None = None
-        """Until the job moves on from the step that it was restored at."""
+        """The checkpoint of the last restore, until the job moves on from its step."""
         self._has_checked_run = self._preempted = False
         self._preemption: Preemption | None = None
         if numbers := checked_signals(signals):
@@ -115,7 +118,8 @@ class CheckpointManager:
         job = replace(self._job, optimizer=None)
         live = discover(job, 1, loading=True)
         entries = {key: each.entry for key, each in live.entries.items()}
-        return labels.id_lists(labels.current(job, live)[0], entries, "table with ids")
+        current, _ = labels.current(job, live)
+        return labels.id_lists(current, entries, "table with ids")
 
     @exclusive
     def restore(
@@ -130,14 +134,7 @@ class CheckpointManager:
                 that no byte of a damaged one reaches the model.
             options: Those of `load`. `evict=True` is needed before a saved id may be dropped.
         """
-        known = [
-            "step",
-            "required",
-            "fallback",
-            *(each.name for each in fields(LoadOptions)),
-            *OBJECT_ARGUMENTS,
-        ]
-        check_known(options, known, "restore()")
+        check_known(options, ["step", "required", "fallback", *_LOAD_OPTIONS], "restore()")
         step, run = check_step(step), self._run
         ask = partial(self._ask, "restore", {"step": step, "required": required, "fallback": fallback})
         load = partial(self._load, options, fallback)
@@ -149,16 +146,16 @@ class CheckpointManager:
 
     def _load(self, options: dict[str, Any], fallback: bool, place: StepName, choice: Choice) -> LoadReport:
         folder = self._run.folder
+        store = folder.store.child(place.name)
         can_fall_back = fallback and place != choice.seen[-1]
-        store, restore = (
-            folder.store.child(place.name),
-            Restore(f"{folder.location}/{place.name}", can_fall_back),
-        )
+        restore = Restore(f"{folder.location}/{place.name}", reads_twice=can_fall_back)
         with self._collective("restore") as collective:
             job = self._job.with_objects(options)
-            job = replace(job, manager_ids={}) if "ids" in options else job
-            report = loading.load(collective, job, store, LoadOptions.of(options), restore)
-        report.step = place.step if report.step is None else report.step
+            if "ids" in options:
+                job = replace(job, manager_ids={})
+            report = loading.load(collective, job, store, LoadOptions.of(options), restore=restore)
+        if report.step is None:
+            report.step = place.step
         self._descent.restored(folder.location, choice.seen, report.step)
         self._restored = self._descent.source
         return report
@@ -197,7 +194,7 @@ class CheckpointManager:
         if ids is not None:
             labels.relabel(unwrapped(self._job.model), ids)
         is_signalled = self._preemption is not None and self._preemption.is_due(number, is_saving=True)
-        is_due = force or is_signalled or self._is_scheduled(number)
+        is_due = bool(force) or is_signalled or self._is_scheduled(number)
         if self._restored and (is_due or number != self._restored.step):
             self._restored = None
         if is_due:
@@ -206,14 +203,14 @@ class CheckpointManager:
             with suppress(StorageError):  # each rank looks for itself, so that none waits for another
                 self._run.check_run(self._descent)
         self._has_checked_run = True
-        return bool(is_due)
+        return is_due
 
     @exclusive
     def _save(self, step: int, metadata: Mapping[Any, Any] | None, is_signalled: bool) -> None:
         options = replace(self._options, background=False) if is_signalled else self._options
-        target, name = ManagedTarget(self._run, step, is_urgent=is_signalled), "CheckpointManager.save"
+        target, model = ManagedTarget(self._run, step, is_urgent=is_signalled), self._job.model
         try:
-            with connected(name, self._job.model, self._process_group, self._timeout) as collective:
+            with connected("CheckpointManager.save", model, self._process_group, self._timeout) as collective:
                 self._pending = saving.save(collective, self._job, target, options, step, metadata)
         finally:
             if self._preemption and is_signalled and target.is_committed:

@@ -29,12 +29,10 @@ class SaveOptions:
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         given = cls(**_own_fields(cls, arguments))
         check_compression(given.compression)
-        file_bytes = (
-            None if given.min_file_bytes is None else _byte_count(given.min_file_bytes, "min_file_bytes")
-        )
+        file_bytes = _byte_count(given.min_file_bytes, "min_file_bytes")
         if file_bytes and file_bytes > MOST_MIN_FILE_BYTES:
             raise UsageError(f"min_file_bytes may be {MOST_MIN_FILE_BYTES:,} at most, not {file_bytes:,}")
-        memory = None if given.max_memory is None else _byte_count(given.max_memory, "max_memory")
+        memory = _byte_count(given.max_memory, "max_memory")
         return replace(given, min_file_bytes=file_bytes, max_memory=memory)
 
     @property
@@ -43,7 +41,9 @@ class SaveOptions:
         return {name: getattr(self, name) for name in ("compression", "min_file_bytes", "discard_incomplete")}
 
 
-def _byte_count(value: Any, name: str) -> int:
+def _byte_count(value: Any, name: str) -> int | None:
+    if value is None:
+        return None
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not is_whole or isinstance(value, bool) or value < 0:
         raise UsageError(f"{name} must be a whole number of bytes, such as 2**26, not {value!r}")
@@ -64,7 +64,6 @@ class LoadOptions:
     evict: bool = False
     since: str | None = None
     is_partial: ClassVar[bool] = False
-    is_following: ClassVar[bool] = False
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -79,7 +78,8 @@ class LoadOptions:
     @property
     def arguments(self) -> dict[str, Any]:
         """What every rank must agree on."""
-        return vars(self) | {"tables": self.tables and set(self.tables), "rename": dict(self.rename)}
+        tables = None if self.tables is None else set(self.tables)
+        return vars(self) | {"tables": tables, "rename": dict(self.rename)}
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str) for name in self.tables or ()):
@@ -112,12 +112,8 @@ class PartialLoad(LoadOptions):
     is_partial = True
 
 
-class FollowOptions(LoadOptions):
-    is_following = True
-
-
 def check_known(options: Mapping[str, Any], known: Sequence[str], taker: str) -> None:
-    """Or a slip would show only once there is a checkpoint."""
+    """Without this, a misspelt option would show only once there is a checkpoint to load."""
     if unknown := sorted(options.keys() - known):
         raise UsageError(f"{taker} has no option {listed(unknown)}; it has {listed(known, most=len(known))}")
 

@@ -134,10 +134,16 @@ class Leader:
     _ids: tuple[dict[str, IndexedIds], Followers]
 
     def __init__(
-        self, job: Job, live: LiveModel, store: Store, options: LoadOptions, manifests: Manifests
+        self,
+        job: Job,
+        live: LiveModel,
+        store: Store,
+        options: LoadOptions,
+        manifests: Manifests,
+        is_following: bool,
     ) -> None:
         self._job, self._live, self._store = job, live, store
-        self._options, self._manifests = options, manifests
+        self._options, self._manifests, self._is_following = options, manifests, is_following
         self._entries: dict[str, LiveEntry] = {}
         """Of all ranks."""
         self._groups: list[list[str]] = []
@@ -218,7 +224,9 @@ class Leader:
             matching.check_id_map(entries[key].entry, entry, report)
             report.skipped += [Note(key, f"a model has no place for its column {n!r}") for n in entry.columns]
         is_resume = bool(self._job.manager_made_at)
-        self._rows = RowPlanner(entries, stored, self.labels_before, options, is_resume, report)
+        self._rows = RowPlanner(
+            entries, stored, self.labels_before, options, is_resume, self._is_following, report
+        )
         rows = self._rows.plan(*self._ids)
         restores = plan_restores(entries, saved, self._groups, rows.changes, options, report)
         by_position.report_matches(match.positions, restores, report)

@@ -92,6 +92,8 @@ class RowPlanner:
     """The model's labels before the load."""
     options: LoadOptions
     is_resume: bool
+    """A manager restores."""
+    is_following: bool
     report: LoadReport
     labels: dict[str, Label | None] = field(default_factory=dict)
     _saved_rows: dict[str, NDArray] = field(default_factory=dict)
@@ -293,7 +295,7 @@ class RowPlanner:
 
     def _in_memory(self, key: str, saved: StoredIds) -> IndexedIds | None:
         """Now, as the checkpoint may be gone when a save, or a follower's user, needs them."""
-        if self.entries[key].is_serving and not self.options.is_following:
+        if self.entries[key].is_serving and not self.is_following:
             return None
         held = self.held.get(key, Label())
         return held.ids if held.record == saved.record and held.ids is not None else saved.in_memory()

@@ -24,14 +24,15 @@ def load(
     job: Job,
     store: Store,
     options: LoadOptions,
-    asked: Restore | Following | None = None,
+    *,
+    restore: Restore | None = None,
+    following: Following | None = None,
 ) -> LoadReport:
-    """`asked` is what a manager or a follower wants of it. The caller emits the report's warnings."""
-    restore, following = (asked, None) if isinstance(asked, Restore) else (None, asked)
-    with _noting_failure(collective, job, store, options), collective.sharing_errors():
+    """A manager passes `restore`, and a follower `following`. The caller emits the report's warnings."""
+    with _noting_failure(collective, job, store, following), collective.sharing_errors():
         reader = RankReader(collective, job, store, options, following)
         manifests = Manifests(collective, options.weights_only, following)
-        leader = Leader(job, reader.live, store, options, manifests)
+        leader = Leader(job, reader.live, store, options, manifests, is_following=following is not None)
 
         # Rank 0 pairs the model with the checkpoint, and decides where rows and optimizer state go.
         tree, listings = collective.gather_broadcast(reader.describe(), leader.match)
@@ -64,18 +65,19 @@ def load(
 
 
 @contextmanager
-def _noting_failure(collective: Collective, job: Job, store: Store, options: LoadOptions) -> Iterator[None]:
+def _noting_failure(
+    collective: Collective, job: Job, store: Store, following: Following | None
+) -> Iterator[None]:
     watch = Stopwatch()
     try:
         with descent_of(unwrapped(job.model)).noting_damage():
             yield
     except BaseException as error:
-        if not (isinstance(error, UsageError) or options.is_following) and (
-            last := last_loads.get(job.model)
-        ):
-            last.arrays = None
+        last = last_loads.get(job.model)
+        if last and not following and not isinstance(error, UsageError):
+            last.arrays = None  # so that `since=` is refused
         if not collective.rank:
             place = StepName.parse(store.location.rpartition("/")[2])
-            event = Event("failed", store.location, place and place.step, None, watch.seconds)
+            event = Event("failed", store.location, place.step if place else None, None, watch.seconds)
             event.log(f"failed to load {event.path}: {error}")
         raise

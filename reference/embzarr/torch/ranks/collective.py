@@ -3,7 +3,7 @@
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +14,6 @@ import torch.distributed as dist
 from embzarr import stack
 from embzarr.errors import CheckpointError, UsageError
 from embzarr.parallel import interruptibly
-from embzarr.storage.base import DEFAULT_TIMEOUT
 from embzarr.torch.ranks.connection import connect
 
 T = TypeVar("T")
@@ -22,15 +21,20 @@ R = TypeVar("R")
 
 _CONTROL_TAG = 0
 _FAN_OUT = 8
+"""A round's result goes down a tree, in which each rank passes it to this many."""
 _HEAD_BYTES = 2**14
+"""Gloo must be told a message's size, so each begins with a part of this size, which has the length."""
 
 _collectives: "weakref.WeakKeyDictionary[Any, dict[float, Collective]]" = weakref.WeakKeyDictionary()
 ALONE = object()
 """In place of a group, for a call that meets no other rank."""
 
 
-def collective_for(group: Any, timeout: float = DEFAULT_TIMEOUT) -> "Collective":
-    """Collective the first time. Training's own group is never used, so it may be NCCL, or busy."""
+def collective_for(group: Any, timeout: float) -> "Collective":
+    """The first call for a group connects its ranks, and so all must make it.
+
+    No message goes through the group itself, so it may be NCCL, or busy.
+    """
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if group is ALONE:
@@ -70,6 +74,7 @@ class Collective:
         self.broken = False
         self._timeout = timedelta(seconds=timeout)
         self._shared_failure: Callable[[], BaseException | None] = lambda: None
+        """A weak reference to the last error that a round has raised on all ranks."""
         self._gloo: Any = None
         if size > 1:
             with self._talking():
@@ -120,7 +125,8 @@ class Collective:
     ) -> Any:
         if self.size == 1:
             return combine([value])
-        mine, cause = pickle.dumps((self.call, own_failure and portable(own_failure), value)), own_failure
+        mine = pickle.dumps((self.call, portable(own_failure) if own_failure else None, value))
+        cause = own_failure
         try:
             if self.rank:
                 reply = self.waiting(partial(self._ask, mine))
@@ -137,7 +143,7 @@ class Collective:
             raise
         failure, result = pickle.loads(reply)
         if failure:
-            self._shared_failure = weakref.ref(failure)  # its traceback holds the whole state
+            self._shared_failure = weakref.ref(failure)  # or its traceback would keep the model alive
             raise failure from cause
         return result
 
@@ -149,14 +155,19 @@ class Collective:
         return self._receive_bytes(parent, head)
 
     def _send_to(self, messages: Mapping[int, bytes]) -> None:
+        def send_all() -> None:
+            for rank, data in messages.items():
+                self._send_bytes(rank, data)
+
         if messages:
-            self.waiting(lambda: list(map(self._send_bytes, messages, messages.values())))
+            self.waiting(send_all)
 
     def _send_bytes(self, rank: int, data: bytes) -> None:
         """Most fit the head, and so take one message."""
         whole = memoryview(bytearray(len(data).to_bytes(8, "little") + data.ljust(_HEAD_BYTES - 8)))
-        for part in filter(len, (whole[:_HEAD_BYTES], whole[_HEAD_BYTES:])):
-            self.wait(self.send(part, rank, _CONTROL_TAG))
+        self.wait(self.send(whole[:_HEAD_BYTES], rank, _CONTROL_TAG))
+        if len(whole) > _HEAD_BYTES:
+            self.wait(self.send(whole[_HEAD_BYTES:], rank, _CONTROL_TAG))
 
     def _receive_from(self, ranks: Iterable[int]) -> list[bytes]:
         return self.waiting(lambda: [self._receive_bytes(rank, self._expect(rank)) for rank in ranks])
@@ -166,7 +177,8 @@ class Collective:
         return interruptibly(block, self._hang_up) if self.size > 1 else block()
 
     def _expect(self, rank: int) -> tuple[bytearray, Any]:
-        return (head := bytearray(_HEAD_BYTES)), self.receive(memoryview(head), rank, _CONTROL_TAG)
+        head = bytearray(_HEAD_BYTES)
+        return head, self.receive(memoryview(head), rank, _CONTROL_TAG)
 
     def _receive_bytes(self, rank: int, expected: tuple[bytearray, Any]) -> bytes:
         head, transfer = expected
@@ -203,14 +215,15 @@ class Collective:
 
     def _hang_up(self) -> None:
         """Close our sockets, so that ranks that wait for us fail now and not at their timeout."""
-        gloo, self._gloo, self.broken = self._gloo, None, self.size > 1
-        for peer in range(self.size) if gloo else ():
-            try:
-                # Gloo has no close(), but a receive that times out closes every connection.
-                if peer != self.rank:
+        self.broken = self.size > 1
+        gloo, self._gloo = self._gloo, None
+        if not gloo:
+            return
+        # Gloo has no close(), but a receive that times out closes every connection.
+        for peer in range(self.size):
+            if peer != self.rank:
+                with suppress(RuntimeError):
                     gloo.recv([torch.empty(1, device="cpu")], peer, 2**31 - 1).wait(timedelta(milliseconds=1))
-            except RuntimeError:
-                continue
 
 
 def _outcome(
@@ -218,9 +231,10 @@ def _outcome(
 ) -> tuple[CheckpointError | None, Any]:
     """The lowest rank's failure, or else the combined values."""
     calls, failures, values = zip(*map(pickle.loads, everyone), strict=True)
-    if other := next((rank for rank, call in enumerate(calls) if call != calls[0]), None):
-        message = f"rank 0 called {calls[0]} and rank {other} called {calls[other]}"
-        return UsageError(f"every rank must make the same call, but {message}"), None
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            message = f"rank 0 called {calls[0]} and rank {rank} called {call}"
+            return UsageError(f"every rank must make the same call, but {message}"), None
     failed = [rank for rank, failure in enumerate(failures) if failure]
     if not failed:
         return None, combine(list(values))
@@ -232,7 +246,7 @@ def _outcome(
 
 
 def portable(error: BaseException) -> CheckpointError:
-    """Other exceptions need not survive a pickle."""
+    """The error in a form that other ranks can unpickle, as an arbitrary exception may not be."""
     if isinstance(error, CheckpointError):
         return error
     return CheckpointError("; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))

@@ -47,24 +47,26 @@ def _host_meeting(store: Any, size: int, address: str, deadline: float) -> Any:
 
 def _join_meeting(store: Any, rank: int, address: str, deadline: float) -> Any:
     """A meeting opens only after all have arrived, so one that was open before we came is a dead one."""
-    meetings: dict[str, Any] = {}
+    seen: set[str] = set()
     joined: list[Any] = []
 
     def is_open() -> bool:
         if joined and joined[-1].check(["open"]):
             return True
-        if store.check(["meeting"]) and (name := store.get("meeting").decode()) not in meetings:
-            meetings[name] = dist.PrefixStore(name, store)
-            if not meetings[name].check(["open"]):
-                meetings[name].set(f"arrived/{rank}", address)
-                joined.append(meetings[name])
+        if store.check(["meeting"]) and (name := store.get("meeting").decode()) not in seen:
+            seen.add(name)
+            meeting = dist.PrefixStore(name, store)
+            if not meeting.check(["open"]):
+                meeting.set(f"arrived/{rank}", address)
+                joined.append(meeting)
         return False
 
     try:
         _wait_until(is_open, deadline)
     except BaseException:
-        with suppress(RuntimeError, IndexError):
-            joined[-1].delete_key(f"arrived/{rank}")
+        if joined:
+            with suppress(RuntimeError):
+                joined[-1].delete_key(f"arrived/{rank}")
         raise
     return joined[-1]
 
@@ -86,8 +88,10 @@ def _host_of(store: Any) -> str:
 
 def _address_towards(host: str) -> str:
     """Our address on the route to a host, or "" if there is none but loopback."""
+    if not host:
+        return ""
     with suppress(OSError):
-        for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM) if host else ():
+        for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(target)  # only looks up the route, and sends nothing
                 address: str = probe.getsockname()[0]
@@ -127,7 +131,9 @@ def _open_gloo(meeting: Any, rank: int, size: int, address: str, timeout: float)
         try:
             options = _GLOO._Options()
             device, used = _device(address)
-            options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=timeout)
+            options._devices = [device]
+            options._threads = 1
+            options._timeout = timedelta(seconds=timeout)
             opened.append(_GLOO(meeting, rank, size, options))
         except Exception as error:
             with suppress(RuntimeError):

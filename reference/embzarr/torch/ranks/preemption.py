@@ -32,9 +32,11 @@ class _Position(NamedTuple):
 
 
 def checked_signals(signals: Any) -> list[signal.Signals]:
+    if signals is None:
+        return []
+    given = signals if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
     try:
-        given = signals if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
-        numbers = sorted(set(map(signal.Signals, given))) if signals is not None else []
+        numbers = sorted(set(map(signal.Signals, given)))
     except (TypeError, ValueError):
         raise UsageError(f"signals must be a list such as [signal.SIGTERM], not {signals!r}") from None
     for number in numbers:
@@ -50,12 +52,16 @@ class Preemption:
         self._timeout, self._pid = timeout, os.getpid()
         self._signalled: signal.Signals | None = None
         self._lock = threading.RLock()
-        self._restarts, self._last_step, self._furthest = 0, -1, _Position(0, -1)
+        self._restarts, self._last_step = 0, -1
+        self._furthest = _Position(0, -1)
         self._store: Any = None
-        self._size, self._notices = 1, 0
-        self._has_answered = False
+        """None on one rank."""
+        self._size = 1
+        self._notices = 0
+        """How many have been dealt with. Each has its own keys in the store."""
+        self._has_answered = self._closed = False
         self._agreed: _Position | None = None
-        self._wake, self._is_settled, self._closed = threading.Event(), threading.Event(), False
+        self._wake, self._is_settled = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="embzarr-preemption", daemon=True)
         self._previous = {number: signal.signal(number, self._on_signal) for number in signals}
 
@@ -111,17 +117,20 @@ class Preemption:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(5)
         if threading.current_thread() is threading.main_thread():
-            for number, previous in self._previous.items():
+            for number in self._previous:
                 if signal.getsignal(number) == self._on_signal:
-                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
+                    self._restore_handler(number)
+
+    def _restore_handler(self, number: signal.Signals) -> None:
+        previous = self._previous[number]
+        signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if os.getpid() == self._pid and not self._closed:
             self._signalled = signal.Signals(number)
             return
         # A forked child, or a job whose manager is gone, must end as it would have without us.
-        previous = self._previous[signal.Signals(number)]
-        signal.signal(number, signal.SIG_DFL if previous is None else previous)
+        self._restore_handler(signal.Signals(number))
         signal.raise_signal(number)
 
     def _watch(self) -> None:
@@ -156,7 +165,8 @@ class Preemption:
         with self._lock:
             if self._has_answered:
                 return
-            self._has_answered, notice, mine = True, self._notices, self._furthest
+            self._has_answered = True
+            notice, mine = self._notices, self._furthest
         held, key = "", f"{notice}/furthest"
         while not held or _parse(held) < mine:
             held = self._store.compare_set(key, held, f"{mine.restarts} {mine.step}").decode()
