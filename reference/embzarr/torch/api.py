@@ -16,7 +16,7 @@ from embzarr.torch.loading import steps as loading
 from embzarr.torch.options import LoadOptions, SaveOptions
 from embzarr.torch.report import LoadReport, emit_warnings
 from embzarr.torch.saving import steps as saving
-from embzarr.torch.saving.delta import forget_fingerprints
+from embzarr.torch.saving.base_memory import forget_fingerprints
 from embzarr.torch.saving.targets import Target
 
 

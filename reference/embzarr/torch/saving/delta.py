@@ -3,15 +3,12 @@
 import itertools
 import math
 import pickle
-import posixpath
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint.bases import open_as_base
@@ -22,20 +19,17 @@ from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import COLUMNS, TABLES, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.run import NotFinite
-from embzarr.parallel import SMALL_BYTES, THREADS, Task, run_tasks
 from embzarr.rows.splicing import Runs
 from embzarr.storage.base import Store
 from embzarr.torch.live.entry import LiveEntry, Shards
 from embzarr.torch.live.shards import LocalShard, PickedRows
-from embzarr.torch.live.staging import Staging
 from embzarr.torch.ranks.collective import Collective
-from embzarr.torch.saving import fingerprints, finite
-from embzarr.torch.saving.fingerprints import Fingerprints, Span, Unit, patchable, units_of
+from embzarr.torch.saving import finite
+from embzarr.torch.saving.base_memory import keep, recall
+from embzarr.torch.saving.fingerprints import Span, Unit, height_of, patchable, units_of
 from embzarr.torch.saving.plan import GlobalPlan, LocalPlan, merge_plans
-from embzarr.torch.saving.read_back import read_back
 from embzarr.torch.saving.snapshot import Snapshot
 from embzarr.torch.saving.splices import (
-    BaseIds,
     ShardName,
     SplicePlaces,
     Splicer,
@@ -45,47 +39,8 @@ from embzarr.torch.saving.splices import (
 )
 
 _ROW_NUMBER_BYTES = 8
-_MOST_BASES = 3
 _SMALL_ENTRY_BYTES, _MANY_SMALL_ENTRIES = 2**18, 16
 """Where requests are dear, a patch of each of many small entries would cost more than their bytes do."""
-
-
-@dataclass
-class _Remembered:
-    """Fingerprints of the bytes that one committed base holds."""
-
-    base: str
-    """The digest of its root."""
-    units: dict[tuple[Any, ...], Fingerprints] = field(default_factory=dict)
-    turn: int = 0
-    """Of reading the base back."""
-    ids: BaseIds = field(default_factory=BaseIds)
-
-
-_remembered: "weakref.WeakKeyDictionary[nn.Module, dict[str, _Remembered]]" = weakref.WeakKeyDictionary()
-"""By the folder that holds the base, as a model may have a near and a far manager."""
-
-
-def _take(module: nn.Module, base: Store) -> _Remembered | None:
-    return _remembered.get(module, {}).pop(posixpath.dirname(base.location), None)
-
-
-def _keep(module: nn.Module, base: Store, memory: _Remembered) -> None:
-    others = list(_remembered.get(module, {}).items())[1 - _MOST_BASES :]
-    _remembered[module] = dict([*others, (posixpath.dirname(base.location), memory)])
-
-
-def forget_fingerprints() -> None:
-    _remembered.clear()
-
-
-def remember(base: Store, root: str, written: Snapshot) -> None:
-    """`written` must be the host copy that the base was written from, which training cannot have changed."""
-    _take(written.module, base)
-    source, units = fingerprints.of_live(Staging()), [u for live in written.entries for u in units_of(live)]
-    fresh = {unit.name: Fingerprints(unit, unit.rows[1]) for unit in units}
-    _run_by_size(units, lambda unit: fresh[unit.name].filling(unit, source))
-    _keep(written.module, base, _Remembered(root, fresh, ids=BaseIds(written.labels.values())))
 
 
 class Changes(NamedTuple):
@@ -126,7 +81,8 @@ class OpenBase(NamedTuple):
 def open_base(base: Store, is_manager: bool, everyone: list[LocalPlan]) -> OpenBase:
     """On rank 0."""
     plan, tree = merge_plans(everyone), open_as_base(base, is_manager)
-    record, _ = tree.run(), tree.by_key  # read once, and sent to all
+    record = tree.run()
+    _ = tree.by_key  # read once, and sent to all
     return OpenBase(tree, plan, record.not_finite)
 
 
@@ -143,20 +99,20 @@ class Comparison:
         self._splices: dict[ShardName, Runs] = {}
 
     def compare(self, shares: Sequence[bytes]) -> "_Report":
-        (tree, plan, _), module = self._base, self._snapshot.module
+        tree, plan, module = self._base.tree, self._base.plan, self._snapshot.module
         self._stored = stored = {each.entry.key: each for data in shares for each in pickle.loads(data)}
-        merged = {entry.key: index for index, entry in enumerate(plan.entries)}
+        indexes = {entry.key: index for index, entry in enumerate(plan.entries)}
         # A rank that holds none of a table may not know of its optimizer or its ids.
-        ours = [replace(each, entry=plan.entries[merged[each.entry.key]]) for each in self._snapshot.entries]
+        ours = [replace(each, entry=plan.entries[indexes[each.entry.key]]) for each in self._snapshot.entries]
         ours = [each for each in ours if each.entry.key in stored]
         units = [unit for each in ours for unit in units_of(each)]
-        memory = _recall(self._collective, module, tree, stored)
-        differs = _compare(memory, tree, stored, units)
+        memory = recall(self._collective, module, tree, stored)
+        differs = memory.compare(units, stored, tree.store)
         self._changed_rows = {(unit.key, unit.rows): differs[unit.name] for unit in units if unit.by_row}
-        report = _report(units, differs, {key for key in stored if _shares_rows(plan, merged[key])})
+        report = _report(units, differs, {key for key in stored if _shares_rows(plan, indexes[key])})
         for each in ours:
             self._splices |= splices_of(each, stored[each.entry.key], report.changed, memory.ids)
-        _keep(module, tree.store, memory)
+        keep(module, tree.store, memory)
         report.unsure.update(unit.key for unit in units if not memory.units[unit.name].weights_differed)
         return report._replace(splices={name: SpliceSize.of(runs) for name, runs in self._splices.items()})
 
@@ -168,27 +124,19 @@ class Comparison:
         self, path: str, deltas: dict[str, Delta], placed: "_Placed", places: SplicePlaces
     ) -> Changes:
         """`path` leads from the delta to the base."""
-        (tree, plan, not_finite), rows = self._base, {}
+        tree, plan, not_finite = self._base
+        rows = {}
         for (key, span), (first, united) in placed.items():
-            changed = (
-                self._changed_rows[key, span]
-                if united is None
-                else np.unpackbits(united, count=span[1] - span[0])
-            )
+            if united is None:
+                changed = self._changed_rows[key, span]
+            else:
+                changed = np.unpackbits(united, count=span[1] - span[0])
             rows[key, span] = first, span[0] + np.flatnonzero(changed)
         needed = ((each, deltas[each.entry.key]) for each in self.share if each.entry.key in deltas)
         readers = [each.reader(array) for each, delta in needed for array in delta.of_base]
         named = Base(path, tree.root.save_id, tree.root_sha256)
-        return Changes(
-            named,
-            tree,
-            readers,
-            plan,
-            deltas,
-            rows,
-            placed_splices(self._splices, places, deltas),
-            not_finite,
-        )
+        splices = placed_splices(self._splices, places, deltas)
+        return Changes(named, tree, readers, plan, deltas, rows, splices, not_finite)
 
 
 def _fetch(tree: Tree, entries: Sequence[Entry]) -> list[StoredEntry]:
@@ -223,55 +171,10 @@ def _layout(entry: Entry) -> object:
         if not path.startswith(("ids/", COLUMNS))
     }
     record = entry.optimizer
-    slots = record and (record.kind, {name: slot[2:] for name, slot in record.slots.items()})
-    return arrays, len(entry.shape), slots, entry.row_space.layout
-
-
-def _recall(
-    collective: Collective, model: nn.Module, tree: Tree, stored: Mapping[str, StoredEntry]
-) -> _Remembered:
-    """What is known of this base, once this turn's part of it has been read back."""
-    arrays = [(path, each.reader(path)) for each in stored.values() for path in each.entry.arrays]
-    memory = _take(model, tree.store)
-    if memory and memory.base == tree.root_sha256:
-        read_back(collective, [reader for _, reader in arrays], memory.turn)
-        memory.turn += 1
-        return memory
-    # All the rest is about to be read for its fingerprints.
-    read_back(collective, [reader for path, reader in arrays if path.startswith("ids/")], None)
-    return _Remembered(tree.root_sha256)
-
-
-def _compare(
-    memory: _Remembered, tree: Tree, stored: Mapping[str, StoredEntry], units: Sequence[Unit]
-) -> dict[tuple[Any, ...], NDArray]:
-    """For each unit, a mask of the rows or slabs that differ from the base's."""
-    known = memory.units = {unit.name: memory.units[unit.name] for unit in units if unit.name in memory.units}
-    unread = [unit for unit in units if unit.name not in known]
-    fresh = {unit.name: Fingerprints(unit, sum(stored[unit.key].entry.shape[:1])) for unit in unread}
-    _run_by_size(
-        unread,
-        lambda unit: fresh[unit.name].filling(unit, fingerprints.of_stored(stored[unit.key].reader)),
-        tree.store,
-    )
-    known |= fresh
-
-    differs = {name: np.ones(len(each), bool) for name, each in known.items()}
-    source = fingerprints.of_live(Staging())
-    _run_by_size(units, lambda unit: known[unit.name].comparing(unit, source, differs[unit.name]))
-    return differs
-
-
-def _run_by_size(
-    units: Sequence[Unit], tasks_of: Callable[[Unit], Iterator[Task]], store: Store | None = None
-) -> None:
-    def is_small(unit: Unit) -> bool:
-        return sum(part.shard.tensor.nbytes for part in unit.parts) < SMALL_BYTES
-
-    large = (task for unit in units if not is_small(unit) for task in tasks_of(unit))
-    run_tasks(large, store.threads if store else THREADS)
-    small = (task for unit in units if is_small(unit) for task in tasks_of(unit))
-    run_tasks(small, store.threads_for_small_io if store else 1)
+    optimizer = None
+    if record:
+        optimizer = record.kind, {name: (s.column_bounds, s.folder) for name, s in record.slots.items()}
+    return arrays, len(entry.shape), optimizer, entry.row_space.layout
 
 
 def _shares_rows(plan: GlobalPlan, index: int) -> bool:
@@ -301,16 +204,17 @@ class _Report(NamedTuple):
 
 
 _Placed = dict[tuple[str, Span], tuple[int, NDArray | None]]
+"""For each run of rows: its first place in the patch; and if ranks share it, its changed rows as bits."""
 
 
 def _report(units: Sequence[Unit], differs: Mapping[tuple[Any, ...], NDArray], shared: set[str]) -> _Report:
     report = _Report({}, set(), {}, set())
     for unit in units:
         mask = differs[unit.name]
-        if unit.by_row:
-            report.runs[unit.key, unit.rows] = (
-                np.packbits(mask) if unit.key in shared else int(np.count_nonzero(mask))
-            )
+        if unit.by_row and unit.key in shared:
+            report.runs[unit.key, unit.rows] = np.packbits(mask)
+        elif unit.by_row:
+            report.runs[unit.key, unit.rows] = int(np.count_nonzero(mask))
         elif mask.any():
             report.changed.add((unit.key, unit.parts[0].path))
     return report
@@ -325,9 +229,8 @@ def _decide(
     for rank, report in enumerate(reports):
         for (key, span), found in report.runs.items():
             runs.setdefault(key, []).append((span, rank, found))
-    unsure = {plan.entries[index].key for index in plan.first_replica_only}.union(
-        *(each.unsure for each in reports)
-    )
+    unsure = {key for report in reports for key in report.unsure}
+    unsure.update(plan.entries[index].key for index in plan.first_replica_only)
     small = {
         each.key for each in plan.entries if each.key in runs and each.decoded_bytes <= _SMALL_ENTRY_BYTES
     }
@@ -335,9 +238,11 @@ def _decide(
     deltas: dict[str, Delta] = {}
     splicer = Splicer([report.splices for report in reports])
     placed: list[_Placed] = [{} for _ in reports]
-    for entry in (entry for entry in plan.entries if entry.key in stored):
+    for entry in plan.entries:
+        if entry.key not in stored:
+            continue
         held = sorted(runs.get(entry.key, []), key=lambda run: run[:2])
-        count, places = _unite(sum(entry.shape[:1]), held)
+        count, places = _unite(height_of(entry), held)
         differing = {path for path in entry.arrays if (entry.key, path) in changed}
         delta = _delta_for(entry, stored[entry.key].entry, count, differing)
         if entry.key in whole:
@@ -348,8 +253,9 @@ def _decide(
         delta = splicer.added_to(delta._replace(weights_differ=is_sure), entry)
         if delta.arrays:
             deltas[entry.key] = delta
-        for (span, rank, _), place in zip(held, places, strict=True) if delta.patched else ():
-            placed[rank][entry.key, span] = place
+        if delta.patched:
+            for (span, rank, _), place in zip(held, places, strict=True):
+                placed[rank][entry.key, span] = place
     return [(deltas, *each) for each in zip(placed, splicer.places, strict=True)]
 
 
@@ -405,13 +311,15 @@ def _with_patches(live: LiveEntry, entry: Entry, changes: Changes) -> LiveEntry:
     for path, patch in patches.items():
         arrays[patch] = []
         for shard in live.arrays.get(path, ()):
-            first, rows = changes.rows[entry.key, shard.box.rows] if shard.box.volume else (0, np.empty(0))
+            if not shard.box.volume:
+                continue
+            first, rows = changes.rows[entry.key, shard.box.rows]
             if not len(rows):
                 continue
             box = shard.box.with_rows(first, first + len(rows))
             arrays[patch].append(PickedRows(box, shard.tensor, origin=shard, rows=rows))
             if path == entry.value_path and not any(box.offsets[1:]):
-                numbers = LocalShard(Box((first,), (len(rows),)), torch.from_numpy(rows), True)
+                numbers = LocalShard(Box((first,), (len(rows),)), torch.from_numpy(rows), is_copy=True)
                 arrays.setdefault(PATCH_ROWS, []).append(numbers)
         if path in live.unsynced:
             unsynced += (patch,)

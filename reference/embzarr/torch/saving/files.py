@@ -24,7 +24,6 @@ from embzarr.torch.saving.plan import FileTask, Transfer
 
 _SEND_WINDOW_BYTES = 8 * 2**20
 
-
 Records = dict[tuple[int, int], FileRecord]
 """By array and file."""
 
@@ -63,9 +62,9 @@ class FileWriter:
         numbers: defaultdict[int, Iterator[int]] = defaultdict(lambda: itertools.count(1))
         # Shared files go first, so that no sender is held up by a rank's private work.
         ours = sorted((task for task in tasks if task.files), key=lambda task: not task.receives)
-        ours, later = (
-            self._set_aside(ours, self._live_reading.max_memory) if self._live_reading else (ours, [])
-        )
+        later: list[FileTask] = []
+        if self._live_reading:
+            ours, later = self._set_aside(ours, self._live_reading.max_memory)
         run_tasks(
             partial(self._do, task, {peer: next(numbers[peer]) for peer in task.receives}) for task in ours
         )
@@ -148,11 +147,11 @@ class FileWriter:
     ) -> defaultdict[tuple[int, int], list[LocalShard]]:
         shards, pending = defaultdict(list), []
         for peer, transfers in task.receives.items():
-            pending.append(message := self._exchange.receive(self._message(transfers), peer, tags[peer]))
+            message = self._exchange.receive(self._message(transfers), peer, tags[peer])
+            pending.append(message)
             for (array, file, box), part in zip(transfers, message.parts, strict=True):
-                shards[array, file].append(
-                    LocalShard(box, as_tensor(part, self._arrays[array].plan.spec.dtype))
-                )
+                tensor = as_tensor(part, self._arrays[array].plan.spec.dtype)
+                shards[array, file].append(LocalShard(box, tensor))
         for message in pending:
             self._exchange.wait(message)
         return shards

@@ -39,12 +39,15 @@ Block = NDArray | torch.Tensor
 Span = tuple[int, int]
 
 
+def height_of(entry: Entry) -> int:
+    return entry.shape[0] if entry.shape else 0
+
+
 def patchable(entry: Entry) -> list[str]:
     """The arrays that have a row for each of the entry's, and are patched together."""
     size = math.prod(entry.shape) * dtypes.stored(entry.dtype).itemsize
-    if not size or (
-        entry.section != TABLES and size < max(_LEAST_DENSE_BYTES, _LEAST_DENSE_ROW * sum(entry.shape[:1]))
-    ):
+    is_small = size < max(_LEAST_DENSE_BYTES, _LEAST_DENSE_ROW * height_of(entry))
+    if not size or (is_small and entry.section != TABLES):
         return []
     return entry.row_arrays
 
@@ -85,7 +88,9 @@ def units_of(live: LiveEntry) -> list[Unit]:
     runs: dict[Span, list[Part]] = {}
     wholes = []
     for path, spec in entry.arrays.items():
-        for shard in () if path.startswith("ids/") else live.arrays.get(path, ()):
+        if path.startswith("ids/"):
+            continue
+        for shard in live.arrays.get(path, ()):
             if shard.box.volume and path in per_row:
                 runs.setdefault(shard.box.rows, []).append(Part(path, spec.dtype, shard))
             elif shard.box.volume:
@@ -113,16 +118,15 @@ def of_stored(arrays: Callable[[str], ArraySource]) -> Fingerprinter:
 
 
 def fingerprints(unit: Unit, span: Span, source: Fingerprinter) -> tuple[NDArray, NDArray]:
-    """For a slab of a unit: one for each row, or one in all.
+    """Those of a slab of a unit: one for each row, or one in all.
 
-    And likewise half a one of a table's weights alone.
+    The second array has the upper halves of the fingerprints of a table's weights, without their state.
     """
     total, of_weights = np.zeros((2, span[1] - span[0] if unit.by_row else 1), np.int64)
+    of_block = _by_row if unit.by_row else _in_all
     for part in unit.parts:
         salt = (zlib.crc32(part.path.encode()), *part.shard.box.offsets[1:])
-        found = source(
-            part, part.shard.box.with_rows(*span), partial(_by_row if unit.by_row else _in_all, salt)
-        )
+        found = source(part, part.shard.box.with_rows(*span), partial(of_block, salt))
         total += found
         if part.path == TableEntry.value_path:
             of_weights += found
@@ -134,12 +138,13 @@ class Fingerprints:
 
     def __init__(self, unit: Unit, base_rows: int) -> None:
         """The rows from `base_rows` on are new, and have none."""
-        (start, stop), self._base_rows = unit.rows, base_rows if unit.by_row else unit.rows[1]
+        start, stop = unit.rows
+        self._base_rows = base_rows if unit.by_row else stop
         self._values = np.empty(stop - start if unit.by_row else len(list(unit.slabs())), np.int64)
         has_state = unit.by_row and any(part.path != TableEntry.value_path for part in unit.parts)
         self._of_weights = np.empty(stop - start, np.int32) if has_state else None
         self.weights_differed = True
-        """In each row that the last comparison found changed. Its optimizer state alone may have been."""
+        """False if the last comparison found a row in which only the optimizer state may have changed."""
 
     def __len__(self) -> int:
         return len(self._values)
@@ -157,11 +162,10 @@ class Fingerprints:
         def compare(span: Span, place: slice) -> None:
             total, of_weights = fingerprints(unit, span, source)
             differs[place] = self._values[place] != total
-            if (
-                self._of_weights is not None
-                and (differs[place] & (self._of_weights[place] == of_weights)).any()
-            ):
-                self.weights_differed = False
+            if self._of_weights is not None:
+                has_same_weights = self._of_weights[place] == of_weights
+                if (differs[place] & has_same_weights).any():
+                    self.weights_differed = False
 
         self.weights_differed = True
         return (partial(compare, *each) for each in _places(unit, SLAB_BYTES, self._base_rows))
@@ -171,7 +175,8 @@ def _places(unit: Unit, max_bytes: int, end: int) -> Iterator[tuple[Span, slice]
     """Each slab up to the row `end`, and where its fingerprints go."""
     top = unit.rows[0]
     for number, (start, stop) in enumerate(unit.slabs(max_bytes)):
-        if start < (stop := min(stop, end)):
+        stop = min(stop, end)
+        if start < stop:
             yield (start, stop), slice(start - top, stop - top) if unit.by_row else slice(number, number + 1)
 
 

@@ -1,13 +1,13 @@
 """Which of a model's entries hold a NaN or an infinity. It is found from the very bytes that are written."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from embzarr.array.source import ArraySource
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
-from embzarr.format.entries import STATE
+from embzarr.format.entries import STATE, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.run import NAN, NotFinite, worst_in
 from embzarr.parallel import run_tasks
@@ -35,31 +35,44 @@ class Watched(ArraySource):
 def classified(found: Iterable[Found]) -> NotFinite:
     parts = []
     for live, path, worst in found:
-        entry, delta = live.entry, live.entry.delta
-        if entry.section != STATE:
-            patches = {delta.patch_path(name): name for name in delta.patched} if delta else {}
-            is_parameter = patches.get(path, path) == entry.value_path and not live.is_buffer
-            parts.append(
-                NotFinite({entry.key: worst}, {}) if is_parameter else NotFinite({}, {entry.key: worst})
-            )
+        entry = live.entry
+        if entry.section == STATE:
+            continue
+        if path == _path_of_values(entry) and not live.is_buffer:
+            parts.append(NotFinite({entry.key: worst}, {}))
+        else:
+            parts.append(NotFinite({}, {entry.key: worst}))
     return merged(parts)
 
 
+def _path_of_values(entry: Entry) -> str:
+    """In a delta they may be a patch."""
+    if entry.delta and entry.value_path in entry.delta.patched:
+        return entry.delta.patch_path(entry.value_path)
+    return entry.value_path
+
+
 def merged(parts: Iterable[NotFinite | None]) -> NotFinite:
-    total: tuple[dict[str, str], dict[str, str]] = ({}, {})
-    for part in filter(None, parts):
-        for into, found in zip(total, part, strict=True):
-            into |= {key: worst for key, worst in found.items() if into.get(key) != NAN}
-    return NotFinite(*(dict(sorted(each.items())) for each in total))
+    known = [part for part in parts if part]
+    return NotFinite(_worst(part.parameters for part in known), _worst(part.others for part in known))
+
+
+def _worst(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    total: dict[str, str] = {}
+    for part in parts:
+        total |= {key: worst for key, worst in part.items() if total.get(key) != NAN}
+    return dict(sorted(total.items()))
 
 
 def beyond_patches(entries: Sequence[LiveEntry], of_base: NotFinite | None) -> NotFinite:
     """A delta does not write the rows that it takes from its base. Look at those that may not be finite."""
-    staging, doubtful = Staging(), of_base and {*of_base.parameters, *of_base.others}
+    if of_base is not None:  # else its writer did not look
+        doubtful = {*of_base.parameters, *of_base.others}
+        entries = [live for live in entries if live.entry.key in doubtful]
+    staging = Staging()
     watched = [
         (live, path, shard.box, Watched(ShardSource(shard.box.ends, spec.dtype, [shard], staging)))
         for live in entries
-        if doubtful is None or live.entry.key in doubtful
         for path, spec in live.entry.arrays.items()
         if spec.dtype in dtypes.FLOATS
         for shard in live.arrays.get(path, ())

@@ -21,8 +21,10 @@ from embzarr.parallel import SMALL_BYTES
 from embzarr.torch.live.entry import SHARD_VALUES, LiveEntry
 
 _FEW_SHARDS = 8
+"""So many are not worth packing."""
 _MOST_FILES = 100_000
 _LEAST_UNJOINED = 2**15
+"""In bytes, a low estimate of a file that is not joined. It spares most saves the count of their files."""
 _FILE_SIZES = (0, 2**20, 2**22, 2**24)
 """Past the last, the ranks would send each other most of the model."""
 
@@ -33,6 +35,11 @@ class PackedShards(NamedTuple):
     steps: NDArray
     """In rank, offsets and sizes."""
     counts: NDArray
+
+    def rows(self) -> NDArray:
+        """As `packed` took them. They are built an axis at a time, as NumPy is slow along a short one."""
+        rows: NDArray = self.steps.T.repeat(self.counts, axis=1).cumsum(axis=1).T
+        return rows
 
 
 def packed(rows: NDArray) -> ShardTable | PackedShards:
@@ -58,7 +65,7 @@ class ShardedArray(NamedTuple):
     def shards(self) -> ShardTable:
         if isinstance(self.held, ShardTable):
             return self.held
-        return _shard_table(self.held.steps.T.repeat(self.held.counts, axis=1).cumsum(axis=1).T)
+        return _shard_table(self.held.rows())
 
 
 class Transfer(NamedTuple):
@@ -97,15 +104,18 @@ class FileParts(NamedTuple):
     owners: NDArray
     """The rank that writes each part's file."""
     replicated: bool
+    """Some box has several holders."""
 
 
 def plan_writes(
     arrays: Sequence[ShardedArray], world_size: int, rank: int, min_file_bytes: int | None = 0
 ) -> WritePlan:
-    min_file_bytes = least_file_bytes(arrays) if min_file_bytes is None else min_file_bytes
+    if min_file_bytes is None:
+        min_file_bytes = least_file_bytes(arrays)
     grids, replicated = [], []
     tasks: dict[tuple[int, int], FileTask] = {}
     assigned_bytes = np.zeros(world_size, np.int64)
+    # A task's key is its array and file. That of a batch of small arrays is its first array, and -1.
     batch, batch_bytes = (0, -1), 0
     for array, sharded in enumerate(arrays):
         grid, parts = assign_files(sharded, assigned_bytes, min_file_bytes)
@@ -114,13 +124,17 @@ def plan_writes(
             replicated.append(array)
         size = math.prod(sharded.shape) * sharded.itemsize
         is_small = size < SMALL_BYTES
-        if is_small and (batch_bytes := batch_bytes + size) > SHARED_FILE_BYTES // 2:
-            batch, batch_bytes = (array, -1), size
+        if is_small:
+            batch_bytes += size
+            if batch_bytes > SHARED_FILE_BYTES // 2:
+                batch, batch_bytes = (array, -1), size
         mine = np.flatnonzero((parts.owners == rank) | (parts.shards.ranks == rank))
         columns = (column[mine].tolist() for column in (parts.files, *parts.shards, parts.owners))
         for file, offsets, sizes, holder, owner in zip(*columns, strict=True):
             key = batch if is_small else (array, file)
-            task = tasks.get(key) or tasks.setdefault(key, FileTask(is_small))
+            if key not in tasks:
+                tasks[key] = FileTask(is_small)
+            task = tasks[key]
             if owner == rank and task.files[-1:] != [(array, file)]:
                 task.files.append((array, file))
             if holder != owner:
@@ -157,11 +171,8 @@ def assign_files(
     offsets, sizes, ranks = (np.ascontiguousarray(column.T) for column in sharded.shards)
     if not sizes.all():
         filled = sizes.all(axis=0)
-        offsets, sizes, ranks = (
-            offsets.compress(filled, axis=1),
-            sizes.compress(filled, axis=1),
-            ranks[filled],
-        )
+        offsets, sizes = offsets.compress(filled, axis=1), sizes.compress(filled, axis=1)
+        ranks = ranks[filled]
     starts = None
     if not (offsets[0, 1:] > offsets[0, :-1]).all():
         # Replicas of a box end up together, the least loaded first.
@@ -174,7 +185,8 @@ def assign_files(
     replicated = offsets.shape[1] < len(ranks)
 
     if grid.file_count == 1:
-        files, holders = np.zeros(offsets.shape[1], np.int64), ranks if starts is None else ranks[starts]
+        files = np.zeros(offsets.shape[1], np.int64)
+        holders = ranks if starts is None else ranks[starts]
     else:
         files, shard, ordinal, offsets, sizes = _cut_at_files(grid, offsets, sizes)
         if starts is not None:  # a box's files go round its replicas
@@ -203,7 +215,8 @@ def _cut_at_files(grid: Grid, offsets: NDArray, sizes: NDArray) -> tuple[NDArray
     counts = spans.prod(axis=0)
     box = np.repeat(np.arange(len(counts)), counts)
     ordinal = rest = np.arange(len(box)) - (np.cumsum(counts) - counts)[box]
-    position, files, stride = first.take(box, axis=1), np.zeros(len(box), np.int64), 1
+    position = first.take(box, axis=1)
+    files, stride = np.zeros(len(box), np.int64), 1
     for axis in reversed(range(len(cell))):
         if grid.files_per_axis[axis] > 1:
             rest, step = np.divmod(rest, spans[axis][box]) if axis else (rest, rest)
@@ -221,8 +234,10 @@ def _cut_at_files(grid: Grid, offsets: NDArray, sizes: NDArray) -> tuple[NDArray
 
 def _best_of_each(files: NDArray, scores: NDArray) -> NDArray:
     """For each item, the place of an item of the same file with the top score. Every file has an item."""
-    if not len(files) or not files[-1]:
-        return np.full(len(files), scores.argmax() if len(files) else 0)
+    if not len(files):
+        return np.empty(0, np.int64)
+    if files[-1] == 0:  # there is just one
+        return np.full(len(files), scores.argmax())
     is_best = scores == np.maximum.reduceat(scores, run_starts(files))[files]
     places = np.flatnonzero(is_best)
     best: NDArray = places[run_starts(files[places])][files]
@@ -240,8 +255,10 @@ class LocalPlan(NamedTuple):
     def of(
         cls, entries: Sequence[tuple[Entry, Collection[str]]], boxes: Mapping[int, NDArray]
     ) -> "LocalPlan":
-        """`boxes` has, by number of axes, a row per shard: its array's place among the entries',
-        offsets, sizes.
+        """Each entry comes with the paths of its unsynced arrays.
+
+        `boxes` has a matrix for each number of axes. A row of it is a shard: the place of its array among
+        those of all the entries, its offsets, and its sizes.
         """
         planes = {axes: _byte_planes(rows) for axes, rows in boxes.items()}
         return cls(*(zstandard.compress(pickle.dumps(each), 1) for each in (entries, planes)))
@@ -331,8 +348,11 @@ def merge_plans(everyone: Sequence[LocalPlan]) -> GlobalPlan:
     packers: dict[int, _Packer] = {}
     for rank, local in enumerate(everyone):
         for axes, rows in local.shards().items():
-            arrays, rows[:, 0] = renumber[local.entries][rows[:, 0]], rank
-            (packers.get(axes) or packers.setdefault(axes, _Packer(len(names), axes))).add(arrays, rows)
+            arrays = renumber[local.entries][rows[:, 0]]
+            rows[:, 0] = rank
+            if axes not in packers:
+                packers[axes] = _Packer(len(names), axes)
+            packers[axes].add(arrays, rows)
     held = {number: shards for packer in packers.values() for number, shards in packer.result().items()}
 
     plan = GlobalPlan(entries, names, [], set())
@@ -365,13 +385,12 @@ class _Packer:
         starts = run_starts(arrays)
         ordinals = np.arange(len(arrays)) - np.repeat(starts, np.diff(starts, append=len(arrays)))
         for ordinal in range(int(ordinals.max(initial=-1)) + 1):
-            some, theirs = (
-                (arrays, rows)
-                if len(starts) == len(arrays)
-                else (arrays[ordinals == ordinal], rows[ordinals == ordinal])
-            )
+            some, theirs = arrays, rows
+            if len(starts) < len(arrays):  # an array has several, which are taken in turn
+                some, theirs = arrays[ordinals == ordinal], rows[ordinals == ordinal]
             steps, counts = theirs - self._last[some], self._counts[some]
-            if (is_new := (steps != self._last_step[some]).any(axis=1) | (counts == 0)).any():
+            is_new = (steps != self._last_step[some]).any(axis=1) | (counts == 0)
+            if is_new.any():
                 self._runs.append(np.column_stack([some[is_new], counts[is_new], steps[is_new]]))
             self._last[some], self._last_step[some], self._counts[some] = theirs, steps, counts + 1
 
@@ -380,13 +399,10 @@ class _Packer:
         runs = np.concatenate(self._runs)
         runs = runs[np.argsort(runs[:, 0], kind="stable")]
         for own in np.split(runs, run_starts(runs[:, 0])[1:]):
-            count = self._counts[array := int(own[0, 0])]
+            array = int(own[0, 0])
+            count = self._counts[array]
             shards = PackedShards(own[:, 2:].copy(), np.diff(own[:, 1], append=count))
-            found[array] = (
-                shards
-                if count > _FEW_SHARDS
-                else packed(shards.steps.repeat(shards.counts, axis=0).cumsum(axis=0))
-            )
+            found[array] = shards if count > _FEW_SHARDS else packed(shards.rows())
         return found
 
 
@@ -395,12 +411,10 @@ def _merge_entries(a: Entry, b: Entry) -> Entry:
         raise _disagreement(a, "shape or type", f"{a.shape} {a.dtype}", f"{b.shape} {b.dtype}")
     if a.has_extended_state != b.has_extended_state:
         a, b = replace(a, has_extended_state=True), replace(b, has_extended_state=True)
-    if a.optimizer is None or b.optimizer is None:
-        return (
-            a if a.optimizer or not b.optimizer else replace(b, row_space=a.row_space)
-        )  # only rank 0 has ids
-    if a.optimizer == b.optimizer:
+    if b.optimizer is None or a.optimizer == b.optimizer:
         return a
+    if a.optimizer is None:
+        return replace(b, row_space=a.row_space)  # only rank 0 has ids
     return replace(a, optimizer=_merge_optimizers(a, a.optimizer, b.optimizer))
 
 
@@ -415,9 +429,10 @@ def _merge_optimizers(entry: Entry, a: OptimizerRecord, b: OptimizerRecord) -> O
     if a.values != b.values and not a.fused:
         raise _disagreement(entry, "optimizer state", a.values, b.values)
     values = dict(a.values)
-    for name, value in b.values.items() if a.fused else ():
-        # A fused kernel's own values are running maxima over its rows.
-        values[name] = value | values[name] if name == SHARD_VALUES else max(value, values[name])
+    if a.fused:
+        for name, value in b.values.items():
+            # A fused kernel's own values are running maxima over its rows.
+            values[name] = value | values[name] if name == SHARD_VALUES else max(value, values[name])
     return replace(a, step=max((s for s in (a.step, b.step) if s is not None), default=None), values=values)
 
 

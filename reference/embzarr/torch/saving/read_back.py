@@ -35,8 +35,9 @@ def _reads(array: ArrayReader, turn: int | None) -> Iterator[Task]:
         chunks = ceil_div(array.shape[0], height)
         start, stop = (min(array.shape[0], chunks * each // pieces * height) for each in (piece, piece + 1))
         whole = whole.with_rows(start, stop)
-    for slab in array.slabs(whole, TASK_BYTES // 4) if whole.volume else ():
-        yield partial(_read_from_storage, array, slab)
+    if whole.volume:
+        for slab in array.slabs(whole, TASK_BYTES // 4):
+            yield partial(_read_from_storage, array, slab)
 
 
 def _read_from_storage(array: ArrayReader, slab: Box) -> None:

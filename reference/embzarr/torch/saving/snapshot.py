@@ -34,9 +34,9 @@ class Snapshot(NamedTuple):
         return descent_of(self.module)
 
     def with_replicas(self, entries: list[LiveEntry], replicas: Mapping[str, Any]) -> "Snapshot":
-        state = (
-            replace(self.state, values={**self.state.values, REPLICAS: replicas}) if replicas else self.state
-        )
+        state = self.state
+        if replicas:
+            state = replace(state, values={**state.values, REPLICAS: replicas})
         self.watch.lap("capture")
         return self._replace(entries=entries, state=state)
 
@@ -70,21 +70,16 @@ def _check_optimizers(job: Job, live: LiveModel, entries: Sequence[LiveEntry], i
     left_out = optimizers_left_out(job, live, entries)
     states = {key: each.state.get(live.entries[key].parameter) for key, each in left_out.items()}
     if states := {key: state for key, state in states.items() if state}:
-        saved = memory_in(
-            [job.tensors, *(each.state_dict() for each in (*job.state.values(), *job.rank_state.values()))]
-        )
+        objects = [*job.state.values(), *job.rank_state.values()]
+        saved = memory_in([job.tensors, *(each.state_dict() for each in objects)])
         if lost := [key for key, state in states.items() if saved.isdisjoint(memory_in(state))]:
             raise UsageError(
                 f"a {type(left_out[lost[0]]).__name__} that was not passed has state for {listed(lost, 4)}, "
                 "which a resume would lack. Pass every optimizer, as a list or a CombinedOptimizer; or, if "
                 "that one is done with, delete it or set requires_grad=False"
             )
-    if (
-        job.optimizer is None
-        and not job.tensors
-        and is_rank_0
-        and (keys := [each.entry.key for each in entries if each.wants_optimizer])
-    ):
+    keys = [each.entry.key for each in entries if each.wants_optimizer]
+    if keys and is_rank_0 and job.optimizer is None and not job.tensors:
         log.warning(
             "no optimizer was given, so none is saved for the trainable parameters %s", listed(keys, 4)
         )

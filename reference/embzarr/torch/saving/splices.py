@@ -88,14 +88,15 @@ class Splicer:
 
     def added_to(self, delta: Delta, entry: Entry) -> Delta:
         """With a splice for each array that would otherwise be stored whole, if that is worth it."""
-        for path, spec in ((path, spec) for path, spec in entry.arrays.items() if path not in delta.arrays):
+        for path, spec in entry.arrays.items():
+            if path in delta.arrays:
+                continue
             shards = sorted(self._shards.get((entry.key, path), {}).items())
             sizes = [size for _, (_, size) in shards]
             if not sizes or sum(size.elements for size in sizes) != spec.shape[0]:
                 continue
-            if not pays(
-                sum(size.bytes for size in sizes), spec.shape[0] * dtypes.stored(spec.dtype).itemsize
-            ):
+            whole_bytes = spec.shape[0] * dtypes.stored(spec.dtype).itemsize
+            if not pays(sum(size.bytes for size in sizes), whole_bytes):
                 continue
             runs = literals = 0
             for first, (rank, size) in shards:
@@ -116,7 +117,6 @@ def placed_splices(
         parts = (own.placed_at(first, first_literal), (first_run, 0)), (own.literals, (first_literal,))
         for stored_at, (values, offsets) in zip(deltas[key].splice_paths(splice), parts, strict=True):
             if len(values):
-                shards[key][stored_at] = [
-                    LocalShard(Box(offsets, values.shape), torch.from_numpy(values), True)
-                ]
+                box = Box(offsets, values.shape)
+                shards[key][stored_at] = [LocalShard(box, torch.from_numpy(values), is_copy=True)]
     return shards

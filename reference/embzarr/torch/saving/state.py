@@ -129,15 +129,15 @@ class StateCapture:
 
     def settle(self, agreement: _Agreement) -> dict[str, int]:
         """Returns the size of this rank's record under each name."""
-        values, records, entries, per_rank = self._values, self._records, self.entries, agreement.per_rank
+        values, records, entries = self._values, self._records, self.entries
+        per_rank = agreement.per_rank
         for name, module in self._modules.items():
             for key, value in module.undecided.items():
                 home = module.shared if (name, key) in agreement.common else module.own
                 home[key] = value
             if name != MODEL or module.shared:
-                values[name] = _shared(
-                    name, module.shared, entries, module.buffers, (name, _SCALARS) in agreement.common
-                )
+                scalars_agree = (name, _SCALARS) in agreement.common
+                values[name] = _shared(name, module.shared, entries, module.buffers, may_inline=scalars_agree)
             if name in agreement.differing or module.own:
                 records[name] = _record(name, module.own)
         if agreement.schedulers:
@@ -149,7 +149,7 @@ class StateCapture:
             own = {name: part.own() for name, part in self._parts.items() if name in per_rank}
             records[OPTIMIZERS] = _record(OPTIMIZERS, own)
         if own_keys := _own_keys(self._job, self._live, self._state_dicts):
-            values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries, is_compared=False)
+            values[STATE_DICT] = _shared(STATE_DICT, own_keys, entries, may_inline=False)
         records |= {name: _record(name, self._own[name]) for name in agreement.own_names}
         return {name: len(record) for name, record in records.items()}
 
@@ -179,6 +179,7 @@ def _shard_values(job: Job, live: LiveModel) -> dict[str, Any]:
 
 
 def _own_keys(job: Job, live: LiveModel, state_dicts: _StateDicts) -> dict[str, Any]:
+    """Where the model's `state_dict` differs from its parameters and buffers."""
     found = {
         key: view for hooked, each in state_dicts for key, view in hooked.own_keys(each, live.tensors).items()
     }
@@ -187,8 +188,10 @@ def _own_keys(job: Job, live: LiveModel, state_dicts: _StateDicts) -> dict[str, 
 
 def _digest(part: Any, collective: Collective) -> bytes | None:
     """Equal for parts that hold the same, a sharded tensor's values apart."""
-    if part is None or collective.size == 1:
-        return part and b""
+    if part is None:
+        return None
+    if collective.size == 1:
+        return b""
     staging = Staging()
 
     def summary(array: Any, path: Path) -> Tagged | None:
@@ -203,12 +206,12 @@ def _digest(part: Any, collective: Collective) -> bytes | None:
 def _model_values(job: Job, live: LiveModel, state_dicts: _StateDicts) -> _ModuleValues:
     values = _ModuleValues(undecided={key: each.get_extra_state() for key, each in live.extra_state.items()})
     for hooked, state_dict in state_dicts:
-        metrics = hooked.metric_states()
+        metric_states = hooked.metric_states()
         for key, value in hooked.made_up(state_dict).items():
             if job.skips(key):
                 live.skipped.append(key)
-            elif key in metrics:
-                values.own[key] = metrics[key].own(value)
+            elif key in metric_states:
+                values.own[key] = metric_states[key].own(value)
             elif not key.endswith("_extra_state"):
                 if not hooked.reads_saved_values:
                     raise UnsupportedError(
@@ -222,12 +225,12 @@ def _model_values(job: Job, live: LiveModel, state_dicts: _StateDicts) -> _Modul
 
 def _module_values(module: nn.Module) -> _ModuleValues:
     hooked, state_dict = as_state_object(module), module.state_dict()
-    made_up, metrics = hooked.made_up(state_dict), hooked.metric_states()
+    made_up, metric_states = hooked.made_up(state_dict), hooked.metric_states()
     return _ModuleValues(
         shared={key: value for key, value in state_dict.items() if key not in made_up},
         buffers={key for key, _ in module.named_buffers(remove_duplicate=False)},
-        own={key: metrics[key].own(value) for key, value in made_up.items() if key in metrics},
-        undecided={key: value for key, value in made_up.items() if key not in metrics},
+        own={key: metric_states[key].own(value) for key, value in made_up.items() if key in metric_states},
+        undecided={key: value for key, value in made_up.items() if key not in metric_states},
     )
 
 
@@ -246,7 +249,8 @@ def agree_on_state(offers: list[_Offer]) -> _Agreement:
     per_rank = {}
     for name in dict.fromkeys(name for offer in offers for name in offer.parts):
         held = [offer.parts.get(name, (None, [])) for offer in offers]
-        if held[0][0] is None or any(digest != held[0][0] for digest, _ in held):
+        digests = {digest for digest, _ in held}
+        if None in digests or len(digests) > 1:
             per_rank[name] = list(dict.fromkeys(key for _, keys in held for key in keys))
     own_names = sorted({name for offer in offers for name in offer.own_names})
     return _Agreement({(name, key) for name, key, _ in common}, differing, merged, per_rank, own_names)
@@ -273,11 +277,12 @@ def _shared(
     value: Any,
     entries: dict[str, LiveEntry],
     buffers: Collection[str] = (),
-    is_compared: bool = True,
+    may_inline: bool = True,
 ) -> Any:
-    """Adds an entry for each of the value's arrays.
+    """The value as the manifest holds it. Each of its arrays is added to `entries`, or is inlined if small.
 
-    A small one needs none if the ranks compare it otherwise.
+    A save checks that the ranks' copies of an entry are equal. With `may_inline`, the caller has that
+    checked for the small arrays.
     """
 
     def store(array: Any, path: Path) -> Tagged | None:
@@ -287,7 +292,7 @@ def _shared(
         if not isinstance(array, torch.Tensor):
             tag, values, dtype = state.numpy_values(array, where)
             array = tensors.as_tensor(np.array(values), dtype)
-        if is_compared and _is_inlined(name, array):
+        if may_inline and _is_inlined(name, array):
             held = state.inline(tag, *tensors.elements(array, where)[1:])
             return Tagged(tag, held.body | tensors.device_field(array))
         key = state.free_key("/".join(map(str, (name, *path))), entries)

@@ -71,13 +71,13 @@ def capture(collective: Collective, job: Job, record: RunRecord) -> Snapshot:
 def start(
     collective: Collective, snapshot: Snapshot, target: Target, options: SaveOptions
 ) -> tuple[RankWriter, Committed | None]:
-    """Do all that the caller waits for."""
+    """Do all that the caller waits for. A background save is then still to be written."""
     target.accept(collective.on_rank_0(partial(target.choose, snapshot), target.arguments), snapshot)
     changes = compare(collective, snapshot, target, target.base) if target.base else None
     snapshot = snapshot._replace(record=target.recorded_in(snapshot.record, changes))
-    writer = RankWriter(
-        collective, cut_down(snapshot, changes) if changes else snapshot, changes, target, options
-    )
+    if changes:
+        snapshot = cut_down(snapshot, changes)
+    writer = RankWriter(collective, snapshot, changes, target, options)
     if not options.background:
         return writer, write(collective, writer)
     writer.copy_to_host()
@@ -118,7 +118,7 @@ def _go_on(collective: Collective, writer: RankWriter, outcome: "_Outcome") -> l
 
 
 def _first(failures: list[CheckpointError | None]) -> CheckpointError | None:
-    """Some ranks may have heard of it already, from `result()`."""
+    """A rank has none if `result()` has raised it there already."""
     return next(filter(None, failures), None)
 
 
@@ -145,6 +145,7 @@ class _Outcome:
             raise
 
     def tell(self, warnings: list[str]) -> None:
+        """After the commit."""
         try:
             for message in warnings:
                 warn(message)

@@ -29,7 +29,7 @@ class Target:
 
     def __init__(self, store: Store, base: Store | None) -> None:
         self.store, self.base = store, base
-        self.arguments: dict[str, Any] = {"path": store.location, "base": base and base.location}
+        self.arguments: dict[str, Any] = {"path": store.location, "base": base.location if base else None}
         """What every rank must agree on."""
 
     def choose(self, snapshot: Snapshot) -> NextSave | None:
@@ -73,7 +73,7 @@ class ManagedTarget(Target):
         self.is_committed = False
         self.warnings: list[str] = []
         """Those that are known when the call returns."""
-        self._of_pruning: list[str] = []
+        self._pruning_warnings: list[str] = []
         self._damage: InvalidCheckpointError | None = None
 
     def choose(self, snapshot: Snapshot) -> NextSave:
@@ -81,7 +81,8 @@ class ManagedTarget(Target):
 
     def accept(self, choice: NextSave | None, snapshot: Snapshot) -> None:
         assert choice
-        folder, self._next, self.warnings = self._run.folder, choice, list(choice.warnings)
+        folder = self._run.folder
+        self._next, self.warnings = choice, list(choice.warnings)
         self.store = folder.store.child(choice.place.name)
         self.base = folder.store.child(choice.base.name) if choice.base and not self._damage else None
         if self._damage:
@@ -101,7 +102,7 @@ class ManagedTarget(Target):
         return replace(record, is_base=self._run.incremental)
 
     def make_room(self) -> None:
-        self._of_pruning += self._run.before_write(self._next)
+        self._pruning_warnings += self._run.before_write(self._next)
 
     def give_up_base(self, damage: InvalidCheckpointError) -> None:
         if not self.base:
@@ -109,10 +110,11 @@ class ManagedTarget(Target):
         self._damage = damage
 
     def finish(self, snapshot: Snapshot, committed: Committed) -> list[str]:
-        self.is_committed, descent = True, snapshot.descent
+        self.is_committed = True
+        descent = snapshot.descent
         keys = [entry.key for entry in committed.entries if entry.section != STATE]
         descent.saved_in(self._run.folder.location, self._next.place, committed.save_id, keys)
         if not committed.record:
             return []
         parts = parts_of(committed.entries, snapshot.state.names)
-        return self._of_pruning + self._run.after_commit(descent, self._next, committed.record, parts)
+        return self._pruning_warnings + self._run.after_commit(descent, self._next, committed.record, parts)

@@ -13,7 +13,7 @@ from embzarr.checkpoint.work import new_save_id
 from embzarr.errors import UsageError
 from embzarr.format.array_manifest import FileRecord
 from embzarr.format.documents import digest
-from embzarr.format.entries import STATE
+from embzarr.format.entries import STATE, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.root import Listing, Origin
 from embzarr.format.run import NotFinite, WrittenSinceBase
@@ -29,7 +29,8 @@ from embzarr.torch.live.staging import ShardSource, Staging
 from embzarr.torch.options import SaveOptions
 from embzarr.torch.ranks.collective import Collective, check_same_arguments
 from embzarr.torch.saving import finite
-from embzarr.torch.saving.delta import Changes, remember
+from embzarr.torch.saving.base_memory import remember
+from embzarr.torch.saving.delta import Changes
 from embzarr.torch.saving.files import FileWriter, LocalArray, Records
 from embzarr.torch.saving.plan import GlobalPlan, LocalPlan, WritePlan, local_plan, merge_plans, plan_writes
 from embzarr.torch.saving.snapshot import Snapshot
@@ -54,6 +55,11 @@ class Agreement(NamedTuple):
     plan: GlobalPlan
 
 
+def _rank_of(index: int, world_size: int) -> int:
+    """The one that checks an entry, and writes its manifests."""
+    return index % world_size
+
+
 class Leader:
     """Rank 0's part, with a method for each round."""
 
@@ -67,14 +73,12 @@ class Leader:
 
     def begin(self, proposals: list[_Proposal]) -> Agreement:
         check_same_arguments([proposal.arguments for proposal in proposals])
-        self._agreed = save_id, plan = Agreement(
-            new_save_id(), merge_plans([each.plan for each in proposals])
-        )
+        save_id, plan = new_save_id(), merge_plans([each.plan for each in proposals])
+        self._agreed = Agreement(save_id, plan)
         self.record = replace(self.record, origin=Origin(save_id))
         if self.record.is_base:
-            self.record = replace(
-                self.record, spent=WrittenSinceBase(1, sum(each.decoded_bytes for each in plan.entries))
-            )
+            size = sum(each.decoded_bytes for each in plan.entries)
+            self.record = replace(self.record, spent=WrittenSinceBase(1, size))
         self._target.make_room()
         reached(Stage.SAVE_AGREED)
         draft = self._target.draft(save_id, self._options.discard_incomplete)
@@ -84,7 +88,14 @@ class Leader:
         return self._agreed
 
     def compare_replicas(self, everyone: Sequence[_Checksums]) -> None:
-        _compare_replicas(self._agreed.plan, everyone)
+        """Only one of the copies of a box is saved, so they had better be the same."""
+        first_seen: dict[tuple[int, Box], tuple[int, int]] = {}
+        for rank, checksums in enumerate(everyone):
+            for (number, box), crc in checksums.items():
+                other, expected = first_seen.setdefault((number, box), (rank, crc))
+                if crc != expected:
+                    index, path = self._agreed.plan.names[number]
+                    raise _replicas_differ(self._agreed.plan.entries[index], path, box, other, rank)
 
     def share_out(self, everyone: list[tuple[Records, NotFinite]]) -> list[Records]:
         """Each file's record goes to the rank that writes its entry's manifests."""
@@ -92,7 +103,8 @@ class Leader:
         shares: list[Records] = [{} for _ in everyone]
         for records, _ in everyone:
             for (number, file), record in records.items():
-                shares[self._agreed.plan.names[number][0] % len(shares)][number, file] = record
+                index, _ = self._agreed.plan.names[number]
+                shares[_rank_of(index, len(shares))][number, file] = record
                 self.bytes += record.size
         return shares
 
@@ -172,8 +184,7 @@ class RankWriter:
         return _checksums(self._arrays, self._write_plan.replicated)
 
     def _is_ours(self, index: int) -> bool:
-        """Each entry is checked, and its manifests are written, by one rank."""
-        return index % self._collective.size == self._collective.rank
+        return _rank_of(index, self._collective.size) == self._collective.rank
 
     def _open_entries(self) -> Iterator[EntryWriter]:
         plan, grids = self._agreed.plan, iter(self._write_plan.grids)
@@ -259,29 +270,17 @@ def _checksums(arrays: Sequence[LocalArray], replicated: Sequence[int]) -> _Chec
     return {(number, shard.box): crc for (number, shard), crc in zip(places, crcs, strict=True)}
 
 
-def _compare_replicas(plan: GlobalPlan, everyone: Sequence[_Checksums]) -> None:
-    """Only one of the copies of a box is saved, so they had better be the same."""
-    first_seen: dict[tuple[int, Box], tuple[int, int]] = {}
-    for rank, checksums in enumerate(everyone):
-        for (number, box), crc in checksums.items():
-            other, expected = first_seen.setdefault((number, box), (rank, crc))
-            if crc == expected:
-                continue
-            index, path = plan.names[number]
-            key, delta = plan.entries[index].key, plan.entries[index].delta
-            patches = {delta.patch_path(name): name for name in delta.patched} if delta else {}
-            path, rows = (patches[path], None) if path in patches else (path, box.rows)
-            if plan.entries[index].section == STATE:
-                message = (
-                    f"ranks {other} and {rank} hold different values; pass its object in rank_state= instead"
-                )
-                raise UsageError(message, table=key)
-            raise UsageError(
-                f"ranks {other} and {rank} hold different copies of its {path}, and only one is saved. "
-                "Under 2D parallelism call model.sync() first; otherwise keep it in step with DDP",
-                table=key,
-                rows=rows,
-            )
+def _replicas_differ(entry: Entry, path: str, box: Box, one: int, other: int) -> UsageError:
+    if entry.section == STATE:
+        message = f"ranks {one} and {other} hold different values; pass its object in rank_state= instead"
+        return UsageError(message, table=entry.key)
+    patches = {entry.delta.patch_path(name): name for name in entry.delta.patched} if entry.delta else {}
+    return UsageError(
+        f"ranks {one} and {other} hold different copies of its {patches.get(path, path)}, and only one is "
+        "saved. Under 2D parallelism call model.sync() first; otherwise keep it in step with DDP",
+        table=entry.key,
+        rows=None if path in patches else box.rows,  # a patch's rows are not the entry's
+    )
 
 
 def _not_finite(plan: GlobalPlan, snapshot: Snapshot, written: Sequence[tuple[int, str]]) -> NotFinite:
