@@ -46,7 +46,7 @@ def match_positions(
     for name, groups, is_stateless in _optimizers_in(metadata):
         sizes = [len(group["params"]) for group in groups]
         layout = next((each for each in unpaired if list(map(len, each)) == sizes), None)
-        prefix = f"{OPTIMIZER_PREFIX}{name}{'.' * bool(name)}state."
+        prefix = f"{OPTIMIZER_PREFIX}{name}.state." if name else f"{OPTIMIZER_PREFIX}state."
         has_state = any(key.startswith(prefix) for key in by_key)
         if layout is None or not (has_state or is_stateless):
             if unpaired and has_state and not may_reset:
@@ -70,7 +70,8 @@ def _optimizers_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[_Saved]:
     if isinstance(groups, list) and all(_has_positions(group) for group in groups):
         yield _Saved(".".join(path), groups, value.get("state") == {})
     elif isinstance(value, Mapping | list | tuple):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for name, item in items:
             yield from _optimizers_in(item, (*path, str(name)))
 
 
@@ -81,20 +82,20 @@ def _has_positions(group: Any) -> bool:
 
 def with_state_at(stored: StoredEntry, state: StoredEntry | None, position: Position) -> StoredEntry:
     """The entry as it would be had the import known whose state this is."""
-    kind, found = position.kind, (state and state.entry.optimizer) or OptimizerRecord("")
-    known, shape = KINDS.get(kind, OTHER_KIND), stored.entry.shape
-    slots = {name: Slot(*slot[:2]) for name, slot in found.slots.items()}
-    for name in (name for name in known.per_block if name in slots and slots[name].shape == (shape[0], 1)):
-        slots[name] = slots[name]._replace(column_bounds=(0, shape[1]))
+    kind, shape = position.kind, stored.entry.shape
+    found = state.entry.optimizer if state and state.entry.optimizer else OptimizerRecord("")
+    slots = {name: Slot(slot.shape, slot.dtype) for name, slot in found.slots.items()}
+    for name in KINDS.get(kind, OTHER_KIND).per_block:
+        if name in slots and slots[name].shape == (shape[0], 1):
+            slots[name] = slots[name]._replace(column_bounds=(0, shape[1]))
     record = OptimizerRecord(
         kind, from_torch_group(kind, position.group), found.step, slots, found.values, False
     )
     # An unknown optimizer's arrays may have any shape, but one should have the parameter's lengths.
-    arrays_of = [each.shape for each in slots.values() if each.shape]
-    is_related = not arrays_of or any(
-        {*each} <= {1, *shape} or each == (math.prod(shape),) for each in arrays_of
-    )
+    shapes = [each.shape for each in slots.values() if each.shape]
+    is_related = not shapes or any({*each} <= {1, *shape} or each == (math.prod(shape),) for each in shapes)
     if next(record.check(shape), None) or not is_related:
+        # No live optimizer is of this kind, so the load refuses it in these words.
         held = ", ".join(f"{name} of {slot.shape}" for name, slot in slots.items())
         record = replace(record, kind=f"an optimizer that has {held} at its position")
     arrays = {record.slot_path(name): state.slot(name) for name in slots} if state else {}

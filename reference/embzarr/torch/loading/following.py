@@ -33,7 +33,7 @@ class NotFiniteError(CheckpointError):
 
 
 class Following:
-    """It lasts from one load to the next."""
+    """What a follower keeps from one load to the next."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -49,12 +49,11 @@ class Following:
         holder = stored.base or stored
         readers = {path: each for path, each in holder.readers.items() if holder.entry.row_space.owns(path)}
         self._needed.update(each.lineage().whole for each in readers.values())
-        holder = holder.with_arrays(
-            {
-                path: self._retained.setdefault(each.lineage().whole, Retained(each))
-                for path, each in readers.items()
-            }
-        )
+        retained = {
+            path: self._retained.setdefault(each.lineage().whole, Retained(each))
+            for path, each in readers.items()
+        }
+        holder = holder.with_arrays(retained)
         if not stored.base:
             return holder
         delta = copy.copy(stored)
@@ -63,12 +62,14 @@ class Following:
 
     def has_loaded(self, ids: Catalog[IndexedIds]) -> None:
         self.ids, self.at_start = ids, NotFinite({}, {})
-        self._retained, self._needed = {name: self._retained[name] for name in self._needed}, set()
+        self._retained = {name: self._retained[name] for name in self._needed}
+        self._needed = set()
 
     def check_finite(self, live: LiveEntry, saved_key: str, found: Mapping[int, str]) -> None:
         """`found` is a rehearsal's. What the model holds already, or the run began with, is intended."""
         shards = [shard for each in live.arrays.values() for shard in each]
-        if not (new := {found[id(shard)] for shard in shards if id(shard) in found}):
+        new = {found[id(shard)] for shard in shards if id(shard) in found}
+        if not new:
             return
         start = self.at_start
         if start is None or INFINITY in (start.parameters.get(saved_key), start.others.get(saved_key)):
@@ -100,13 +101,15 @@ class Rehearsal(Staging):
 
     @contextmanager
     def writing(self, shard: LocalShard, dtype: str, box: Box) -> Iterator[NDArray]:
-        yield (values := np.empty(box.sizes, dtypes.stored(dtype)))
+        values = np.empty(box.sizes, dtypes.stored(dtype))
+        yield values
         self._keep(shard, dtype, values, partial(self._write, box))
 
     def put(self, shard: LocalShard, dtype: str, rows: NDArray, values: NDArray) -> None:
-        self._keep(
-            shard, dtype, values, lambda shard, dtype, kept: self._staging.put(shard, dtype, rows, kept)
-        )
+        self._keep(shard, dtype, values, partial(self._put, rows))
+
+    def _put(self, rows: NDArray, shard: LocalShard, dtype: str, values: NDArray) -> None:
+        self._staging.put(shard, dtype, rows, values)
 
     def _write(self, box: Box, shard: LocalShard, dtype: str, values: NDArray) -> None:
         with self._staging.writing(shard, dtype, box) as out:

@@ -47,6 +47,7 @@ class ModelView(NamedTuple):
     flexible: list[str]
     """The prefixes of the modules that may take keys and shapes other than their own."""
     other_keys: list[str]
+    """Those that are no entry's, and the modules that may have more."""
     schedulers: list[SchedulerView]
     layouts: list[Layout]
 
@@ -110,7 +111,8 @@ class Manifests:
         listings = listings[self._rank :: self._size]
         tree = tree.listed(FILES_OF_AN_ENTRY * len(listings))
         share = tree.entries(listings, tree.store.threads_for_small_io)
-        share = [stored.without_optimizer() for stored in share] if self._weights_only else share
+        if self._weights_only:
+            share = [stored.without_optimizer() for stored in share]
         tree.check_sizes(tree.open_all(share))
         self._shares[self._rank] = [stored.without_shards() for stored in share]
         return pickle.dumps(self._shares[self._rank])
@@ -127,11 +129,12 @@ class Manifests:
 
 
 class Leader:
-    """It has a method for each round."""
+    """Rank 0's part, with a method for each round."""
 
     _match: Match
     _rows: RowPlanner
-    _ids: tuple[dict[str, IndexedIds], Followers]
+    _ids: dict[str, IndexedIds]
+    _followers: Followers
 
     def __init__(
         self,
@@ -151,7 +154,7 @@ class Leader:
 
     @property
     def labels_after(self) -> dict[str, Label | None]:
-        """With the ids themselves."""
+        """Unlike those that the other ranks are told, these hold the ids themselves."""
         return self._rows.labels
 
     def match(self, everyone: list[Description]) -> tuple[Tree, list[Listing]]:
@@ -206,13 +209,10 @@ class Leader:
     def _resolve_ids(self, other_keys: Sequence[str]) -> None:
         job, entries = self._job, [each.entry for each in self._entries.values()]
         self.labels_before = labels.labels_of(job, self._live)
-        own, followers = ids.by_key(
-            job.ids or job.manager_ids, entries, [*job.state, *job.rank_state, *other_keys]
-        )
-        self._ids = (
-            own if job.ids else labels.freshest(own, self.labels_before, job.manager_made_at),
-            followers,
-        )
+        others = [*job.state, *job.rank_state, *other_keys]
+        self._ids, self._followers = ids.by_key(job.ids or job.manager_ids, entries, others)
+        if not job.ids:
+            self._ids = labels.freshest(self._ids, self.labels_before, job.manager_made_at)
 
     def decide(self, shares: list[bytes]) -> tuple[list[bytes], Decision]:
         """Where rows go, and what becomes of each optimizer."""
@@ -227,7 +227,7 @@ class Leader:
         self._rows = RowPlanner(
             entries, stored, self.labels_before, options, is_resume, self._is_following, report
         )
-        rows = self._rows.plan(*self._ids)
+        rows = self._rows.plan(self._ids, self._followers)
         restores = plan_restores(entries, saved, self._groups, rows.changes, options, report)
         by_position.report_matches(match.positions, restores, report)
         reached(Stage.LOAD_RESOLVED)
@@ -237,7 +237,7 @@ class Leader:
         return list(dict.fromkeys(misfit for misfits in everyone for misfit in misfits))
 
     def share_moves(self, everyone: list[dict[str, tuple[int, int]]]) -> list[dict[str, RowMoves]]:
-        """It has looked the ids up, and tells each rank of its own rows."""
+        """Only rank 0 has looked the ids up, so it tells each rank where its own rows come from."""
         return self._rows.moves_for(everyone)
 
     def check(self, everyone: list[Findings]) -> tuple[LoadReport, list[SharedRead]]:
@@ -248,9 +248,8 @@ class Leader:
         report.converted, report.warnings = evictions, list(evictions)
         add_findings(report, (findings.report for findings in everyone))
         reached(Stage.LOAD_CHECKED)
-        return report, group_column_requests(
-            each for findings in everyone for each in findings.column_requests
-        )
+        requests = [each for findings in everyone for each in findings.column_requests]
+        return report, group_column_requests(requests)
 
 
 def _read_indexes(tree: Tree) -> tuple[RunRecord, list[Listing], StoredState]:
@@ -292,8 +291,12 @@ def _check_evictions(options: LoadOptions, everyone: list[dict[tuple[str, int], 
     totals: Counter[str] = Counter()
     for (key, _), count in by_shard.items():
         totals[key] += count
-    for key, count in (+totals).items():
+    notes = []
+    for key, count in totals.items():
+        if not count:
+            continue
         if not options.evict:
             message = f"{count:,} ids do not fit in the shards that now own them"
             raise MismatchError(f"{message}; add rows, or pass evict=True to drop the least used", table=key)
-    return [Note(key, f"{count:,} of its least used ids were evicted") for key, count in (+totals).items()]
+        notes.append(Note(key, f"{count:,} of its least used ids were evicted"))
+    return notes

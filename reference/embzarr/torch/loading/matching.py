@@ -60,8 +60,11 @@ def match(
     }
     unfilled = [key for key in absent if key.startswith(flexible)]
     # A buffer that is resized as a table is may follow that table, which a hook would not know.
-    heights = {(each.shape[:1], live[key].shape[:1]) for key, each in pairs.items() if each.section == TABLES}
-    heights = heights if options.grow or job.ids or job.manager_ids else set()
+    heights = set()
+    if options.grow or job.ids or job.manager_ids:
+        heights = {
+            (each.shape[:1], live[key].shape[:1]) for key, each in pairs.items() if each.section == TABLES
+        }
     for key, listing in list(pairs.items()):
         listing.check_supported()
         is_resized = (
@@ -81,9 +84,8 @@ def match(
         if key in asked_for and key.startswith(OPTIMIZER_PREFIX):
             report.warnings.append(Note(key, "the checkpoint has no state for this wrapping optimizer"))
     for key in _without((listing.key for listing in saved), used):
-        report.skipped.append(
-            Note(key, "not asked for" if key in paired or job.skips(key) else "not in the model")
-        )
+        why = "not asked for" if key in paired or job.skips(key) else "not in the model"
+        report.skipped.append(Note(key, why))
     report.loaded = list(pairs)
     return Pairing(pairs, left_to_hooks, unfilled)
 
@@ -94,7 +96,8 @@ def _without(keys: Iterable[str], others: Iterable[str]) -> list[str]:
 
 
 def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: LoadOptions) -> None:
-    unexpected = () if options.is_partial else unexpected
+    if options.is_partial:
+        unexpected = ()
     if options.strict and (missing or unexpected):
         lacks = {"checkpoint": missing, "model": unexpected}
         faults = [f"the {side} has no {listed(keys)}" for side, keys in lacks.items() if keys]
@@ -104,16 +107,12 @@ def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: L
         )
 
 
-def _wanted(live: Mapping[str, Entry], options: LoadOptions) -> dict[str, None]:
+def _wanted(live: Mapping[str, Entry], options: LoadOptions) -> list[str]:
     tables = {key: entry for key, entry in live.items() if entry.section == TABLES}
     names = catalog_of("table in the model", tables.values(), str)
     chosen = tables.keys() if options.tables is None else {names[name] for name in options.tables}
-    return {
-        key: None
-        for key in live
-        if (key in chosen if key in tables else options.dense)
-        and not (options.weights_only and key.startswith(OPTIMIZER_PREFIX))
-    }
+    keys = [key for key in live if key in chosen or (options.dense and key not in tables)]
+    return [key for key in keys if not (options.weights_only and key.startswith(OPTIMIZER_PREFIX))]
 
 
 def _pair(live: Mapping[str, Entry], saved: Sequence[Listing], options: LoadOptions) -> dict[str, Listing]:
@@ -176,37 +175,42 @@ def check_encoding(live: Entry, saved: Entry, options: LoadOptions, report: Load
 
 
 def check_id_map(live: Entry, saved: Entry, report: LoadReport) -> None:
+    def refusal(problem: str) -> MismatchError:
+        message = f"{problem}, so ids would not find their rows; leave it out with tables=[...]"
+        return MismatchError(message, table=live.key)
+
     ours, theirs = live.row_space, saved.row_space
     if not (ours.has_slots or theirs.has_slots):
         return
-    problem = None
     if not (isinstance(ours, IdMap) and isinstance(theirs, IdMap)):
-        problem = (
-            f"only the {'model' if ours.has_slots else 'checkpoint'} has it as a managed-collision table"
-        )
-    elif (ours.scheme, dict(ours.arrays)) != (theirs.scheme, dict(theirs.arrays)):
-        problem = (
+        side = "model" if ours.has_slots else "checkpoint"
+        raise refusal(f"only the {side} has it as a managed-collision table")
+    if (ours.scheme, dict(ours.arrays)) != (theirs.scheme, dict(theirs.arrays)):
+        raise refusal(
             f"the model's id map is {ours.scheme} with {sorted(ours.arrays)}, and the checkpoint's "
             f"{theirs.scheme} with {sorted(theirs.arrays)}"
         )
-    else:
-        hashed = ours.scheme == HASHED or ours.hashes_input
-        is_imported = theirs.parameters.get("input_hash_size") is None  # a state dict records none of these
-        for name in ["hashes_input", "buckets", *(["input_hash_size"] if hashed else [])]:
-            if (now := ours.parameters.get(name)) == (then := theirs.parameters.get(name)):
-                continue
-            if name == "hashes_input" and then is None and not is_imported:
-                continue  # the first release recorded it for sorted maps alone
-            if is_imported and not then:
-                text = f"the imported source did not record {name}, so it is taken to have been {now} too"
-                report.converted.append(Note(live.key, text))
-            else:
-                problem = f"{name} is {now} in the model and {then} in the checkpoint"
-        if ours.scheme == HASHED and live.shape != saved.shape:
-            problem = "a hashed id map cannot change its number of rows"
+    if ours.scheme == HASHED and live.shape != saved.shape:
+        raise refusal("a hashed id map cannot change its number of rows")
+
+    names = ["hashes_input", "buckets"]
+    if ours.scheme == HASHED or ours.hashes_input:
+        names.append("input_hash_size")
+    is_imported = theirs.parameters.get("input_hash_size") is None  # a state dict records none of these
+    problem = None
+    for name in names:
+        now, then = ours.parameters.get(name), theirs.parameters.get(name)
+        if now == then:
+            continue
+        if name == "hashes_input" and then is None and not is_imported:
+            continue  # the first release recorded it for sorted maps alone
+        if is_imported and not then:
+            text = f"the imported source did not record {name}, so it is taken to have been {now} too"
+            report.converted.append(Note(live.key, text))
+        else:
+            problem = f"{name} is {now} in the model and {then} in the checkpoint"
     if problem:
-        message = f"{problem}, so ids would not find their rows; leave it out with tables=[...]"
-        raise MismatchError(message, table=live.key)
-    if isinstance(ours, IdMap) and isinstance(theirs, IdMap) and ours.needs_rerouting(theirs):
+        raise refusal(problem)
+    if ours.needs_rerouting(theirs):
         shards = f"{len(theirs.shard_bounds) - 1} shards to {len(ours.shard_bounds) - 1}"
         report.converted.append(Note(live.key, f"ids re-routed from {shards}, each with its rows"))

@@ -86,16 +86,13 @@ class OptimizerPlanner:
         return [key for key in keys if key and key in self.restores and self.restores[key].restore]
 
     def _is_wanted(self, saved_keys: Sequence[str]) -> bool:
-        """Master weights train parameters that have no record."""
+        """Whether to load a part. One that holds master weights is for parameters that have no record."""
         keys = {self.live_keys.get(key) for key in saved_keys} - self.restores.keys()
-        stand_ins = (
-            each for each in self.live.torch_optimizers if each.own_dict and each.own_dict.root is each
-        )
-        return bool(self._restored(saved_keys)) or any(
-            keys & set(self._optimizers.keys_of(e)) for e in stand_ins
-        )
+        roots = filter(_is_root, self.live.torch_optimizers)
+        return bool(self._restored(saved_keys)) or any(keys & set(self._optimizers.keys_of(e)) for e in roots)
 
     def _member_for(self, name: str) -> LiveOptimizer | None:
+        """A part is named `optimizer:CLASS:KEY`, with a "+" for each earlier one of that name."""
         keys = {self.live_keys.get(key) for key in self.saved.keys[name]}
         alike = [
             each
@@ -124,7 +121,8 @@ class OptimizerPlanner:
             ours = {*self._optimizers.keys_of(member)} if member else {*keys}
             if member in claimed or any(key in self.live.entries and key not in ours for key in keys):
                 fault = "was for other parameters than the optimizer has now"
-            claimed |= {member} if member else set()
+            if member:
+                claimed.add(member)
             if fault:
                 reset = [key for key in keys if member and self._optimizers.is_trainer(member, key)]
                 yield Misfit(name.split(":")[1], f"this optimizer's own state {fault}", tuple(reset), name)
@@ -165,7 +163,7 @@ class OptimizerPlanner:
             return None
         if not member:
             return "has no place, as no such optimizer was passed"
-        then = [[key and self.live_keys.get(key, "") for key in group] for group in part["groups"]]
+        then = [[self.live_keys.get(key, "") if key else None for key in group] for group in part["groups"]]
         now = self._optimizers.layout(member)
         if "is_flat" in part and any(key in self.changes for key in keys):
             return "has all its parameters in one vector, and the rows of some have changed"
@@ -191,7 +189,8 @@ class OptimizerPlanner:
 
     def _tensor_fault(self, name: str, part: Part, keys: Sequence[str]) -> str | None:
         for node in filter(has_elements, tensors_in(part)):
-            for key in keys if not node["of"] else [self.live_keys.get(node["of"])]:
+            owners = [self.live_keys.get(node["of"])] if node["of"] else keys
+            for key in owners:
                 if key not in self.live.entries:
                     continue
                 if name not in self.saved.per_rank and is_cut_up(self.live.entries[key]):
@@ -201,10 +200,14 @@ class OptimizerPlanner:
         return None
 
     def _can_follow(self, name: str, node: Mapping[str, Any], key: str) -> bool:
-        shape = (self.changes[key].saved_rows, *self.live.entries[key].entry.shape[1:])
         if name in self.saved.per_rank or node[TYPE] != "tensor" or not node["of"]:
             return False
-        return is_by_row(tuple(node["shape"]), shape) or is_free_of_rows(tuple(node["shape"]), shape)
+        shape, whole = tuple(node["shape"]), self._saved_shape(key)
+        return is_by_row(shape, whole) or is_free_of_rows(shape, whole)
+
+    def _saved_shape(self, key: str) -> Shape:
+        """Of an entry whose rows change."""
+        return (self.changes[key].saved_rows, *self.live.entries[key].entry.shape[1:])
 
     def plan(self, plan: ReadPlan, dropped: Sequence[str]) -> None:
         """`dropped` has the names of the parts that some rank could not place."""
@@ -225,16 +228,15 @@ class OptimizerPlanner:
     def _decoder(self, plan: ReadPlan, member: LiveOptimizer) -> Decoder:
         ours = set(self._optimizers.keys_of(member))
         entries = {saved: self.live.entries[key] for saved, key in self.live_keys.items() if key in ours}
+        parameters = {key: each.parameter for key, each in entries.items() if each.parameter is not None}
 
         def change_for(node: Mapping[str, Any]) -> RowChange | None:
-            live = entries.get(node["of"])
-            if not live or not (change := self.changes.get(live.entry.key)):
+            if node["of"] not in entries:
                 return None
-            return (
-                change
-                if is_by_row(tuple(node["shape"]), (change.saved_rows, *live.entry.shape[1:]))
-                else None
-            )
+            key = self.live_keys[node["of"]]
+            if key in self.changes and is_by_row(tuple(node["shape"]), self._saved_shape(key)):
+                return self.changes[key]
+            return None
 
         def shape_for(node: Mapping[str, Any]) -> Shape:
             change = change_for(node)
@@ -246,9 +248,9 @@ class OptimizerPlanner:
                 plan.before_reading.append(tensor.zero_)
             first = len(plan.requests)
             plan.read(node["value"].source, local_shards(tensor, member.name), change)
-            plan.cleared.update(range(first, len(plan.requests)) if change else ())
+            if change:
+                plan.cleared.update(range(first, len(plan.requests)))
 
-        parameters = {key: each.parameter for key, each in entries.items() if each.parameter is not None}
         return Decoder(parameters, shape_for, fill, self._steps)
 
     def _plan_parameter(self, plan: ReadPlan, part: Part, key: str) -> None:
@@ -262,10 +264,10 @@ class OptimizerPlanner:
                 return
             states.setdefault(parameter, {}).update(value)
             for name, (first_key, first_name) in part.get("same_as", {}).items():
-                if (other := self.live_keys.get(first_key)) in self._optimizers.adapters and other:
-                    held = self._optimizers.adapters[other].member.states.get(
-                        self.live.entries[other].parameter, {}
-                    )
+                other = self.live_keys.get(first_key)
+                if other in self._optimizers.adapters:
+                    theirs = self._optimizers.adapters[other].member.states
+                    held = theirs.get(self.live.entries[other].parameter, {})
                     states[parameter][name] = held.get(first_name, states[parameter][name])
 
         self._steps.append(install)
@@ -311,8 +313,7 @@ class OptimizerPlanner:
             step()
         loaded = set(self.live_keys.values())
         for member in self.live.torch_optimizers:
-            is_root = member.own_dict is not None and member.own_dict.root is member
-            if member.own_dict and is_root and loaded.intersection(self._optimizers.keys_of(member)):
+            if _is_root(member) and loaded.intersection(self._optimizers.keys_of(member)):
                 self._load_own_dict(member)
         for optimizer, parameter, name in self._copies:
             if name in optimizer.state.get(parameter, {}):
@@ -323,7 +324,8 @@ class OptimizerPlanner:
         members = [each for each in self.live.torch_optimizers if each.own_dict is root.own_dict]
         settings = [
             (group, {name: value for name, value in group.items() if member.is_setting(name)})
-            for member in (members if self.keeps_settings else [])
+            for member in members
+            if self.keeps_settings
             for group in groups_of(member.optimizer)
         ]
         everyone = [*self.live.optimizers, *(each.optimizer for each in members)]
@@ -335,7 +337,13 @@ class OptimizerPlanner:
                 adapter.undo_casts()
 
 
+def _is_root(member: LiveOptimizer) -> bool:
+    """Whether it has a `state_dict` of its own making, which covers any optimizers that it wraps."""
+    return member.own_dict is not None and member.own_dict.root is member
+
+
 def _forget_loose_state(member: LiveOptimizer) -> None:
+    """That which is kept under no parameter."""
     for place in [place for place in member.states if not isinstance(place, torch.Tensor)]:
         del member.states[place]
 
@@ -359,9 +367,9 @@ def _is_by_position(data: Any) -> bool:
 
 def _names(part: Part | None) -> str:
     state = part["state"] if part else None
-    return (
-        f"{', '.join(map(repr, state))} " if isinstance(state, dict) and TYPE not in state and state else ""
-    )
+    if not isinstance(state, dict) or not state or TYPE in state:
+        return ""
+    return ", ".join(map(repr, state)) + " "
 
 
 def unpassed(
@@ -375,9 +383,9 @@ def unpassed(
     }
     left_out = optimizers_left_out(job, live, [live.entries[key] for key in records])
     for key, record in records.items():
-        is_table = live.entries[key].stacked
-        if key in left_out or (record.fused and is_table and live.has_fused_optimizer):
+        is_torchrec_table = live.entries[key].stacked
+        if key in left_out or (record.fused and is_torchrec_table and live.has_fused_optimizer):
             yield Misfit(key, "its saved state has no optimizer to go to. Pass the one that trains it too")
-        elif is_table and job.optimizer is None:
+        elif is_torchrec_table and job.optimizer is None:
             advice = "pass the optimizer that trains it, or weights_only=True"
             report.warnings.append(Note(key, f"its saved {record.kind} state was not loaded; {advice}"))

@@ -49,6 +49,7 @@ class Misfit(NamedTuple):
     reset: tuple[str, ...] = ()
     """The entries whose optimizers start afresh without it."""
     part: str | None = None
+    """The name of the saved part that is then left out."""
 
 
 @dataclass
@@ -106,7 +107,8 @@ def settle(
             raise _refusal(key, text)
         report.initialised.append(Note(key, f"optimizer state, as {text}"))
         for each in reset:
-            plans[each].restore, plans[each].reset, plans[each].has_trained = False, True, False
+            plans[each].reset = True
+            plans[each].restore = plans[each].has_trained = False
 
 
 def _refusal(key: str, mismatch: str) -> MismatchError:
@@ -123,6 +125,7 @@ def _usable(
     options: LoadOptions,
     report: LoadReport,
 ) -> OptimizerRecord | None:
+    """Fills in the entry's plan. Returns the saved record if it is to be restored."""
     key, live, saved = target.entry.key, target.entry.optimizer, entry.optimizer
     if live is None or plan is None:
         if saved:
@@ -137,7 +140,10 @@ def _usable(
                 Note(key, f"no optimizer was saved, so {live.kind} starts afresh; {advice}")
             )
         return None
-    if mismatch := _mismatch(target, live, saved) or (rows_change and _rows_mismatch(entry, saved)):
+    mismatch = _mismatch(target, live, saved)
+    if rows_change and not mismatch:
+        mismatch = _rows_mismatch(entry, saved)
+    if mismatch:
         if not options.reset_optimizer:
             raise _refusal(key, mismatch)
         plan.reset = True
@@ -273,7 +279,7 @@ def _resolve_hyperparameters(
             continue
         votes = [(m, saved[m.key][name]) for m in members if name in saved.get(m.key, ())]
         votes = [(member, value) for member, value in votes if _can_set(member, name, value, report)]
-        if others := [vote for vote in votes if not _all_same([votes[0][1], vote[1]])]:
+        if others := [vote for vote in votes[1:] if not _same(vote[1], votes[0][1])]:
             raise _conflict(name, votes[0], others[0], live.get(name))
         if votes:
             resolved[name] = votes[0][1]
@@ -287,10 +293,10 @@ def _values(record: OptimizerRecord, decay_modes: tuple[str, ...]) -> dict[str, 
     values = {name: value for name, value in record.hyperparameters.items() if value is not None}
     mode = values.pop("weight_decay_mode", None)
     if "weight_decay" in values and "weight_decay_mode" in record.hyperparameters:
-        decays = values["weight_decay"] and mode != "none"
-        values["weight_decay"] = (
-            _Decay(values["weight_decay"], mode or decay_modes[0]) if decays else _Decay(0.0, "none")
-        )
+        if values["weight_decay"] and mode != "none":
+            values["weight_decay"] = _Decay(values["weight_decay"], mode or decay_modes[0])
+        else:
+            values["weight_decay"] = _Decay(0.0, "none")
     return values
 
 
@@ -307,7 +313,8 @@ def _can_set(member: _GroupMember, name: str, value: Any, report: LoadReport) ->
     if name == "gradient_division" and not member.is_table:
         return False  # only tables record it
     if name in _FIXED_WHEN_BUILT or (live.fused and name in _NOT_IN_FUSED_KERNELS):
-        if not same_value(value, kept := live.hyperparameters.get(name)) and (value or kept):
+        kept = live.hyperparameters.get(name)
+        if not same_value(value, kept) and (value or kept):
             message = f"{name} was {value}, which a load cannot set here. Build the job with that value"
             raise MismatchError(f"{message}; or {_KEEP} {kept}", table=member.key)
         return False
@@ -315,13 +322,14 @@ def _can_set(member: _GroupMember, name: str, value: Any, report: LoadReport) ->
 
 
 def _changed_sides(member: _GroupMember) -> bool:
+    """From a fused kernel to a torch optimizer, or back."""
     return member.saved is not None and member.saved.fused not in (None, member.live.fused)
 
 
 def _note_change(
     name: str, live: Any, value: Any, members: Sequence[_GroupMember], report: LoadReport
 ) -> None:
-    if live is None or name == "kernel_lr" or _all_same([live, value]):
+    if live is None or name == "kernel_lr" or _same(value, live):
         return
     for member in members:
         report.changed.append(Note(member.key, f"{name} from {live} to {value}"))
@@ -344,11 +352,7 @@ def _conflict(
     )
 
 
-def _all_same(values: Sequence[Any]) -> bool:
-    first = values[0]
-    if isinstance(first, _Decay):
-        return all(
-            isinstance(v, _Decay) and v.mode == first.mode and same_value(v.amount, first.amount)
-            for v in values
-        )
-    return all(same_value(value, first) for value in values)
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(b, _Decay):
+        return isinstance(a, _Decay) and a.mode == b.mode and same_value(a.amount, b.amount)
+    return same_value(a, b)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint.state import RankValues
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import CheckpointError
@@ -31,7 +30,7 @@ from embzarr.torch.loading.following import Following, Rehearsal
 from embzarr.torch.loading.leader import Decision, Description, Findings, Leader, ModelView
 from embzarr.torch.loading.optimizer_parts import OptimizerPlanner, saved_parts, unpassed
 from embzarr.torch.loading.optimizers import Misfit, RestorePlan, settle
-from embzarr.torch.loading.shared_reads import SharedRead, SharedReads
+from embzarr.torch.loading.shared_reads import SharedRead, SharedReads, readers_of
 from embzarr.torch.loading.state import StatePlanner
 from embzarr.torch.options import LoadOptions
 from embzarr.torch.ranks.collective import Collective
@@ -42,7 +41,7 @@ class Restore(NamedTuple):
     """What a manager asks of a load."""
 
     location: str
-    """In the manager's folder, though it may be a link."""
+    """The checkpoint's path in the manager's folder, even if that is a link to somewhere else."""
     reads_twice: bool
     """Check every byte before the model is touched."""
 
@@ -69,8 +68,7 @@ class RankReader:
         self._collective, self._job, self._store, self._options = collective, job, store, options
         self._following, self._watch = following, Stopwatch()
         self._choices: dict[str, Any] = {
-            name: value for name, value in vars(options).items() if name != "since"
-        } | {
+            **{name: value for name, value in vars(options).items() if name != "since"},
             "skip": job.skip,
             "ids": ids.digests(job.ids or job.manager_ids),
             "having an optimizer": job.optimizer is not None,
@@ -78,15 +76,14 @@ class RankReader:
         """What a later load with `since=` must repeat."""
         self._loaded: Mapping[Hashable, LoadedArray] = {}
         if options.since:
-            self._loaded = check_since(
-                job.model, open_store(options.since), self._choices, not collective.rank
-            )
+            since = open_store(options.since)
+            self._loaded = check_since(job.model, since, self._choices, not collective.rank)
         elif following and (last := last_loads.get(job.model)):
             self._loaded = last.arrays or {}
         job.wait_for_devices()
         self.live = live = discover(job, collective.size, loading=True)
-        for refuse in live.before_load:
-            refuse()
+        for check in live.before_load:
+            check()
         self._schedulers = [] if options.weights_only else schedulers.describe(job, live)
         self._plan = ReadPlan(
             after_reading=list(live.after_load), keeps_rows=bool(options.since or following)
@@ -98,10 +95,12 @@ class RankReader:
         live, entries = self.live, []
         groups: dict[object, list[str]] = {}
         for key, each in live.entries.items():
-            entries.append(captured := each.captured())
+            captured = each.captured()
             captured.arrays = {}
-            for group in each.optimizer.groups if each.optimizer else ():
-                groups.setdefault(group, []).append(key)
+            entries.append(captured)
+            if each.optimizer:
+                for group in each.optimizer.groups:
+                    groups.setdefault(group, []).append(key)
         flexible = [hooked.prefix for hooked in live.hooked if hooked.reads_saved_values]
         view = ModelView(
             entries, list(groups.values()), flexible, live.other_keys, self._schedulers, layouts_of(live)
@@ -110,7 +109,8 @@ class RankReader:
         return Description(arguments, self._choices["ids"], pickle.dumps(view))
 
     def accept(self, decision: Decision, fetched: Mapping[str, StoredEntry]) -> None:
-        self._decision, self._fetched, self._stored = decision, fetched, decision.match.paired(fetched)
+        self._decision, self._fetched = decision, fetched
+        self._stored = decision.match.paired(fetched)
         decision.match.state.opened |= fetched
         self.replicas = SavedReplicas(self.live, self._stored, decision.match.state)
 
@@ -121,7 +121,8 @@ class RankReader:
 
     def find_misfits(self) -> list[Misfit]:
         """Only a rank can tell what has no place in its optimizers."""
-        (match, restores, rows), options, stored = self._decision, self._options, self._stored
+        match, restores, rows = self._decision
+        options, stored = self._options, self._stored
         live_keys = {} if options.weights_only else {each.entry.key: key for key, each in stored.items()}
         parts = saved_parts(None if options.weights_only else match.state, self._collective)
         self._optimizers = OptimizerPlanner(
@@ -132,12 +133,15 @@ class RankReader:
         return [*self._optimizers.misfits(stored), *unpassed(self._job, self.live, stored, match.report)]
 
     def plan_reads(self, misfits: Sequence[Misfit]) -> Findings:
-        (match, restores, rows), live, stored, plan = self._decision, self.live, self._stored, self._plan
+        match, restores, rows = self._decision
+        live, stored, plan = self.live, self._stored, self._plan
         settle(misfits, restores, self._options, match.report)
-        for key, each in ((key, each) for key, each in live.entries.items() if key in stored):
+        for key, each in live.entries.items():
+            if key not in stored:
+                continue
             first, restore = len(plan.requests), restores.get(key, RestorePlan())
             each.plan_reads(stored[key], restore.restore, rows.changes.get(key), plan)
-            if restore.restore and restore.reset:
+            if restore.restore and restore.reset:  # the requests after those of its values are its slots'
                 plan.cleared.update(range(first + len(each.shards), len(plan.requests)))
         state = StatePlanner(self._collective, match.state, self._job, self._options, rows, plan)
         state.plan_shards(live, stored, restores)
@@ -181,13 +185,10 @@ class RankReader:
                 following.check_finite(self.live.entries[key], stored.entry.key, rehearsal.not_finite)
         self._plan.before_reading.append(rehearsal.perform)
 
-    def _readers(self) -> list[ArrayReader]:
-        opened = (each for stored in self._fetched.values() for each in (stored, stored.base) if each)
-        return [reader for each in opened for reader in each.readers.values()]
-
     def check_bytes(self) -> None:
         """Each file is read by one rank."""
-        readers = sorted(self._readers(), key=lambda reader: (reader.store.location, reader.path))
+        readers = readers_of(self._fetched.values())
+        readers.sort(key=lambda reader: (reader.store.location, reader.path))
         files = [(reader, file) for reader in readers for file in range(reader.grid.file_count)]
         share = files[self._collective.rank :: self._collective.size]
         run_tasks(
@@ -241,7 +242,7 @@ class RankReader:
 
     @property
     def _defers_checksums(self) -> bool:
-        """Until requests no longer wait for the lock, unless the model's own hooks may change its values."""
+        """A follower takes them after it has let go of its lock, unless hooks may change the values first."""
         return bool(self._following) and not self._plan.objects
 
     def conclude(self, tree: Tree, descent: Descent, found: LoadReport) -> LoadReport:
@@ -258,7 +259,8 @@ class RankReader:
         )
         descents[self.live.module] = descent
         if not self._collective.rank:
-            size = sum(file.size for reader in self._readers() for file in reader.manifest.files)
+            readers = readers_of(self._fetched.values())
+            size = sum(file.size for reader in readers for file in reader.manifest.files)
             event = Event("loaded", self._store.location, report.step, size, self._watch.seconds)
             event.log(f"loaded {event.path}: {size:,} bytes in {self._watch}")
         return report
@@ -297,7 +299,8 @@ def _install(
     ]
     for key, adapter, restore in restores:
         adapter.install_state(stored[key].entry.optimizer if restore.restore else None, restore.step)
-    for each in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+    passed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in passed:
         if restores and hasattr(each, "post_load_state_dict"):
             each.post_load_state_dict()
     for _, adapter, restore in restores:

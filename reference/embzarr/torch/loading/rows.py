@@ -39,7 +39,7 @@ class RowPlan:
     saved: dict[str, tuple[str, Shape]] = field(default_factory=dict)
     """By saved key, the live key and the saved shape, if anything changes."""
     labels: dict[str, Label | None] = field(default_factory=dict)
-    """What the load changes, without the ids themselves."""
+    """Those that the load changes, without the ids themselves. None where it takes a label away."""
 
     @property
     def moves_by_id(self) -> bool:
@@ -48,7 +48,10 @@ class RowPlan:
     def change_for(
         self, name: str, shape: Shape, live: Shape | None, follows: str | None
     ) -> RowChange | None:
-        """For a tensor of the job's other state, by its dotted name. `live` is its shape now."""
+        """For a tensor of the job's other state, by its dotted name.
+
+        `shape` is the saved one, `live` that of the tensor now, and `follows` the table that the save named.
+        """
         if not self.changes or not shape:
             return None
         if not self.followers.names([name]):
@@ -67,8 +70,10 @@ class RowPlan:
             key: each for key, each in self.changes.items() if each.rows != each.saved_rows == shape[0]
         }
         moved = [key for key, rows in self.reordered.items() if rows == shape[0]]
-        if leaders is None and (doubtful := moved or (list(resized) if live is None else [])):
-            raise _undecided([name], doubtful[0])
+        if leaders is None and moved:
+            raise _undecided([name], moved[0])
+        if leaders is None and resized and live is None:
+            raise _undecided([name], next(iter(resized)))
         grown = [each for each in resized.values() if live and each.saved_rows < each.rows == live[0]]
         return grown[0]._replace(table=None) if grown and self.grow else None
 
@@ -100,17 +105,13 @@ class RowPlanner:
     _counts: dict[str, IdCounts] = field(default_factory=dict)
 
     def plan(self, own: Mapping[str, IndexedIds], followers: Followers) -> RowPlan:
-        plan, own = (
-            RowPlan(followers, self.options.grow),
-            {key: own[key] for key in own if key in self.stored},
-        )
+        """`own` has the ids that tables are to have, by key."""
+        plan = RowPlan(followers, self.options.grow)
+        own = {key: own[key] for key in own if key in self.stored}
         leaders, undecided = self._leaders(own, followers)
-        for key, stored in self.stored.items():
+        for key in self.stored:
             ids = own.get(leaders.get(key, key))
-            saved_ids = stored.entry.ids
-            if ids is not None and (
-                key not in leaders or saved_ids not in (None, self._saved(leaders[key]).ids)
-            ):
+            if ids is not None and (key not in leaders or self._has_other_ids(key, leaders[key])):
                 self._move(plan, key, ids)
         for key, leader in leaders.items():
             self._follow(plan, key, leader)
@@ -121,12 +122,16 @@ class RowPlanner:
             entries = ((key, each.entry) for key, each in self.stored.items())
             plan.saved = {name: (key, e.shape) for key, e in entries for name in (e.key, *e.aliases)}
         self.labels = self._labels(own, leaders)
-        plan.labels = {key: label and replace(label, ids=None) for key, label in self.labels.items()}
+        plan.labels = {key: replace(label, ids=None) if label else None for key, label in self.labels.items()}
         self.report.ids = self._counts
         return plan
 
     def _saved(self, key: str) -> Entry:
         return self.stored[key].entry
+
+    def _has_other_ids(self, key: str, table: str) -> bool:
+        """Whether it was saved with ids, which are not those of the table."""
+        return self._saved(key).ids not in (None, self._saved(table).ids)
 
     def _leaders(
         self, own: Mapping[str, IndexedIds], followers: Followers
@@ -189,8 +194,7 @@ class RowPlanner:
         self._check_dropped(key, saved, ids, sources, counts)
 
         shared = min(rows, saved.rows)
-        was_spare, has_id = saved.empty_rows(0, shared), ids.present(shared)
-        was_spare = np.zeros(shared, bool) if was_spare is None else was_spare
+        was_spare, has_id = _spare_rows(saved, shared), ids.present(shared)
         is_new = has_id & (sources[:shared] == NO_ROW)
         if (sources[kept] != kept).any() or (is_new & ~was_spare).any():
             plan.reordered[key] = saved.rows
@@ -206,21 +210,19 @@ class RowPlanner:
     ) -> None:
         if not counts.dropped or (counts.kept and (self.options.evict or not self.is_resume)):
             return
-        is_dropped = np.ones(saved.rows, bool)
-        is_dropped[saved.empty_rows(0, saved.rows) if saved.count() < saved.rows else []] = False
+        is_dropped = ~_spare_rows(saved, saved.rows)
         is_dropped[sources[sources != NO_ROW]] = False
         some = named(np.asarray(saved.take(np.flatnonzero(is_dropped)[:3])))
         if not counts.kept and (counts.new or not self.is_resume):
             ours = f", and ids= has {named(ids.take(ids.arrays[KEY_ROWS][:3]))}" if counts.new else ""
             message = f"none of its ids is in the checkpoint, which has {some}{ours}"
             raise MismatchError(f"{message}; spell them alike, or leave the table out with skip=", table=key)
-        if not self.options.evict or not counts.kept:
-            raise MismatchError(
-                f"{counts.dropped:,} of its saved ids are not among the manager's, such as {some}. Make the "
-                "manager with no ids= and take the vocabulary from manager.ids, or pass evict=True to drop "
-                "their rows",
-                table=key,
-            )
+        raise MismatchError(
+            f"{counts.dropped:,} of its saved ids are not among the manager's, such as {some}. Make the "
+            "manager with no ids= and take the vocabulary from manager.ids, or pass evict=True to drop "
+            "their rows",
+            table=key,
+        )
 
     def _follow(self, plan: RowPlan, key: str, leader: str) -> None:
         entry, table = self.entries[key].entry, self.entries[leader].entry
@@ -235,14 +237,16 @@ class RowPlanner:
 
     def _check_undecided(self, plan: RowPlan, undecided: Sequence[str]) -> None:
         for table, rows in plan.reordered.items():
-            alike = (None, self._saved(table).ids)
             doubtful = [
-                k for k in undecided if self._saved(k).shape[0] == rows and self._saved(k).ids in alike
+                key
+                for key in undecided
+                if self._saved(key).shape[0] == rows and not self._has_other_ids(key, table)
             ]
             if doubtful:
                 raise _undecided(doubtful, table)
 
     def _fit_rows(self, plan: RowPlan, key: str) -> None:
+        """For an entry whose rows no ids move."""
         entry, saved = self.entries[key].entry, self._saved(key)
         if entry.shape == saved.shape:
             return
@@ -275,12 +279,11 @@ class RowPlanner:
         for key, stored in self.stored.items():
             saved_ids, place = stored.ids(), (stored.tree.store, stored.entry.key)
             if key in own:
-                labels[key] = Label.given(own[key], now())
+                given = Label.given(own[key], now())
                 if saved_ids and saved_ids.record == own[key].record:
-                    labels[key] = replace(Label.given(own[key], now()), saved_in=place)
-            elif key in leaders and (
-                leaders[key] in own or stored.entry.ids in (None, self._saved(leaders[key]).ids)
-            ):
+                    given.saved_in = place
+                labels[key] = given
+            elif key in leaders and (leaders[key] in own or not self._has_other_ids(key, leaders[key])):
                 labels[key] = Label(follows=leaders[key])
             elif saved_ids:
                 labels[key] = Label(saved_ids.record, self._in_memory(key, saved_ids), saved_in=place)
@@ -288,13 +291,15 @@ class RowPlanner:
                 labels[key] = None
         # One that is not loaded keeps its rows, and so cannot follow a table whose ids change.
         for key, label in self.held.items():
-            old, new = self.held.get(label.follows or ""), labels.get(label.follows or "") or Label()
-            if key not in self.stored and old and label.follows in labels and old.record != new.record:
+            if key in self.stored or label.follows not in labels:
+                continue
+            old, new = self.held.get(label.follows), labels[label.follows] or Label()
+            if old and old.record != new.record:
                 labels[key] = replace(old) if self.entries[key].entry.section == TABLES else None
         return labels
 
     def _in_memory(self, key: str, saved: StoredIds) -> IndexedIds | None:
-        """Now, as the checkpoint may be gone when a save, or a follower's user, needs them."""
+        """They are read now, as the checkpoint may be gone when a save, or a follower's user, needs them."""
         if self.entries[key].is_serving and not self.is_following:
             return None
         held = self.held.get(key, Label())
@@ -305,6 +310,12 @@ class RowPlanner:
         wanted = {item for spans in everyone for item in spans.items()}
         moves = {(key, span): _moves(self._saved_rows[key], *span) for key, span in wanted}
         return [{key: moves[key, span] for key, span in spans.items()} for spans in everyone]
+
+
+def _spare_rows(saved: StoredIds, count: int) -> NDArray:
+    """A mask of the first rows."""
+    empty = saved.empty_rows(0, count)
+    return np.zeros(count, bool) if empty is None else empty
 
 
 def _moves(saved_rows: NDArray, start: int, stop: int) -> RowMoves:

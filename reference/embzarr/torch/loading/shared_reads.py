@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embzarr.array.reader import ArrayReader
 from embzarr.array.source import ArraySource
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format import dtypes
@@ -46,10 +47,16 @@ def group_column_requests(column_requests: Iterable[ColumnRequest]) -> list[Shar
     reads = []
     for group in groups.values():
         left, right = min(each.columns[0] for each in group), max(each.columns[1] for each in group)
-        if sum(stop - start for *_, (start, stop) in group) > right - left:
+        if sum(each.columns[1] - each.columns[0] for each in group) > right - left:
             box = group[0].box
             reads.append(SharedRead(Box((box.offsets[0], left), (box.sizes[0], right - left)), group))
     return reads
+
+
+def readers_of(entries: Iterable[StoredEntry]) -> list[ArrayReader]:
+    """Of all their arrays, and of those of their bases."""
+    opened = (each for stored in entries for each in (stored, stored.base) if each)
+    return [reader for each in opened for reader in each.readers.values()]
 
 
 class SharedReads:
@@ -61,17 +68,15 @@ class SharedReads:
             n: each for n, each in enumerate(requests) if isinstance(each, ReadRequest) and _is_narrow(each)
         }
         column_requests = list(self._find_column_requests(stored)) if self._narrow else []
-        self.column_requests, self._own_column_requests = (
-            (column_requests, []) if store.is_networked else ([], column_requests)
-        )
+        self.column_requests = column_requests if store.is_networked else []
         """What to tell the other ranks."""
+        self._own_column_requests = [] if store.is_networked else column_requests
         self._reads: list[SharedRead] = []
         self._staging = Staging()
         self._exchange = Exchange(collective)
 
     def _find_column_requests(self, stored: Iterable[StoredEntry]) -> Iterator[ColumnRequest]:
-        opened = (each for entry in stored for each in (entry, entry.base) if each)
-        grids = {reader.lineage().whole: reader.grid for each in opened for reader in each.readers.values()}
+        grids = {reader.lineage().whole: reader.grid for reader in readers_of(stored)}
         for number, (source, shard, _) in self._narrow.items():
             lineage, box = source.lineage(), shard.box.overlap(source.whole)
             if lineage and lineage.whole in grids and box.volume:
@@ -149,8 +154,10 @@ class SharedReads:
         return np.zeros(slab.sizes, dtypes.stored(source.dtype))
 
     def _fill(self, column_requests: list[ColumnRequest], slab: Box, parts: list[NDArray]) -> None:
+        if self._exchange.failures:
+            return
         with self._exchange.deferring_failure():
-            for each, part in zip(column_requests, parts, strict=True) if not self._exchange.failures else ():
+            for each, part in zip(column_requests, parts, strict=True):
                 source, shard, _ = self._narrow[each.request]
                 with self._staging.writing(shard, source.dtype, each.box.overlap(slab)) as out:
                     out[...] = part

@@ -1,6 +1,6 @@
 """Restore a job's named objects, and what the model keeps outside its parameters and buffers."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ from embzarr.torch.live.devices import Generators
 from embzarr.torch.live.entry import LiveModel, ReadPlan, RowChange
 from embzarr.torch.live.hooks import HookedModule
 from embzarr.torch.live.job import Job
-from embzarr.torch.live.metrics import MetricState, metrics_in
+from embzarr.torch.live.metrics import MetricState
 from embzarr.torch.live.shards import is_distributed, local_shards, shape_of, torch_dtype
 from embzarr.torch.loading import matching
 from embzarr.torch.loading.matching import Pairing
@@ -67,15 +67,15 @@ def match_names(saved: StoredState, job: Job, options: LoadOptions, report: Load
     if missing and options.strict:
         lacks = ", ".join(_ARGUMENTS.get(name, repr(name)) for name in missing)
         has = ", ".join(_ARGUMENTS.get(name, repr(name)) for name in names if name not in _UNASKED) or "none"
-        raise MismatchError(
-            f"the checkpoint has no state for {lacks} (it has {has}); pass strict=False to leave that as it "
-            "is"
-        )
+        message = f"the checkpoint has no state for {lacks} (it has {has})"
+        raise MismatchError(f"{message}; pass strict=False to leave that as it is")
     report.initialised += [Note(name, "not in the checkpoint") for name in missing]
     report.skipped += [Note(name, "not asked for") for name in names if name not in (*asked, *_UNASKED)]
     asked += [REPLICAS, SHARDS, METRICS]
-    asked += [MODEL] if options.dense else []
-    asked += [] if options.weights_only else [OPTIMIZERS]
+    if options.dense:
+        asked.append(MODEL)
+    if not options.weights_only:
+        asked.append(OPTIMIZERS)
     return [name for name in names if name in asked]
 
 
@@ -109,8 +109,13 @@ class StatePlanner:
     report: LoadReport = field(default_factory=lambda: LoadReport(path=None))
 
     @property
-    def is_imported(self) -> bool:
-        return bool(self.saved.manifest.values.get(IMPORTED))
+    def _is_same_world(self) -> bool:
+        return self.saved.manifest.world_size == self.collective.size
+
+    @property
+    def _saved_ranks(self) -> range:
+        """Those whose shares of a metric this rank takes over."""
+        return range(self.collective.rank, self.saved.manifest.world_size, self.collective.size)
 
     def plan_objects(self) -> None:
         for name, target in {**self.job.state, **self.job.rank_state}.items():
@@ -121,55 +126,50 @@ class StatePlanner:
         manifest, is_module = self.saved.manifest, isinstance(target, nn.Module)
         has_shared, has_own = name in manifest.values, name in manifest.rank_values
         can_merge = has_shared and is_module and name in self.job.state
-        if has_own and manifest.world_size != self.collective.size and not can_merge:
+        if has_own and not self._is_same_world and not can_merge:
             self._warn_of_world_size(name, name)
             return
         live = target.state_dict() if has_shared or is_module or self.rows.changes else {}
         if has_shared:
             in_place = partial(self._in_place, name, target, live)
             value = self.saved.value(name, partial(self._restored, name, live), in_place)
-        if has_shared and self.is_imported:
-            value = tensors.with_keys_of(live, value)
+            if manifest.values.get(IMPORTED):
+                value = tensors.with_keys_of(live, value)
         if has_own:
-            metrics = as_state_object(target).metric_states() if can_merge else {}
-            own, unmerged = self._own_values(name, live, metrics)
+            metric_states = as_state_object(target).metric_states() if can_merge else {}
+            own, unmerged = self._own_values(name, live, metric_states)
             value = value | own if has_shared else own
             for key in unmerged.keys() & live.keys():
                 value[key] = live[key]
                 self._warn_of_world_size(f"{name}.{key}", name)
-        for device in target.unmatched(value) if isinstance(target, Generators) else ():
-            note = Note(f"{name}.{device}", "only one of the job and the checkpoint has this generator")
-            self.report.warnings.append(note)
+        if isinstance(target, Generators):
+            text = "only one of the job and the checkpoint has this generator"
+            self.report.warnings += [Note(f"{name}.{device}", text) for device in target.unmatched(value)]
         if is_module:
             value = _for_module(name, target, live, value, self.options)
         self.plan.objects.append(partial(load_object, name, target, value, self.options.strict))
-        has_metrics = self._plan_metrics(name, dict(metrics_in(target)), str)
+        has_metrics = self._plan_metrics(name, dict(metrics.metrics_in(target)))
         if tensors.has_leaves({} if value is None else value) or has_metrics:
             self.report.loaded.append(name)
         elif not any(note.key.partition(".")[0] == name for note in self.report.warnings):
             self.report.initialised.append(Note(name, "its saved state is empty"))
 
-    def _plan_metrics(self, name: str, live: Mapping[str, Any], renamed: Callable[[str], str]) -> bool:
-        """What their state dicts leave out. Returns whether any of it is restored."""
-        manifest, is_restored = self.saved.manifest, False
-        if not live or METRICS not in manifest.rank_values:
+    def _plan_metrics(self, name: str, live: Mapping[str, Any]) -> bool:
+        """What the state dicts of an object's metrics leave out. Returns whether any of it is restored."""
+        if not live or METRICS not in self.saved.manifest.rank_values:
             return False
-        is_same_world, present = (
-            manifest.world_size == self.collective.size,
-            {name: {p: metrics.capture(m) for p, m in live.items()}},
-        )
-        ranks = range(self.collective.rank, manifest.world_size, self.collective.size)
-        first = self._metric_shares(name, 0, present) if not is_same_world else {}
-        shares = [self._metric_shares(name, rank, present) for rank in ranks]
-        for path, saved in (shares[0] if is_same_world else first).items():
-            key = ".".join(filter(None, ["" if name == MODEL else name, path]))
-            metric = live.get(renamed(path))
+        present = {path: metrics.capture(metric) for path, metric in live.items()}
+        shares = [self._metric_shares(name, rank, present) for rank in self._saved_ranks]
+        first = shares[0] if self._is_same_world else self._metric_shares(name, 0, present)
+        is_restored = False
+        for path, saved in first.items():
+            key = _dotted(name, (path,))
+            metric = live.get(self.options.renamed(f"{path}.").rstrip(".") if name == MODEL else path)
             if metric is None or not metrics.fits(metric, saved):
-                self.report.skipped.append(
-                    Note(key, "the running state of a metric that the job no longer has")
-                )
+                text = "the running state of a metric that the job no longer has"
+                self.report.skipped.append(Note(key, text))
                 continue
-            if not is_same_world:
+            if not self._is_same_world:
                 merged = metrics.merged(metric, [share[path] for share in shares if path in share], saved)
                 if merged is None:
                     if saved["updates"] and saved["states"]:
@@ -184,9 +184,8 @@ class StatePlanner:
         def convert(array: Tagged, values: NDArray, dtype: str, path: Path) -> Any:
             if path[0] != name:
                 return None
-            if self.saved.manifest.world_size == self.collective.size:
-                return self._restored(name, present[name], array, values, dtype, path[1:])
-            return self._unmoved(name, present[name], array, values, dtype, path[1:])
+            restored = self._restored if self._is_same_world else self._unmoved
+            return restored(name, present, array, values, dtype, path[1:])
 
         shares: dict[str, Any] = self.saved.rank_value(METRICS, rank, convert).get(name, {})
         return shares
@@ -199,9 +198,11 @@ class StatePlanner:
         if SHARDS not in manifest.rank_values:
             return
         record = cache(partial(self.saved.rank_value, SHARDS, convert=tensors.on_host))
-        for key, each in ((key, each) for key, each in live.entries.items() if key in stored and each.shards):
-            saved_key, is_same_world = stored[key].entry.key, manifest.world_size == self.collective.size
-            own = dict(record(self.collective.rank).get(saved_key, {})) if is_same_world else {}
+        for key, each in live.entries.items():
+            if key not in stored or not each.shards:
+                continue
+            saved_key = stored[key].entry.key
+            own = dict(record(self.collective.rank).get(saved_key, {})) if self._is_same_world else {}
             if not (key in restores and restores[key].restore):
                 own.pop("optimizer", None)
             everyone = (record(rank).get(saved_key) for rank in range(manifest.world_size))
@@ -219,12 +220,11 @@ class StatePlanner:
             return None
         present = tensors.part_at(live, path)
         now = shape_of(present) if isinstance(present, torch.Tensor | np.ndarray) else None
-        dotted = ".".join(filter(None, map(str, path if name == MODEL else (name, *path))))
-        return self.rows.change_for(dotted, shape, now, follows)
+        return self.rows.change_for(_dotted(name, path), shape, now, follows)
 
     def _restored(self, name: str, live: Any, array: Tagged, values: NDArray, dtype: str, path: Path) -> Any:
         if change := self._change(name, live, array, values.shape, path):
-            return self._following(change, InMemory(values, dtype), array, tensors.part_at(live, path))
+            return self._moved(change, InMemory(values, dtype), array, tensors.part_at(live, path))
         return tensors.restored(live, array, values, dtype, path)
 
     def _unmoved(self, name: str, live: Any, array: Tagged, values: NDArray, dtype: str, path: Path) -> Any:
@@ -234,7 +234,7 @@ class StatePlanner:
             raise MismatchError(message, table=place(name, path))
         return tensors.restored(live, array, values, dtype, path)
 
-    def _following(self, change: RowChange, source: ArraySource, array: Tagged, present: Any) -> Any:
+    def _moved(self, change: RowChange, source: ArraySource, array: Tagged, present: Any) -> Any:
         """New memory that the read will fill. A row that it leaves has the value that it has now."""
         shape = (change.rows, *source.shape[1:])
         tensor = torch.zeros(shape, dtype=torch_dtype(source.dtype), device="cpu")
@@ -249,23 +249,22 @@ class StatePlanner:
         self.report.warnings.append(Note(key, f"{text}; report.rank_state[{name!r}] has every rank's value"))
 
     def _own_values(
-        self, name: str, live: Any, metrics: Mapping[str, MetricState]
+        self, name: str, live: Any, metric_states: Mapping[str, MetricState]
     ) -> tuple[Any, dict[str, Any]]:
         """This rank's values; and rank 0's of those that have no meaning on this world size."""
-        saved, rank, size = self.saved, self.collective.rank, self.collective.size
-        convert = partial(self._restored, name, live)
-        if saved.manifest.world_size == size:
-            return saved.rank_value(name, rank, convert), {}
+        saved, convert = self.saved, partial(self._restored, name, live)
+        if self._is_same_world:
+            return saved.rank_value(name, self.collective.rank, convert), {}
         first = saved.rank_value(name, 0, convert)
-        metrics = {key: each for key, each in metrics.items() if each.reduce}
-        ranks = range(rank, saved.manifest.world_size, size) if metrics else ()
-        shares = [saved.rank_value(name, each, partial(self._unmoved, name, live)) for each in ranks]
+        mergeable = {key: each for key, each in metric_states.items() if each.reduce}
+        ranks = self._saved_ranks if mergeable else ()
+        shares = [saved.rank_value(name, rank, partial(self._unmoved, name, live)) for rank in ranks]
         merged = {
-            key: metrics[key].merged([share[key] for share in shares], first[key])
+            key: mergeable[key].merged([share[key] for share in shares], first[key])
             for key in first
-            if key in metrics
+            if key in mergeable
         }
-        return merged, {key: value for key, value in first.items() if key not in metrics}
+        return merged, {key: value for key, value in first.items() if key not in mergeable}
 
     def _in_place(
         self, name: str, target: Any, live: Any, array: Tagged, stored: StoredEntry, path: Path
@@ -283,7 +282,7 @@ class StatePlanner:
             )
             self.report.warnings.append(Note(name, text))
         if not is_distributed(tensor):
-            return change and self._following(change, stored.values(), array, tensor)
+            return self._moved(change, stored.values(), array, tensor) if change else None
         if shape_of(tensor) != shape:
             raise MismatchError(
                 f"the object has the shape {shape_of(tensor)} and the checkpoint {shape}", table=key
@@ -308,9 +307,8 @@ class StatePlanner:
         unused = dict.fromkeys(key for key in values if key not in live.extra_state)
         for key in present:
             if key not in values and not is_extra_state(key):
-                self.report.initialised.append(
-                    Note(key, "not asked for" if self.job.skips(key) else "not loaded")
-                )
+                why = "not asked for" if self.job.skips(key) else "not loaded"
+                self.report.initialised.append(Note(key, why))
 
         for hooked in live.hooked:
             ours = _below(hooked, values) if hooked.reads_saved_values else {}
@@ -325,33 +323,37 @@ class StatePlanner:
             if ours or foreign or unfilled or _below(hooked, pairing.listings) or _below(hooked, values):
                 self.plan.objects.append(partial(hooked.load, ours | foreign, unfilled))
         if self.options.dense and not self.options.weights_only:
-            self._plan_metrics(MODEL, live.metrics, lambda path: self.options.renamed(f"{path}.").rstrip("."))
+            self._plan_metrics(MODEL, live.metrics)
         return ModelKeys(missing, list(unused))
 
     def _model_values(
         self, live: LiveModel, extra_state: Mapping[str, Any], present: Mapping[str, Any]
     ) -> dict[str, Any]:
         """By live key."""
-        values, renamed, skips = dict(extra_state), self.options.renamed, self.job.skips
+        values, renamed = dict(extra_state), self.options.renamed
+
+        def is_skipped(saved_key: str) -> bool:
+            return self.job.skips(saved_key) or self.job.skips(renamed(saved_key))
+
         if MODEL in self.saved.manifest.values:
             values |= self.saved.value(MODEL, partial(self._restored, MODEL, present))
         if MODEL in self.saved.manifest.rank_values:
-            metrics = {
+            metric_states = {
                 renamed(key, back=True): each
                 for hooked in live.hooked
                 for key, each in hooked.metric_states().items()
             }
-            own, unmerged = self._own_values(MODEL, present, metrics)
+            own, unmerged = self._own_values(MODEL, present, metric_states)
             values |= own
-            for key in (key for key in unmerged if not skips(key) and not skips(renamed(key))):
+            for key in unmerged:
+                if is_skipped(key):
+                    continue
                 if is_extra_state(key):  # a module may not work with none
                     values[key] = unmerged[key]
                     self._warn_of_world_size(key, MODEL, "every rank got rank 0's")
                 else:
                     self._warn_of_world_size(key, MODEL)
-        return {
-            renamed(key): value for key, value in values.items() if not skips(key) and not skips(renamed(key))
-        }
+        return {renamed(key): value for key, value in values.items() if not is_skipped(key)}
 
     def _try_out(
         self,
@@ -361,6 +363,7 @@ class StatePlanner:
         unfilled: Sequence[str],
         had_state: bool,
     ) -> None:
+        """Learn what the module makes of the `foreign` keys. `had_state` is if those had optimizer state."""
         at_risk = [live.tensors[key] for key in unfilled if key in live.tensors]
         missing, unexpected = hooked.try_out(foreign, unfilled, at_risk)
         matching.check_complete(missing, unexpected, self.options)
@@ -378,7 +381,14 @@ class StatePlanner:
                 report.initialised.append(Note(key, "optimizer state, as a load hook filled it"))
 
 
+def _dotted(name: str, path: Path) -> str:
+    """How `ids=` and a report name a part of an object."""
+    parts = path if name == MODEL else (name, *path)
+    return ".".join(filter(None, map(str, parts)))
+
+
 def _parameter_at(target: Any, path: Path) -> Any:
+    """The one whose state lies at a path in an optimizer's `state_dict`."""
     if not isinstance(target, torch.optim.Optimizer) or path[:1] != ("state",) or len(path) != 3:
         return None
     by_position = [parameter for group in target.param_groups for parameter in group["params"]]
