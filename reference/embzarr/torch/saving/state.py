@@ -16,6 +16,7 @@ from embzarr.format import dtypes, state, tagged
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import StateEntry
 from embzarr.format.geometry import Box
+from embzarr.format.names import is_extra_state
 from embzarr.format.state import (
     METRICS,
     MODEL,
@@ -212,7 +213,7 @@ def _model_values(job: Job, live: LiveModel, state_dicts: _StateDicts) -> _Modul
                 live.skipped.append(key)
             elif key in metric_states:
                 values.own[key] = metric_states[key].own(value)
-            elif not key.endswith("_extra_state"):
+            elif not is_extra_state(key):
                 if not hooked.reads_saved_values:
                     raise UnsupportedError(
                         f"{type(hooked.module).__name__}.state_dict() makes up this value, and nothing would "
