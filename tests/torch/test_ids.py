@@ -122,6 +122,8 @@ def test_a_vocabulary_that_has_grown_comes_back_whole(tmp_path):
     job = build(10)
     with pytest.raises(MismatchError, match=r"3 of its saved ids.*'ada'.*manager\.ids.*evict=True"):
         CheckpointManager(tmp_path, *job, ids={"user": grown[:3]}).restore()
+    with pytest.raises(MismatchError, match=r"5 of its saved ids.*from manager\.ids$"):
+        CheckpointManager(tmp_path, *job, ids={"user": []}).restore(evict=True)
     manager = CheckpointManager(tmp_path, *job)
     assert manager.restore().saved_ids["user"] == manager.ids["user"] == grown
     assert torch.equal(job[0].user.weight, first[0].user.weight)

@@ -217,12 +217,11 @@ class RowPlanner:
             ours = f", and ids= has {named(ids.take(ids.arrays[KEY_ROWS][:3]))}" if counts.new else ""
             message = f"none of its ids is in the checkpoint, which has {some}{ours}"
             raise MismatchError(f"{message}; spell them alike, or leave the table out with skip=", table=key)
-        raise MismatchError(
-            f"{counts.dropped:,} of its saved ids are not among the manager's, such as {some}. Make the "
-            "manager with no ids= and take the vocabulary from manager.ids, or pass evict=True to drop "
-            "their rows",
-            table=key,
-        )
+        remedy = "Make the manager with no ids= and take the vocabulary from manager.ids"
+        if counts.kept:  # not even `evict` drops them all
+            remedy += ", or pass evict=True to drop their rows"
+        message = f"{counts.dropped:,} of its saved ids are not among the manager's, such as {some}"
+        raise MismatchError(f"{message}. {remedy}", table=key)
 
     def _follow(self, plan: RowPlan, key: str, leader: str) -> None:
         entry, table = self.entries[key].entry, self.entries[leader].entry
