@@ -13,6 +13,7 @@ from embzarr.array.source import ArraySource, InMemory
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.errors import CheckpointError, MismatchError
+from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Shape
 from embzarr.format.names import is_extra_state
@@ -146,13 +147,55 @@ class StatePlanner:
             text = "only one of the job and the checkpoint has this generator"
             self.report.warnings += [Note(f"{name}.{device}", text) for device in target.unmatched(value)]
         if is_module:
-            value = _for_module(name, target, live, value, self.options)
+            value = self._for_module(name, target, live, value)
         self.plan.objects.append(partial(load_object, name, target, value, self.options.strict))
         has_metrics = self._plan_metrics(name, dict(metrics.metrics_in(target)))
         if tensors.has_leaves({} if value is None else value) or has_metrics:
             self.report.loaded.append(name)
         elif not any(note.key.partition(".")[0] == name for note in self.report.warnings):
             self.report.initialised.append(Note(name, "its saved state is empty"))
+
+    def _for_module(self, name: str, module: nn.Module, live: Any, value: Any) -> Any:
+        """The state in the module's own kind of dict, whose `_metadata` has the versions of its classes."""
+        if not isinstance(value, Mapping):
+            raise MismatchError(f"a module cannot load the saved {type(value).__name__}", table=name)
+        if not as_state_object(module).reads_saved_values:
+            self._check_keys(name, live, value)
+            for key in live:
+                if key in value and not is_extra_state(key):
+                    self._check_value(name, key, live[key], value[key])
+        state_dict = type(live)(value)
+        if hasattr(live, "_metadata"):
+            state_dict._metadata = live._metadata
+        return state_dict
+
+    def _check_keys(self, name: str, live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        if self.options.strict and (differing := sorted(live.keys() ^ saved.keys())):
+            message = f"only one of the object and the checkpoint has {listed(differing)}"
+            raise MismatchError(f"{message}; pass strict=False to load whatever matches", table=name)
+        report = self.report
+        report.initialised += [
+            Note(f"{name}.{key}", "not in the checkpoint") for key in live if key not in saved
+        ]
+        report.skipped += [Note(f"{name}.{key}", "not in the object") for key in saved if key not in live]
+
+    def _check_value(self, name: str, key: str, live: Any, saved: Any) -> None:
+        ours, theirs = getattr(live, "shape", None), getattr(saved, "shape", None)
+        if ours != theirs:
+            message = f"the object's {key!r} has the shape {ours} and the checkpoint's {theirs}"
+            raise MismatchError(message, table=name)
+        if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor) and live.dtype != saved.dtype:
+            self._check_type(f"{name}.{key}", live, dtypes.logical_name(saved.dtype, name))
+
+    def _check_type(self, key: str, live: torch.Tensor, saved: str) -> None:
+        """A module copies the saved values into its own tensor, and would round them without a word."""
+        ours = dtypes.logical_name(live.dtype, key)
+        if ours == saved:
+            return
+        if not self.options.cast and not dtypes.holds(ours, saved):
+            message = f"the object has the type {ours} and the checkpoint {saved}"
+            raise MismatchError(f"{message}; pass cast=True to convert", table=key)
+        self.report.converted.append(Note(key, f"cast from {saved} to {ours}"))
 
     def _plan_metrics(self, name: str, live: Mapping[str, Any]) -> bool:
         """What the state dicts of an object's metrics leave out. Returns whether any of it is restored."""
@@ -287,6 +330,8 @@ class StatePlanner:
             raise MismatchError(
                 f"the object has the shape {shape_of(tensor)} and the checkpoint {shape}", table=key
             )
+        if isinstance(target, nn.Module):
+            self._check_type(_dotted(name, path), tensor, stored.entry.dtype)
         self.plan.read(stored.values(), local_shards(tensor, key), change)
         return tensor
 
@@ -393,25 +438,6 @@ def _parameter_at(target: Any, path: Path) -> Any:
         return None
     by_position = [parameter for group in target.param_groups for parameter in group["params"]]
     return tensors.part_at(getattr(target, "params", by_position), path[1:2])
-
-
-def _for_module(name: str, module: nn.Module, live: Any, value: Any, options: LoadOptions) -> Any:
-    """The state in the module's own kind of dict, whose `_metadata` has the versions of its classes."""
-    if not isinstance(value, Mapping):
-        raise MismatchError(f"a module cannot load the saved {type(value).__name__}", table=name)
-    if not as_state_object(module).reads_saved_values:
-        if options.strict and (differing := sorted(live.keys() ^ value.keys())):
-            message = f"only one of the object and the checkpoint has {listed(differing)}"
-            raise MismatchError(f"{message}; pass strict=False to load whatever matches", table=name)
-        for key in live.keys() & value.keys():
-            ours, theirs = getattr(live[key], "shape", None), getattr(value[key], "shape", None)
-            if ours != theirs and not is_extra_state(key):
-                message = f"the object's {key!r} has the shape {ours} and the checkpoint's {theirs}"
-                raise MismatchError(message, table=name)
-    state_dict = type(live)(value)
-    if hasattr(live, "_metadata"):
-        state_dict._metadata = live._metadata
-    return state_dict
 
 
 def load_object(name: str, target: Any, value: Any, strict: bool) -> None:
