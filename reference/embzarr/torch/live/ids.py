@@ -110,6 +110,10 @@ def _last_leader(name: str, named: Ids, tables: Catalog[Entry]) -> str:
     chain = [name]
     while isinstance(leader := named.get(chain[-1]), str):
         if tables[leader].key in chain:
-            raise UsageError("ids= makes it follow itself; give one of the tables its ids", table=name)
+            raise follows_itself(name)
         chain.append(tables[leader].key)
     return chain[-1]
+
+
+def follows_itself(name: str) -> UsageError:
+    return UsageError("ids= makes it follow itself; give one of the tables its ids", table=name)

@@ -4,6 +4,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from embzarr.checkpoint.pairing import Catalog
+from embzarr.checkpoint.pairing import Catalog, ids_by_key
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import UsageError
 from embzarr.format.entries import TABLES, Entry
@@ -33,6 +34,7 @@ from embzarr.torch.live.ids import (
     check_same_ids,
     checked_form,
     digests,
+    follows_itself,
     indexed,
 )
 from embzarr.torch.live.job import Job
@@ -101,10 +103,25 @@ def labels_of(job: Job, live: LiveModel) -> dict[str, Label]:
             label.follows = keys[leader] if leader else None
             labels[key] = label
     if passed := _relabelled(live.module):
+        try:
+            _take_passed(labels, passed, job, live)
+        except UsageError:
+            _unresolved[live.module] = _mendable(passed, job, live)
+            raise
         del _unresolved[live.module]
-        _take_passed(labels, passed, job, live)
         keep(live, labels)
     return labels
+
+
+def _mendable(refused: Ids, job: Job, live: LiveModel) -> Ids:
+    """Without the faults that no later ids could replace: an unknown name, or a table's second name."""
+    entries = [each.entry for each in live.entries.values()]
+    names: dict[str, str] = {}
+    for name in refused:
+        with suppress(UsageError):
+            resolved({name: None}, job, live)
+            names |= ids_by_key({name: name}, entries)
+    return {name: refused[name] for name in names.values()}
 
 
 def keep(live: LiveModel, labels: Mapping[str, Label | None]) -> None:
@@ -220,10 +237,19 @@ def current(job: Job, live: LiveModel) -> tuple[dict[str, Label], Followers]:
     followers = _take_managers(labels, job, live)
     followers.rules |= _take_passed(labels, job.ids, job, live).rules
     for key, label in labels.items():
-        leader = label.follows
-        while leader and labels.get(leader, Label()).follows not in (None, key):
-            leader = label.follows = labels[leader].follows
+        if label.follows:
+            label.follows = _last_leader(key, labels)
     return labels, followers
+
+
+def _last_leader(key: str, labels: Mapping[str, Label]) -> str:
+    """One call may name a leader that an earlier call has made a follower."""
+    chain = [key]
+    while leader := labels.get(chain[-1], Label()).follows:
+        if leader in chain:
+            raise follows_itself(leader)
+        chain.append(leader)
+    return chain[-1]
 
 
 @dataclass
