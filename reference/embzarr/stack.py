@@ -34,8 +34,9 @@ def require_torch() -> None:
 
 
 def require_torchrec() -> None:
-    minor = _release(_installed("torch"))[1:]
-    advice = _TORCHREC_ADVICE.format(n=minor[0] - 5 if minor and minor >= OLDEST["torch"][1:] else "N")
+    torch = _release(_installed("torch"))
+    is_supported = torch[1:] >= OLDEST["torch"][1:]
+    advice = _TORCHREC_ADVICE.format(n=torch[1] - 5 if is_supported else "N")
     _require("embzarr.torchrec needs torch, FBGEMM and TorchRec", list(OLDEST), advice)
 
 

@@ -80,14 +80,17 @@ class ModuleWalk:
         has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
         if has_extra_state and not self._skips(f"{prefix}_extra_state"):
             self.model.extra_state[f"{prefix}_extra_state"] = module
-        outside = len(self.model.hooked)
+        hooked_before = len(self.model.hooked)
         for name, child in module._modules.items():  # `named_children` would list a shared child only once
-            if child is not None and self._skips(prefix + name):
+            if child is None:
+                continue
+            if self._skips(prefix + name):
                 self.skipped_parameters |= {id(p) for each in child.modules() for p in each.parameters()}
-            elif child is not None:
+            else:
                 self.visit(f"{prefix}{name}.", self.unwrap(child))
         if is_hooked(module):
-            self.model.hooked[outside:] = [HookedModule(prefix, module, self.is_special)]
+            del self.model.hooked[hooked_before:]  # its own state dict covers those within it
+            self.model.hooked.append(HookedModule(prefix, module, self.is_special))
 
     def _skips(self, key: str) -> bool:
         if skips := self._job.skips(key):
@@ -106,7 +109,9 @@ class ModuleWalk:
     def _note_tables(self, prefix: str, module: nn.Module) -> None:
         for holder in TABLE_HOLDERS:
             tables = module._modules.get(holder)
-            for name, table in tables.items() if isinstance(tables, nn.ModuleDict) else ():
+            if not isinstance(tables, nn.ModuleDict):
+                continue
+            for name, table in tables.items():
                 if isinstance(self.unwrap(table), nn.Embedding | nn.EmbeddingBag):
                     key = f"{prefix}{holder}.{name}.weight"
                     self._tables[key] = {"name": name} | self.table_fields(module, key, name)

@@ -33,7 +33,7 @@ class KeyedOptimizers:
 
     def __init__(self, live: LiveModel) -> None:
         self.live = live
-        self.keys = {id(e.parameter): key for key, e in live.entries.items() if e.parameter is not None}
+        self.keys = live.parameter_keys()
         self.adapters = {
             key: each.optimizer
             for key, each in live.entries.items()
@@ -49,7 +49,9 @@ class KeyedOptimizers:
     def keys_of(self, member: LiveOptimizer) -> list[str]:
         """One that trains copies of the weights has no key, and then stands for the whole model."""
         keys = [key for group in self.layout(member) for key in group if key]
-        return keys or ([] if member.own_dict is None else list(self.keys.values()))
+        if not keys and member.own_dict:
+            return list(self.keys.values())
+        return keys
 
     def is_trainer(self, member: LiveOptimizer, key: str) -> bool:
         return key in self.adapters and self.adapters[key].member is member
@@ -68,7 +70,7 @@ class KeyedOptimizers:
                 if not self.is_trainer(member, key) and not key.startswith(OPTIMIZER_PREFIX)
             },
             "group_values": [self._group_values(member, number) for number in range(len(member.groups))],
-            "is_flat": _is_flat(member) or None,
+            "is_flat": True if _is_flat(member) else None,
             "state_dict": member.own_dict.rest() if member.own_dict and is_root else None,
         }
         return {name: value for name, value in values.items() if value is not None and has_leaves(value)}
@@ -176,11 +178,11 @@ def _captured(
         return head | {"keys": keys} | {name: encoder.data(value) for name, value in values.items()}
 
     def own() -> Part:
-        return encoded(Encoder(optimizers.keys, owner, where, as_local=True)) | {
-            "shards": optimizers.shards(keys)
-        }
+        part = encoded(Encoder(optimizers.keys, owner, where, as_local=True))
+        return part | {"shards": optimizers.shards(keys)}
 
-    shared = encoded(encoder := Encoder(optimizers.keys, owner, where))
+    encoder = Encoder(optimizers.keys, owner, where)
+    shared = encoded(encoder)
     is_cut = any(is_cut_up(optimizers.live.entries[key]) for key in keys)
     is_local = encoder.is_local or (is_cut and any(map(has_elements, tensors_in(shared))))
     return CapturedPart(None if is_local else shared, own, keys)

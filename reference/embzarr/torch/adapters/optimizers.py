@@ -11,6 +11,7 @@ from embzarr.errors import UnsupportedError, UsageError
 from embzarr.format.entries import OPTIMIZER_PREFIX, Entry
 from embzarr.format.optimizer import KINDS
 from embzarr.torch.adapters.torch_optimizer import TorchAdapter, other_kind
+from embzarr.torch.live.classes import instances_of
 from embzarr.torch.live.entry import LiveEntry, LiveModel
 from embzarr.torch.live.job import Job
 from embzarr.torch.live.optimizer import (
@@ -67,7 +68,9 @@ class OptimizerWalk:
         entries = {id(live.parameter): live for live in model.entries.values() if live.parameter is not None}
         # An optimizer that runs in the backward pass clears the gradient, so a later one never steps.
         for live in entries.values():
-            for optimizer in [] if live.optimizer else in_backward_optimizers(live.parameter):
+            if live.optimizer:
+                continue
+            for optimizer in in_backward_optimizers(live.parameter):
                 if hasattr(optimizer, "param_groups") and not self.is_fused(optimizer):
                     self._flatten(optimizer, [], first=True)
         holders = [each for each in self._optimizers if not self._only_forwards(each)]
@@ -81,7 +84,7 @@ class OptimizerWalk:
             self._attach(entries[identity], member, group)
         self._add_own_state(model, set(entries))
         model.torch_optimizers = members
-        known = {id(live.parameter) for live in model.entries.values()}
+        known = model.parameter_keys()
         for member in members:
             if any(id(each) not in known for each in made_up_parameters(member.optimizer)):
                 raise UsageError(
@@ -97,7 +100,8 @@ class OptimizerWalk:
         ):
             return
         if (parts := self.parts(optimizer)) is not None:
-            self._combined += [optimizer] if hasattr(optimizer, "param_groups") else []
+            if hasattr(optimizer, "param_groups"):
+                self._combined.append(optimizer)
             for part in parts:
                 self._flatten(part, wrappers)
             return
@@ -169,20 +173,18 @@ class OptimizerWalk:
                     while key in model.entries:
                         key += "+"
                     entry = Entry(key=key, shape=(0,), dtype="float32")
-                    live = model.entries[key] = LiveEntry(
-                        entry, {"value": local_shards(parameter, key)}, parameter
-                    )
+                    live = LiveEntry(entry, {"value": local_shards(parameter, key)}, parameter)
                     live.optimizer = TorchAdapter(live, "wrapper", LiveOptimizer.of(optimizer), None)
+                    model.entries[key] = live
 
 
 def _wrapped(optimizer: Any) -> list[Any]:
     """The optimizers among its attributes. Wrappers have no convention for the name."""
-    found = []
+    found: list[Any] = []
     for name, value in vars(optimizer).items():
         if isinstance(value, dict | list | tuple) and name not in ("state", "params", "param_groups"):
-            found += [
-                each for each in (value.values() if isinstance(value, dict) else value) if is_optimizer(each)
-            ]
+            items = value.values() if isinstance(value, dict) else value
+            found += filter(is_optimizer, items)
         elif is_optimizer(value):
             found.append(value)
     return found
@@ -225,12 +227,8 @@ def optimizers_left_out(job: Job, model: LiveModel, entries: Sequence[LiveEntry]
 
 def _holders(keys: Mapping[int, str], trained: Collection[int]) -> dict[str, Any]:
     """Nothing leads from a parameter to its optimizer, so only the collector can tell."""
-    classes = [torch.optim.Optimizer]
     found: dict[str, Any] = {}
-    for cls in classes:
-        classes += cls.__subclasses__()
-    known = set(classes)
-    for optimizer in [each for each in gc.get_objects() if type(each) in known]:
+    for optimizer in instances_of(torch.optim.Optimizer):
         groups = vars(optimizer).get("param_groups", ())
         held = {id(parameter) for group in groups for parameter in group["params"]}
         if held.isdisjoint(trained):

@@ -58,6 +58,17 @@ class TorchAdapter(OptimizerAdapter):
     def _state(self) -> Any:
         return self.member.states.get(self._parameter, {})
 
+    @property
+    def _named_state(self) -> Mapping[Any, Any]:
+        """Empty if the optimizer keeps something other than a dict for the parameter."""
+        state = self._state
+        return state if isinstance(state, Mapping) else {}
+
+    @property
+    def _held_state(self) -> Any:
+        """The optimizer's very own, whereas `_state` may be what its state dict shows."""
+        return getattr(self.member.optimizer, "state", {}).get(self._parameter, {})
+
     @cached_property
     def is_whole(self) -> bool:
         """Whether the parameter is all of the entry's values, and a plain tensor."""
@@ -81,8 +92,7 @@ class TorchAdapter(OptimizerAdapter):
         return not is_distributed(value) and (self.is_whole or not value.dim())
 
     def capture(self) -> tuple[OptimizerRecord, Shards]:
-        state = self._state if isinstance(self._state, Mapping) else {}
-        state = {name: value for name, value in state.items() if self._is_recorded(name, value)}
+        state = {name: value for name, value in self._named_state.items() if self._is_recorded(name, value)}
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         step = int(state["step"]) if _is_count(state.get("step")) else None
         counter = tensors.pop("step") if step is not None and _is_scalar(state["step"]) else None
@@ -106,7 +116,7 @@ class TorchAdapter(OptimizerAdapter):
 
     def _marks(self, tensors: Mapping[str, torch.Tensor], counter: torch.Tensor | None) -> dict[str, Any]:
         """How the tensors differ from what a load would otherwise make."""
-        held = getattr(self.member.optimizer, "state", {}).get(self._parameter, {}) if tensors else {}
+        held = self._held_state if tensors else {}
         types = {
             name: value.dtype
             for name, value in tensors.items()
@@ -180,7 +190,7 @@ class TorchAdapter(OptimizerAdapter):
     def _memory_for(self, name: str, saved: Entry) -> torch.Tensor:
         assert saved.optimizer
         parameter, slot = self._parameter.detach(), saved.optimizer.slots[name]
-        existing = self._state.get(name) if isinstance(self._state, Mapping) else None
+        existing = self._named_state.get(name)
         dtype, order = self._type_for(name, saved), saved.optimizer.values.get(SLOT_AXES, {}).get(name)
         like: Any = parameter[:, :1] if name in self._per_block else None
         shape, device = slot.shape, parameter.device
@@ -211,8 +221,10 @@ class TorchAdapter(OptimizerAdapter):
         stored = saved.optimizer.slots[name].dtype
         if name in self._types:
             return torch_dtype(self._types[name])
-        if stored == saved.dtype or stored not in dtypes.FLOATS:
-            return self._parameter.dtype if stored == saved.dtype else torch_dtype(stored)
+        if stored == saved.dtype:
+            return self._parameter.dtype
+        if stored not in dtypes.FLOATS:
+            return torch_dtype(stored)
         # Earlier formats do not say if a table's state was widened. The optimizer's own load will decide.
         is_widened = saved.optimizer.kind in KINDS and (saved.section == TABLES or self._is_builtin)
         return self._parameter.dtype if is_widened and not self.member.own_dict else torch_dtype(stored)
@@ -227,7 +239,7 @@ class TorchAdapter(OptimizerAdapter):
         return self._parameter.device if on_device else torch.device("cpu")
 
     def reset(self) -> None:
-        state = self._state if isinstance(self._state, Mapping) else {}
+        state = self._named_state
         # Some optimizers make their state when they are built, and cannot step without it.
         if self._kind in ("adagrad", "rowwise_adagrad") and {"sum", "step"} <= state.keys():
             state["sum"].fill_(self.group.get("initial_accumulator_value", 0))
@@ -280,7 +292,7 @@ class TorchAdapter(OptimizerAdapter):
 
     def undo_casts(self) -> None:
         """torch's `load_state_dict` has given each slot its parameter's type, whatever it had."""
-        held = getattr(self.member.optimizer, "state", {}).get(self._parameter, {})
+        held = self._held_state
         for name, values in self._allocated.items():
             if name in self._types and getattr(held.get(name), "dtype", None) == self._parameter.dtype:
                 held[name] = values

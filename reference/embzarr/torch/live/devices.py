@@ -27,11 +27,17 @@ _ON_THE_HOST: dict[str, Any] = {
 }
 
 
+def current_accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
 def devices_of(modules: Iterable[Any]) -> list[torch.device]:
     """The accelerators that hold their tensors. With none, the current one, if the program has started it."""
-    found, pending = set(), [each for each in modules if isinstance(each, nn.Module)]
-    if not (accelerator := torch.accelerator.current_accelerator(check_available=True)):
+    accelerator = current_accelerator()
+    if not accelerator:
         return []
+    found = set()
+    pending = [each for each in modules if isinstance(each, nn.Module)]
     while pending:
         module = pending.pop()
         tensors = (*module._parameters.values(), *module._buffers.values())
@@ -63,13 +69,7 @@ def side_stream(device: torch.device) -> Iterator[None]:
     backend = torch.get_device_module(device)
     # A new thread's current device is GPU 0, and leaving a stream from there opens a context on it.
     with _current(device):
-        with _lock:
-            if (idle := _idle_streams.get((backend, device))) is None:
-                idle = _idle_streams[backend, device] = LifoQueue()
-                for stream in (
-                    [backend.Stream(device) for _ in range(THREADS)] if has_streams(device) else [None]
-                ):
-                    idle.put(stream)
+        idle = _idle_streams_of(device)
         stream = idle.get()
         try:
             with nullcontext() if stream is None else backend.stream(stream):
@@ -77,6 +77,18 @@ def side_stream(device: torch.device) -> Iterator[None]:
         finally:
             idle.put(stream)
             (backend if stream is None else stream).synchronize()
+
+
+def _idle_streams_of(device: torch.device) -> LifoQueue[Any]:
+    """A device with no streams has a single None, for which threads then queue."""
+    backend = torch.get_device_module(device)
+    with _lock:
+        if (backend, device) not in _idle_streams:
+            streams = [backend.Stream(device) for _ in range(THREADS)] if has_streams(device) else [None]
+            _idle_streams[backend, device] = LifoQueue()
+            for stream in streams:
+                _idle_streams[backend, device].put(stream)
+        return _idle_streams[backend, device]
 
 
 def _current(device: torch.device) -> Any:
@@ -130,9 +142,8 @@ class Generators:
         for name, device in self._devices(state).items():
             if name in state:
                 backend = torch.get_device_module(device)
-                backend.get_rng_state(
-                    device
-                )  # starts CUDA, or an earlier `manual_seed` would be replayed later
+                # Asking starts CUDA, which would otherwise replay an earlier `manual_seed` over this state.
+                backend.get_rng_state(device)
                 backend.set_rng_state(state[name], device)
 
     def unmatched(self, state: dict[str, Any]) -> list[str]:
@@ -141,10 +152,8 @@ class Generators:
 
     def _devices(self, saved: Container[str] = ()) -> dict[str, torch.device]:
         """Further ones are numbered by their order, since a restart may give a rank other GPUs."""
-        devices, accelerator = (
-            devices_of([self._model]),
-            torch.accelerator.current_accelerator(check_available=True),
-        )
+        devices = devices_of([self._model])
+        accelerator = current_accelerator()
         if not devices and accelerator and accelerator.type in saved:
             devices = [accelerator]
         return {f"{each.type}:{place}" if place else each.type: each for place, each in enumerate(devices)}

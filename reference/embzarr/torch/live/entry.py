@@ -163,10 +163,8 @@ class LiveEntry:
         if self.optimizer:
             record, slots = self.optimizer.capture()
             is_extended = not record.values.keys().isdisjoint((SLOT_TYPES, SLOT_AXES))
-            entry, traits = (
-                replace(entry, optimizer=record, has_extended_state=is_extended),
-                self.optimizer.traits,
-            )
+            entry = replace(entry, optimizer=record, has_extended_state=is_extended)
+            traits = self.optimizer.traits
             arrays = arrays | {record.slot_path(name): shards for name, shards in slots.items()}
             unsynced += tuple(map(record.slot_path, self.optimizer.unsynced_slots(record)))
         return LiveEntry(
@@ -246,6 +244,10 @@ class LiveModel:
     before_load: list[Callable[[], object]] = field(default_factory=list)
     """Checks that may refuse a load."""
     after_load: list[Callable[[], object]] = field(default_factory=list)
+
+    def parameter_keys(self) -> dict[int, str]:
+        """By the id of each parameter, the key of its entry."""
+        return {id(each.parameter): key for key, each in self.entries.items() if each.parameter is not None}
 
     @property
     def other_keys(self) -> list[str]:

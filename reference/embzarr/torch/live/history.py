@@ -92,10 +92,8 @@ def track(requests: Iterable[Request]) -> dict[Hashable, Request]:
 
 def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[Hashable, LoadedArray]:
     """Once they have run. With `may_skip` a large model is spared the time, and `since=` reads it whole."""
-    if (
-        may_skip
-        and sum(shard.tensor.nbytes for each in tracked.values() for shard in each.shards) >= _LARGE_BYTES
-    ):
+    shards = (shard for each in tracked.values() for shard in each.shards)
+    if may_skip and sum(shard.tensor.nbytes for shard in shards) >= _LARGE_BYTES:
         return {}
     staging = Staging()
     return {
@@ -107,6 +105,7 @@ def with_checksums(tracked: Mapping[Hashable, Request], may_skip: bool) -> dict[
 def narrowed(
     requests: Sequence[Request], before: Mapping[Hashable, LoadedArray], tracked: Mapping[Hashable, Request]
 ) -> list[Request]:
+    """The requests, each cut down to the rows that differ from what the last load left in its memory."""
     staging = Staging()
     places = [_place(each) if before else None for each in requests]
     return [
@@ -146,7 +145,8 @@ def _saved_rows(request: Request, moves: RowMoves | None) -> NDArray:
     if not moves:
         return np.where(rows < request.source.shape[0], rows, NO_ROW)
     saved, live = moves.into(Box((start,), (stop - start,)))
-    rows[:], rows[live - start] = NO_ROW, saved
+    rows.fill(NO_ROW)
+    rows[live - start] = saved
     return rows
 
 

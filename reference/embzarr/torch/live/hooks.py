@@ -54,13 +54,12 @@ class HookedModule:
 
     def made_up(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """The values that are no parameter or buffer."""
-        memory = {memory_of(tensor) for _, each in self._submodules() for tensor in _own_tensors(each)} - {
-            None
-        }
+        memory = {memory_of(tensor) for _, each in self._submodules() for tensor in _own_tensors(each)}
+        memory.discard(None)
         known = {
             path + name for path, each in self._submodules() for name in each._parameters | each._buffers
         }
-        special = tuple(path for path, each in self._submodules() if self.is_special(each))
+        special = self._special_paths()
         return {
             self.prefix + name: value
             for name, value in state_dict.items()
@@ -77,11 +76,12 @@ class HookedModule:
         }
 
     def own_keys(self, state_dict: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """Where its state dict differs from its tensors: by key, the view of one that it has there, or None.
+        """The keys at which its state dict differs from `tensors`, which are the model's, by key.
 
-        `tensors` are the model's, by key.
+        A key has None if the state dict leaves that tensor out, a view if it shows a tensor under another
+        key or shape, and the value itself if that shares a tensor's memory in a way that no view describes.
         """
-        special = tuple(self.prefix + path for path, each in self._submodules() if self.is_special(each))
+        special = tuple(self.prefix + path for path in self._special_paths())
         ours = {k: t for k, t in tensors.items() if k.startswith(self.prefix) and not k.startswith(special)}
         by_path = {
             path + name: t
@@ -151,6 +151,9 @@ class HookedModule:
             for each, parameters, buffers in tensors:
                 each._parameters.update(parameters)
                 each._buffers.update(buffers)
+
+    def _special_paths(self) -> tuple[str, ...]:
+        return tuple(path for path, each in self._submodules() if self.is_special(each))
 
     def _submodules(self) -> Iterator[tuple[str, nn.Module]]:
         for path, each in self.module.named_modules(remove_duplicate=False):

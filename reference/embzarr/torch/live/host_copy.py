@@ -111,10 +111,10 @@ def _reserve(sizes: Mapping[torch.device, int]) -> None:
         return
     _kept.clear()
     for device, size in sizes.items():
-        is_pinned = size and has_streams(device)
-        _kept[device] = (
-            pinned_bytes(device, size) if is_pinned else torch.empty(size, dtype=torch.uint8, device="cpu")
-        )
+        if size and has_streams(device):
+            _kept[device] = pinned_bytes(device, size)
+        else:
+            _kept[device] = torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def _laid_out(parts: Sequence[ShardPart], memory: torch.Tensor) -> Iterator[LocalShard]:

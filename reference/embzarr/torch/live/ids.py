@@ -46,7 +46,7 @@ def digests(ids: Ids) -> Digests:
 
 
 def check_same_ids(everyone: Sequence[Digests]) -> None:
-    """Rank 0's count. Any that another rank passes must be the same."""
+    """Rank 0's ids are the ones that are used. Any that another rank passes must be the same."""
     for rank, theirs in enumerate(everyone):
         for name, digest in theirs.items():
             if name not in everyone[0]:
@@ -93,7 +93,9 @@ def by_key(
         if key in tables and isinstance(each, IndexedIds):
             check_count(each, tables[key].shape[0], key)
             own[key] = each
-    for name, each in ((name, each) for name, each in named.items() if name not in own):
+    for name, each in named.items():
+        if name in own:
+            continue
         is_known = any(matches(key, name) or matches(name, key) for key in others)
         if isinstance(each, IndexedIds):
             leaders = tuple(key for key, theirs in own.items() if theirs.record == each.record)

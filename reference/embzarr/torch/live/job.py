@@ -45,10 +45,18 @@ class Job:
 
     def with_objects(self, arguments: Mapping[str, Any]) -> Self:
         """With those of `OBJECT_ARGUMENTS` that are given in place of its own."""
-        own = {name: each for name, each in self.rank_state.items() if name != RNG}
-        ours = self.schedulers, self.state, own, RNG in self.rank_state, self.skip, self.ids
-        scheduler, shared, own, rng, skip, ids = map(arguments.get, OBJECT_ARGUMENTS, ours)
-        shared, own = _named_objects("state", shared), _named_objects("rank_state", own)
+        present = {
+            "scheduler": self.schedulers,
+            "state": self.state,
+            "rank_state": {name: each for name, each in self.rank_state.items() if name != RNG},
+            "rng": RNG in self.rank_state,
+            "skip": self.skip,
+            "ids": self.ids,
+        }
+        given = {name: arguments.get(name, present[name]) for name in OBJECT_ARGUMENTS}
+        shared = _named_objects("state", given["state"])
+        own = _named_objects("rank_state", given["rank_state"])
+        rng = given["rng"]
         if both := [name for name in shared if name in own]:
             raise UsageError(f"state and rank_state both have {listed(both)}")
         if not isinstance(rng, bool):
@@ -57,11 +65,11 @@ class Job:
             own[RNG] = Generators(self.model)
         return replace(
             self,
-            schedulers=_schedulers(scheduler),
+            schedulers=_schedulers(given["scheduler"]),
             state=shared,
             rank_state=own,
-            skip=patterns(skip),
-            ids=indexed(ids),
+            skip=patterns(given["skip"]),
+            ids=indexed(given["ids"]),
         )
 
     @property

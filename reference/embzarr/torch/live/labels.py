@@ -16,7 +16,7 @@ from torch import nn
 from embzarr.checkpoint.pairing import Catalog, ids_by_key
 from embzarr.checkpoint.tree import StoredEntry, Tree
 from embzarr.errors import UsageError
-from embzarr.format.entries import TABLES, Entry
+from embzarr.format.entries import STATE_PREFIX, TABLES, Entry
 from embzarr.format.geometry import Box
 from embzarr.format.names import is_copy_of_key
 from embzarr.format.row_space import KEY_ROWS, KEYS, IdsRecord
@@ -77,6 +77,7 @@ class _Kept(NamedTuple):
 
 _kept: "weakref.WeakKeyDictionary[nn.Module, dict[str, _Kept]]" = weakref.WeakKeyDictionary()
 _unresolved: "weakref.WeakKeyDictionary[nn.Module, Mapping[str, Any]]" = weakref.WeakKeyDictionary()
+"""By model, the ids that `relabel` has been given and that no save or load has accepted yet."""
 
 
 def relabel(model: nn.Module, ids: Any) -> None:
@@ -126,11 +127,24 @@ def _mendable(refused: Ids, job: Job, live: LiveModel) -> Ids:
 
 def keep(live: LiveModel, labels: Mapping[str, Label | None]) -> None:
     for key, label in labels.items():
-        if key in live.entries and (owner := live.entries[key].owner):
-            _kept.get(owner[0], {}).pop(owner[1], None)
-            leader = live.entries[label.follows].owner if label and label.follows in live.entries else None
-            if label and (leader or not label.follows):
-                _kept.setdefault(owner[0], {})[owner[1]] = _Kept(label, leader and (id(leader[0]), leader[1]))
+        owner = _owner_of(live, key)
+        if not owner:
+            continue
+        module, name = owner
+        _kept.get(module, {}).pop(name, None)
+        if label and not label.follows:
+            _kept.setdefault(module, {})[name] = _Kept(label, None)
+        elif label and (leader := _owner_of(live, label.follows)):
+            _kept.setdefault(module, {})[name] = _Kept(label, (id(leader[0]), leader[1]))
+
+
+def _owner_of(live: LiveModel, key: str | None) -> tuple[nn.Module, str] | None:
+    return live.entries[key].owner if key in live.entries else None
+
+
+def _source_of(labels: Mapping[str, Label], key: str) -> Label:
+    """The label that has the entry's ids: its leader's, or else its own."""
+    return labels.get(labels.get(key, Label()).follows or key, Label())
 
 
 def resolved(ids: Ids, job: Job, live: LiveModel) -> tuple[dict[str, IndexedIds], Followers]:
@@ -141,7 +155,9 @@ def resolved(ids: Ids, job: Job, live: LiveModel) -> tuple[dict[str, IndexedIds]
 def _links(followers: Followers, own: Mapping[str, IndexedIds], live: LiveModel) -> dict[str, str | None]:
     """For each entry that is named, the table that it follows."""
     links: dict[str, str | None] = {}
-    for key, each in live.entries.items() if followers.rules else ():
+    if not followers.rules:
+        return links
+    for key, each in live.entries.items():
         entry, keys = each.entry, (key, *each.entry.aliases)
         leaders = None if key in own or entry.row_space.has_slots else followers.leaders_of(keys)
         if leaders is None or key in leaders:
@@ -162,10 +178,9 @@ def cannot_follow(entry: Entry, leader: Entry) -> UsageError:
 def _take_passed(labels: dict[str, Label], passed: Ids, job: Job, live: LiveModel) -> Followers:
     own, followers = resolved(passed, job, live)
     links = _links(followers, own, live)
+    unnamed = {key: label for key, label in labels.items() if key not in own and key not in links}
     for key, ids in own.items():
-        _check_twins(
-            key, ids, {k: v for k, v in labels.items() if k not in own and k not in links}, labels, live
-        )
+        _check_twins(key, ids, unnamed, labels, live)
     for key, leader in links.items():
         if leader or followers.names([key]) or labels.get(key, Label()).follows:
             labels[key] = Label(follows=leader, given_at=now())
@@ -190,7 +205,8 @@ def _check_twins(
 
 
 def _rows(live: LiveModel, key: str) -> int:
-    return sum(live.entries[key].entry.shape[:1])
+    shape = live.entries[key].entry.shape
+    return shape[0] if shape else 0
 
 
 def _extends(new: IndexedIds, old: IndexedIds) -> bool:
@@ -213,9 +229,9 @@ def _take_managers(labels: dict[str, Label], job: Job, live: LiveModel) -> Follo
         label = labels.get(key, Label())
         if label.is_torn or label.given_at > job.manager_made_at:
             continue
-        source = labels.get(label.follows or key, Label())
-        held = ids if source.record == ids.record else _ids_of(source, key) if source.record else None
-        if held is None or _extends(ids, held):
+        source = _source_of(labels, key)
+        held = ids if source.record in (None, ids.record) else _ids_of(source, key)
+        if _extends(ids, held):
             labels[key] = Label.given(ids, job.manager_made_at)
         elif not _extends(held, ids):
             log.warning(
@@ -318,8 +334,8 @@ def with_held_ids(labels: Mapping[str, L], job: Job, live: LiveModel) -> dict[st
 
 def freshest(ids: Mapping[str, IndexedIds], held: Mapping[str, Label], made_at: int) -> dict[str, IndexedIds]:
     """A manager's ids, but for the tables that the program has given others since it made the manager."""
-    later = {key: label for key, label in held.items() if key in ids and label.given_at > made_at}
-    newer = {key: held.get(label.follows or key, Label()).ids for key, label in later.items()}
+    later = [key for key, label in held.items() if key in ids and label.given_at > made_at]
+    newer = {key: _source_of(held, key).ids for key in later}
     return {key: each for key, each in {**ids, **newer}.items() if each is not None}
 
 
@@ -339,7 +355,7 @@ def with_labels(
     result = []
     for live in entries:
         label = labels.get(live.entry.key, Label())
-        source = labels.get(label.follows or live.entry.key, Label())
+        source = _source_of(labels, live.entry.key)
         follows = label.follows if source.record and label.follows in saved else None
         if follows:
             live = replace(live, entry=replace(live.entry, follows=follows))
@@ -365,7 +381,7 @@ def with_leaders(
     }
     result = []
     for live in state:
-        name, shape = live.entry.key.removeprefix("state:").replace("/", "."), live.entry.shape
+        name, shape = live.entry.key.removeprefix(STATE_PREFIX).replace("/", "."), live.entry.shape
         named = [
             leader for (key, whole), leader in leaders.items() if whole == shape and is_copy_of_key(name, key)
         ]
@@ -407,7 +423,7 @@ def id_lists(labels: Mapping[str, Label], entries: Mapping[str, Entry], what: st
 
 def id_indexes(labels: Mapping[str, Label], entries: Mapping[str, Entry], what: str) -> Catalog[IndexedIds]:
     """By a table's key or name, its ids. They are read when they are asked for."""
-    sources = {key: labels.get(label.follows or key, Label()) for key, label in labels.items()}
+    sources = {key: _source_of(labels, key) for key in labels}
     tables = [
         entries[key] for key, label in sources.items() if label.record and entries[key].section == TABLES
     ]

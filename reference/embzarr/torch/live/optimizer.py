@@ -14,23 +14,27 @@ from embzarr.format.state import Path
 from embzarr.torch.live.tensors import part_at
 
 _METHODS = ("state_dict", "load_state_dict", "__setstate__")
-_HOOKS = [
-    f"_optimizer_{call}_{when}_hooks"
-    for call in ("state_dict", "load_state_dict")
-    for when in ("pre", "post")
-]
+_AFTER_STATE_DICT = "_optimizer_state_dict_post_hooks"
+_HOOKS = (
+    "_optimizer_state_dict_pre_hooks",
+    _AFTER_STATE_DICT,
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
 _PACKED = ("state", "param_groups")
+_SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
 _USUAL_SETTINGS = frozenset(
     ("lr", "eps", "betas", "beta1", "beta2", "momentum", "weight_decay", "weight_decay_mode")
-) | {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
-"""Those of the second line are the ones that torch's schedulers add."""
+).union(_SET_BY_SCHEDULERS)
 
 
 def is_optimizer(value: Any) -> bool:
     """Some wrappers only act like one."""
     if isinstance(value, torch.optim.Optimizer):
         return True
-    methods = (getattr(type(value), name, None) for name in ("step", "zero_grad", *_METHODS[:2]))
+    methods = (
+        getattr(type(value), name, None) for name in ("step", "zero_grad", "state_dict", "load_state_dict")
+    )
     return not isinstance(value, torch.nn.Module) and all(map(callable, methods))
 
 
@@ -107,7 +111,8 @@ class OwnStateDict:
             made = [path for path in fitting if makers.get(id(packs[path]["param_groups"])) is trainer]
             is_only = len(fitting) == 1 and [_sizes(each) for each in trainers].count(_sizes(trainer)) == 1
             # One that has no place here is saved from its live state, and its state dict as it stands.
-            for path in made[:1] or (fitting if is_only else []):
+            if made or is_only:
+                path = (made or fitting)[0]
                 self._places[path] = trainer
                 _view(trainer, packs[path])
 
@@ -169,8 +174,9 @@ def _state_dict_and_makers(
         packed.append((maker, pack["param_groups"]))
 
     with ExitStack() as hooks:
-        for each in (each.optimizer for each in trainers if _HOOKS[1] in vars(each.optimizer)):
-            hooks.enter_context(each.register_state_dict_post_hook(note, prepend=True))
+        for each in trainers:
+            if _AFTER_STATE_DICT in vars(each.optimizer):
+                hooks.enter_context(each.optimizer.register_state_dict_post_hook(note, prepend=True))
         try:
             value = optimizer.state_dict()
         except Exception as error:
@@ -192,7 +198,8 @@ def _packs(value: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any
         ):
             yield path, value
         for name, item in value.items():
-            yield from () if name in _PACKED and "param_groups" in value else _packs(item, (*path, name))
+            if name not in _PACKED or "param_groups" not in value:
+                yield from _packs(item, (*path, name))
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from _packs(item, (*path, index))
@@ -244,16 +251,18 @@ def _keep_containers(optimizer: Any, before: Mapping[str, Any], others: Sequence
     """torch's load makes new ones, which would cut off a wrapper that holds the old."""
     for name in _PACKED:
         old, new = before.get(name), vars(optimizer).get(name)
-        if (
-            old is None
-            or new is None
-            or old is new
-            or len(old if name == "param_groups" else new) != len(new)
-        ):
+        if old is None or new is None or old is new:
             continue
-        for target, source in zip(old, new, strict=True) if name == "param_groups" else [(old, new)]:
+        if name == "state":
+            pairs = [(old, new)]
+        elif len(old) == len(new):
+            pairs = list(zip(old, new, strict=True))
+        else:
+            continue
+        for target, source in pairs:
             if target is not source:
                 target.clear()
                 target.update(source)
-        for each in (each for each in others if vars(each).get(name) is new):
-            setattr(each, name, old)
+        for each in others:
+            if vars(each).get(name) is new:
+                setattr(each, name, old)

@@ -21,6 +21,7 @@ from embzarr.format import dtypes, state
 from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_JSON_DEPTH, Rule, broken
 from embzarr.format.state import Path
+from embzarr.torch.live.classes import with_subclasses
 from embzarr.torch.live.shards import has_boxes, is_distributed, torch_dtype
 from embzarr.torch.live.tensors import axis_order, empty_in_order, part_at
 
@@ -203,27 +204,24 @@ class Decoder:
                 return live if isinstance(live, torch.device) else torch.device(data["name"])
             case "generator":
                 saved = torch.frombuffer(bytearray(data["state"]), dtype=torch.uint8)
-                return torch.Generator(self._device(data) if data["device"] != "cpu" else "cpu").set_state(
-                    saved
-                )
+                device = "cpu" if data["device"] == "cpu" else self._parameter(data).device
+                return torch.Generator(device).set_state(saved)
         raise UnsupportedError(f"the optimizer's state has a {data[TYPE]!r:.80}; upgrade embzarr")
 
     def _parameter(self, node: Mapping[str, Any]) -> torch.Tensor:
         """The one that the tensor is state of, or else any, as they are on the optimizer's device."""
         return self.parameters.get(node.get("of") or "", next(iter(self.parameters.values())))
 
-    def _device(self, node: Mapping[str, Any]) -> torch.device:
-        return self._parameter(node).device
-
     def _tensor(self, node: Mapping[str, Any], live: Any) -> torch.Tensor:
         saved: SavedTensor = node["value"]
-        stored = saved.source.shape[:-1] if "dtype" in node else saved.source.shape
+        as_bytes = "dtype" in node  # a type that the format lacks is stored with a last axis of bytes
+        stored = saved.source.shape[:-1] if as_bytes else saved.source.shape
         if (stored or (1,)) != (tuple(node["shape"]) or (1,)):
             raise broken(Rule.STATE_ARRAYS, f"an optimizer's tensor of {node['shape']} is stored as {stored}")
         parameter, shape = self._parameter(node), self.shape_for(node)
         dtype = torch_dtype(node.get("dtype", saved.source.dtype))
         is_reused = isinstance(live, torch.Tensor) and has_boxes(live) and not live.is_sparse
-        is_reused = is_reused and (live.shape, live.dtype) == (shape, dtype) and "dtype" not in node
+        is_reused = is_reused and (live.shape, live.dtype) == (shape, dtype) and not as_bytes
         if is_reused and "sparse_axes" not in node:
             tensor: torch.Tensor = live
         elif "placements" in node and isinstance(parameter, DTensor):
@@ -232,9 +230,12 @@ class Decoder:
             tensor = torch.zeros_like(parameter, dtype=dtype)
         else:
             device = parameter.device if saved.is_on_device or shape else torch.device("cpu")
-            tensor = empty_in_order(shape, None if "dtype" in node else node.get("axes"), dtype, device)
-            tensor.reshape(-1).view(torch.uint8).zero_() if "dtype" in node else tensor.zero_()
-        self.fill(node, tensor.unsqueeze(-1).view(torch.uint8) if "dtype" in node else tensor, tensor is live)
+            tensor = empty_in_order(shape, None if as_bytes else node.get("axes"), dtype, device)
+            if as_bytes:
+                tensor.reshape(-1).view(torch.uint8).zero_()
+            else:
+                tensor.zero_()
+        self.fill(node, tensor.unsqueeze(-1).view(torch.uint8) if as_bytes else tensor, tensor is live)
         if "sparse_axes" not in node:
             return tensor
         sparse = tensor.to_sparse(node["sparse_axes"])
@@ -255,25 +256,28 @@ class Decoder:
 
 
 def _layout(node: Mapping[str, Any], parameter: DTensor) -> dict[str, Any]:
-    placements: Sequence[Any] = [
-        Shard(each) if isinstance(each, int) else Partial(each) if each else Replicate()
-        for each in node["placements"]
-    ]
-    if len(placements) != parameter.device_mesh.ndim or (
-        node["of"] and parameter.shape == tuple(node["shape"])
-    ):
+    placements: Sequence[Any] = [_saved_placement(each) for each in node["placements"]]
+    is_like_parameter = node["of"] and parameter.shape == tuple(node["shape"])
+    if is_like_parameter or len(placements) != parameter.device_mesh.ndim:
         placements = parameter.placements
     return {"device_mesh": parameter.device_mesh, "placements": placements}
 
 
+def _saved_placement(saved: int | str | None) -> Any:
+    """The reverse of `Encoder._placement`."""
+    if isinstance(saved, int):
+        return Shard(saved)
+    return Partial(saved) if saved else Replicate()
+
+
 def _class_named(name: str, base: type, attribute: str) -> Any:
     """Among the subclasses that the program already has. A script's own module has several names."""
-    classes = [base]
-    for cls in classes:
-        classes += type.__subclasses__(cls)
-    classes = [
-        cls for cls in classes if hasattr(cls, attribute) and cls.__qualname__ == name.partition(":")[2]
+    qualified_name = name.partition(":")[2]
+    alike = [
+        cls for cls in with_subclasses(base) if hasattr(cls, attribute) and cls.__qualname__ == qualified_name
     ]
-    if found := [cls for cls in classes if _class_name(cls) == name] or classes[: len(set(classes)) == 1]:
-        return found[-1]
+    if exact := [cls for cls in alike if _class_name(cls) == name]:
+        return exact[-1]
+    if len(set(alike)) == 1:
+        return alike[0]
     raise MismatchError(f"the optimizer's state has a {name!r:.200}; import that class before the load")

@@ -53,13 +53,12 @@ class SchedulerView(NamedTuple):
 def describe(job: Job, live: LiveModel) -> list[SchedulerView]:
     if not job.schedulers:
         return []
-    by_parameter = {
-        id(each.parameter): key for key, each in live.entries.items() if each.parameter is not None
-    }
+    by_parameter = live.parameter_keys()
     by_group: dict[int, list[str]] = {}
     for key, each in live.entries.items():
-        for group in each.optimizer.param_groups if each.optimizer else ():
-            by_group.setdefault(id(group), []).append(key)
+        if each.optimizer:
+            for group in each.optimizer.param_groups:
+                by_group.setdefault(id(group), []).append(key)
     given = [
         *live.optimizers,
         *(each for each in job.state.values() if isinstance(each, torch.optim.Optimizer)),
@@ -75,9 +74,8 @@ def describe(job: Job, live: LiveModel) -> list[SchedulerView]:
                 by_parameter[id(p)] for p in group["params"] if id(p) in by_parameter
             ]
             groups.append(keys or [f"{_UNNAMED}{next(unnamed)}"])
-        views.append(
-            SchedulerView(name, groups, state.to_tagged(_as_data(scheduler), name, partial(_inline, name)))
-        )
+        values = state.to_tagged(_as_data(scheduler), name, partial(_inline, name))
+        views.append(SchedulerView(name, groups, values))
     return views
 
 
@@ -108,16 +106,19 @@ def merge(views: Sequence[SchedulerView]) -> Saved:
     lists = [dict(_lists(view.state, len(view.groups))) for view in views]
     states = [copy.deepcopy(view.state) for view in views]
     by_group = []
-    for path in (path for path in lists[0] if all(path in each for each in lists)):
+    for path, is_certain in lists[0].items():
+        if not all(path in each for each in lists):
+            continue
         values = _by_key(views, path)
-        same = len({fingerprint(part_at(view.state, path)) for view in views}) == 1
-        if values is None and lists[0][path]:
-            raise UsageError(f"the ranks disagree on {state.place(name, path)}; step it alike on every rank")
-        if values is not None:
-            by_group.append(
-                {"path": list(path), "certain": lists[0][path] or not same, "values": _grouped(values)}
-            )
-            for each in states if not same else ():
+        if values is None:
+            if is_certain:
+                place = state.place(name, path)
+                raise UsageError(f"the ranks disagree on {place}; step it alike on every rank")
+            continue
+        differs = len({fingerprint(part_at(view.state, path)) for view in views}) > 1
+        by_group.append({"path": list(path), "certain": is_certain or differs, "values": _grouped(values)})
+        if differs:
+            for each in states:
                 _put(each, path, _with_items(part_at(each, path), []))
     for view, each in zip(views, states, strict=True):
         fields = [n for n in each | states[0] if fingerprint(each.get(n)) != fingerprint(states[0].get(n))]
@@ -130,7 +131,9 @@ def merge(views: Sequence[SchedulerView]) -> Saved:
 
 def _lists(value: Any, groups: int, path: Path = ()) -> Iterator[tuple[Path, bool]]:
     """Each list that has an item per group, and whether its name shows that this is no coincidence."""
-    for name, item in value.items() if isinstance(value, dict) else ():
+    if not isinstance(value, dict):
+        return
+    for name, item in value.items():
         items, here = _items(item), (*path, name)
         if items and all(
             isinstance(each, dict) and ("last_epoch" in each or "_last_lr" in each) for each in items
@@ -202,7 +205,8 @@ def plan_restore(
     name = saved["class"]
     if other := [view.class_name for view in views if view.class_name != name]:
         raise MismatchError(f"the scheduler is a {other[0]}, and a {name} was saved; leave out scheduler=")
-    live_keys = [key for view in views for keys in view.groups for key in keys]
+    live_groups = [keys for view in views for keys in view.groups]
+    live_keys = [key for keys in live_groups for key in keys]
     fields = {
         tuple(field["path"]): {key: group["value"] for group in field["values"] for key in group["keys"]}
         for field in saved["by_group"]
@@ -212,8 +216,11 @@ def plan_restore(
         ours = {key: values[old] for key in live_keys if (old := saved_keys.get(key, key)) in values}
         if not (field["certain"] or _is_by_group(saved, path, fields, ours, views)):
             continue
-        plan.by_group[path] = {} if keep_rates else ours
-        for keys in [] if keep_rates else [keys for view in views for keys in view.groups]:
+        if keep_rates:
+            plan.by_group[path] = {}
+            continue
+        plan.by_group[path] = ours
+        for keys in live_groups:
             known = [key for key in keys if key in ours]
             if clash := [key for key in known if not _same(ours[key], ours[known[0]])]:
                 raise MismatchError(
@@ -240,8 +247,8 @@ def _as_if_saved_from(views: Sequence[SchedulerView], imported: Any) -> Saved:
     for path in (path for path, is_certain in _lists(views[0].state, len(views[0].groups)) if is_certain):
         items = _items(part_at(values, path)) or []
         by_key: ByKey = {}
+        is_uniform = bool(items) and all(_same(item, items[0]) for item in items)
         for view in views:
-            is_uniform = bool(items) and all(_same(item, items[0]) for item in items)
             if not is_uniform and (len(items) != len(view.groups) or view.groups != views[0].groups):
                 message = (
                     f"the import has {len(items)} values of {state.place(name, path)}, and does not say whose"

@@ -101,7 +101,9 @@ class Staging:
         buffer = _buffer(shard.device, shard.box.with_rows(0, len(rows)), dtype)
         numpy_view(buffer)[...] = values
         distinct = _distinct(shard.tensor)
-        target, index = shard.tensor[distinct], index if shard.tensor.stride(0) else np.zeros_like(index)
+        target = shard.tensor[distinct]
+        if not shard.tensor.stride(0):  # all its rows are one in memory
+            index = np.zeros_like(index)
         # With deterministic algorithms, CUDA updates a strided tensor by rewriting all of it.
         alone = nullcontext() if target.is_contiguous() else self._strided_update
         with alone, self.on_side_stream(shard.device):

@@ -14,7 +14,7 @@ from embzarr.format.geometry import Shape
 from embzarr.format.rules import MAX_JSON_DEPTH
 from embzarr.format.state import TENSOR, Path
 from embzarr.format.tagged import Tagged
-from embzarr.torch.live.devices import synchronize
+from embzarr.torch.live.devices import current_accelerator, synchronize
 from embzarr.torch.live.shards import is_distributed, numpy_view, shard_at, torch_dtype
 
 ARRAY_TYPES = (torch.Tensor, np.ndarray, bytes)
@@ -52,9 +52,7 @@ def restored(live: Any, array: Tagged, values: NDArray, dtype: str, path: Path) 
         return value
     if isinstance(present := part_at(live, path), torch.Tensor) and not is_distributed(present):
         return value.to(present.device)
-    accelerator = (
-        torch.accelerator.current_accelerator(check_available=True) if "device" in array.body else None
-    )
+    accelerator = current_accelerator() if "device" in array.body else None
     return value.to(accelerator) if accelerator and accelerator.type == array.body["device"] else value
 
 

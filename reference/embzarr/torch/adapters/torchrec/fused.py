@@ -184,7 +184,8 @@ class Kernel:
             return
         self._values_set, tbe, mode = values, self.tbe, self.decay_mode
         if "lr" in values:
-            tbe.set_learning_rate(kernel_lr := values.get("kernel_lr", values["lr"]))
+            kernel_lr = values.get("kernel_lr", values["lr"])
+            tbe.set_learning_rate(kernel_lr)
             tbe._embzarr_loaded_lr = kernel_lr if kernel_lr == values["lr"] else float("nan")
         tbe.update_hyper_parameters({name: float(values[name]) for name in _ARGUMENTS if name in values})
         arguments = {
@@ -229,11 +230,9 @@ def kernels_of(collection: Any, path: str) -> list[Kernel]:
 def flushing_caches(kernels: Sequence[Kernel]) -> Iterator[None]:
     """Wraps a collection's `state_dict()`, which writes the rows in its UVM caches back to the weights."""
     devices = {kernel.device for kernel in kernels}
-    for device in devices:
-        synchronize(device)  # a prefetch, on its own stream, writes a row before its tag
+    synchronize(*devices)  # a prefetch, on its own stream, writes a row before its tag
     yield
-    for device in devices:
-        synchronize(device)
+    synchronize(*devices)
 
 
 class FusedAdapter(OptimizerAdapter):

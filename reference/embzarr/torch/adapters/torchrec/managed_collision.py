@@ -84,9 +84,8 @@ class ManagedCollisionTable(LiveEntry):
                 )
             else:
                 values = np.full(size, self._id_map.free_id if name == RAW_IDS else 0)
-                values[: len(order)] = (
-                    ids if name == RAW_IDS else stored.array(f"id_map/{name}").take(items)
-                )[order]
+                kept = ids if name == RAW_IDS else stored.array(f"id_map/{name}").take(items)
+                values[: len(order)] = kept[order]
             plan.requests.append(
                 ReadRequest(InMemory(values, "int64"), LocalShard(Box.whole((size,)), target.tensor))
             )
@@ -158,15 +157,19 @@ class ManagedCollisionTable(LiveEntry):
         super().plan_shard_state(stored, own, everyone, plan)
         if self.is_serving or self._id_map.scheme != SORTED:
             return
-        is_in_place = own and not self._id_map.needs_rerouting(stored.entry.row_space)
-        if history := own.get("history") if own and is_in_place else self._rerouted_history(everyone):
+        if own and not self._id_map.needs_rerouting(stored.entry.row_space):
+            history = own.get("history")
+        else:
+            history = self._rerouted_history(everyone)
+        if history:
             plan.objects.append(partial(self._set_history, history))
 
     def _rerouted_history(self, everyone: Iterable[Mapping[str, Any]]) -> dict[str, Any] | None:
         """Each id goes to the shard that now owns it, from the first replica of the one that saw it."""
         by_shard: dict[str, Any] = {}
-        for each in (each for each in everyone if "history" in each):
-            by_shard.setdefault(str(each["shards"]), each["history"])
+        for each in everyone:
+            if "history" in each:
+                by_shard.setdefault(str(each["shards"]), each["history"])
         if not (saved := list(by_shard.values())):
             return None
         bounds, ids = self._id_map.shard_bounds, torch.cat([each["ids"] for each in saved])

@@ -38,6 +38,12 @@ _REFUSED_CLASSES = {
 }
 _PLAIN_KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
 _KERNEL_NAMES = {"key_value": "SSD (key-value)", "customized_kernel": "plug-in"}
+_STASHES = {
+    "optimizer_state": "_optimizer_state_restore_callbacks",
+    "embedding_weights": "_embedding_weight_restore_callbacks",
+    "emo_cache": "_emo_cache_restore_callbacks",
+}
+"""By what `MemoryStashingManager` can stash, its attribute that is not empty while it has done so."""
 
 
 class TorchRecOptimizerWalk(OptimizerWalk):
@@ -229,8 +235,8 @@ def _refuse_stashed_memory() -> None:
         return
     if getattr(manager, "_stash_executor", None):
         manager.thread_submit(lambda: None).result()  # its one thread may be in the middle of a stash
-    for what in ("optimizer_state", "embedding_weights", "emo_cache"):
-        if getattr(manager, f"_{what.removesuffix('s')}_restore_callbacks", None):
+    for what, callbacks in _STASHES.items():
+        if getattr(manager, callbacks, None):
             raise UsageError(
                 "TorchRec has stashed a part of the state away from its device; "
                 f"call MemoryStashingManager.restore_{what}() before a save or a load"

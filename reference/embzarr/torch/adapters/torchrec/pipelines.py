@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from embzarr.errors import UsageError
+from embzarr.torch.live.classes import instances_of
 from embzarr.torch.live.devices import Generators
 from embzarr.torch.live.job import Job, is_stateful
 
@@ -28,7 +29,7 @@ class PipelineLoader:
         """`loader` is iterable, and has `state_dict()` and `load_state_dict()`."""
         if not is_stateful(loader):
             raise UsageError(f"a {type(loader).__name__} lacks state_dict() or load_state_dict()")
-        _batches_ahead(pipeline)
+        _batches_ahead(pipeline)  # refuses a kind of pipeline that it does not know
         self._loader, self._pipeline = loader, pipeline
         self._before_fetches: deque[Any] = deque(maxlen=_MOST_AHEAD)
 
@@ -120,12 +121,12 @@ def _pipelines_of(model: nn.Module) -> list[Any]:
     """Nothing leads from a model to its pipeline, so only the collector can tell."""
     if not (module := sys.modules.get(_MODULE)):
         return []
-    classes = [module.TrainPipelineBase, module.TrainPipelineSparseDist]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    known = set(classes)
-    pipelines = (each for each in gc.get_objects() if type(each) in known and hasattr(each, "_model"))
-    return [each for each in pipelines if _batches_ahead(each) and _overlap(each._model, model)]
+    pipelines = instances_of(module.TrainPipelineBase, module.TrainPipelineSparseDist)
+    return [
+        each
+        for each in pipelines
+        if hasattr(each, "_model") and _batches_ahead(each) and _overlap(each._model, model)
+    ]
 
 
 def _overlap(a: nn.Module, b: nn.Module) -> bool:
@@ -144,7 +145,8 @@ def _feeds(loader: Any, pipeline: Any) -> bool:
         *(id(each) for each in getattr(loader, "__dict__", {}).values() if isinstance(each, Iterator)),
     }
     while pending:  # through wrappers such as generators, `map` and `islice`
-        if id(each := pending.pop()) in own:
+        each = pending.pop()
+        if id(each) in own:
             return True
         if id(each) not in seen and isinstance(each, Iterator | MethodType | CellType | tuple):
             seen.add(id(each))
