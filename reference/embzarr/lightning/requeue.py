@@ -54,12 +54,17 @@ class Requeue(Callback):
             self._pass(is_common=True)
 
     def _pass(self, is_common: bool) -> None:
-        """Ranks may have more or fewer batches to validate, so those are numbered apart."""
-        self._moments += is_common
-        self._validated = 0 if is_common else self._validated + 1
-        if self._preemption and self._preemption.is_due(
-            self._moments << 32 | self._validated, is_saving=True
-        ):
+        """`is_common` is whether every rank comes by here.
+
+        Ranks may have more or fewer batches to validate, so those are counted in a position's low bits.
+        """
+        if is_common:
+            self._moments += 1
+            self._validated = 0
+        else:
+            self._validated += 1
+        position = self._moments << 32 | self._validated
+        if self._preemption and self._preemption.is_due(position, is_saving=True):
             self._handler(self._number, None)
             self._preemption.saved()  # only now, as the signal may reach this rank during the save
 

@@ -63,7 +63,9 @@ class EmbzarrStrategy(DDPStrategy):
             vars(self._module)["_ddp_params_and_buffers_to_ignore"] = [key for key, _ in tensors]
         super().setup(trainer)
         Requeue.attach(trainer, self._seconds)
-        for logger in trainer.loggers if self.is_global_zero and self._is_fitting else ():
+        if not (self.is_global_zero and self._is_fitting):
+            return
+        for logger in trainer.loggers:
             if getattr(logger, "_log_model", False):
                 warn(
                     f"{type(logger).__name__}(log_model=) uploads only files, and these checkpoints are "
@@ -164,10 +166,9 @@ class EmbzarrStrategy(DDPStrategy):
 
     def _load(self, **options: Any) -> None:
         assert self._resuming
-        path, cast = (
-            self._resuming.tree.store.location,
-            self._cast or self._needs_widening(self._resuming.tree),
-        )
+        tree = self._resuming.tree
+        path = tree.store.location
+        cast = self._cast or self._needs_widening(tree)
         try:
             load(path, self._module, skip=self._skip, cast=cast, timeout=self._seconds, **options)
         except MismatchError as error:
@@ -181,7 +182,8 @@ class EmbzarrStrategy(DDPStrategy):
         def compare(everyone: list[dict[str, str]]) -> bool:
             live = {key: dtype for types in everyone for key, dtype in types.items()}
             changed = [each for each in tree.listings() if live.get(each.key, each.dtype) != each.dtype]
-            for saved in (each for each in changed if not dtypes.holds(live[each.key], each.dtype)):
+            if narrowed := [each for each in changed if not dtypes.holds(live[each.key], each.dtype)]:
+                saved = narrowed[0]
                 raise MismatchError(
                     f"it was saved as {saved.dtype}, which the module's {live[saved.key]} cannot hold. "
                     "Give the Trainer the precision that it had, or pass EmbzarrStrategy(cast=True)",
