@@ -1,7 +1,7 @@
 """A user's dict, taken apart into live objects and leaves. As in DCP, a leaf's name is its dotted path."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,11 @@ from torch import nn
 
 from embzarr.errors import UsageError
 from embzarr.foreign.contents import KeyPath, ListIndex, dotted
+from embzarr.foreign.importing.sections import MODEL_NAMES
+from embzarr.format.names import short_name
 from embzarr.format.rules import MAX_JSON_DEPTH
 from embzarr.torch.live.devices import devices_of, synchronize
-from embzarr.torch.live.job import is_scheduler, is_stateful
+from embzarr.torch.live.job import Job, is_scheduler, is_stateful
 from embzarr.torch.live.optimizer import is_optimizer
 from embzarr.torch.live.tensors import tensors_within
 
@@ -100,7 +102,8 @@ class FlatDict:
             )
         if is_stateful(value):
             if self._live.get(place.name) is not value:
-                self._add(own := Place(place.path, [value.state_dict()], 0))
+                own = Place(place.path, [value.state_dict()], 0)
+                self._add(own)
                 self.objects.append((value, own))
         elif (children := _children(value)) is not None:
             self.containers[place.name] = place
@@ -108,6 +111,9 @@ class FlatDict:
                 self._add(Place((*place.path, key), value, key))
         elif place.path and self.leaves.setdefault(place.name, place) is not place:
             raise UsageError("two values in the dict have this dotted name; rename one", table=place.name)
+
+    def place(self, name: str) -> Place:
+        return self.leaves.get(name) or self.containers[name]
 
     def places(self, wanted: Callable[[Place], bool]) -> dict[str, Place]:
         return {name: place for name, place in self.leaves.items() if wanted(place)}
@@ -120,8 +126,8 @@ def trainable_parts(objects: Mapping[str, Any]) -> dict[str, Any]:
         name: each for name, each in objects.items() if is_optimizer(each) and not is_scheduler(each)
     }
     modules, groups = list(live.values()), set()
-    for name, optimizer in optimizers.items() if modules else ():
-        if _trains_only(optimizer, modules):
+    for name, optimizer in optimizers.items():
+        if modules and _trains_only(optimizer, modules):
             live[name] = optimizer
             groups |= set(map(id, optimizer.param_groups))
     for name, each in objects.items():
@@ -135,3 +141,41 @@ def _trains_only(optimizer: Any, modules: list[nn.Module]) -> bool:
         return True
     known = {id(parameter) for module in modules for parameter in module.parameters()}
     return all(id(each) in known for group in optimizer.param_groups for each in group["params"])
+
+
+def is_table(key: Any, value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and isinstance(key, str) and short_name(key) != key
+
+
+def has_table(state_dict: Mapping[Any, Any]) -> bool:
+    return any(is_table(key, value) for key, value in state_dict.items())
+
+
+def looks_like_a_model(place: Place) -> bool:
+    found = place.value
+    if not isinstance(found, Mapping) or not any(isinstance(each, torch.Tensor) for each in found.values()):
+        return False
+    if not all(isinstance(key, str) and key and ":" not in key for key in found):
+        return False
+    is_named = place.path[-1] in MODEL_NAMES if place.path else any("." in key for key in found)
+    return is_named or hasattr(found, "_metadata") or has_table(found)
+
+
+def main_model_first(names: Iterable[str]) -> list[str]:
+    """Those with a usual name for a model, such as `model`, before the others."""
+    return sorted(names, key=lambda name: name.rpartition(".")[2] not in MODEL_NAMES)
+
+
+def job_of(
+    flat: FlatDict, prefixes: Mapping[str, str], loose: Mapping[str, torch.Tensor], **objects: Any
+) -> Job:
+    by_prefix = {prefixes[name]: module for name, module in flat.modules.items()}
+    models = {prefix: by_prefix[prefix] for prefix in sorted(by_prefix)}
+    return Job(
+        next(iter(models.values()), nn.Module()),
+        list(flat.optimizers.values()) or None,
+        tuple(flat.schedulers.values()),
+        models=models,
+        tensors=loose,
+        **objects,
+    )

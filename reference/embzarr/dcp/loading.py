@@ -10,15 +10,22 @@ from torch.distributed.tensor import DTensor
 
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import Tree, open_with_hints
-from embzarr.dcp.flat import STATE, FlatDict, Place, objects_in, trainable_parts
+from embzarr.dcp.flat import (
+    STATE,
+    FlatDict,
+    Place,
+    job_of,
+    looks_like_a_model,
+    main_model_first,
+    objects_in,
+    trainable_parts,
+)
 from embzarr.dcp.matching import Outline, Pairs, outline_of, pair_leaves
 from embzarr.dcp.replacing import where_it_is
 from embzarr.dcp.saved import DcpDict, OwnDict, SavedTensor
-from embzarr.dcp.saving import job_of, looks_like_a_model
 from embzarr.errors import MismatchError
 from embzarr.foreign.contents import KeyPath, dotted, nest
 from embzarr.foreign.formats import dcp
-from embzarr.foreign.importing.sections import MODEL_NAMES
 from embzarr.format import dtypes
 from embzarr.format.documents import MANIFEST_NAME
 from embzarr.format.state import DICT
@@ -41,30 +48,43 @@ def load(
     collective: Collective, state_dict: MutableMapping[str, Any], store: Store, cast: bool
 ) -> LoadReport:
     store, own = collective.on_rank_0(partial(_open, store), {"checkpoint_id": store.location})
-    flat = FlatDict(state_dict, own.live_among(objects_in(state_dict)) if own else {})
-    prefixes = own.prefixes_for(flat) if own else {}
-    folder = None if own else DcpDict(store)
-
-    def pair(outlines: list[Outline]) -> list[Pairs]:
-        if folder:
-            return pair_leaves(outlines, folder, [])
-        assert own
-        return pair_leaves(outlines, OwnDict(own.tree, own.state, prefixes), own.others_saved_live(flat))
-
-    filling = _Filling(flat, collective.gather_scatter(outline_of(flat), pair), collective.size)
-    options = PartialLoad(weights_only=not flat.optimizers, cast=cast)
     if own:
-        warnings = filling.take_own_values(own.state, collective)
-        report = steps.load(collective, job_of(flat, prefixes, filling.tensors), store, options)
-        report.warnings += warnings
-        report.skipped = [note for note in report.skipped if note.key not in filling.top_names | {DICT}]
+        filling, report = _load_own(collective, state_dict, store, own, cast)
     else:
-        assert folder
-        report = _read_from_dcp(collective, folder, store, filling.tensors, options)
+        filling, report = _load_from_dcp(collective, state_dict, store, cast)
     filling.finish()
     report.loaded += filling.values
     collective.barrier()  # a failure on any rank is raised on all
     return report
+
+
+def _load_own(
+    collective: Collective, state_dict: Mapping[str, Any], store: Store, own: "_Own", cast: bool
+) -> tuple["_Filling", LoadReport]:
+    flat = FlatDict(state_dict, own.live_among(objects_in(state_dict)))
+    prefixes = own.prefixes_for(flat)
+
+    def pair(outlines: list[Outline]) -> list[Pairs]:
+        return pair_leaves(outlines, OwnDict(own.tree, own.state, prefixes), own.others_saved_live(flat))
+
+    filling = _Filling(flat, collective.gather_scatter(outline_of(flat), pair), collective.size)
+    warnings = filling.take_own_values(own.state, collective)
+    options = PartialLoad(weights_only=not flat.optimizers, cast=cast)
+    report = steps.load(collective, job_of(flat, prefixes, filling.tensors), store, options)
+    report.warnings += warnings
+    report.skipped = [note for note in report.skipped if note.key not in filling.top_names | {DICT}]
+    return filling, report
+
+
+def _load_from_dcp(
+    collective: Collective, state_dict: Mapping[str, Any], store: Store, cast: bool
+) -> tuple["_Filling", LoadReport]:
+    flat = FlatDict(state_dict, live={})
+    folder = DcpDict(store)
+    pairs = collective.gather_scatter(outline_of(flat), lambda outlines: pair_leaves(outlines, folder, []))
+    filling = _Filling(flat, pairs, collective.size)
+    options = PartialLoad(weights_only=True, cast=cast)
+    return filling, _read_from_dcp(collective, folder, store, filling.tensors, options)
 
 
 class _Own(NamedTuple):
@@ -81,7 +101,7 @@ class _Own(NamedTuple):
             saved = self.state.manifest.names
             others = {name: each for name, each in objects.items() if name not in saved or is_scheduler(each)}
             modules = [name for name, each in others.items() if isinstance(each, nn.Module)]
-            surplus = sorted(modules, key=lambda name: name.rpartition(".")[2] not in MODEL_NAMES)[1:]
+            surplus = main_model_first(modules)[1:]
             return trainable_parts({name: each for name, each in others.items() if name not in surplus})
         modules = [name for name, model in self.record["models"].items() if model["is_module"]]
         names = [*modules, *self.record["optimizers"], *self.record["schedulers"]]
@@ -113,7 +133,8 @@ def _open(store: Store) -> tuple[Store, _Own | None]:
     store = where_it_is(store)
     if not store.has(MANIFEST_NAME) and any(map(store.has, dcp.FORMAT.markers)):
         return store, None
-    stored = StoredState(tree := open_with_hints(store))
+    tree = open_with_hints(store)
+    stored = StoredState(tree)
     return store, _Own(tree, stored, stored.value(DICT) if DICT in stored.manifest.values else None)
 
 
@@ -132,7 +153,7 @@ class _Filling:
             self._add(flat.leaves[name], saved)
         by_key = {str(place.key): place.value for place in flat.leaves.values() if place.is_tensor}
         for name, leaves in pairs.additions.items():
-            place = flat.leaves.get(name) or flat.containers[name]
+            place = flat.place(name)
             if added := self._additions_to(place, leaves, by_key):
                 self._additions[name] = added
 
@@ -205,7 +226,7 @@ class _Filling:
         for name, value in self.values.items():
             flat.leaves[name].put(value)
         for name, added in self._additions.items():
-            place = flat.leaves.get(name) or flat.containers[name]
+            place = flat.place(name)
             if isinstance(place.value, MutableMapping):
                 place.value.update(nest(added))
             elif place.value:

@@ -4,9 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from embzarr.dcp.flat import GROUPS, STATE, FlatDict, Place
+from embzarr.dcp.flat import GROUPS, STATE, FlatDict, Place, is_table
 from embzarr.dcp.saved import SavedDict, SavedTensor
-from embzarr.dcp.saving import is_table
 from embzarr.errors import MismatchError
 from embzarr.foreign.contents import KeyPath, dotted
 from embzarr.format.geometry import Box, Shape
@@ -40,7 +39,7 @@ class Outline(NamedTuple):
 def outline_of(flat: FlatDict) -> Outline:
     described = {}
     for name, place in flat.places(lambda place: place.is_tensor).items():
-        shards = local_shards(place.value, name) if is_table((place.key, place.value)) else []
+        shards = local_shards(place.value, name) if is_table(place.key, place.value) else []
         boxes = [shard.box for shard in shards if shard.box.volume]
         described[name] = LiveTensor(shape_of(place.value), is_distributed(place.value), boxes)
     empty = flat.places(lambda place: isinstance(place.value, Mapping))

@@ -57,10 +57,12 @@ class OwnDict(SavedDict):
         self._leaves: dict[KeyPath, Any] = {("step",): run.step} if run.step is not None else {}
         values = stored.manifest.values
         named = {name: value for name, value in values.items() if not name.startswith(OWN_PREFIX)}
-        for name, value in ({} if DICT in values else dict(run.metadata)).items():
-            self._leaves |= _leaves_of(value, (name,)) if name not in named else {}
+        if DICT not in values:  # it was not saved from a dict, so its metadata stands for plain values
+            for name, value in run.metadata.items():
+                if name not in named:
+                    self._leaves.update(_walk(value, (name,)))
         for name, value in named.items():
-            self._leaves |= _leaves_of(state.from_tagged(value, lambda array, _: array), (name,))
+            self._leaves.update(_walk(state.from_tagged(value, lambda array, _: array), (name,)))
         self._extra_state = {
             **run.extra_state,
             **state.from_tagged(values.get(MODEL, {}), lambda array, _: array),
@@ -73,11 +75,13 @@ class OwnDict(SavedDict):
         for model in sorted(self._prefixes, key=len, reverse=True):
             if not model or name.startswith(f"{model}."):
                 own = name.removeprefix(f"{model}.")
-                for key in (own, bare := without_wrappers(own), bare.removeprefix("module.")):
-                    if listing := self._entries.get(key := self._prefixes[model] + key):
+                bare = without_wrappers(own)
+                for spelling in (own, bare, bare.removeprefix("module.")):
+                    key = self._prefixes[model] + spelling
+                    if listing := self._entries.get(key):
                         return self._tensor(listing, is_sharded=False)._replace(key=key)
-                    if (value := _part_of(self._extra_state, key)) is not KeyError:
-                        return self._described(value)
+                    if key in (leaves := _extra_leaves(self._extra_state, key)):
+                        return self._described(leaves[key])
         raise KeyError(name)
 
     def _described(self, leaf: Any) -> Any:
@@ -98,17 +102,12 @@ class OwnDict(SavedDict):
         return tensor.key in self._stored.manifest.values.get(REPLICAS, {})
 
 
-def _part_of(extra_state: Mapping[str, Any], name: str) -> Any:
-    """KeyError itself if there is none."""
+def _extra_leaves(extra_state: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """By dotted name, the values of extra state among which `name` would be."""
     key = name.partition("_extra_state")[0] + "_extra_state"
     if name in extra_state or key not in extra_state:
-        return extra_state.get(name, KeyError)
-    leaves = _leaves_of(extra_state[key], (key,))
-    return next((leaf for path, leaf in leaves.items() if dotted(path) == name), KeyError)
-
-
-def _leaves_of(value: Any, path: KeyPath) -> dict[KeyPath, Any]:
-    return dict(_walk(value, path))
+        return extra_state
+    return {dotted(path): leaf for path, leaf in _walk(extra_state[key], (key,))}
 
 
 def _walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
@@ -164,8 +163,6 @@ def _with_tensors(value: Any) -> Any:
         return tensors.as_tensor(value.checked_values(), value.dtype)
     if isinstance(value, list | tuple):
         return type(value)(map(_with_tensors, value))
-    return (
-        type(value)({key: _with_tensors(item) for key, item in value.items()})
-        if isinstance(value, dict)
-        else value
-    )
+    if isinstance(value, dict):
+        return type(value)({key: _with_tensors(item) for key, item in value.items()})
+    return value

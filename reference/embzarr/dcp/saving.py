@@ -9,17 +9,22 @@ import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
-
-from embzarr.dcp.flat import FlatDict, Place, objects_in, trainable_parts
+from embzarr.dcp.flat import (
+    FlatDict,
+    Place,
+    has_table,
+    job_of,
+    looks_like_a_model,
+    main_model_first,
+    objects_in,
+    trainable_parts,
+)
 from embzarr.dcp.replacing import ReplacingTarget
 from embzarr.errors import UsageError
 from embzarr.foreign.contents import KeyPath, dotted, nest
 from embzarr.foreign.importing.sections import MODEL_NAMES, without_wrappers
 from embzarr.format import state
 from embzarr.format.entries import STATE_PREFIX
-from embzarr.format.names import short_name
 from embzarr.format.state import DICT, OWN_PREFIX, TENSOR
 from embzarr.format.tagged import Tagged, fingerprint
 from embzarr.storage.base import Store
@@ -71,9 +76,7 @@ class _Agreement(NamedTuple):
 
 def _offer(flat: FlatDict) -> _Offer:
     state_dicts = {
-        place.path: any(map(is_table, place.value.items()))
-        for place in flat.containers.values()
-        if looks_like_a_model(place)
+        place.path: has_table(place.value) for place in flat.containers.values() if looks_like_a_model(place)
     }
     top_names = {
         name
@@ -97,21 +100,6 @@ def _offer(flat: FlatDict) -> _Offer:
     return _Offer(live, state_dicts, top_names, arrays, values)
 
 
-def is_table(item: tuple[Any, Any]) -> bool:
-    key, value = item
-    return isinstance(value, torch.Tensor) and isinstance(key, str) and short_name(key) != key
-
-
-def looks_like_a_model(place: Place) -> bool:
-    found = place.value
-    if not isinstance(found, Mapping) or not any(isinstance(each, torch.Tensor) for each in found.values()):
-        return False
-    if not all(isinstance(key, str) and key and ":" not in key for key in found):
-        return False
-    is_named = place.path[-1] in MODEL_NAMES if place.path else any("." in key for key in found)
-    return is_named or hasattr(found, "_metadata") or any(map(is_table, found.items()))
-
-
 def _as_data(place: Place) -> Any:
     """A copy in plain types, with its tensors on the host. It refuses what only a pickle could hold."""
     value = place.value.getvalue() if isinstance(place.value, io.BytesIO) else place.value
@@ -122,23 +110,21 @@ def _as_data(place: Place) -> Any:
 
 
 def _inline(value: Any, path: state.Path) -> Tagged | None:
-    return (
-        state.inline(*tensors.elements(value, dotted(path)))
-        if isinstance(value, tensors.ARRAY_TYPES)
-        else None
-    )
+    if isinstance(value, tensors.ARRAY_TYPES):
+        return state.inline(*tensors.elements(value, dotted(path)))
+    return None
 
 
 def _agree(offers: list[_Offer]) -> _Agreement:
     check_same_arguments([offer.live for offer in offers])
     arrays = {path: details for offer in reversed(offers) for path, details in offer.tensors.items()}
     modules = offers[0].live["modules"]
-    candidates = {path: has_table for offer in offers for path, has_table in offer.state_dicts.items()}
+    candidates = {path: with_table for offer in offers for path, with_table in offer.state_dicts.items()}
     # Beside a model, a state dict with no table is more likely a metric's or an average's.
-    models = [path for path, has_table in candidates.items() if has_table]
+    models = [path for path, with_table in candidates.items() if with_table]
     if not models and not modules:
         models = sorted(candidates, key=lambda path: dotted(path[-1:]) not in MODEL_NAMES)[:1]
-    own_keys = {path: key for model in models for path, key in model_keys(model, arrays).items()}
+    own_keys = {path: key for model in models for path, key in _model_keys(model, arrays).items()}
     top_names = {key.partition(".")[0] for key in own_keys.values()}.union(
         *(each.top_names for each in offers)
     )
@@ -146,7 +132,9 @@ def _agree(offers: list[_Offer]) -> _Agreement:
 
     keys = {dotted(path): prefixes[dotted(path[:-1])] + key for path, key in own_keys.items()}
     leaves: dict[KeyPath, Any] = {}
-    for path in (path for path in arrays if path not in own_keys):
+    for path in arrays:
+        if path in own_keys:
+            continue
         keys[dotted(path)] = STATE_PREFIX + dotted(path)
         leaves[path] = Tagged(TENSOR, {"key": keys[dotted(path)], **arrays[path]})
     inner = {
@@ -165,7 +153,7 @@ def _agree(offers: list[_Offer]) -> _Agreement:
     return _Agreement(prefixes, keys, values, differing)
 
 
-def model_keys(model: KeyPath, paths: Iterable[KeyPath]) -> dict[KeyPath, str]:
+def _model_keys(model: KeyPath, paths: Iterable[KeyPath]) -> dict[KeyPath, str]:
     """The keys that its tensors would have with no wrappers around the model."""
     keys = {path: without_wrappers(str(path[-1])) for path in paths if path[:-1] == model}
     is_wrapped = all(key.startswith("module.") for key in keys.values())
@@ -177,7 +165,7 @@ def _prefixes(models: list[str], top_names: set[str]) -> dict[str, str]:
     prefixes = {name: f"{name}." if name else "" for name in models}
     if not models:
         return prefixes
-    main, *others = sorted(models, key=lambda name: name.rpartition(".")[2] not in MODEL_NAMES)
+    main, *others = main_model_first(models)
     if "" not in others and top_names.isdisjoint(name.partition(".")[0] for name in others):
         prefixes[main] = ""
     return prefixes
@@ -201,22 +189,6 @@ def _job(flat: FlatDict, agreed: _Agreement) -> Job:
 
 def _is_value(flat: FlatDict, name: str) -> bool:
     return name in flat.leaves and not flat.leaves[name].is_tensor
-
-
-def job_of(
-    flat: FlatDict, prefixes: Mapping[str, str], loose: Mapping[str, torch.Tensor], **objects: Any
-) -> Job:
-    models = dict(
-        sorted(((prefixes[name], module) for name, module in flat.modules.items()), key=lambda each: each[0])
-    )
-    return Job(
-        next(iter(models.values()), nn.Module()),
-        list(flat.optimizers.values()) or None,
-        tuple(flat.schedulers.values()),
-        models=models,
-        tensors=loose,
-        **objects,
-    )
 
 
 class _Value:
