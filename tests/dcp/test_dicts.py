@@ -243,3 +243,12 @@ def test_a_background_save_is_a_future_of_the_values_at_the_call(path):
     with at("committing", lambda: 1 / 0):
         assert isinstance(dcp.async_save(state, checkpoint_id=path).exception(), ZeroDivisionError)
     assert step_at(path) == 1
+
+
+@pytest.mark.parametrize("saver", ["dcp", "embzarr"])
+def test_the_report_lists_the_saved_values_that_the_dict_has_no_place_for(path, saver):
+    words = {"pad": 0, "cat": 1, "rare": {"yak": 2, "gnu": torch.ones(2)}}
+    api(saver).save({"words": words, "seen": {"a": 1}, "epoch": 3}, checkpoint_id=path)
+    report = dcp.load(state := {"words": {"pad": 9}, "seen": {}}, checkpoint_id=path)
+    assert state == {"words": {"pad": 0}, "seen": {"a": 1}}
+    assert sorted(note.key for note in report.skipped) == ["epoch", "words.cat", "words.rare"]

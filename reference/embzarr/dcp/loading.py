@@ -73,6 +73,8 @@ def _load_own(
     report = steps.load(collective, job_of(flat, prefixes, filling.tensors), store, options)
     report.warnings += warnings
     report.skipped = [note for note in report.skipped if note.key not in filling.top_names | {DICT}]
+    # The engine has noted the top-level keys.
+    report.skipped += [_no_place_for(path) for path in filling.left_out if len(path) > 1]
     return filling, report
 
 
@@ -84,7 +86,13 @@ def _load_from_dcp(
     pairs = collective.gather_scatter(outline_of(flat), lambda outlines: pair_leaves(outlines, folder, []))
     filling = _Filling(flat, pairs, collective.size)
     options = PartialLoad(weights_only=True, cast=cast)
-    return filling, _read_from_dcp(collective, folder, store, filling.tensors, options)
+    report = _read_from_dcp(collective, folder, store, filling.tensors, options)
+    report.skipped += map(_no_place_for, filling.left_out)
+    return filling, report
+
+
+def _no_place_for(path: KeyPath) -> Note:
+    return Note(dotted(path), "the dict has no place for it")
 
 
 class _Own(NamedTuple):
@@ -147,6 +155,7 @@ class _Filling:
         """By the key that fills each."""
         self.values: dict[str, Any] = {}
         self.top_names = {str(place.path[0]) for place in flat.leaves.values()}
+        self.left_out = pairs.left_out
         self._twins: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._additions: dict[str, Any] = {}
         for name, saved in pairs.found.items():

@@ -1,7 +1,7 @@
 """On rank 0: pair the leaves of every rank's dict with the saved ones, and refuse what would be misread."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from embzarr.dcp.flat import GROUPS, STATE, FlatDict, Place, is_table
@@ -70,6 +70,8 @@ class Pairs(NamedTuple):
     found: dict[str, Any]
     additions: dict[str, dict[KeyPath, Any]]
     """By the name of a growing place, the leaves to add below it."""
+    left_out: list[KeyPath]
+    """The outermost saved values for which no rank has a place."""
 
 
 def pair_leaves(outlines: Sequence[Outline], saved: SavedDict, saved_live: Sequence[str]) -> list[Pairs]:
@@ -77,7 +79,12 @@ def pair_leaves(outlines: Sequence[Outline], saved: SavedDict, saved_live: Seque
     found, missing = {}, []
     wanted = {name: outline for outline in outlines for name in outline.paths}
     growing = {name: path for outline in outlines for name, path in outline.growing.items()}
-    additions = {name: dict(below) for name, below in _additions(growing, wanted, saved)}
+    held = {
+        dotted(outline.paths[name][:depth])
+        for name, outline in wanted.items()
+        for depth in range(len(outline.paths[name]) + 1)
+    }
+    additions = {name: dict(below) for name, below in _additions(growing, held, saved)}
     for name, outline in wanted.items():
         try:
             found[name] = saved.find(name)
@@ -93,25 +100,22 @@ def pair_leaves(outlines: Sequence[Outline], saved: SavedDict, saved_live: Seque
             f"the checkpoint has no {listed(missing)}; leave out of the dict what was not saved"
         )
     _Placement(outlines, saved, found).check()
+    left_out = _left_out(growing, held, saved)
     return [
         Pairs(
             {name: found[name] for name in outline.paths if name in found},
             {name: additions[name] for name in outline.growing if name in additions},
+            left_out,
         )
         for outline in outlines
     ]
 
 
 def _additions(
-    growing: Mapping[str, KeyPath], wanted: Mapping[str, Outline], saved: SavedDict
+    growing: Mapping[str, KeyPath], held: Container[str], saved: SavedDict
 ) -> Iterator[tuple[str, list[tuple[KeyPath, Any]]]]:
     """Only what no rank has a place for. A rank may lack the state of a table that others hold."""
     names = sorted(saved.paths)
-    held = {
-        dotted(each.paths[name][:depth])
-        for name, each in wanted.items()
-        for depth in range(len(each.paths[name]) + 1)
-    }
     for name, path in growing.items():
         below = []
         for other in names[bisect_left(names, f"{name}.") : bisect_left(names, f"{name}/")]:
@@ -120,6 +124,17 @@ def _additions(
                 below.append((own[len(path) :], saved.find(other)))
         if below:
             yield name, below
+
+
+def _left_out(growing: Container[str], held: Container[str], saved: SavedDict) -> list[KeyPath]:
+    """`held` names each leaf of any rank's dict, and all that is around it."""
+    found: dict[KeyPath, None] = {}
+    for path in saved.paths.values():
+        outer_parts = (path[:depth] for depth in range(1, len(path) + 1))
+        outermost = next((part for part in outer_parts if dotted(part) not in held), None)
+        if outermost and dotted(outermost[:-1]) not in growing:
+            found[outermost] = None
+    return list(found)
 
 
 class _Placement:
