@@ -46,7 +46,7 @@ def digests(ids: Ids) -> Digests:
 
 
 def check_same_ids(everyone: Sequence[Digests]) -> None:
-    """Rank 0's count. Any that another rank passes must be the same."""
+    """Rank 0's ids are the ones that are used. Any that another rank passes must be the same."""
     for rank, theirs in enumerate(everyone):
         for name, digest in theirs.items():
             if name not in everyone[0]:
@@ -93,7 +93,9 @@ def by_key(
         if key in tables and isinstance(each, IndexedIds):
             check_count(each, tables[key].shape[0], key)
             own[key] = each
-    for name, each in ((name, each) for name, each in named.items() if name not in own):
+    for name, each in named.items():
+        if name in own:
+            continue
         is_known = any(matches(key, name) or matches(name, key) for key in others)
         if isinstance(each, IndexedIds):
             leaders = tuple(key for key, theirs in own.items() if theirs.record == each.record)
@@ -110,6 +112,10 @@ def _last_leader(name: str, named: Ids, tables: Catalog[Entry]) -> str:
     chain = [name]
     while isinstance(leader := named.get(chain[-1]), str):
         if tables[leader].key in chain:
-            raise UsageError("ids= makes it follow itself; give one of the tables its ids", table=name)
+            raise follows_itself(name)
         chain.append(tables[leader].key)
     return chain[-1]
+
+
+def follows_itself(name: str) -> UsageError:
+    return UsageError("ids= makes it follow itself; give one of the tables its ids", table=name)
