@@ -55,12 +55,13 @@ COMMANDS = {
     "verify": ("inspect", "Check checkpoints against the format, and list every problem."),
 }
 """For each command, the module that has its `add_NAME(parser)`, and its help."""
+_TAKE_IDS = ("erase", "export", "nearest", "rows")
 
 LOCATION = "a folder or URL"
 DESTINATION = f"{LOCATION} for the new checkpoint, where nothing is yet"
 CHECKPOINT = f"the checkpoint: {LOCATION}"
 _DASHES = "\0--"
-"""No real argument holds a NUL."""
+"""Stands for a `--` that is an id or a name, while argparse works. No real argument holds a NUL."""
 
 
 class _WrongArguments(Exception):
@@ -123,9 +124,8 @@ def working(options: argparse.Namespace, label: str) -> Iterator[dict[str, Any]]
         if options.executor is not None:
             distributed = import_extra("distributed", "dask", "--dask")
             try:
-                executor = stack.enter_context(
-                    distributed.Client(options.executor, set_as_default=False)
-                ).get_executor()
+                client = stack.enter_context(distributed.Client(options.executor, set_as_default=False))
+                executor = client.get_executor()
             except (OSError, ValueError) as error:
                 raise StorageError(f"cannot reach a Dask scheduler at {options.executor}: {error}") from None
         yield {"executor": executor, "progress": stack.enter_context(progress_bar(label))}
@@ -157,7 +157,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     command = next((word for word in arguments if word in COMMANDS), None)
     as_json = "--json" in arguments
-    if command and (COMMANDS[command][0] == "rows" or command == "erase"):
+    if command in _TAKE_IDS:
         arguments = _with_dashes_hidden(arguments)
     try:
         options = parser_for(command).parse_args(arguments)
@@ -181,9 +181,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _discard_output()
         return 141
     except OSError as error:
-        return _fail(
-            StorageError(f"cannot write {error.filename or 'the output'}: {error.strerror or error}"), as_json
-        )
+        message = f"cannot write {error.filename or 'the output'}: {error.strerror or error}"
+        return _fail(StorageError(message), as_json)
     except MemoryError as error:
         return _fail(CheckpointError(f"out of memory: {error}"), as_json)
     except KeyboardInterrupt:

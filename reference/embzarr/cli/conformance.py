@@ -20,9 +20,8 @@ def add_conformance(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     for role in ("reader", "writer"):
         usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
-        _add_role_arguments(
-            actions.add_parser(role, help=f"test a {role} through its adapter", usage=usage), role
-        )
+        subparser = actions.add_parser(role, help=f"test a {role} through its adapter", usage=usage)
+        _add_role_arguments(subparser, role)
     cases = actions.add_parser("cases", help="write the cases into a folder")
     cases.add_argument("folder", metavar="DIR", type=local_path, help="a local folder, new or empty")
     parser.set_defaults(run=_conformance)
@@ -77,9 +76,8 @@ def _print(report: Report) -> None:
     ]
     print_table(["rule", *VERDICTS], rows, right=VERDICTS)
     for failure in report.failures[:_FAILURES_SHOWN]:
-        print(
-            f"\nFAILED {failure.case} [{failure.rule}]\n{textwrap.indent(printable(failure.message), '  ')}"
-        )
+        print(f"\nFAILED {failure.case} [{failure.rule}]")
+        print(textwrap.indent(printable(failure.message), "  "))
     if len(report.failures) > _FAILURES_SHOWN:
         print(f"\n{len(report.failures) - _FAILURES_SHOWN} more failures are in --json")
     totals = ", ".join(f"{count} {verdict}" for verdict, count in report.totals.items())

@@ -7,17 +7,18 @@ from embzarr.cli import CHECKPOINT, DESTINATION, add_compression, add_dask, comp
 from embzarr.cli.flags import notes_with_flags
 from embzarr.cli.output import (
     Exit,
+    notes_json,
     optimizer_cells,
     print_json,
     print_line,
     print_table,
     printable,
     progress_bar,
+    shown_location,
 )
 from embzarr.format.entries import TableEntry
 from embzarr.format.optimizer import KINDS
 from embzarr.messages import Note, byte_size, grouped
-from embzarr.storage import open_store
 
 
 def add_import(parser: ArgumentParser) -> None:
@@ -97,13 +98,9 @@ def _import(options: Namespace) -> int:
             right=["rows", "dim", "lr", "step"],
         )
     counts = f"tables: {len(tables)}, dense entries: {len(report.entries) - len(tables)}"
-    print_line(f"imported from {report.tool} into {_shown(options.destination)} ({counts})")
+    print_line(f"imported from {report.tool} into {shown_location(options.destination)} ({counts})")
     _print_remarks(notes, warnings)
     return Exit.FINE
-
-
-def _shown(destination: str) -> str:
-    return open_store(destination).location if "://" in destination else destination
 
 
 def add_convert(parser: ArgumentParser) -> None:
@@ -140,8 +137,7 @@ def _convert(options: Namespace) -> int:
 
 
 def _remarks_json(notes: list[Note], warnings: list[Note]) -> dict[str, object]:
-    lists = {"notes": notes, "warnings": warnings}
-    return {name: [{"key": key, "message": text} for key, text in each] for name, each in lists.items()}
+    return {"notes": notes_json(notes), "warnings": notes_json(warnings)}
 
 
 def _print_remarks(notes: list[Note], warnings: list[Note]) -> None:

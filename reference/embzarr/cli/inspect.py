@@ -27,7 +27,7 @@ from embzarr.messages import byte_size, id_in_json
 from embzarr.run.folder import Folder
 from embzarr.run.listing import checkpoints_in
 from embzarr.run.recovery import UNFINISHED_COPY
-from embzarr.storage.base import WORK
+from embzarr.storage.base import WORK, Store
 from embzarr.workers import Workers
 
 
@@ -85,9 +85,12 @@ def _print_info(report: InfoReport) -> None:
     dense_size = byte_size(sum(entry.bytes for entry in report.dense))
     print(f"\ntables: {len(report.tables)}; dense entries: {len(report.dense)}, {dense_size}")
     for name, ranks, size in report.state:
-        facts = [byte_size(size)] if size else []
-        facts += [f"one value for each of {ranks} ranks"] if ranks else []
-        print_line(", ".join([f"state: {name}", *facts]))
+        line = f"state: {name}"
+        if size:
+            line += f", {byte_size(size)}"
+        if ranks:
+            line += f", one value for each of {ranks} ranks"
+        print_line(line)
     for entry in report.tables + report.dense:
         if entry.unsupported:
             print_line(f"unsupported: {entry.key} {entry.unsupported}")
@@ -96,7 +99,9 @@ def _print_info(report: InfoReport) -> None:
 def _stored_as(delta: Delta | None) -> str:
     if delta and delta.patched:
         return f"{delta.rows:,} rows differ from the base's"
-    return "as in the base" if delta and {"weight", "codes"} & {*delta.inherited} else "stored whole"
+    if delta and ("weight" in delta.inherited or "codes" in delta.inherited):
+        return "as in the base"
+    return "stored whole"
 
 
 def _info_cells(table: EntryInfo) -> list[object]:
@@ -105,7 +110,11 @@ def _info_cells(table: EntryInfo) -> list[object]:
     (rows, dim), sharding = table.shape, table.sharding
     if not sharding:
         return [f"{rows:,}", dim, table.dtype, None, None, *optimizer_cells(None)]
-    unit = " slots" if table.row_space == "slot" else " ids" if table.ids and not table.spare_rows else ""
+    unit = ""
+    if table.row_space == "slot":
+        unit = " slots"
+    elif table.ids and not table.spare_rows:
+        unit = " ids"
     return [
         f"{rows:,}{unit}",
         dim,
@@ -130,11 +139,9 @@ def add_verify(parser: ArgumentParser) -> None:
 
 def _verify(options: Namespace) -> int:
     given = list(map(Folder, options.paths))
-    stores = [
-        store
-        for folder in given
-        for store in [each.store for each in checkpoints_in(folder)] or [folder.store]
-    ]
+    stores: list[Store] = []
+    for folder in given:
+        stores += [each.store for each in checkpoints_in(folder)] or [folder.store]
     is_single, checked = stores == [given[0].store], Checked()
     reports, documents = [], []
 
@@ -150,8 +157,9 @@ def _verify(options: Namespace) -> int:
         workers = Workers(**how)
         for store in stores:
             show(store.location, verify_store(store, options.quick, options.finite, workers, checked))
-    for folder in (each for each in given if each.store not in stores and each.store.has(WORK)):
-        show(folder.location, VerifyReport([InvalidCheckpointError(UNFINISHED_COPY)], 0, 0))
+    for folder in given:
+        if folder.store not in stores and folder.store.has(WORK):
+            show(folder.location, VerifyReport([InvalidCheckpointError(UNFINISHED_COPY)], 0, 0))
     ok = all(report.ok for report in reports)
     if options.json:
         print_json(documents[0] if is_single else {"ok": ok, "checkpoints": documents})
@@ -174,7 +182,7 @@ def _verify_json(path: str, report: VerifyReport) -> dict[str, object]:
 
 
 def _ids_json(ids: list[int | str | None] | None) -> list[int | str | None] | None:
-    return ids and list(map(id_in_json, ids))
+    return None if ids is None else list(map(id_in_json, ids))
 
 
 def add_diff(parser: ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import Note
 from embzarr.parallel import Progress
+from embzarr.storage import open_store
 
 
 class Exit(IntEnum):
@@ -33,6 +34,15 @@ def print_line(text: str) -> None:
 def print_notes(notes: Iterable[Note]) -> None:
     for note in notes:
         print(printable(f"embzarr: {note.key}: {note.text}", keep=""), file=sys.stderr)
+
+
+def notes_json(notes: Iterable[Note]) -> list[dict[str, str]]:
+    return [{"key": note.key, "message": note.text} for note in notes]
+
+
+def shown_location(given: str) -> str:
+    """A path as it was given, and a URL as its store shows it, which is without secrets."""
+    return open_store(given).location if "://" in given else given
 
 
 def print_json(document: object) -> None:

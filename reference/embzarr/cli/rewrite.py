@@ -4,22 +4,17 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from functools import partial
 
-from embzarr.cli import (
-    LOCATION,
-    add_compression,
-    add_dask,
-    compression_of,
-    literal,
-    working,
-)
+from embzarr.cli import LOCATION, add_compression, add_dask, compression_of, literal, working
 from embzarr.cli.flags import notes_with_flags
 from embzarr.cli.ids import add_given_ids, add_id_arguments
 from embzarr.cli.output import (
     Exit,
+    notes_json,
     print_json,
     print_line,
     print_notes,
     print_table,
+    shown_location,
 )
 from embzarr.messages import byte_size, id_in_json
 from embzarr.rewriting.archive import archive
@@ -28,7 +23,6 @@ from embzarr.rewriting.erase import erase_wanted
 from embzarr.rewriting.quantize import quantize
 from embzarr.rewriting.repair import repair
 from embzarr.rewriting.runs import RewriteReport
-from embzarr.storage import open_store
 from embzarr.workers import Workers
 
 
@@ -44,11 +38,8 @@ def _add_places(parser: ArgumentParser) -> None:
 def _print(report: RewriteReport, options: Namespace, **more: object) -> int:
     report = replace(report, notes=notes_with_flags(report.notes, options.parser))
     if options.json:
-        notes = [{"key": note.key, "message": note.text} for note in report.notes]
-        print_json(
-            {"ok": True, "path": report.path, "written": report.written, "kept": report.kept, "notes": notes}
-            | more
-        )
+        outcome = {"ok": True, "path": report.path, "written": report.written, "kept": report.kept}
+        print_json({**outcome, "notes": notes_json(report.notes), **more})
     else:
         for line in report.lines():
             print_line(line)
@@ -86,9 +77,8 @@ def _repair(options: Namespace) -> int:
         report = repair(
             options.source, options.destination, copies=options.copies, salvage=options.salvage, **how
         )
-    return _print(
-        report, options, lost={path: [each.to_json() for each in lost] for path, lost in report.lost.items()}
-    )
+    lost = {path: [each.to_json() for each in losses] for path, losses in report.lost.items()}
+    return _print(report, options, lost=lost)
 
 
 def add_erase(parser: ArgumentParser) -> None:
@@ -101,8 +91,10 @@ def add_erase(parser: ArgumentParser) -> None:
 
 def _erase(options: Namespace) -> int:
     with working(options, "erasing") as how:
-        places, add_ids = (options.source, options.destination), partial(add_given_ids, options)
-        report = erase_wanted(*places, options.table, add_ids, options.id_kind, Workers(**how))
+        add_ids = partial(add_given_ids, options)
+        report = erase_wanted(
+            options.source, options.destination, options.table, add_ids, options.id_kind, Workers(**how)
+        )
     return _print(report, options, unjudged=report.unjudged, absent=list(map(id_in_json, report.absent)))
 
 
@@ -137,18 +129,13 @@ def _archive(options: Namespace) -> int:
             chunk_bytes=options.chunk_bytes,
             **how,
         )
+    path = shown_location(options.destination)
     if options.json:
-        print_json({"ok": True, "path": _destination(options), "files": report.files, "bytes": report.bytes})
+        print_json({"ok": True, "path": path, "files": report.files, "bytes": report.bytes})
         return Exit.FINE
-    print_line(f"Wrote and verified {_destination(options)}: {byte_size(report.bytes)} of chunk files.")
+    print_line(f"Wrote and verified {path}: {byte_size(report.bytes)} of chunk files.")
     print_notes(report.notes)
     return Exit.FINE
-
-
-def _destination(options: Namespace) -> str:
-    """A path as it was given, and a URL as its store shows it, which is without secrets."""
-    given: str = options.destination
-    return open_store(given).location if "://" in given else given
 
 
 def add_quantize(parser: ArgumentParser) -> None:
@@ -164,8 +151,8 @@ def _quantize(options: Namespace) -> int:
     notes = notes_with_flags(report.notes, options.parser)
     if options.json:
         tables = [asdict(table) for table in report.tables]
-        remarks = [{"key": note.key, "message": note.text} for note in notes]
-        print_json({"ok": True, "path": _destination(options), "tables": tables, "notes": remarks})
+        path = shown_location(options.destination)
+        print_json({"ok": True, "path": path, "tables": tables, "notes": notes_json(notes)})
         return Exit.FINE
     header, rows = ["table", "before", "after", "largest error", "relative error"], []
     for table in report.tables:

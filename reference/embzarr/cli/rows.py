@@ -29,6 +29,7 @@ from embzarr.workers import Workers
 
 _BATCH_BYTES = 2**18
 _MOST_LINED_UP = 2**16
+_NOT_IN_ROW_NUMBERS = re.compile(r"[^\d:,\s+-]")
 _SLOT = "read this optimizer slot instead of the weights"
 
 
@@ -115,12 +116,9 @@ def _nearest(options: Namespace) -> int:
     if not options.ids and not options.ids_file:
         raise UsageError("no ids: give one or more, or --ids-file")
     table, kind = embzarr.open(options.path).tables[options.table], options.id_kind
-    if (
-        table.ids is not None
-        and table.ids.dtype == object
-        and any(re.search(r"[^\d:,\s+-]", i) for i in options.ids)
-    ):
-        kind = kind or "raw"  # it cannot be a row number
+    has_string_ids = table.ids is not None and table.ids.dtype == object
+    if kind is None and has_string_ids and any(_NOT_IN_ROW_NUMBERS.search(word) for word in options.ids):
+        kind = "raw"
     selection = _select(options, None, kind)
     print_notes(selection.notes)
     asked = [each for ids in selection.ids() for each in ids.tolist()]
@@ -137,9 +135,9 @@ def _nearest(options: Namespace) -> int:
     else:
         header = ["query", "id", "row", found.metric]
         lines = [
-            [query, *each[:2], f"{each[2]:.6g}"]
-            for query, *lists in results
-            for each in zip(*lists, strict=True)
+            [query, raw_id, row, f"{score:.6g}"]
+            for query, ids, rows, scores in results
+            for raw_id, row, score in zip(ids, rows, scores, strict=True)
         ]
         print_table(header, lines, right=header[2:])
     return Exit.FINE
@@ -241,8 +239,10 @@ def _json_list(before: str, parts: Iterable[NDArray]) -> Iterator[str]:
 def _json_items(array: NDArray) -> str:
     if array.dtype.kind in "iu":
         unsafe = (array >= EXACT_IN_FLOAT64) | (array <= -EXACT_IN_FLOAT64)
+    elif array.dtype.kind == "f":
+        unsafe = ~np.isfinite(array)
     else:
-        unsafe = ~np.isfinite(array) if array.dtype.kind == "f" else np.zeros(0, bool)
+        unsafe = np.zeros(0, bool)
     if unsafe.any():
         array = array.astype(object)
         array[unsafe] = [_as_string(number) for number in array[unsafe]]

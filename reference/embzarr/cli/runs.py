@@ -35,17 +35,24 @@ def _ls(options: Namespace) -> int:
     folder = _existing(options.folder)
     report = list_run(folder, quick=not options.verify)
     if options.json:
-        rows = [row._asdict() | {"time": row.time and row.time.isoformat()} for row in report.checkpoints]
-        outcome = {"restore": report.restore, "fallback": report.fallback, "warnings": report.warnings}
-        outcome |= {"refusal": report.refusal}
-        print_json({"folder": folder.location, "quick": not options.verify, "checkpoints": rows, **outcome})
+        rows = [
+            row._asdict() | {"time": row.time.isoformat() if row.time else None} for row in report.checkpoints
+        ]
+        print_json(
+            {
+                "folder": folder.location,
+                "quick": not options.verify,
+                "checkpoints": rows,
+                "restore": report.restore,
+                "fallback": report.fallback,
+                "warnings": report.warnings,
+                "refusal": report.refusal,
+            }
+        )
     else:
         _print_run(report)
-    return (
-        Exit.INVALID
-        if options.verify and any(row.state == DAMAGED for row in report.checkpoints)
-        else Exit.FINE
-    )
+    is_damaged = any(row.state == DAMAGED for row in report.checkpoints)
+    return Exit.INVALID if options.verify and is_damaged else Exit.FINE
 
 
 def _print_run(report: RunReport) -> None:
@@ -55,26 +62,28 @@ def _print_run(report: RunReport) -> None:
             [
                 row.name,
                 row.step,
-                row.time and f"{row.time:%Y-%m-%d %H:%M:%S}",
+                f"{row.time:%Y-%m-%d %H:%M:%S}" if row.time else None,
                 byte_size(row.bytes),
                 f"{row.state}, pinned" if row.pinned else row.state,
                 row.base,
             ]
             for row in report.checkpoints
         ]
-        shown = slice(None if any(row.base for row in report.checkpoints) else -1)
-        print_table(header[shown], [row[shown] for row in cells], right=["step", "size"])
+        if not any(row.base for row in report.checkpoints):  # no deltas, so no column for their bases
+            header, cells = header[:-1], [row[:-1] for row in cells]
+        print_table(header, cells, right=["step", "size"])
         print()
     for row in report.checkpoints:
         if row.problem:
             print_line(f"{row.name}: {row.problem}")
         if row.pinned:
             print_line(f"{row.name} is pinned" + (f", as {row.pin_reason}" if row.pin_reason else ""))
-    for warning in [] if report.refusal else report.warnings:
-        print_line(f"restore() would warn: {warning}")
     if report.refusal:
         print_line(f"restore() would refuse to start {report.refusal}")
-    elif not report.restore:
+        return
+    for warning in report.warnings:
+        print_line(f"restore() would warn: {warning}")
+    if not report.restore:
         print("restore() would find no checkpoint, and start at step 0.")
     elif report.fallback == report.restore:
         print(f"restore() would take {report.restore}.")
@@ -141,7 +150,8 @@ def add_clean(parser: ArgumentParser) -> None:
 def _clean(options: Namespace) -> int:
     if not options.timeout >= 0:
         raise UsageError(f"--timeout must not be negative, and is {options.timeout:g}")
-    contents_of_run(folder := _existing(options.folder))
+    folder = _existing(options.folder)
+    contents_of_run(folder)  # refuses a checkpoint's own folder
     found = leftovers(folder, options.timeout)
     doomed = [each for each in found if each.remove]
     if found and not options.json:
