@@ -1,7 +1,7 @@
 """Which saved hyperparameters a parameter can trust."""
 
 from embzarr.foreign.contents import ANY_RANK
-from embzarr.foreign.importing.optimizer_state import ParamGroup, read_groups
+from embzarr.foreign.importing.param_groups import ParamGroup, read_groups
 
 
 def test_a_value_counts_only_beside_params_from_a_rank_with_the_same_tables():

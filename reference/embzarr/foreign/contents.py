@@ -57,17 +57,16 @@ def respelled(plain: Any, original: Any) -> Any:
 
 
 def original_of(value: Any) -> Any:
+    """With each `Respelled` inside it put back."""
     if isinstance(value, Respelled):
         if value.original is None:
             raise UnsupportedError(f"{value!r:.80} was of a type that only a pickle can hold")
         return value.original
     if isinstance(value, list | tuple):
         return type(value)(map(original_of, value))
-    return (
-        type(value)({key: original_of(item) for key, item in value.items()})
-        if isinstance(value, dict)
-        else value
-    )
+    if isinstance(value, dict):
+        return type(value)({key: original_of(item) for key, item in value.items()})
+    return value
 
 
 class Notes(list[Note]):
@@ -162,15 +161,15 @@ class SourceContents:
     rank_files: Mapping[int, str] = field(default_factory=dict)
     """Where each rank wrote a file by itself, so that only their values say if they are of one save."""
     folders: Sequence[str] = ()
-    """Likewise, folders that were saved one by one. The name of one starts each path."""
+    """Folders that were saved one by one, and so may not be of one save. Each path starts with one's name."""
     missing_ranks: str | None = None
-    """Says which ranks' files are not among those."""
+    """A sentence that says which ranks are missing from `rank_files`."""
     table_name: str | None = None
     """For a format that holds a single table, under no name or one that says nothing about it."""
     ids: Callable[[], Ids | None] | None = None
     """The real id of each row, where the format has a place for them. Then it has also obeyed `ids=`."""
     columns: Mapping[str, ForeignArray] = field(default_factory=dict)
-    """Likewise, further values of each row."""
+    """Further values of each row, where the format has a place for them."""
     keyed: Sequence[KeyedTable] = ()
     """The tables of a dump of hash tables."""
     metadata: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

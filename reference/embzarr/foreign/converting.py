@@ -68,9 +68,10 @@ def convert(
         raise UsageError(f"to= must be one of {listed(FORMATS)}, not {to!r}")
     if (ranks is None) == (to == "dynamicemb"):
         raise UsageError('to="dynamicemb" needs ranks=, the world size that will load it, and no other does')
-    if ranks is not None and not 1 <= (check_step(ranks, "ranks=") or 0) <= _MOST_RANKS:
+    check_step(ranks, "ranks=")
+    if ranks is not None and not 1 <= ranks <= _MOST_RANKS:
         raise UsageError(f"ranks= must be from 1 to {_MOST_RANKS:,}, not {ranks}")
-    tree, report = Tree(open_store(source)), ConvertReport()
+    tree = Tree(open_store(source))
     output_path(destination)
     is_one_file = os.fsdecode(destination).endswith(safetensors.SUFFIX)
     if to == "dcp" and is_one_file:
@@ -80,6 +81,7 @@ def convert(
     with publishing(destination, tree.store.location) as path:
         if ranks:
             return _write_dump(tree, path, ranks, progress)
+        report = ConvertReport()
         state_dict = _state_dict(tree, report)
         tensors = {key: value for key, value in state_dict.items() if isinstance(value, LazyTensor)}
         report.keys = list(state_dict if to == "dcp" else tensors)
@@ -193,8 +195,8 @@ class _View(ArraySource):
     def __init__(self, whole: ArraySource, view: Mapping[str, Any], key: str) -> None:
         self.shape, self.dtype, self._whole = tuple(view["shape"]) or (1,), whole.dtype, whole
         self._strides, self._offset = tuple(view["strides"]) or (1,), view["offset"]
-        is_whole_numbers = len(self.shape) == len(self._strides) and min(self._offset, *self._strides) >= 0
-        if not is_whole_numbers or self._place([length - 1 for length in self.shape]) >= whole.whole.volume:
+        is_well_formed = len(self.shape) == len(self._strides) and min(self._offset, *self._strides) >= 0
+        if not is_well_formed or self._place([length - 1 for length in self.shape]) >= whole.whole.volume:
             raise InvalidCheckpointError("its module's view of an entry lies outside it", table=key)
 
     def _place(self, index: Sequence[int]) -> int:
@@ -212,7 +214,8 @@ def _model_values(state: StoredState, report: ConvertReport) -> dict[str, Any]:
     """What the model keeps outside its parameters and buffers."""
     values = dict(state.value(MODEL, _in_memory, _unread)) if MODEL in state.manifest.values else {}
     if MODEL in state.manifest.rank_values:
-        values |= (own := state.rank_value(MODEL, 0, _in_memory))
+        own = state.rank_value(MODEL, 0, _in_memory)
+        values |= own
         if state.manifest.world_size > 1:
             report.warnings += [Note(key, "each rank saved its own, and rank 0's was kept") for key in own]
     return values

@@ -83,11 +83,14 @@ class RankFiles(ArraySource):
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
         order = np.argsort(rows)
         rising, values = rows[order], self.empty((len(rows), self._row))
-        for name, top, end in self._files_within(int(rising[0]), int(rising[-1]) + 1) if values.size else ():
-            part, size = slice(*rising.searchsorted([top, end])), values[0].nbytes
-            with self._files.open(name) as file:
-                file.read_each(((rising[part] - top) * size).tolist(), split(byte_view(values[part]), size))
-        values[order] = values.copy()
+        if values.size:
+            size = values[0].nbytes
+            for name, top, end in self._files_within(int(rising[0]), int(rising[-1]) + 1):
+                part = slice(*rising.searchsorted([top, end]))
+                offsets = ((rising[part] - top) * size).tolist()
+                with self._files.open(name) as file:
+                    file.read_each(offsets, split(byte_view(values[part]), size))
+        values[order] = values.copy()  # back into the order that was asked for
         return self._picked(values, span or self.whole)
 
     def _files_within(self, start: int, stop: int) -> Iterator[tuple[str, int, int]]:

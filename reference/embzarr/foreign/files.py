@@ -175,8 +175,11 @@ class Files:
     def below(self, depth: int) -> list[str]:
         """The files inside, and in the folders inside, down to this depth."""
         files, folders = self.listing
-        inner = ((name, Files(self._store.child(name))) for name in (folders if depth else ()))
-        return files + [f"{name}/{path}" for name, each in inner for path in each.below(depth - 1)]
+        paths = list(files)
+        if depth:
+            for name in folders:
+                paths += [f"{name}/{path}" for path in Files(self._store.child(name)).below(depth - 1)]
+        return paths
 
     def ending_in(self, *suffixes: str) -> list[str]:
         return [name for name in self.listing[0] if name.endswith(suffixes)]

@@ -35,7 +35,7 @@ _BUFFER = re.compile(rf"((?:.*\.)?{re.escape(_MODULES)}[^.]+\.)(.+)", re.DOTALL)
 def _module_prefix(table_key: str) -> str | None:
     """What the keys of a table's id map would start with."""
     match = _TABLE.fullmatch(table_key)
-    return match and f"{match[1]}{_MODULES}{match[2]}."
+    return f"{match[1]}{_MODULES}{match[2]}." if match else None
 
 
 def id_map_leaves(paths: Iterable[KeyPath]) -> dict[KeyPath, dict[str, KeyPath]]:
@@ -103,18 +103,10 @@ def _hashed_arrays(buffers: dict[str, ForeignArray]) -> dict[str, ForeignArray]:
     arrays = {}
     for name, buffer in _HASHED_BUFFERS.items():
         if (array := buffers.pop(buffer, None)) and array.size:
-            arrays[name] = column_of(array, 0) if array.shape[1:] == (1,) else array
+            arrays[name] = array.column(0) if array.shape[1:] == (1,) else array
     if (runtime := buffers.pop(_RUNTIME_META_BUFFER, None)) and len(runtime.shape) == 2 and runtime.size:
-        arrays |= {f"{_RUNTIME_META}{i}": column_of(runtime, i) for i in range(runtime.shape[1])}
+        arrays |= {f"{_RUNTIME_META}{i}": runtime.column(i) for i in range(runtime.shape[1])}
     return arrays
-
-
-def column_of(matrix: ForeignArray, column: int) -> ForeignArray:
-    rows, parts = matrix.shape[0], []
-    for stored in matrix.filled:
-        if (box := stored.box.overlap(Box((0, column), (rows, 1)))).volume:
-            parts.append(stored.part(box).placed_at(Box(box.offsets[:1], box.sizes[:1]), stored.strides[:1]))
-    return ForeignArray((rows,), matrix.dtype, parts)
 
 
 def _number(key: str, array: ForeignArray | None) -> int | None:
@@ -144,9 +136,9 @@ def id_map_buffers(key: str, stored: StoredEntry, id_map: IdMap, warnings: Notes
         message = "its id map has no keys in a state dict, so nothing would say whose rows these are"
         raise UnsupportedError(f"{message}; `embzarr export` writes the rows with their ids", table=key)
     arrays = {path.removeprefix("id_map/"): source for path, source in stored.id_arrays().items()}
-    buffers = {_ITERATION: _integers([id_map.parameters.get("current_iter", 0)])}
-    bounds = id_map.shard_bounds
     if id_map.scheme == SORTED:
+        bounds = id_map.shard_bounds
+        buffers = {_ITERATION: _integers([id_map.parameters.get("current_iter", 0)])}
         for name, source in arrays.items():
             buffers[_SORTED_BUFFERS.get(name, _SORTED_PREFIX + name)] = LazyTensor(source, (rows,))
         buffers[_SEGMENTS] = _integers([*bounds, *[-1] * (_SEGMENTS_LENGTH - len(bounds))])
@@ -173,7 +165,8 @@ def _integers(values: list[Any]) -> LazyTensor:
 
 
 def _columns(vectors: Sequence[ArraySource]) -> LazyTensor:
-    return LazyTensor(source := _SideBySide(vectors), source.shape)
+    source = _SideBySide(vectors)
+    return LazyTensor(source, source.shape)
 
 
 class _SideBySide(ArraySource):

@@ -95,6 +95,16 @@ class ForeignArray(ArraySource):
     def tolist(self) -> Any:
         return dtypes.to_readable(self.checked_values(), self.dtype).tolist()
 
+    def column(self, number: int) -> "ForeignArray":
+        """Of a matrix, as a vector."""
+        rows, parts = self.shape[0], []
+        for stored in self.filled:
+            box = stored.box.overlap(Box((0, number), (rows, 1)))
+            if box.volume:
+                in_vector = Box(box.offsets[:1], box.sizes[:1])
+                parts.append(stored.part(box).placed_at(in_vector, stored.strides[:1]))
+        return ForeignArray((rows,), self.dtype, parts)
+
     def same_bytes(self, other: "ForeignArray") -> bool:
         if (self.tensor_shape, self.dtype) != (other.tensor_shape, other.dtype):
             return False
@@ -111,6 +121,17 @@ class ForeignArray(ArraySource):
         start, stop = box.rows
         overlaps = (self._row_ranges[:, 0] < stop) & (self._row_ranges[:, 1] > start)
         return [self.filled[index] for index in np.flatnonzero(overlaps)]
+
+
+def stacked(arrays: list[ForeignArray]) -> ForeignArray:
+    """One below another. A scalar is one row."""
+    (height, *others), parts = arrays[0].shape, []
+    for number, array in enumerate(arrays):
+        for part in array.filled:
+            box = part.box if array.tensor_shape else Box.whole((1,))
+            start, stop = (row + number * height for row in box.rows)
+            parts.append(part.placed_at(box.with_rows(start, stop), part.strides or (0,)))
+    return ForeignArray((len(arrays) * height, *others), arrays[0].dtype, parts)
 
 
 def _is_tiling(shape: Shape, boxes: list[Box]) -> bool:

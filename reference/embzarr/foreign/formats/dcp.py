@@ -56,7 +56,7 @@ def _read(source: SourceFiles) -> SourceContents:
     """Where a step is kept as several folders, each one's name starts the paths of its values."""
     files, names = source.files, source.names
     if not names:
-        return read_folder(files, "")
+        return read_folder(files)
     if len({re.sub("[0-9]+", "", name) for name in names}) < len(names):
         raise UsageError(f"{listed(names)} look like the steps of a run; name one of them")
     folders = {name: read_folder(files, f"{name}/") for name in names}

@@ -51,14 +51,17 @@ class _DataFiles(ExitStack):
             self.close()
             self._name, self._count = f"__0_{self._count}.distcp", self._count + 1
             self._file = self.enter_context((self._folder / self._name).open("xb"))
-        # torch's writer would hide why a write to the file failed.
-        torch.save(value, item := io.BytesIO())
-        self.places[index] = _StorageInfo(self._name, self._file.tell(), self._file.write(item.getbuffer()))
+        item = io.BytesIO()
+        torch.save(value, item)  # given the file, torch would hide why a write to it failed
+        start = self._file.tell()
+        length = self._file.write(item.getbuffer())
+        self.places[index] = _StorageInfo(self._name, start, length)
 
 
 def _write(files: _DataFiles, name: str, value: Any, meter: Meter) -> metadata.STORAGE_TYPES:
     if isinstance(value, torch.Tensor):
-        shape, dtype, pieces = tuple(value.shape), value.dtype, iter([(Box.whole(tuple(value.shape)), value)])
+        shape, dtype = tuple(value.shape), value.dtype
+        pieces = iter([(Box.whole(shape), value)])
     elif isinstance(value, LazyTensor):
         shape, dtype, pieces = value.shape, getattr(torch, value.source.dtype), _pieces(value, meter)
     else:

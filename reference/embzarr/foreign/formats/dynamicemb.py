@@ -41,8 +41,9 @@ def read(files: Files, paths: Sequence[str]) -> Dump:
         found[match[1]][match[2]].append(match[0])
     dump = Dump(TOOL, [], {METADATA: {}}, [], {path for path in paths if FILE.fullmatch(path)})
     described = [path.removesuffix(ARGUMENTS) for path in paths if path.endswith(ARGUMENTS)]
-    for table in (table for table in described if found and table not in found):
-        raise damaged(table + ARGUMENTS, "the files of this table's keys and values are missing")
+    for table in described:
+        if found and table not in found:
+            raise damaged(table + ARGUMENTS, "the files of this table's keys and values are missing")
     uses = Counter(map(posixpath.basename, found))
     for table, items in found.items():
         folder, name = posixpath.split(table)
@@ -121,7 +122,9 @@ def _tables(
 
 def _record(kind: str, arguments: Mapping[str, Any], has_state: bool) -> OptimizerRecord:
     settings: dict[str, Any] = dict.fromkeys(KINDS[kind].hyperparameters)
-    settings |= {"weight_decay": 0.0} | ({"momentum": 0.0} if kind == "sgd" else {})
+    settings["weight_decay"] = 0.0
+    if kind == "sgd":
+        settings["momentum"] = 0.0
     settings |= {name: arguments[name] for name in HYPERPARAMETERS if name in arguments}
     settings["weight_decay_mode"] = "decoupled" if settings["weight_decay"] else "none"
     step = check_step(arguments.get("iters"), "its iters") if has_state else None

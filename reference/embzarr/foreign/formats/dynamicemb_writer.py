@@ -15,7 +15,7 @@ from embzarr.foreign.contents import Notes
 from embzarr.foreign.dumps import VALUE_TYPE
 from embzarr.foreign.files import inner_path
 from embzarr.foreign.formats import dynamicemb
-from embzarr.foreign.formats.dynamicemb import ARGUMENTS, COUNTER, HYPERPARAMETERS, OPTIMIZERS, SCORE
+from embzarr.foreign.formats.dynamicemb import ARGUMENTS, COUNTER, OPTIMIZERS, SCORE
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import TABLES
@@ -31,18 +31,18 @@ _HASHED = "hash_roundrobin"
 _NEEDED = {
     "sgd": ("lr",),
     "adam": ("lr", "iters", "beta1", "beta2", "eps", "weight_decay"),
-    "adagrad": ("lr", "eps"),
-    "rowwise_adagrad": ("lr", "eps"),
+    "adagrad": ("lr", "eps", "initial_accumulator_value"),
+    "rowwise_adagrad": ("lr", "eps", "initial_accumulator_value"),
 }
+"""The arguments that DynamicEmb reads for each kind of optimizer."""
 _OTHER_UPDATES = ("momentum", "amsgrad", "maximize", "lr_decay")
+"""Settings that change the update, and that DynamicEmb lacks."""
 
 
-class _Dump(NamedTuple):
-    """One table's files."""
-
+class _TableFiles(NamedTuple):
     table: StoredEntry
     path: str
-    """Of those files, up to their items' names."""
+    """What the path of each file starts with."""
     keys_item: str
     items: Mapping[str, tuple[str, Sequence[ArraySource | None]]]
     """The type of each, and what a row of it is joined from. None gives a zero."""
@@ -65,7 +65,13 @@ class DumpWriter:
         recorded = tree.run().metadata.get(dynamicemb.METADATA)
         self._recorded = recorded if isinstance(recorded, dict) else {}
         """By key, what an import has kept of a dump."""
-        tables = {each.entry.key: each for each in tree.entries(tree.index(TABLES)) if self._has_keys(each)}
+        tables = {}
+        for table in tree.entries(tree.index(TABLES)):
+            ids = table.row_ids()
+            if ids and not ids.are_strings:
+                tables[table.entry.key] = table
+            else:
+                notes.add(table.entry.key, "left out, as it has neither integer ids nor an id map")
         if not tables:
             raise UsageError(f"{tree.store.location} has no table with integer ids or an id map")
         counters = {key + COUNTER: key for key in self._recorded if {key, key + COUNTER} <= tables.keys()}
@@ -82,13 +88,7 @@ class DumpWriter:
         self.keys = list(self._dumps)
         self.bytes = sum(_count(dump.table) * dump.row_bytes for dump in self._dumps.values())
 
-    def _has_keys(self, table: StoredEntry) -> bool:
-        ids = table.row_ids()
-        if not ids or ids.are_strings:
-            self._notes.add(table.entry.key, "left out, as it has neither integer ids nor an id map")
-        return bool(ids and not ids.are_strings)
-
-    def _of_table(self, table: StoredEntry) -> _Dump:
+    def _of_table(self, table: StoredEntry) -> _TableFiles:
         entry, values, recorded = table.entry, table.values(), self._recorded.get(table.entry.key, {})
         check_whole_rows(values, "a dump", entry.key)
         if not dtypes.holds(VALUE_TYPE, entry.dtype):
@@ -103,11 +103,12 @@ class DumpWriter:
         routing = kept.get("dist_type", "roundrobin")
         arguments["dist_type"] = routing if routing == _HASHED or self._ranks == 1 else "roundrobin"
         items = {"emb_values": (VALUE_TYPE, [values]), "emb_scores": ("int64", self._scores(table))}
-        items |= {"emb_opt_values": (VALUE_TYPE, state)} if state else {}
+        if state:
+            items["emb_opt_values"] = VALUE_TYPE, state
         module = _COLLECTION.fullmatch(entry.key)
         folder = recorded.get("folder", ".".join(filter(None, ["model", module[1]])) if module else "")
         name = entry.short_name.replace("/", "_")
-        return _Dump(table, inner_path(f"{folder}/{name}".lstrip("/")), "emb_keys", items, arguments)
+        return _TableFiles(table, inner_path(f"{folder}/{name}".lstrip("/")), "emb_keys", items, arguments)
 
     def _scores(self, table: StoredEntry) -> Sequence[ArraySource | None]:
         entry, columns = table.entry, table.columns()
@@ -116,8 +117,9 @@ class DumpWriter:
             names = []
             self._notes.add(entry.key, f"it has no column {SCORE!r} of integers, so every score is 0")
         of_map = entry.row_space.arrays if isinstance(entry.row_space, IdMap) else {}
-        for name in (name for name in (*columns, *of_map) if name not in (*names, RAW_IDS, ROWS)):
-            self._notes.add(entry.key, f"its {name!r} was left out, as a dump has no place for it")
+        for name in (*columns, *of_map):
+            if name not in (*names, RAW_IDS, ROWS):
+                self._notes.add(entry.key, f"its {name!r} was left out, as a dump has no place for it")
         return [columns[name] for name in names] or [None]
 
     def _optimizer(self, table: StoredEntry) -> tuple[Sequence[ArraySource | None], dict[str, Any]]:
@@ -130,21 +132,21 @@ class DumpWriter:
                 key, f"its {record.kind} optimizer was left out, as DynamicEmb has none like it"
             )
             return [], {}
-        if settings.get("weight_decay") and (record.kind, settings.get("weight_decay_mode")) != (
-            "adam",
-            "decoupled",
-        ):
+        is_adamw = record.kind == "adam" and settings.get("weight_decay_mode") == "decoupled"
+        if settings.get("weight_decay") and not is_adamw:
             self._warnings.add(
                 key, "its weight decay was left out, as DynamicEmb has only Adam's decoupled one"
             )
             settings["weight_decay"] = 0.0
         settings = {"initial_accumulator_value": 0.0, "iters": record.step} | settings
-        names = [*_NEEDED[record.kind], *HYPERPARAMETERS[-1:] * record.kind.endswith("adagrad")]
+        names = _NEEDED[record.kind]
         arguments = {name: settings[name] for name in names if settings.get(name) is not None}
         if missing := [name for name in names if name not in arguments]:
             self._warnings.add(key, f"it has no {', '.join(missing)}; add that to its {ARGUMENTS[1:]}")
         state: list[ArraySource | None] = []
-        for name in (name for name in KINDS[record.kind].slots if name in record.slots):
+        for name in KINDS[record.kind].slots:
+            if name not in record.slots:
+                continue
             source, bounds = table.slot(name), record.slots[name].column_bounds
             if bounds and len(bounds) > 2:
                 self._notes.add(key, f"its {name!r} is the mean over its {len(bounds) - 1} column shards")
@@ -163,7 +165,7 @@ class DumpWriter:
                     (folder / dynamicemb.file_name(dump.path, item, rank, self._ranks)).touch()
             self._write_rows(folder, dump, meter)
 
-    def _write_rows(self, folder: Path, dump: _Dump, meter: Meter) -> None:
+    def _write_rows(self, folder: Path, dump: _TableFiles, meter: Meter) -> None:
         row_ids, key, disputed = dump.table.row_ids(), dump.table.entry.key, 0
         assert row_ids
         for ids, rows in row_ids.in_row_order(max(1, _BATCH_BYTES // dump.row_bytes)):
@@ -178,10 +180,8 @@ class DumpWriter:
                 )
                 blocks[item] = np.hstack([part.astype(dtype).reshape(len(keys), -1) for part in parts])
             is_hashed = dump.arguments["dist_type"] == _HASHED
-            looked_up = ((_murmur3(keys) if is_hashed else keys.view(np.uint64)) % self._ranks).astype(
-                np.int64
-            )
-            loaded = keys % self._ranks
+            routed = _murmur3(keys) if is_hashed else keys.view(np.uint64)
+            looked_up, loaded = (routed % self._ranks).astype(np.int64), keys % self._ranks
             disputed += int(np.count_nonzero(looked_up != loaded))
             self._append(folder, dump.path, blocks, looked_up if is_hashed else loaded)
             meter.advance(len(keys) * dump.row_bytes)

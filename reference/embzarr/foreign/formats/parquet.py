@@ -18,6 +18,7 @@ from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import COLUMNS
+from embzarr.format.geometry import Shape
 from embzarr.format.names import is_safe
 from embzarr.messages import Note, import_extra, listed, unknown_name
 from embzarr.rows.id_index import in_batches
@@ -53,9 +54,10 @@ def _read(source: SourceFiles) -> SourceContents:
     elif id_column not in (*others, index_name):
         raise unknown_name(f"column of ids in {names[0]}", id_column, others)
     named = {each.removeprefix(COLUMNS): each for each in others if each not in (id_column, _PANDAS_INDEX)}
-    kept = {
-        n: array for n, each in named.items() if is_safe(n) and (array := _column(dataset, each, temporary))
-    }
+    kept = {}
+    for plain_name, column in named.items():
+        if is_safe(plain_name) and (array := _column(dataset, column, temporary)):
+            kept[plain_name] = array
     left_out = [each for each in others if each != id_column and each.removeprefix(COLUMNS) not in kept]
     text = "left out, as it is neither the vectors, their ids, nor a number in each row under a plain name"
     leaves: LazyLeaves = {(each,): cache(partial(_vectors, dataset, each, temporary)) for each in vectors}
@@ -151,7 +153,8 @@ def _id_column(dataset: _Dataset, columns: dict[str, Any], index_name: str | Non
     if "id" in (*columns, index_name):
         return "id"
     found = [column for column, kind in columns.items() if dataset.could_be_ids(kind)]
-    found += [index_name] if index_name and index_name not in columns else []
+    if index_name and index_name not in columns:
+        found.append(index_name)
     found = [column for column in found if column != _PANDAS_INDEX] or found
     if len(found) > 1:
         raise UsageError(f"{listed(found)} could be the ids; name one with ids=", file=dataset.names[0])
@@ -168,10 +171,7 @@ def _ids(dataset: _Dataset, column: str | None, is_our_export: bool) -> Ids | No
         parts = (part for each in ranges for part in in_batches(each))
         return (np.arange(part.start, part.stop, part.step) for part in parts)
     # An export of a table that has no ids numbers its rows.
-    if is_our_export and all(
-        np.array_equal(ids, start + np.arange(len(ids)))
-        for start, ids in _numbered(_id_batches(dataset, column))
-    ):
+    if is_our_export and _are_row_numbers(_id_batches(dataset, column)):
         return None
     return _id_batches(dataset, column)
 
@@ -182,11 +182,22 @@ def _id_batches(dataset: _Dataset, column: str) -> Iterator[NDArray]:
         yield batch.to_numpy(zero_copy_only=False)
 
 
-def _numbered(batches: Iterator[NDArray]) -> Iterator[tuple[int, NDArray]]:
+def _are_row_numbers(batches: Iterator[NDArray]) -> bool:
     start = 0
     for batch in batches:
-        yield start, batch
+        if not np.array_equal(batch, np.arange(start, start + len(batch))):
+            return False
         start += len(batch)
+    return True
+
+
+def _dtype_of(kind: Any, column: str) -> str:
+    return dtypes.logical_name(np.dtype(kind.to_pandas_dtype()), column)
+
+
+def _array_of(values: Unpacked, shape: Shape, dtype: str, dataset: _Dataset) -> ForeignArray:
+    length = math.prod(shape) * dtypes.stored(dtype).itemsize
+    return ForeignArray.contiguous(shape, dtype, ByteRange(values, dataset.names[0], 0, length))
 
 
 def _column(dataset: _Dataset, column: str, temporary: TemporaryStore) -> ForeignArray | None:
@@ -196,25 +207,21 @@ def _column(dataset: _Dataset, column: str, temporary: TemporaryStore) -> Foreig
         return None
     if any(batch.null_count for *_, batch in dataset.batches(column, _BATCH_VALUES)):
         return None
-    dtype = np.dtype(kind.to_pandas_dtype())
     blocks = (
         each.to_numpy(zero_copy_only=False).tobytes() for *_, each in dataset.batches(column, _BATCH_VALUES)
     )
-    data = ByteRange(Unpacked(temporary, blocks), dataset.names[0], 0, dataset.rows * dtype.itemsize)
-    return ForeignArray.contiguous((dataset.rows,), dtypes.logical_name(dtype, column), data)
+    return _array_of(Unpacked(temporary, blocks), (dataset.rows,), _dtype_of(kind, column), dataset)
 
 
 def _vectors(dataset: _Dataset, column: str, temporary: TemporaryStore) -> ByRank:
     kind = dataset.schema.field(column).type
-    dtype = dtypes.logical_name(np.dtype(kind.value_type.to_pandas_dtype()), column)
+    dtype = _dtype_of(kind.value_type, column)
     first = next((batch[0] for *_, batch in dataset.batches(column, 1) if len(batch)), None)
     width = getattr(kind, "list_size", len(first) if first is not None and first.is_valid else 0)
-    shape = dataset.rows, width
     values = Unpacked(temporary, _blocks(dataset, column, width, dtype))
-    data = ByteRange(values, dataset.names[0], 0, math.prod(shape) * dtypes.stored(dtype).itemsize)
-    if not data.length:
+    if not dataset.rows or not width:
         values.unpack()  # nothing will read it, and so check that the other rows are empty too
-    return {0: ForeignArray.contiguous(shape, dtype, data)}
+    return {0: _array_of(values, (dataset.rows, width), dtype, dataset)}
 
 
 def _blocks(dataset: _Dataset, column: str, width: int, dtype: str) -> Iterator[bytes]:
@@ -237,7 +244,10 @@ def _spread_vectors(dataset: _Dataset, columns: dict[str, Any]) -> dict[str, lis
         if numbered and (types.is_floating(kind) or types.is_integer(kind)):
             series[numbered[1]].append((int(numbered[2]), column))
     found = {}
-    for start, members in ((start, sorted(each)) for start, each in series.items() if len(each) > 1):
+    for start, members in series.items():
+        if len(members) < 2:
+            continue
+        members.sort()
         numbers, names = [number for number, _ in members], [column for _, column in members]
         if numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
             raise UsageError(
@@ -250,29 +260,23 @@ def _spread_vectors(dataset: _Dataset, columns: dict[str, Any]) -> dict[str, lis
     is_all_but_the_ids = (
         len(floats) > 1 and len(columns) <= len(floats) + 1 and len({columns[each] for each in floats}) == 1
     )
-    return found or ({"vectors": floats} if is_all_but_the_ids else {})
+    if not found and is_all_but_the_ids:
+        return {"vectors": floats}
+    return found
 
 
 def _joined(dataset: _Dataset, columns: list[str], temporary: TemporaryStore) -> ByRank:
-    dtype = dtypes.logical_name(np.dtype(dataset.schema.field(columns[0]).type.to_pandas_dtype()), columns[0])
+    dtype = _dtype_of(dataset.schema.field(columns[0]).type, columns[0])
 
     def blocks() -> Iterator[bytes]:
         for file, start, batch in dataset.records(columns, max(1, _BATCH_VALUES // len(columns))):
-            for column in (each for each in columns if batch.column(each).null_count):
-                _refuse_first(batch.column(column).is_null(), file, start, f"has a null in {column!r}")
-            yield (
-                np.stack([batch.column(each).to_numpy() for each in columns], 1)
-                .astype(dtypes.stored(dtype))
-                .tobytes()
-            )
+            for column in columns:
+                if batch.column(column).null_count:
+                    _refuse_first(batch.column(column).is_null(), file, start, f"has a null in {column!r}")
+            rows = np.stack([batch.column(each).to_numpy() for each in columns], 1)
+            yield rows.astype(dtypes.stored(dtype)).tobytes()
 
-    shape = dataset.rows, len(columns)
-    size = math.prod(shape) * dtypes.stored(dtype).itemsize
-    return {
-        0: ForeignArray.contiguous(
-            shape, dtype, ByteRange(Unpacked(temporary, blocks()), dataset.names[0], 0, size)
-        )
-    }
+    return {0: _array_of(Unpacked(temporary, blocks()), (dataset.rows, len(columns)), dtype, dataset)}
 
 
 def _refuse_first(wrong: Any, file: str, start: int, fault: str) -> None:

@@ -75,7 +75,9 @@ def _recognises(files: Files, name: str, head: bytes) -> bool:
 
 def _parts_in(files: Files) -> list[str]:
     """With no index, only their names say that files belong together."""
-    if indexes := [_INDEX] if files.has(_INDEX) else files.ending_in(_INDEX_SUFFIX):
+    if files.has(_INDEX):
+        return [_INDEX]
+    if indexes := files.ending_in(_INDEX_SUFFIX):
         return indexes
     names = files.ending_in(SUFFIX)
     if all(map(_OF_A_RANK.fullmatch, names)):

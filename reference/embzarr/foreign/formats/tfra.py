@@ -40,6 +40,7 @@ _KINDS = (
     ("adagrad", {"accumulator": "sum"}),
     ("adagrad", {"Adagrad": "sum"}),
 )
+"""Our kind, with our name for each of TensorFlow's slots."""
 
 
 class _HashTable(NamedTuple):
@@ -57,7 +58,9 @@ def read(files: Files, paths: Sequence[str]) -> Dump:
     tables = {name: _hash_table(files, name, matches) for name, matches in found.items()}
     owners = {name: owner for name in tables if (owner := _owner(name, tables))}
     dump = Dump("TFRA", [], {}, [], {path for path in paths if FILE.fullmatch(path)})
-    for name, table in ((name, table) for name, table in tables.items() if name not in owners):
+    for name, table in tables.items():
+        if name in owners:
+            continue
         key = posixpath.basename(name).removesuffix(_OF_LAYER)
         slots = {each: tables[each] for each, owner in owners.items() if owner == name}
         kind, slots = _canonical(name, slots)
@@ -103,10 +106,10 @@ def _canonical(owner: str, slots: Mapping[str, _HashTable]) -> tuple[str, dict[s
     short = {match[1]: table for name, table in own.items() if (match := _SLOT.fullmatch(name))}
     if len(short) < len(own):
         return "unknown", {name[1:]: table for name, table in own.items()}
-    kind, names = next(
-        ((kind, names) for kind, names in _KINDS if names.keys() == short.keys()), ("unknown", {})
-    )
-    return kind, {names.get(name, name): table for name, table in short.items()}
+    for kind, names in _KINDS:
+        if names.keys() == short.keys():
+            return kind, {names[name]: table for name, table in short.items()}
+    return "unknown", short
 
 
 def _joined_slots(
@@ -148,13 +151,11 @@ def _places(ids: BuiltIds, slot: _HashTable, spool: Spool) -> tuple[ArraySource,
 
 
 class _Gathered(ArraySource):
+    """A slot's rows in the order of its table's, with zeros for the keys that it lacks."""
+
     def __init__(self, values: ArraySource, places: ArraySource, width: int) -> None:
-        self.shape, self.dtype, self._values, self._places = (
-            (*places.shape, width),
-            values.dtype,
-            values,
-            places,
-        )
+        self.shape, self.dtype = (*places.shape, width), values.dtype
+        self._values, self._places = values, places
 
     def read(self, box: Box) -> NDArray:
         places = self._places.read(Box(box.offsets[:1], box.sizes[:1]))

@@ -178,10 +178,12 @@ def _by_rank(saved: list[_SavedFile]) -> tuple[dict[int, _SavedFile], int]:
 
 def _missing_ranks(ranks: dict[int, _SavedFile], world_size: int) -> str | None:
     absent = world_size - len(ranks)
+    if not absent:
+        return None
     first = itertools.islice((rank for rank in range(world_size) if rank not in ranks), 8)
     names = ", ".join(map(str, first)) + (f" and {absent - 8:,} more" if absent > 8 else "")
     noun = "ranks" if absent > 1 else "rank"
-    return f"there is no file of {noun} {names} (of {world_size})" if absent else None
+    return f"there is no file of {noun} {names} (of {world_size})"
 
 
 def _copies(path: KeyPath, files: list[_SavedFile], missing: str | None) -> ByRank:

@@ -156,8 +156,9 @@ def _read(source: SourceFiles) -> SourceContents:
             tool, rows = "word2vec binary", _Rows("row")
             vectors = _read_binary(stream, rows)
         else:
-            tool = "word2vec text" if header else "GloVe text" if dialect.separator == _BLANKS else "CSV"
-            rows = _Rows("line")
+            tool, rows = "word2vec text", _Rows("line")
+            if not header:
+                tool = "GloVe text" if dialect.separator == _BLANKS else "CSV"
             text = io.TextIOWrapper(stream, json.detect_encoding(head), "surrogateescape")
             vectors = _read_text(text, dialect, rows)
         values = Unpacked(source.temporary, _parsed(file, vectors))
@@ -185,8 +186,13 @@ def _open(files: Files, file: str) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(stream)) if stream.peek(2).startswith(_GZIP_MAGIC) else stream
 
 
+def _as_text(head: bytes) -> str:
+    """For a first look at a file, which may be binary."""
+    return head.decode(json.detect_encoding(head), "replace")
+
+
 def _first_lines(head: bytes) -> list[str]:
-    text = head.decode(json.detect_encoding(head), "replace")
+    text = _as_text(head)
     if len(head) == _BLOCK_BYTES:  # it may end inside a number
         text = text.rstrip("eE+-.")
     lines = (line for line in re.split("[\r\n]+", text) if line.strip(" \t"))
@@ -197,7 +203,7 @@ def _is_binary(head: bytes, after_header: list[str], width: int) -> bool:
     """Both forms have the same header. Text whose first row is faulty must not be taken for floats."""
     if after_header and _count_numbers(_Dialect().split(after_header[0]).cells) >= width:
         return False
-    return bool(_NOT_IN_TEXT.search(head.decode(json.detect_encoding(head), "replace")))
+    return bool(_NOT_IN_TEXT.search(_as_text(head)))
 
 
 def _lines(text: IO[str], dialect: _Dialect) -> Iterator[tuple[int, str]]:
@@ -227,13 +233,14 @@ def _read_text(text: IO[str], dialect: _Dialect, rows: _Rows) -> Iterator[bytes]
     only_integers = True
     for number, line in chain(start, lines):
         try:
-            cells, has_whole_word = row = dialect.split(line)
+            row = dialect.split(line)
         except csv.Error as error:
             raise rows.fault(number, f"is not CSV: {error}") from None
+        cells = row.cells
         if cells == columns:
             raise rows.fault(number, "repeats the names of the columns; remove it")
         rows.width = rows.width or _first_width(row, line, rows, number)
-        word = _word(line, cells, not has_whole_word and not columns, rows, number)
+        word = _word(line, cells, not row.has_whole_word and not columns, rows, number)
         yield _numbers(cells[-rows.width :], rows, number)
         rows.add(word, number)
         only_integers = only_integers and all(map(_INTEGER.fullmatch, cells))

@@ -24,11 +24,10 @@ from embzarr.foreign.contents import (
 )
 from embzarr.foreign.importing.options import ImportReport
 from embzarr.foreign.importing.sections import Sections
-from embzarr.foreign.tensors import ForeignArray
+from embzarr.foreign.tensors import ForeignArray, stacked
 from embzarr.format import state
 from embzarr.format.dtypes import NDArray
 from embzarr.format.entries import STATE_PREFIX, Entry, StateEntry
-from embzarr.format.geometry import Box
 from embzarr.format.state import (
     IMPORTED,
     MODEL,
@@ -83,10 +82,7 @@ class ImportedState:
         if shared:
             self._values[MODEL] = self._tagged(MODEL, shared)
         if own := {key: self._by_rank(leaves) for key, leaves in by_key.items() if key not in shared}:
-            self._add_records(
-                MODEL,
-                [{key: each[rank] for key, each in own.items() if rank in each} for rank in self._ranks],
-            )
+            self._add_named_records(MODEL, own)
             self._report.notes += [Note(key, _KEPT) for key in own]
 
     def _add_object(self, name: str, leaves: Leaves) -> None:
@@ -113,9 +109,7 @@ class ImportedState:
         found = [path for path in found if not any(path[: len(each)] == each != path for each in found)]
         saved: list[dict[str, Any]] = []
         for path in found:
-            own = {
-                below[len(path) :]: copies for below, copies in leaves.items() if below[: len(path)] == path
-            }
+            own = _below(path, leaves)
             if self._differ(own):
                 return
             with suppress(UnsupportedError):
@@ -138,40 +132,34 @@ class ImportedState:
         if len(self._ranks) > 1 and not self._contents.has_rank_copies:
             text = "only one rank's generators were saved, so rng=True gives them to every rank"
             self._report.warnings.add(self._contents.index_file, text)
-        self._add_records(
-            RNG,
-            [{kind: each[rank] for kind, each in by_rank.items() if rank in each} for rank in self._ranks],
-        )
+        self._add_named_records(RNG, by_rank)
         self._report.notes += [
             Note(dotted(path), f"the {kind} generator, which rng=True loads")
             for kind, (path, _) in chosen.items()
         ]
 
     def _differ(self, leaves: Leaves) -> bool:
-        if not self._contents.has_rank_copies:
-            return False
-        return any(
-            (
-                ANY_RANK not in copies
-                and len(copies) < len(self._ranks)
-                and not (copies.is_array and copies.first.sharded)
-            )
-            or (copies.differing_rank is not None if copies.is_array else not all_same(copies.values()))
-            for copies in leaves.values()
-        )
+        return self._contents.has_rank_copies and any(map(self._differs, leaves.values()))
+
+    def _differs(self, copies: Copies) -> bool:
+        is_shared = ANY_RANK in copies or (copies.is_array and copies.first.sharded)
+        if len(copies) < len(self._ranks) and not is_shared:
+            return True
+        if copies.is_array:
+            return copies.differing_rank is not None
+        return not all_same(copies.values())
 
     def _by_rank(self, leaves: Leaves) -> ByRank:
         """Ranks may differ in which leaves they have, too."""
         values = {}
         for rank in self._ranks:
-            shared = {
-                path: ANY_RANK if self._contents.has_rank_copies else min(each)
-                for path, each in leaves.items()
-            }
-            held = {path: rank if rank in copies else shared[path] for path, copies in leaves.items()}
-            if own := {
-                path: original_of(leaves[path][at]) for path, at in held.items() if at in leaves[path]
-            }:
+            own = {}
+            for path, copies in leaves.items():
+                for_all = ANY_RANK if self._contents.has_rank_copies else min(copies)
+                writer = rank if rank in copies else for_all
+                if writer in copies:
+                    own[path] = original_of(copies[writer])
+            if own:
                 values[rank] = nest(own)
         return values
 
@@ -198,16 +186,26 @@ class ImportedState:
         self._records[name] = RankRecords(entry.key, offsets)
         self.arrays.append((entry, InMemory(np.frombuffer(b"".join(records), np.uint8), "uint8")))
 
+    def _add_named_records(self, name: str, values: Mapping[str, ByRank]) -> None:
+        """Each rank's record is a dict of those values that it has."""
+        by_rank = [{key: each[rank] for key, each in values.items() if rank in each} for rank in self._ranks]
+        self._add_records(name, by_rank)
+
     def _add_replicas(self, entry: Entry, copies: Copies) -> None:
         replicas = self._values.setdefault(REPLICAS, {})
         key = f"{STATE_PREFIX}{REPLICAS}/{len(replicas)}"
-        others = _stacked([copies[rank] for rank in sorted(copies)[1:]])
+        others = stacked([copies[rank] for rank in sorted(copies)[1:]])
         replicas[entry.key] = {
             entry.value_path: {"replicas": len(copies), "others": Tagged(TENSOR, {"key": key})}
         }
         self.to_check += [(entry.key, copy) for copy in copies.values()]
         self.arrays.append((StateEntry(key=key, shape=others.shape, dtype=others.dtype), others))
         self._report.notes.add(entry.key, _KEPT)
+
+
+def _below(path: KeyPath, leaves: Leaves) -> Leaves:
+    """The leaves inside a container, by their paths from there."""
+    return {each[len(path) :]: copies for each, copies in leaves.items() if each[: len(path)] == path}
 
 
 def _firsts(leaves: Leaves) -> dict[KeyPath, Any]:
@@ -236,20 +234,4 @@ def _generators_in(leaves: Leaves) -> Iterator[tuple[str, KeyPath, Leaves]]:
         elif isinstance(value, tuple) and value[:1] in ((3,), ("MT19937",)) and len(value) in (3, 5):
             yield "python" if len(value) == 3 else "numpy", path, {(): copies}
         elif path[-1] == "bit_generator" and value == "MT19937":
-            depth = len(path) - 1
-            yield (
-                "numpy",
-                path[:-1],
-                {each[depth:]: leaves[each] for each in leaves if each[:depth] == path[:-1]},
-            )
-
-
-def _stacked(arrays: list[ForeignArray]) -> ForeignArray:
-    """One below another. A scalar is one row."""
-    (height, *others), parts = arrays[0].shape, []
-    for number, array in enumerate(arrays):
-        for part in array.filled:
-            box = part.box if array.tensor_shape else Box.whole((1,))
-            start, stop = (row + number * height for row in box.rows)
-            parts.append(part.placed_at(box.with_rows(start, stop), part.strides or (0,)))
-    return ForeignArray((len(arrays) * height, *others), arrays[0].dtype, parts)
+            yield "numpy", path[:-1], _below(path[:-1], leaves)

@@ -1,92 +1,23 @@
-"""Tables whose rows come with their ids: those of a dump, and TorchRec's virtual tables in a state dict."""
+"""The tables of a dump of hash tables, whose keys become their ids."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 
 from embzarr.array.source import ArraySource
 from embzarr.array.spool import Spool
 from embzarr.checkpoint.pairing import Catalog
-from embzarr.errors import InvalidCheckpointError, UsageError
-from embzarr.foreign.contents import Ids, KeyedTable, KeyPath, SourceContents, dotted, id_batches
-from embzarr.foreign.id_maps import column_of
+from embzarr.errors import UsageError
+from embzarr.foreign.contents import KeyedTable, SourceContents, id_batches
+from embzarr.foreign.importing.ids import built_ids
 from embzarr.foreign.importing.optimizer_record import recorded_or_given
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.tensors import ForeignArray
 from embzarr.format.entries import COLUMNS, Sharding, TableEntry
 from embzarr.format.geometry import ShardTable
 from embzarr.format.names import matches
 from embzarr.format.optimizer import KINDS, OTHER_KIND, OptimizerRecord, Slot
-from embzarr.rows.given_ids import without_spare_rows
-from embzarr.rows.id_index import BuiltIds, build_ids
-
-
-class RowsAndIds(NamedTuple):
-    ids: BuiltIds | None
-    columns: Mapping[str, ForeignArray]
-
-
-def built_ids(batches: Ids, rows: int, key: str, file: str, spool: Spool) -> BuiltIds:
-    """Nothing in a source marks a row as spare, so each needs an id."""
-    given, first_null = 0, None
-
-    def counted() -> Iterator[object]:
-        nonlocal given, first_null
-        for batch in batches:
-            present, found = without_spare_rows(batch, key)
-            if first_null is None and not present.all():
-                first_null = given + int(present.argmin())
-            given += len(present)
-            yield found
-
-    try:
-        ids = build_ids(counted(), key, spool)
-    except UsageError as error:
-        if error.table != key:  # it is about where the ids are, and not about them
-            raise
-        raise InvalidCheckpointError(error.message, table=key, file=file) from None
-    if given != rows or first_null is not None:
-        fault = (
-            f"there are {given:,} ids for {rows:,} rows"
-            if given != rows
-            else f"the id of row {first_null:,} is null"
-        )
-        raise InvalidCheckpointError(f"{fault}; each row needs one", table=key, file=file)
-    return ids
-
-
-def checked_batches(ids: ForeignArray) -> Ids:
-    yield from id_batches(ids)
-    ids.check()
-
-
-def of_virtual_table(
-    key: str,
-    rows: int,
-    paths: Mapping[str, KeyPath],
-    contents: SourceContents,
-    spool: Spool,
-    report: ImportReport,
-) -> RowsAndIds:
-    arrays = {name: contents.load(path).replica(dotted(path)) for name, path in paths.items()}
-    if buckets := arrays.pop("bucket", None):
-        if (total := int(buckets.checked_values().sum())) != rows:
-            raise InvalidCheckpointError(
-                f"its buckets count {total:,} ids, and it has {rows:,} rows", table=key
-            )
-        report.notes.add(
-            dotted(paths["bucket"]), f"left out, as the ids give the sizes of its {buckets.size:,} buckets"
-        )
-    for name, array in arrays.items():
-        if array.tensor_shape not in ((rows,), (rows, 1)):
-            message = f"its {name} has the shape {array.tensor_shape}, and the table {rows:,} rows"
-            raise InvalidCheckpointError(message, table=key, file=contents.index_file)
-    columns = {name: column_of(each, 0) if each.tensor_shape[1:] else each for name, each in arrays.items()}
-    ids = built_ids(checked_batches(columns.pop("weight_id")), rows, key, contents.index_file, spool)
-    return RowsAndIds(ids, columns)
 
 
 def dumped_tables(
@@ -161,9 +92,9 @@ def _optimizer(table: KeyedTable, options: ImportOptions, report: ImportReport) 
             raise UsageError(f"its state is that of {record.kind}; leave out optimizer=", table=table.key)
         record = replace(record, kind=options.optimizer)
     lr = recorded_or_given(table.key, "lr", lr, options.lr, report)
-    step = (
-        recorded_or_given(table.key, "step", record.step, options.step, report) if record.uses_step else None
-    )
+    step = None
+    if record.uses_step:
+        step = recorded_or_given(table.key, "step", record.step, options.step, report)
     return replace(record, hyperparameters={**record.hyperparameters, "lr": lr}, step=step)
 
 

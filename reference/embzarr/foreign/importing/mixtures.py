@@ -6,13 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError
-from embzarr.foreign.contents import (
-    Copies,
-    KeyPath,
-    SourceContents,
-    dotted,
-    skip_argument,
-)
+from embzarr.foreign.contents import Copies, KeyPath, SourceContents, dotted, skip_argument
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
 from embzarr.foreign.importing.sections import STATE, Sections
 from embzarr.foreign.tensors import ForeignArray
@@ -108,8 +102,10 @@ class MixtureCheck:
     def _check_highest_steps(self, counters: dict[KeyPath, list[_Count]]) -> None:
         """Ranks that each hold whole tables may have no counter in common."""
         highest: dict[str, tuple[Any, KeyPath]] = {}
-        for path in filter(self._in_optimizers.__contains__, counters):
-            for holder, step in counters[path]:
+        for path, counts in counters.items():
+            if path not in self._in_optimizers:
+                continue
+            for holder, step in counts:
                 if step > highest.get(holder, (0,))[0]:
                     highest[holder] = step, path
         if highest:

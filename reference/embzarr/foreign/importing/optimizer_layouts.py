@@ -62,7 +62,8 @@ def _split(key: str, names: set[str]) -> tuple[str, str, str]:
 def _beginnings(key: str) -> Iterator[str]:
     """From the longest, each before a dot."""
     for _ in range(min(key.count("."), 16)):
-        yield (key := key.rpartition(".")[0])
+        key = key.rpartition(".")[0]
+        yield key
 
 
 def _with_groups_split(leaves: LazyLeaves) -> LazyLeaves:

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.importing.optimizer_state import OptimizerStates, ParamGroup, ParamState
+from embzarr.foreign.importing.optimizer_state import OptimizerStates, ParamState
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
+from embzarr.foreign.importing.param_groups import ParamGroup
 from embzarr.foreign.importing.sections import Sections
 from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes

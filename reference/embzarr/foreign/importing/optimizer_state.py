@@ -1,7 +1,6 @@
 """Give each parameter its state and its group's settings, laid out by the parameter's rows and columns."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,13 +13,13 @@ from embzarr.foreign.contents import (
     Leaves,
     SourceContents,
     dotted,
-    nest,
     one_value,
     plain,
     skip_argument,
 )
 from embzarr.foreign.files import located
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
+from embzarr.foreign.importing.param_groups import ParamGroup, Resolver, read_all_groups
 from embzarr.foreign.importing.sections import GROUPS, Sections, without_wrappers
 from embzarr.foreign.tensors import ForeignArray
 from embzarr.format.entries import OPTIMIZER_PREFIX
@@ -33,8 +32,6 @@ EMPTY_VALUE = ForeignArray((0,), "float32", [])
 _BY_POSITION = "unattached"
 _WEIGHTS_ONLY = "weights_only=True imports the weights without any optimizer state"
 _OR_WEIGHTS_ONLY = ", or pass weights_only=True to leave out all optimizer state"
-_Resolver = Callable[[str], str | None]
-"""Gives the key of the parameter that an optimizer means by a name."""
 
 
 @dataclass
@@ -51,12 +48,6 @@ class ParamState:
     def slot_name(self, name: str, kind: str) -> str:
         """TorchRec calls a fused optimizer's first state momentum1, whatever it holds."""
         return KINDS[kind].slots[0] if self.fused and name == "momentum1" else name
-
-
-class ParamGroup(NamedTuple):
-    values: dict[str, Any]
-    doubtful: set[str]
-    """Names in the group whose values may belong to other parameters."""
 
 
 class OptimizerStates(NamedTuple):
@@ -117,7 +108,7 @@ def read_optimizers(
         else:
             others.update(zip(paths, leaves.values(), strict=True))
     rank_tables = _tables_by_rank(contents, sections, states, options)
-    groups, unused = _read_all_groups(contents, sections, rank_tables, resolve)
+    groups, unused = read_all_groups(contents, sections, rank_tables, resolve)
     return OptimizerStates(states, groups, unattached, others | unused)
 
 
@@ -145,7 +136,7 @@ def _by_parameter(sections: Sections) -> dict[KeyPath, list[KeyPath]]:
     return found
 
 
-def _resolver(keys: set[str], report: ImportReport) -> _Resolver:
+def _resolver(keys: set[str], report: ImportReport) -> Resolver:
     """An optimizer may name a parameter from a submodule, or with a CombinedOptimizer's prefix."""
     by_ending = defaultdict(list)
     for key in keys:
@@ -192,7 +183,9 @@ def _read_state(
     state, lost = ParamState(fused), []
     with located(table=key, file=contents.index_file):
         for name, below in named.items():
-            name, copies = name.removeprefix(prefix) if fused else name, below.get(())
+            if fused:
+                name = name.removeprefix(prefix)
+            copies = below.get(())
             is_step = name == ("iter" if fused else "step")
             if copies and is_step and (steps := _steps(key, weight, copies, fused)):
                 state.step = int(max(steps))
@@ -359,73 +352,3 @@ def _tables_by_rank(
             for part in weight.parts:
                 held[part.rank].add(key)
     return {rank: frozenset(tables) for rank, tables in held.items()}
-
-
-def _read_all_groups(
-    contents: SourceContents,
-    sections: Sections,
-    rank_tables: Mapping[int, frozenset[str]],
-    resolve: _Resolver,
-) -> tuple[dict[str, ParamGroup], Leaves]:
-    """Each parameter's group, and the leaves that no record could take, which can then still be looked up."""
-    groups: dict[str, ParamGroup] = {}
-    unused = {}
-    for prefix, paths in sections.optimizers.items():
-        leaves = {path: contents.load(path) for path in paths if path[len(prefix)] == GROUPS}
-        below = {path[len(prefix) + 1 :]: copies for path, copies in leaves.items()}
-        found = read_groups(below, rank_tables, resolve)
-        if None in found or any(group.doubtful for group in found.values()):
-            unused.update(leaves)
-        for key, group in found.items():
-            if key and groups.setdefault(key, group) != group:
-                message = "two optimizers list it with different settings; leave one out with skip="
-                raise UnsupportedError(message, table=key)
-    return groups, unused
-
-
-def read_groups(
-    leaves: Leaves, rank_tables: Mapping[int, frozenset[str]], resolve: _Resolver
-) -> dict[str | None, ParamGroup]:
-    """By key, or under None for unknown parameters. `leaves` are by their path below `param_groups`.
-
-    Groups are saved by position, and ranks that hold different tables have different lists. DCP merges those
-    lists key by key, and so does torchsnapshot's `replicated`. A group's `params` may then come from one rank
-    and its `lr` from another rank's group for other parameters.
-    """
-    # Ranks that hold the same tables have the same list, which the first of them stands for.
-    first_ranks: dict[frozenset[str], int] = {}
-    list_of = {rank: first_ranks.setdefault(tables, rank) for rank, tables in rank_tables.items()}
-    list_of[ANY_RANK] = ANY_RANK if len(first_ranks) > 1 else min(first_ranks.values())
-
-    members: dict[tuple[Any, int], set[str | None]] = defaultdict(set)  # by position and list
-    parts: dict[tuple[Any, str, int], dict[KeyPath, Any]] = defaultdict(dict)  # by position, name and rank
-    for path, copies in leaves.items():
-        if len(path) < 2:
-            continue
-        position, name = path[0], str(path[1])
-        for rank, copy in copies.items():
-            value = plain(name, copy)
-            if name == "params":
-                names = value if isinstance(value, list | tuple) else [value]
-                members[position, list_of[rank]].update(resolve(str(each)) for each in names)
-            else:
-                parts[position, name, rank][path[2:]] = value
-
-    setting_names: dict[Any, dict[str, None]] = defaultdict(dict)  # by position
-    trusted: dict[tuple[Any, str, int], dict[str, Any]] = defaultdict(dict)  # distinct values, by their repr
-    for (position, name, rank), below in parts.items():
-        setting_names[position][name] = None
-        if list_of[rank] != ANY_RANK:
-            value = nest(below)
-            trusted[position, name, list_of[rank]][repr(value)] = value
-
-    seen: dict[str | None, dict[str, dict[str, Any]]] = defaultdict(dict)  # by key and name
-    for (position, rank), keys in members.items():
-        for key in keys:
-            for name in setting_names[position]:
-                seen[key].setdefault(name, {}).update(trusted[position, name, rank])
-    groups = {}
-    for key, by_name in seen.items():
-        agreed = {name: next(iter(values.values())) for name, values in by_name.items() if len(values) == 1}
-        groups[key] = ParamGroup(agreed, by_name.keys() - agreed.keys())
-    return groups

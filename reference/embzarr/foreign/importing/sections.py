@@ -68,7 +68,8 @@ class Sections:
 
 
 def classify(contents: SourceContents, options: ImportOptions, report: ImportReport) -> Sections:
-    paths = not_skipped = _not_skipped(list(contents.leaves), options.skip, report)
+    not_skipped = _not_skipped(list(contents.leaves), options.skip, report)
+    paths = not_skipped
     table_paths = _named_tables(contents, paths, options.tables) or _recognised_tables(contents, paths)
     table_paths = list(dict.fromkeys(table_paths + _marked_tables(contents, paths, options.as_tables)))
     models = {path[:-1] for path in table_paths} or _likeliest_models(contents, paths)
@@ -94,10 +95,7 @@ def classify(contents: SourceContents, options: ImportOptions, report: ImportRep
     _refuse_shared_keys([*tables, *dense], keys)
     if len(models) > 1:
         for path in tables or dense:
-            report.notes.add(
-                keys[path],
-                "several state dicts are models, so keys begin with their names",
-            )
+            report.notes.add(keys[path], "several state dicts are models, so keys begin with their names")
     if not tables and (matrices := [path for path in dense if _is_matrix(dense[path])]):
         largest = keys[max(matrices, key=lambda path: dense[path].first.size)]
         report.notes.add(
@@ -193,7 +191,8 @@ def _likeliest_models(contents: SourceContents, paths: list[KeyPath]) -> set[Key
     )
     tensors = [path for path in outside if _holds_array(contents, path)]
     holders = {path[:-1] for path in tensors if contents.load(path).could_be_weights}
-    if not (holders := holders or {path[:-1] for path in tensors}):
+    holders = holders or {path[:-1] for path in tensors}
+    if not holders:
         has = f"has no tensor among {listed(list(map(dotted, paths)), 20)}" if paths else "is empty"
         raise UsageError(f"the source {has}", file=contents.index_file)
     named = {
