@@ -58,6 +58,7 @@ def test_what_gensim_wrote(name, options, tool, tmp_path, path):
         *(GLOVE.replace(" ", separator) for separator in (",", ", ", " , ", ";")),
         '"V1" "V2" "V3"\n"the" 0.5 -1 2e-3\n"of" 1.5 0 .25\n',
         '"the" 0.5 -1 2e-3\n"of" 1.5 0 .25\n',
+        " id ,0,1,2\n" + GLOVE.replace(" ", ","),
         "word,x,y,z,\n" + GLOVE.replace(" ", ",").replace("\n", ",\n") + ",,,,\n",
         *(
             change(text)
@@ -119,6 +120,8 @@ def test_what_is_doubtful_is_said(content, words, note, run, path):
         ("id 0 2 5\n" + GLOVE, 1, "could be the vector"),
         ("id 0.0 1.0 2.0\n" + GLOVE, 1, "could be the vector"),
         ("id 0 1\na 5 7\n", 1, "could be the vector"),
+        ("id 2 0 1\n" + GLOVE, 1, "could be the vector"),
+        ("id,d0,d10,d2\na,0.5,1,2\n", 1, "line 1 has the column 'd2' after 'd10'"),
         ("id 0 1 2\n", 1, "could be the vector"),
         (f"id 0 1 2\n{GLOVE}id 0 1 2\n", 1, "line 4 repeats the names of the columns"),
         ("My vectors\n" + GLOVE, 1, "line 1 ('My vectors') is no vector"),

@@ -367,7 +367,7 @@ def _are_column_names(first: list[str], row: _Cells, number: int) -> bool:
     if not width or len(first) not in (width, width + 1):
         return False
     # pandas gives an index no name unless it has one, and R never does.
-    id_name, names = first[0] if len(first) > width else "", first[-width:]
+    id_name, names = first[0].strip(" ") if len(first) > width else "", first[-width:]
     if all(map(_NUMBER.fullmatch, names)):
         return _are_column_numbers(id_name, names, row.cells[-width:], number)
     if not all(re.search(r"[^\W\d]", name) or _INTEGER.fullmatch(name) for name in names):
@@ -379,14 +379,27 @@ def _are_column_names(first: list[str], row: _Cells, number: int) -> bool:
             f"line {number:,} is no vector, and {listed(first):.200} do not name an id and then its "
             "dimensions; keep only those columns, and remove the line"
         )
+    _check_order(names, number)
     return True
+
+
+def _check_order(names: list[str], number: int) -> None:
+    """Sorted as text, `d10` comes before `d2`, and then either order could be that of the dimensions."""
+    numbered = [(list(map(int, re.findall("[0-9]{1,18}", name))), name) for name in names]
+    for (place, name), (next_place, next_name) in pairwise(numbered):
+        if next_place < place:
+            raise InvalidCheckpointError(
+                f"line {number:,} has the column {next_name!r:.80} after {name!r:.80}; put the columns in "
+                "the order of their numbers, or remove the line to take them as they stand"
+            )
 
 
 def _are_column_numbers(id_name: str, names: list[str], values: list[str], number: int) -> bool:
     """pandas numbers its columns, so its header looks like a word and a vector."""
     numbers, width = list(map(float, names)), len(names)
     are_whole = all(map(_INTEGER.fullmatch, names))
-    counts = numbers in (list(range(width)), list(range(1, width + 1)))
+    countings = list(range(width)), list(range(1, width + 1))
+    counts, is_shuffled = numbers in countings, sorted(numbers) in countings
     rises = are_whole and numbers[0] >= 0 and all(a < b for a, b in pairwise(numbers))
     differs_from_values = are_whole and not all(map(_INTEGER.fullmatch, values))
     is_named = bool(_ID_NAME.fullmatch(id_name)) or (are_whole and (id_name, numbers[0]) == ("0", 1))
@@ -395,7 +408,8 @@ def _are_column_numbers(id_name: str, names: list[str], values: list[str], numbe
     if counts and differs_from_values and width > 1 and (is_named or width >= _SURELY_NUMBERED):
         return True
     could_be_pandas = counts and are_whole and width > 1 and not numbers[0]
-    if (counts and is_named) or could_be_pandas or (rises and differs_from_values and width > 2):
+    could_be_rearranged = (rises or is_shuffled) and differs_from_values and width > 2
+    if (counts and is_named) or could_be_pandas or could_be_rearranged:
         raise InvalidCheckpointError(
             f"line {number:,} could be the vector of {id_name!r:.80}, or the numbers of the columns; "
             "remove it if it is a header, or else put a line above it with the number of rows and their width"
