@@ -107,3 +107,11 @@ sys.exit(max(main(["import", source, source + ".out"]) for source in sys.argv[1:
 """
     subprocess.run([sys.executable, "-c", program, *sources], check=True, capture_output=True)
     assert all(embzarr.verify(f"{source}.out").ok for source in sources)
+
+
+def test_a_file_that_the_index_does_not_name_is_reported(tmp_path, path):
+    embzarr.write(tmp_path / "saved", {"t": np.ones((2, 3), np.float32)})
+    embzarr.convert(tmp_path / "saved", tmp_path / "model", to="safetensors")
+    embzarr.convert(tmp_path / "saved", tmp_path / "model/adapter.safetensors", to="safetensors")
+    notes = embzarr.import_checkpoint(tmp_path / "model", path).notes
+    assert [note.key for note in notes if note.text.startswith("left out")] == ["adapter.safetensors"]

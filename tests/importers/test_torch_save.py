@@ -247,3 +247,10 @@ def test_ranks_that_are_missing_repeated_or_from_another_save(cli, tmp_path, pat
     assert_refused(cli("import", ranks, path), path, 2, "rank 1 wrote both", "old.pt")
     torch.save({USER: WEIGHT}, ranks / "old.pt")
     assert_refused(cli("import", ranks, path), path, 2, "old.pt", "no ShardedTensor")
+
+
+def test_a_list_with_a_plain_value_before_its_state_dict(tmp_path, path):
+    torch.save([5, {"head.weight": torch.ones(2, 3), "head.bias": torch.ones(2)}], tmp_path / "model.pt")
+    embzarr.import_checkpoint(tmp_path / "model.pt", path)
+    checkpoint = embzarr.open(path)
+    assert (checkpoint.metadata, sorted(checkpoint.dense)) == ({0: 5}, ["head.bias", "head.weight"])

@@ -63,3 +63,36 @@ def test_a_dump_beside_dcp_folders_takes_the_place_of_its_placeholder(tmp_path, 
         checkpoint.tables["user"].shape == (50, 4)
         and [*checkpoint.tables, *checkpoint.dense].count("head.weight") == 1
     )
+
+
+@pytest.fixture
+def dump_and_model(tmp_path):
+    dump(source := tmp_path / "ckpt")
+    model = {f"{KEY}.weight": torch.zeros(1, 1), "user_tower.weight": torch.ones(2, 4), "bias": torch.ones(2)}
+    torch.save(model, source / "model.pt")
+    return source
+
+
+def test_the_report_names_a_placeholder_and_what_tables_leaves_out(dump_and_model, path):
+    report = embzarr.import_checkpoint(dump_and_model, path, tables=["user"])
+    left_out = {note.key for note in report.notes if note.text.startswith("left out")}
+    assert left_out == {f"{KEY}.weight", "user_tower.weight", "bias"}
+
+
+def test_one_pattern_skips_in_a_dump_and_in_the_model_beside_it(dump_and_model, path):
+    report = embzarr.import_checkpoint(dump_and_model, path, skip=["user*"])
+    assert [entry.key for entry in report.entries] == ["bias"]
+
+
+def test_the_only_table_beside_a_dump_can_be_named(dump_and_model, path):
+    embzarr.import_checkpoint(dump_and_model, path, tables=["user_tower.weight"], name="tower")
+    assert list(embzarr.open(path).tables) == ["tower"]
+
+
+def test_ids_for_a_table_that_has_its_own_are_refused(tmp_path, path):
+    model = {f"{KEY}.weight": torch.ones(2, 4), f"{KEY}.weight_id": torch.tensor([5, 7]), "new": [8, 9]}
+    torch.save(model, source := tmp_path / "model.pt")
+    (tmp_path / "ids.txt").write_text("8\n9\n")
+    for given in ({"ids": "new"}, {"ids_file": tmp_path / "ids.txt"}):
+        with pytest.raises(embzarr.UsageError, match="leave out ids= and ids_file="):
+            embzarr.import_checkpoint(source, path, **given)

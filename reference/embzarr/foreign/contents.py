@@ -174,6 +174,8 @@ class SourceContents:
     """The tables of a dump of hash tables."""
     metadata: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What files hold beside their tensors, by its name and then by the file."""
+    indexed_files: Collection[str] = ()
+    """Those that were read because `index_file` names them, in a folder that may hold others."""
     notes: Sequence[Note] = ()
     warnings: Sequence[Note] = ()
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from embzarr.errors import InvalidCheckpointError, UnsupportedError, UsageError
-from embzarr.foreign.contents import Dump, Format, SourceContents, SourceFiles, dotted, stem
+from embzarr.foreign.contents import Dump, Format, KeyPath, SourceContents, SourceFiles, dotted, stem
 from embzarr.foreign.files import Files, TemporaryStore, damaged, parsing
 from embzarr.foreign.formats import (
     dcp,
@@ -138,7 +138,12 @@ def _read_folder(folder: SourceFiles) -> SourceContents | None:
     if contents:
         folders = {path.partition("/")[0] for path in dump.files}
         notes = [note for note in contents.notes if note.key not in folders]
-        contents = _without_placeholders(replace(contents, tool=f"{contents.tool} and {dump.tool}"), dump)
+        placeholders = _placeholders(contents, dump)
+        notes += [
+            Note(dotted(path), "left out, as the dump has a table of this name") for path in placeholders
+        ]
+        leaves = {path: load for path, load in contents.leaves.items() if path not in placeholders}
+        contents = replace(contents, tool=f"{contents.tool} and {dump.tool}", leaves=leaves)
     else:
         notes = [
             Note(path, "left out, as it is no part of the dump") for path in paths if path not in dump.files
@@ -148,12 +153,11 @@ def _read_folder(folder: SourceFiles) -> SourceContents | None:
     return replace(contents, keyed=dump.tables, metadata=metadata, notes=[*notes, *dump.notes])
 
 
-def _without_placeholders(contents: SourceContents, dump: Dump) -> SourceContents:
+def _placeholders(contents: SourceContents, dump: Dump) -> list[KeyPath]:
     """A state dict has a stand-in for each hash table."""
     names = "|".join(re.escape(table.name) for table in dump.tables)
     placeholder = re.compile(rf"(^|\.)(embedding_bags|embeddings)\.({names})\.weight($|\.)")
-    leaves = {path: load for path, load in contents.leaves.items() if not placeholder.search(dotted(path))}
-    return replace(contents, leaves=leaves)
+    return [path for path in contents.leaves if placeholder.search(dotted(path))]
 
 
 def _read_folder_of_parts(folder: SourceFiles) -> SourceContents | None:
@@ -161,9 +165,14 @@ def _read_folder_of_parts(folder: SourceFiles) -> SourceContents | None:
         if each.parts_in and (parts := each.parts_in(folder.files)):
             contents = _read_parts(folder._replace(names=parts))
             files, folders = folder.files.listing
-            unused = {*files, *folders} - {*parts, *folder.files.ending_in(*each.suffixes), "_SUCCESS"}
-            text = "left out, as it is not in the format of the rest of the folder"
-            return replace(contents, notes=[*contents.notes, *(Note(name, text) for name in sorted(unused))])
+            used = {*parts, *(path.partition("/")[0] for path in contents.indexed_files), "_SUCCESS"}
+            notes = list(contents.notes)
+            for name in sorted({*files, *folders} - used):
+                if contents.indexed_files and name.endswith(each.suffixes):
+                    notes.append(Note(name, f"left out, as {contents.index_file} does not name it"))
+                else:
+                    notes.append(Note(name, "left out, as it is not in the format of the rest of the folder"))
+            return replace(contents, notes=notes)
     return None
 
 

@@ -119,7 +119,7 @@ def _from_index(files: Files, index_file: str) -> SourceContents:
     for file, part in parts.items():
         if others := [name for name in part.entries if places.get(name) != file]:
             raise damaged(file, f"it holds {listed(others)}, which {index_file} does not put there")
-    return _joined(files, list(parts.values()), index_file)
+    return replace(_joined(files, list(parts.values()), index_file), indexed_files=list(parts))
 
 
 def _joined(files: Files, parts: list[SafetensorsFile], index_file: str) -> SourceContents:

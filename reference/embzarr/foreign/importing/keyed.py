@@ -10,7 +10,7 @@ from embzarr.array.source import ArraySource
 from embzarr.array.spool import Spool
 from embzarr.checkpoint.pairing import Catalog
 from embzarr.errors import UsageError
-from embzarr.foreign.contents import KeyedTable, SourceContents, id_batches
+from embzarr.foreign.contents import KeyedTable, SourceContents, dotted, id_batches
 from embzarr.foreign.importing.ids import built_ids
 from embzarr.foreign.importing.optimizer_record import recorded_or_given
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
@@ -72,10 +72,20 @@ def chosen(
         if any(key in found for found in skipped.values()) or (options.tables and key not in named.values()):
             report.notes.add(tables.pop(key).key, "left out by skip= or tables=")
     others = [name for name in options.tables if name not in named]
-    leaves = {} if named and not others else contents.leaves
-    if options.name and (len(tables) != 1 or leaves):
+    leaves = contents.leaves
+    if named and not others:
+        for path in leaves:
+            report.notes.add(dotted(path), "left out, as tables= imports nothing else")
+        leaves = {}
+    if options.name and tables and (len(tables) > 1 or leaves):
         raise UsageError("name= needs a single table; choose one with tables=")
-    rest = replace(options, tables=others, skip=[pattern for pattern, found in skipped.items() if not found])
+    # A pattern that fits nothing at all goes on too, to be refused there.
+    patterns = [
+        pattern
+        for pattern, found in skipped.items()
+        if not found or any(matches(dotted(path), pattern) for path in leaves)
+    ]
+    rest = replace(options, tables=others, skip=patterns)
     return replace(contents, keyed=list(tables.values()), leaves=leaves), rest
 
 

@@ -21,7 +21,7 @@ from embzarr.foreign.importing.mixtures import MixtureCheck
 from embzarr.foreign.importing.optimizer_layouts import in_one_layout
 from embzarr.foreign.importing.optimizer_state import read_optimizers
 from embzarr.foreign.importing.options import ImportOptions, ImportReport
-from embzarr.foreign.importing.sections import classify
+from embzarr.foreign.importing.sections import Sections, classify
 from embzarr.format.entries import Entry
 from embzarr.format.root import RunRecord
 from embzarr.format.row_space import IdMap
@@ -103,8 +103,8 @@ def _plan(
     mixture.check_counters()
     optimizers = read_optimizers(contents, sections, options, report)
     mixture.check_parameters(trained={*optimizers.states, *optimizers.groups})
-    if (options.ids or options.ids_file is not None) and sections.id_maps:
-        raise UsageError("a managed-collision table has its ids in its id map; leave out ids=")
+    if options.ids or options.ids_file is not None:
+        _check_takes_ids(sections)
     if options.ids_file is not None:
         rows = next(iter(sections.tables.values())).first.shape[0]
         contents = with_ids_of_file(contents, options.ids_file, rows, report)
@@ -113,6 +113,14 @@ def _plan(
     buffers = [each.entry for each in entries if each.entry.has_extended_state]
     state = ImportedState(contents, sections, buffers, report)
     return _Plan(entries, state, sections.others | optimizers.others)
+
+
+def _check_takes_ids(sections: Sections) -> None:
+    remedy = "leave out ids= and ids_file="
+    if sections.id_maps:
+        raise UsageError(f"a managed-collision table has its ids in its id map; {remedy}")
+    if sections.virtual.keys() == sections.tables.keys():
+        raise UsageError(f"a virtual table has its ids in its weight_id; {remedy}")
 
 
 def _run_record(
@@ -185,4 +193,7 @@ def _metadata(contents: SourceContents, others: Leaves, report: ImportReport) ->
         name: by_file[min(by_file)] if all_same(by_file.values()) else {"by_file": by_file}
         for name, by_file in contents.metadata.items()
     }
-    return {**beside_tensors, **nest(values)}
+    nested = nest(values)
+    if isinstance(nested, list):  # the source is itself a list, such as [epoch, state_dict]
+        nested = dict(enumerate(nested))
+    return {**beside_tensors, **nested}
