@@ -160,3 +160,16 @@ def test_import_convert_and_rows_print_json(tmp_path, path, cli):
         json.loads(cli("convert", path, tmp_path / "o", "--to", "safetensors", "--json").out)["bytes"] == 32
     )
     assert json.loads(cli("rows", path, "t", 1, "--json").out) == {"ids": [1], "rows": [[1, 1]]}
+
+
+def test_ls_does_not_say_that_none_is_older_if_the_older_are_damaged(folder, cli):
+    for name in ("step-0", "step-2.1"):
+        (folder / name / CHUNKS).unlink()
+    assert "would fail on step-2.1; fallback=True would find no whole one before it" in cli("ls", folder).out
+
+
+def test_archive_says_what_it_left_out_with_json_too(tmp_path, cli):
+    saved(tmp_path / "run", "step-1", 1)
+    (tmp_path / "run/notes.txt").write_text("mine")
+    status, out, err = cli("archive", tmp_path / "run", tmp_path / "archive", "--json")
+    assert status == 0 and json.loads(out)["ok"] and "notes.txt: left out" in err

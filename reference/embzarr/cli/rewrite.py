@@ -132,8 +132,8 @@ def _archive(options: Namespace) -> int:
     path = shown_location(options.destination)
     if options.json:
         print_json({"ok": True, "path": path, "files": report.files, "bytes": report.bytes})
-        return Exit.FINE
-    print_line(f"Wrote and verified {path}: {byte_size(report.bytes)} of chunk files.")
+    else:
+        print_line(f"Wrote and verified {path}: {byte_size(report.bytes)} of chunk files.")
     print_notes(report.notes)
     return Exit.FINE
 

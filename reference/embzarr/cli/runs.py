@@ -87,9 +87,12 @@ def _print_run(report: RunReport) -> None:
         print("restore() would find no checkpoint, and start at step 0.")
     elif report.fallback == report.restore:
         print(f"restore() would take {report.restore}.")
+    elif report.fallback:
+        print(
+            f"restore() would fail on {report.restore}; with fallback=True it would take {report.fallback}."
+        )
     else:
-        rescue = f"with fallback=True it would take {report.fallback}" if report.fallback else "none is older"
-        print(f"restore() would fail on {report.restore}; {rescue}.")
+        print(f"restore() would fail on {report.restore}; fallback=True would find no whole one before it.")
 
 
 def _add_step(parser: ArgumentParser) -> None:
