@@ -75,7 +75,9 @@ def _recognises(files: Files, name: str, head: bytes) -> bool:
 
 def _parts_in(files: Files) -> list[str]:
     """With no index, only their names say that files belong together."""
-    if indexes := [_INDEX] if files.has(_INDEX) else files.ending_in(_INDEX_SUFFIX):
+    if files.has(_INDEX):
+        return [_INDEX]
+    if indexes := files.ending_in(_INDEX_SUFFIX):
         return indexes
     names = files.ending_in(SUFFIX)
     if all(map(_OF_A_RANK.fullmatch, names)):
@@ -117,7 +119,7 @@ def _from_index(files: Files, index_file: str) -> SourceContents:
     for file, part in parts.items():
         if others := [name for name in part.entries if places.get(name) != file]:
             raise damaged(file, f"it holds {listed(others)}, which {index_file} does not put there")
-    return _joined(files, list(parts.values()), index_file)
+    return replace(_joined(files, list(parts.values()), index_file), indexed_files=list(parts))
 
 
 def _joined(files: Files, parts: list[SafetensorsFile], index_file: str) -> SourceContents:

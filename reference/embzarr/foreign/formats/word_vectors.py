@@ -156,8 +156,9 @@ def _read(source: SourceFiles) -> SourceContents:
             tool, rows = "word2vec binary", _Rows("row")
             vectors = _read_binary(stream, rows)
         else:
-            tool = "word2vec text" if header else "GloVe text" if dialect.separator == _BLANKS else "CSV"
-            rows = _Rows("line")
+            tool, rows = "word2vec text", _Rows("line")
+            if not header:
+                tool = "GloVe text" if dialect.separator == _BLANKS else "CSV"
             text = io.TextIOWrapper(stream, json.detect_encoding(head), "surrogateescape")
             vectors = _read_text(text, dialect, rows)
         values = Unpacked(source.temporary, _parsed(file, vectors))
@@ -185,8 +186,13 @@ def _open(files: Files, file: str) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(stream)) if stream.peek(2).startswith(_GZIP_MAGIC) else stream
 
 
+def _as_text(head: bytes) -> str:
+    """For a first look at a file, which may be binary."""
+    return head.decode(json.detect_encoding(head), "replace")
+
+
 def _first_lines(head: bytes) -> list[str]:
-    text = head.decode(json.detect_encoding(head), "replace")
+    text = _as_text(head)
     if len(head) == _BLOCK_BYTES:  # it may end inside a number
         text = text.rstrip("eE+-.")
     lines = (line for line in re.split("[\r\n]+", text) if line.strip(" \t"))
@@ -197,7 +203,7 @@ def _is_binary(head: bytes, after_header: list[str], width: int) -> bool:
     """Both forms have the same header. Text whose first row is faulty must not be taken for floats."""
     if after_header and _count_numbers(_Dialect().split(after_header[0]).cells) >= width:
         return False
-    return bool(_NOT_IN_TEXT.search(head.decode(json.detect_encoding(head), "replace")))
+    return bool(_NOT_IN_TEXT.search(_as_text(head)))
 
 
 def _lines(text: IO[str], dialect: _Dialect) -> Iterator[tuple[int, str]]:
@@ -227,13 +233,14 @@ def _read_text(text: IO[str], dialect: _Dialect, rows: _Rows) -> Iterator[bytes]
     only_integers = True
     for number, line in chain(start, lines):
         try:
-            cells, has_whole_word = row = dialect.split(line)
+            row = dialect.split(line)
         except csv.Error as error:
             raise rows.fault(number, f"is not CSV: {error}") from None
+        cells = row.cells
         if cells == columns:
             raise rows.fault(number, "repeats the names of the columns; remove it")
         rows.width = rows.width or _first_width(row, line, rows, number)
-        word = _word(line, cells, not has_whole_word and not columns, rows, number)
+        word = _word(line, cells, not row.has_whole_word and not columns, rows, number)
         yield _numbers(cells[-rows.width :], rows, number)
         rows.add(word, number)
         only_integers = only_integers and all(map(_INTEGER.fullmatch, cells))
@@ -360,7 +367,7 @@ def _are_column_names(first: list[str], row: _Cells, number: int) -> bool:
     if not width or len(first) not in (width, width + 1):
         return False
     # pandas gives an index no name unless it has one, and R never does.
-    id_name, names = first[0] if len(first) > width else "", first[-width:]
+    id_name, names = first[0].strip(" ") if len(first) > width else "", first[-width:]
     if all(map(_NUMBER.fullmatch, names)):
         return _are_column_numbers(id_name, names, row.cells[-width:], number)
     if not all(re.search(r"[^\W\d]", name) or _INTEGER.fullmatch(name) for name in names):
@@ -372,14 +379,27 @@ def _are_column_names(first: list[str], row: _Cells, number: int) -> bool:
             f"line {number:,} is no vector, and {listed(first):.200} do not name an id and then its "
             "dimensions; keep only those columns, and remove the line"
         )
+    _check_order(names, number)
     return True
+
+
+def _check_order(names: list[str], number: int) -> None:
+    """Sorted as text, `d10` comes before `d2`, and then either order could be that of the dimensions."""
+    numbered = [(list(map(int, re.findall("[0-9]{1,18}", name))), name) for name in names]
+    for (place, name), (next_place, next_name) in pairwise(numbered):
+        if next_place < place:
+            raise InvalidCheckpointError(
+                f"line {number:,} has the column {next_name!r:.80} after {name!r:.80}; put the columns in "
+                "the order of their numbers, or remove the line to take them as they stand"
+            )
 
 
 def _are_column_numbers(id_name: str, names: list[str], values: list[str], number: int) -> bool:
     """pandas numbers its columns, so its header looks like a word and a vector."""
     numbers, width = list(map(float, names)), len(names)
     are_whole = all(map(_INTEGER.fullmatch, names))
-    counts = numbers in (list(range(width)), list(range(1, width + 1)))
+    countings = list(range(width)), list(range(1, width + 1))
+    counts, is_shuffled = numbers in countings, sorted(numbers) in countings
     rises = are_whole and numbers[0] >= 0 and all(a < b for a, b in pairwise(numbers))
     differs_from_values = are_whole and not all(map(_INTEGER.fullmatch, values))
     is_named = bool(_ID_NAME.fullmatch(id_name)) or (are_whole and (id_name, numbers[0]) == ("0", 1))
@@ -388,7 +408,8 @@ def _are_column_numbers(id_name: str, names: list[str], values: list[str], numbe
     if counts and differs_from_values and width > 1 and (is_named or width >= _SURELY_NUMBERED):
         return True
     could_be_pandas = counts and are_whole and width > 1 and not numbers[0]
-    if (counts and is_named) or could_be_pandas or (rises and differs_from_values and width > 2):
+    could_be_rearranged = (rises or is_shuffled) and differs_from_values and width > 2
+    if (counts and is_named) or could_be_pandas or could_be_rearranged:
         raise InvalidCheckpointError(
             f"line {number:,} could be the vector of {id_name!r:.80}, or the numbers of the columns; "
             "remove it if it is a header, or else put a line above it with the number of rows and their width"
