@@ -96,3 +96,12 @@ def test_ids_for_a_table_that_has_its_own_are_refused(tmp_path, path):
     for given in ({"ids": "new"}, {"ids_file": tmp_path / "ids.txt"}):
         with pytest.raises(embzarr.UsageError, match="leave out ids= and ids_file="):
             embzarr.import_checkpoint(source, path, **given)
+
+
+def test_another_modules_table_of_the_same_name_is_no_placeholder(tmp_path, path):
+    dump(source := tmp_path / "ckpt")
+    other = "tower.embedding_bags.user.weight"
+    torch.save({f"{KEY}.weight": torch.zeros(1, 1), other: torch.ones(3, 4)}, source / "model.pt")
+    embzarr.import_checkpoint(source, path)
+    tables = embzarr.open(path).tables
+    assert tables[other].shape == (3, 4) and sorted(each.shape[0] for each in tables.values()) == [3, 50]

@@ -70,3 +70,31 @@ def test_a_key_that_only_ends_like_extra_state_is_saved(path):
     save(path, nn.Sequential(Scaled(7)))
     load(path, model := nn.Sequential(Scaled(0)))
     assert model[0].scale == 7
+
+
+def test_a_load_hook_does_not_let_a_module_be_rounded(path):
+    save(path, counter(), state={"ema": average(torch.float32)})
+    ema = average(torch.bfloat16)
+    ema.register_load_state_dict_pre_hook(lambda *_: None)
+    with pytest.raises(MismatchError, match="cast=True"):
+        load(path, counter(), state={"ema": ema})
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(1))
+
+    def get_extra_state(self):
+        return {"seen": 4}
+
+    def set_extra_state(self, state):
+        self.seen = state["seen"]
+
+
+def test_the_report_says_what_became_of_extra_state(path):
+    save(path, Counting())
+    assert "_extra_state" in load(path, Counting()).loaded
+    for options in ({"dense": False}, {"skip": ["_extra_state"]}):
+        report = load(path, Counting(), **options)
+        assert "_extra_state" not in report.loaded and ("_extra_state", "not asked for") in report.skipped

@@ -1,17 +1,19 @@
 """Ids that a save refuses never leave a later checkpoint with stale ids, or with none."""
 
 import pytest
+import torch
 from torch import nn
 
 import embzarr
 from embzarr import UsageError
 from embzarr.torch import CheckpointManager, load, save
+from tests.support.ranks import on_ranks
 
 OLD, NEW = [1, 2, 3], [7, 8, 9]
 
 
 def tables(names):
-    return nn.ModuleDict({name: nn.Embedding(3, 2).requires_grad_(False) for name in names})
+    return nn.ModuleDict({name: nn.Embedding.from_pretrained(torch.ones(3, 2)) for name in names})
 
 
 def ids_in(path):
@@ -57,4 +59,14 @@ def test_a_table_cannot_follow_its_own_follower(tmp_path, names):
 
     with pytest.raises(UsageError, match="follow itself"):
         load(tmp_path / "1", model, ids={"a": "b"})
-        save(tmp_path / "4", model)
+
+
+def test_a_wrong_name_is_refused_once_on_every_rank(tmp_path):
+    @on_ranks(2)
+    def _():
+        with CheckpointManager(tmp_path, tables("a"), background=False) as manager:
+            with pytest.raises(UsageError, match="no table"):
+                manager.save(1, ids={"a": NEW, "typo": NEW})
+            manager.save(2)
+
+    assert ids_in(tmp_path / "step-2") == [NEW]

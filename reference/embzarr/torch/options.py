@@ -38,7 +38,7 @@ class SaveOptions:
     @property
     def arguments(self) -> dict[str, Any]:
         """What every rank must agree on."""
-        return {name: getattr(self, name) for name in ("compression", "min_file_bytes", "discard_incomplete")}
+        return {name: value for name, value in vars(self).items() if name != "max_memory"}
 
 
 def _byte_count(value: Any, name: str) -> int | None:

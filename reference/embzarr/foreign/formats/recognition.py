@@ -155,9 +155,14 @@ def _read_folder(folder: SourceFiles) -> SourceContents | None:
 
 def _placeholders(contents: SourceContents, dump: Dump) -> list[KeyPath]:
     """A state dict has a stand-in for each hash table."""
-    names = "|".join(re.escape(table.name) for table in dump.tables)
-    placeholder = re.compile(rf"(^|\.)(embedding_bags|embeddings)\.({names})\.weight($|\.)")
-    return [path for path in contents.leaves if placeholder.search(dotted(path))]
+    found = []
+    for table in dump.tables:
+        named = re.compile(rf"(^|\.)(embedding_bags|embeddings)\.{re.escape(table.name)}\.weight($|\.)")
+        paths = [path for path in contents.leaves if named.search(dotted(path))]
+        # Another module may have an ordinary table of the same name.
+        own_key = f".{table.key.removeprefix('model.')}."
+        found += [path for path in paths if own_key in f".{dotted(path)}."] or paths
+    return found
 
 
 def _read_folder_of_parts(folder: SourceFiles) -> SourceContents | None:

@@ -61,7 +61,6 @@ class KeyedOptimizers:
         states = dict(member.states.items()) if self._has_own_states(member) else {}
         loose = {place: value for place, value in states.items() if not isinstance(place, torch.Tensor)}
         by_key = {self.keys[id(place)]: value for place, value in states.items() if id(place) in self.keys}
-        is_root = member.own_dict is not None and member.own_dict.root is member
         values = {
             "state": loose,
             "by_key": {
@@ -71,7 +70,7 @@ class KeyedOptimizers:
             },
             "group_values": [self._group_values(member, number) for number in range(len(member.groups))],
             "is_flat": True if _is_flat(member) else None,
-            "state_dict": member.own_dict.rest() if member.own_dict and is_root else None,
+            "state_dict": member.own_dict.rest() if member.own_dict and member.is_root else None,
         }
         return {name: value for name, value in values.items() if value is not None and has_leaves(value)}
 

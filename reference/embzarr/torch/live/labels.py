@@ -281,7 +281,9 @@ class LabelChoice:
     def offer(self) -> tuple[Digests, Digests]:
         """Of the manager's ids, and of those that were passed."""
         job, live = self.job, self.live
-        passed = {} if self.is_rank_0 else {**_relabelled(live.module), **job.ids}
+        passed: Ids = {}
+        if not self.is_rank_0:  # it is for rank 0 to refuse a wrong name, once
+            passed = {**_mendable(_relabelled(live.module), job, live), **job.ids}
         return digests(job.manager_ids), digests(resolved(passed, job, live)[0])
 
     def decide(self, offers: list[tuple[Digests, Digests]]) -> tuple[dict[str, Label], Followers]:

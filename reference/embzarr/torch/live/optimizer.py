@@ -89,6 +89,11 @@ class LiveOptimizer:
         return type(self.optimizer).__name__
 
     @property
+    def is_root(self) -> bool:
+        """Whether it has a `state_dict` of its own making, which covers any optimizers that it wraps."""
+        return self.own_dict is not None and self.own_dict.root is self
+
+    @property
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.groups for parameter in group["params"]]
 

@@ -166,11 +166,8 @@ class Leader:
         job, options, entries = self._job, self._options, self._entries
         tree = open_with_hints(self._store)
         record, saved, state = _read_indexes(tree)
-        saved_keys = [
-            *(key for listing in saved for key in listing.keys),
-            *record.extra_state,
-            *state.model_keys(),
-        ]
+        beside_entries = list(dict.fromkeys([*record.extra_state, *state.model_keys()]))
+        saved_keys = [*(key for listing in saved for key in listing.keys), *beside_entries]
         other_keys = [key for view in views for key in view.other_keys]
         job.check_skip([*entries, *other_keys, *saved_keys])
         options.check_prefixes(saved_keys)
@@ -178,6 +175,9 @@ class Leader:
 
         report = LoadReport(path=tree.store.location, step=record.step, metadata=record.metadata)
         report.warnings += [each.note for each in record.lost]
+        for key in beside_entries:
+            if not options.dense or job.skips(key) or job.skips(options.renamed(key)):
+                report.skipped.append(Note(key, "not asked for"))
         saved += [listing for key, listing in state.listings.items() if key in entries]
         pairing = matching.match(entries, saved, job, tuple(views[0].flexible), options, report)
         layouts = [] if options.weights_only else views[0].layouts

@@ -88,7 +88,7 @@ class OptimizerPlanner:
     def _is_wanted(self, saved_keys: Sequence[str]) -> bool:
         """Whether to load a part. One that holds master weights is for parameters that have no record."""
         keys = {self.live_keys.get(key) for key in saved_keys} - self.restores.keys()
-        roots = filter(_is_root, self.live.torch_optimizers)
+        roots = (each for each in self.live.torch_optimizers if each.is_root)
         return bool(self._restored(saved_keys)) or any(keys & set(self._optimizers.keys_of(e)) for e in roots)
 
     def _member_for(self, name: str) -> LiveOptimizer | None:
@@ -313,7 +313,7 @@ class OptimizerPlanner:
             step()
         loaded = set(self.live_keys.values())
         for member in self.live.torch_optimizers:
-            if _is_root(member) and loaded.intersection(self._optimizers.keys_of(member)):
+            if member.is_root and loaded.intersection(self._optimizers.keys_of(member)):
                 self._load_own_dict(member)
         for optimizer, parameter, name in self._copies:
             if name in optimizer.state.get(parameter, {}):
@@ -335,11 +335,6 @@ class OptimizerPlanner:
         for adapter in self._optimizers.adapters.values():
             if adapter.member in members:
                 adapter.undo_casts()
-
-
-def _is_root(member: LiveOptimizer) -> bool:
-    """Whether it has a `state_dict` of its own making, which covers any optimizers that it wraps."""
-    return member.own_dict is not None and member.own_dict.root is member
 
 
 def _forget_loose_state(member: LiveOptimizer) -> None:

@@ -17,7 +17,7 @@ from embzarr.rows.id_index import IndexedIds
 from embzarr.rows.ids import StoredIds
 from embzarr.rows.space import NO_ROW, named
 from embzarr.torch.live.entry import LiveEntry, RowChange
-from embzarr.torch.live.ids import Followers
+from embzarr.torch.live.ids import Followers, follows_itself
 from embzarr.torch.live.labels import Label, cannot_follow, now
 from embzarr.torch.live.staging import RowMoves
 from embzarr.torch.loading.matching import wrong_shape
@@ -158,7 +158,11 @@ class RowPlanner:
                 leaders[key] = live_keys[saved.follows]
             elif named != () and key not in own:
                 undecided.append(key)
-        return {key: leaders.get(leader, leader) for key, leader in leaders.items()}, undecided
+        last = {key: leaders.get(leader, leader) for key, leader in leaders.items()}
+        for key, leader in last.items():
+            if key == leader and key not in own:
+                raise follows_itself(key)
+        return last, undecided
 
     def _leader_among(self, key: str, named: Sequence[str], is_exact: bool, needs_ids: bool) -> str | None:
         loaded = [each for each in named if each in self.stored and (self._saved(each).ids or not needs_ids)]

@@ -159,11 +159,19 @@ class StatePlanner:
         """The state in the module's own kind of dict, whose `_metadata` has the versions of its classes."""
         if not isinstance(value, Mapping):
             raise MismatchError(f"a module cannot load the saved {type(value).__name__}", table=name)
-        if not as_state_object(module).reads_saved_values:
+        shared = [key for key in live if key in value and not is_extra_state(key)]
+        if not as_state_object(module).reads_saved_values:  # else its hooks may mend keys and shapes
             self._check_keys(name, live, value)
-            for key in live:
-                if key in value and not is_extra_state(key):
-                    self._check_value(name, key, live[key], value[key])
+            for key in shared:
+                _check_shape(name, key, live[key], value[key])
+        for key in shared:
+            ours, theirs = live[key], value[key]
+            if (
+                isinstance(ours, torch.Tensor)
+                and isinstance(theirs, torch.Tensor)
+                and ours.dtype != theirs.dtype
+            ):
+                self._check_type(f"{name}.{key}", ours, dtypes.logical_name(theirs.dtype, name))
         state_dict = type(live)(value)
         if hasattr(live, "_metadata"):
             state_dict._metadata = live._metadata
@@ -178,14 +186,6 @@ class StatePlanner:
             Note(f"{name}.{key}", "not in the checkpoint") for key in live if key not in saved
         ]
         report.skipped += [Note(f"{name}.{key}", "not in the object") for key in saved if key not in live]
-
-    def _check_value(self, name: str, key: str, live: Any, saved: Any) -> None:
-        ours, theirs = getattr(live, "shape", None), getattr(saved, "shape", None)
-        if ours != theirs:
-            message = f"the object's {key!r} has the shape {ours} and the checkpoint's {theirs}"
-            raise MismatchError(message, table=name)
-        if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor) and live.dtype != saved.dtype:
-            self._check_type(f"{name}.{key}", live, dtypes.logical_name(saved.dtype, name))
 
     def _check_type(self, key: str, live: torch.Tensor, saved: str) -> None:
         """A module copies the saved values into its own tensor, and would round them without a word."""
@@ -347,6 +347,7 @@ class StatePlanner:
             for key, module in live.extra_state.items():
                 if key in values:
                     self.plan.objects.append(partial(module.set_extra_state, values[key]))
+                    self.report.loaded.append(key)
                 else:
                     missing.append(key)
         unused = dict.fromkeys(key for key in values if key not in live.extra_state)
@@ -361,6 +362,7 @@ class StatePlanner:
             foreign = {key: _whole(self.saved.entry(saved_key)) for key, saved_key in left_to_it.items()}
             foreign |= {key: value for key, value in ours.items() if key not in present and key in unused}
             unfilled = [key for key in pairing.unfilled if key.startswith(hooked.prefix)]
+            self.report.loaded += [key for key in ours if key in present and key in unused]
             unused = {key: None for key in unused if key not in ours}
             if foreign or unfilled:
                 records = [self.saved.entry(key).entry.optimizer for key in left_to_it.values()]
@@ -424,6 +426,13 @@ class StatePlanner:
                     remedy = "rename= moves that too, and reset_optimizer=True goes on without it"
                     raise MismatchError(f"{message}; {remedy}", table=key)
                 report.initialised.append(Note(key, "optimizer state, as a load hook filled it"))
+
+
+def _check_shape(name: str, key: str, live: Any, saved: Any) -> None:
+    ours, theirs = getattr(live, "shape", None), getattr(saved, "shape", None)
+    if ours != theirs:
+        message = f"the object's {key!r} has the shape {ours} and the checkpoint's {theirs}"
+        raise MismatchError(message, table=name)
 
 
 def _dotted(name: str, path: Path) -> str:
