@@ -128,27 +128,50 @@ class IdFileReader:
         start = head.decode(json.detect_encoding(head), "ignore")
         if re.match(r'\s*[\[{]\s*("|-?\d+\s*[,\]])', start):
             are_strings = not re.search(r"\[\s*-?\d", start.partition(",")[0])
-            return enumerate(_from_json("".join(_text(opener)), are_strings), 1), are_strings
+            items = enumerate(_from_json("".join(_text(opener)), are_strings), 1)
+            return items if are_strings else _only_integers(items), are_strings
         lines = self._lines_of_rows(partial(_text, opener), rows)
-        are_strings = not all(_WRITTEN_AS_INTEGER.fullmatch(line.values[0]) for line in lines())
-        return ((line.number, line.values[0]) for line in lines()), are_strings
+        if all(_WRITTEN_AS_INTEGER.fullmatch(line.values[0]) for line in lines()):
+            return ((line.number, line.values[0]) for line in lines()), False
+        return ((line.number, line.text) for line in lines()), True
 
     def _lines_of_rows(self, text: Callable[[], Iterable[str]], rows: int) -> Callable[[], Iterator[_Line]]:
-        """The number of rows shows whether a line at the top is an id."""
+        """Each has one value, and as its `text` the string id that it stands for.
+
+        The number of rows shows whether a heading, a comment or a lone comma is an id.
+        """
+        count = with_separators = marks = 0
+        for line in _lines(text(), default_separator=","):
+            if line.values:
+                count += 1
+                with_separators += len(line.cells) > 1
+            elif _lone_mark(line):
+                marks += 1
+        # A spreadsheet pads all its rows alike. A separator on only a few lines is a part of their ids.
+        pads_rows = 2 * with_separators >= count
+        with_marks = count + marks == rows and not pads_rows
+        if with_marks:
+            count += marks
 
         def filled(with_comments: bool) -> Iterator[_Line]:
-            lines = (line for line in _lines(text(), default_separator=",") if line.values)
-            return lines if with_comments else (line for line in lines if not _COMMENT.fullmatch(line.text))
+            for line in _lines(text(), default_separator=","):
+                if line.values:
+                    if with_comments or not _COMMENT.fullmatch(line.text):
+                        yield line
+                elif with_marks and (mark := _lone_mark(line)):
+                    yield line._replace(values=[mark])
 
-        count = sum(1 for _ in filled(True))
-        for header in islice(filled(True), 2 if count > rows else 0):
-            if name := self._id_column(header):
-                return lambda: self._column(name, header, text())
-        with_comments, top = count <= rows, list(islice(filled(count <= rows), 2))
-        surplus = (count if with_comments else sum(1 for _ in filled(False))) - rows
-        headings = (
-            top[:surplus] if surplus in (1, 2) and _ID_NAME.fullmatch(top[surplus - 1].values[0]) else []
-        )
+        with_comments = count <= rows
+        if not with_comments:
+            for header in islice(filled(with_comments=True), 2):
+                if name := self._id_column(header):
+                    return lambda: (
+                        _as_one_id(cell, is_csv=True) for cell in self._column(name, header, text())
+                    )
+            count = sum(1 for _ in filled(with_comments=False))
+        top, surplus = list(islice(filled(with_comments), 2)), count - rows
+        has_headings = surplus in (1, 2) and _ID_NAME.fullmatch(top[surplus - 1].values[0])
+        headings = top[:surplus] if has_headings else []
         for line in headings:
             self._note(line, "was skipped as a heading")
         if top and top[0].values[0].lower() in ("id", "ids") and not surplus:
@@ -161,9 +184,7 @@ class IdFileReader:
 
         if (first := next(body(), None)) and all(len(line.values) > 1 for line in body()):
             raise self._several_columns(first)
-        return lambda: (
-            line._replace(values=[line.text.strip()]) if len(line.values) > 1 else line for line in body()
-        )
+        return lambda: (_as_one_id(line, is_csv=pads_rows) for line in body())
 
     def _read_integers(self, text: str) -> Ids:
         uncommented = _COMMENT.sub("", text)
@@ -322,6 +343,30 @@ def _lines(text: str | Iterable[str], default_separator: str) -> Iterator[_Line]
                 )
             cells = [cell if '"' in line and cell.strip() else cell.strip() for cell in cells]
         yield _Line(number, line, separator, cells, list(filter(None, cells)))
+
+
+def _lone_mark(line: _Line) -> str:
+    """The id that a line with no values may be, such as a vocabulary's comma. Empty if there is none."""
+    return "" if '"' in line.text else line.text.strip(" \t")
+
+
+def _as_one_id(line: _Line, is_csv: bool) -> _Line:
+    """Quotes and the padding of CSV are no part of an id. Anything else between the outer spaces is."""
+    if line.text == line.values[0]:
+        return line
+    whole = line.text.strip(" \t")
+    if len(line.values) > 1:
+        return line._replace(text=whole, values=[whole])
+    return line._replace(text=line.values[0] if is_csv or whole.startswith('"') else whole)
+
+
+def _only_integers(items: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """JSON may hold a large integer as a string, but "007" is not the id 7, and "2:5" is no range here."""
+    for place, item in items:
+        if not _WRITTEN_AS_INTEGER.fullmatch(item):
+            problem = f"{item[:40]!r} is not written as an integer, and the first id is one"
+            raise UsageError(f"item {place}: {problem}; make the ids all integers or all strings")
+        yield place, item
 
 
 def _refuse_a_record(line: _Line, above: list[str]) -> None:
