@@ -27,7 +27,8 @@ def as_html(
     """For a `_repr_html_`. Only the first lines and rows are taken, and all of it stays text."""
     shown = list(islice(rows, SHOWN_ROWS + 1))
     text = list(islice(lines, SHOWN_ROWS + 1))
-    text[SHOWN_ROWS:] = ["…"] if text[SHOWN_ROWS:] else []
+    if len(text) > SHOWN_ROWS:
+        text[-1] = "…"
     values = {"header": header, "rows": shown[:SHOWN_ROWS], "more": len(shown) > SHOWN_ROWS}
     return str(_template().render(title=title, lines=text, **values))
 

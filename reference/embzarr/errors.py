@@ -105,7 +105,7 @@ def locate(
 
 
 def with_rows(error: Error, rows: tuple[int, int]) -> Error:
-    """A new error. Once Dask has been imported, `copy.copy` gives one that shares its attributes."""
+    """A copy that names other rows. With Dask imported, `copy.copy` would share the error's attributes."""
     result = type(error)(error.message)
     vars(result).update(vars(error), rows=rows)
     return result

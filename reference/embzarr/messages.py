@@ -11,8 +11,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-from embzarr.errors import CheckpointWarning, UnknownNameError, UnsupportedError
-from embzarr.errors import printable as printable
+from embzarr.errors import CheckpointWarning, UnknownNameError, UnsupportedError, printable
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -70,11 +69,13 @@ def id_in_json(raw_id: int | str | None) -> int | str | None:
 
 
 def byte_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+    if count < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
         count /= 1024
-    return f"{count:.1f} TiB"
+        if count < 1024:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1024:.1f} TiB"
 
 
 class Stopwatch:
@@ -109,6 +110,7 @@ def warn(message: str) -> None:
 
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    """`what` is a noun, which may go on to name a place: "table", or "array in model.pt"."""
     names = list(dict.fromkeys(known))
     close = difflib.get_close_matches(str(name), names, n=5, cutoff=0.5)
     hint = f"the nearest: {listed(close)}" if close else f"there are: {listed(names) or 'none'}"

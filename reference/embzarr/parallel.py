@@ -98,7 +98,7 @@ def _settle(outcome: futures.Future[R], block: Callable[[], R]) -> None:
         outcome.set_result(block())
     except BaseException as failure:
         outcome.set_exception(failure)
-        del outcome
+        del outcome  # as in `interruptibly`
 
 
 def map_in_order(function: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
@@ -124,11 +124,16 @@ class Meter:
         with self._lock:
             self.done += count
             if self.progress and count:
-                self.progress(min(self.done, self.total or self.done), self.total)
+                self.progress(min(self.done, self.total) if self.total else self.done, self.total)
+
+
+def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    pending = iter(items)
+    while group := list(itertools.islice(pending, size)):
+        yield group
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, a few items at a time. No thread runs while the caller holds a result."""
-    pending = iter(items)
-    while group := list(itertools.islice(pending, THREADS)):
+    for group in in_groups(items, THREADS):
         yield from map_in_order(function, group)

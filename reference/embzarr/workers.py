@@ -6,7 +6,7 @@ import pickle
 import secrets
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from embzarr.errors import CheckpointError, StorageError, UsageError
 from embzarr.messages import Note
-from embzarr.parallel import THREADS, Meter, Progress
+from embzarr.parallel import THREADS, Meter, Progress, in_groups
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,7 +37,10 @@ class WorkersError(StorageError):
 
 
 class Workers:
-    """An object's method `for_worker`, if it has one, takes the place of `__reduce__` in what is sent."""
+    """Runs tasks on the executor, or with none on threads here.
+
+    An object's method `for_worker`, if it has one, takes the place of `__reduce__` in what is sent.
+    """
 
     def __init__(
         self, executor: Executor | None = None, progress: Progress | None = None, total: int = 0
@@ -96,7 +99,7 @@ class Workers:
         use: Callable[[R], object],
     ) -> None:
         """For a function that has threads of its own. With no executor, one call gets all the parts."""
-        groups = _groups(parts, max(1, TASK_BYTES // max(1, part_bytes))) if self.executor else [parts]
+        groups = in_groups(parts, max(1, TASK_BYTES // max(1, part_bytes))) if self.executor else [parts]
         self.run(((partial(function, group), use) for group in groups), threads=1)
 
     def _send(self, task: Callable[[Meter], Any]) -> Future[Any] | None:
@@ -124,12 +127,6 @@ class Workers:
         return result
 
 
-def _groups(parts: Iterable[T], size: int) -> Iterator[list[T]]:
-    pending = iter(parts)
-    while group := list(itertools.islice(pending, size)):
-        yield group
-
-
 def _lost(error: BaseException) -> WorkersError:
     return WorkersError(f"the workers failed ({type(error).__name__}: {error}); run the command again")
 
@@ -142,8 +139,9 @@ def _pickled(task: object) -> bytes:
             has_own_way = hasattr(type(value), "for_worker")
             return value.for_worker() if has_own_way else super().reducer_override(value)
 
+    payload = io.BytesIO()
     try:
-        Pickler(payload := io.BytesIO()).dump(task)
+        Pickler(payload).dump(task)
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(f"cannot send the work to an executor: {error}") from error
     return payload.getvalue()

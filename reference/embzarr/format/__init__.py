@@ -1,1 +1,1 @@
-"""The format as data: manifests, rules, the optimizer canon and box arithmetic. No checkpoint I/O."""
+"""The format as data: manifests, rules, the optimizer record, and box arithmetic. No checkpoint I/O."""

@@ -56,7 +56,8 @@ class ArrayManifest:
         spec, grid = self.spec, self.grid
         sizes, digests, sha256s = zip(*self.files, strict=True) if self.files else ((), (), ())
         files = f'"sizes":{_numbers(sizes)},"chunk_crc32c_sha256":{_digests(digests)}'
-        files += f',"sha256":{_digests(sha256s)}' if any(sha256s) else ""
+        if any(sha256s):
+            files += f',"sha256":{_digests(sha256s)}'
         compressor = f"{documents.dumps(self.compressor).decode()}," if self.compressor else ""
         names = spec.dimensions or tuple(f"dim_{length}_{i}" for i, length in enumerate(grid.shape))
         # As text, since a load calls this for every small array that it parses.
@@ -99,7 +100,8 @@ class ArrayManifest:
         raise_first(_check_metadata(document, grid, spec))
         files = manifest["files"]
         lists = [integers(files["sizes"]), files["chunk_crc32c_sha256"]]
-        lists += [files["sha256"]] if "sha256" in files else []
+        if "sha256" in files:
+            lists.append(files["sha256"])
         if any(len(values) != grid.file_count for values in lists):
             message = (
                 f"the grid has {grid.file_count} files, but the lists have {[len(v) for v in lists]} items"
@@ -171,7 +173,8 @@ def _check_metadata(document: Json, grid: Grid, spec: ArraySpec) -> Iterator[Che
     elif names is not None and len(names) != len(grid.shape):
         yield fault(Rule.ARRAY_DIMENSIONS, "dimension_names", "must have one name per axis")
     if found := _grid_fault(grid, spec):
-        yield fault(found[0], "codecs[0].configuration.chunk_shape", found[1])
+        rule, message = found
+        yield fault(rule, "codecs[0].configuration.chunk_shape", message)
 
 
 def _grid_fault(grid: Grid, spec: ArraySpec) -> tuple[Rule, str] | None:

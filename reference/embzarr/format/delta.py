@@ -65,7 +65,7 @@ class Delta(NamedTuple):
     """Set if the patched arrays have grown. Their later rows are all in the patch."""
     spliced: tuple[Splice, ...] = ()
     weights_differ: bool = False
-    """In every patched row, so that the base need not be read to list the changes."""
+    """The weights of every patched row differ from the base's, so changes can be listed without it."""
 
     @property
     def arrays(self) -> tuple[str, ...]:
@@ -89,12 +89,14 @@ class Delta(NamedTuple):
         return f"patch/runs-{number}", f"patch/literals-{number}"
 
     def to_json(self) -> Json:
-        return (
-            {"inherited": list(self.inherited), "patched": list(self.patched), "rows": self.rows}
-            | ({} if self.base_rows is None else {"base_rows": self.base_rows})
-            | ({"spliced": [each._asdict() for each in self.spliced]} if self.spliced else {})
-            | ({"weights_differ": True} if self.weights_differ else {})
-        )
+        record: Json = {"inherited": list(self.inherited), "patched": list(self.patched), "rows": self.rows}
+        if self.base_rows is not None:
+            record["base_rows"] = self.base_rows
+        if self.spliced:
+            record["spliced"] = [each._asdict() for each in self.spliced]
+        if self.weights_differ:
+            record["weights_differ"] = True
+        return record
 
     @classmethod
     def from_json(cls, record: Json) -> "Delta":

@@ -122,7 +122,7 @@ def loads(data: bytes) -> Any:
     try:
         document = _decode(data.decode())
         if _SURROGATE_ESCAPE.search(data):
-            json.dumps(document, ensure_ascii=False).encode()
+            json.dumps(document, ensure_ascii=False).encode()  # raises if a surrogate has no partner
     except ValueError as error:
         raise broken(Rule.JSON_SYNTAX, f"not strict UTF-8 JSON: {error}") from None
     return document
@@ -214,13 +214,14 @@ def check_schema(document: Any, schema: str, size: int = 0, version: str = VERSI
     validator = _validator(schema, version)
     if validator.is_valid(document):
         return
-    try:
-        # The validator builds all errors at once, which for a huge document would take gigabytes.
-        errors = (
-            validator.iter_errors(document) if size <= _SMALL_DOCUMENT_BYTES else validator.validate(document)
-        )
-    except jsonschema_rs.ValidationError as first:
-        errors = [first]
+    errors = []
+    if size <= _SMALL_DOCUMENT_BYTES:
+        errors = validator.iter_errors(document)
+    else:  # `iter_errors` builds all errors at once, which for a huge document would take gigabytes
+        try:
+            validator.validate(document)
+        except jsonschema_rs.ValidationError as first:
+            errors = [first]
     raise_first(
         InvalidCheckpointError(
             error.message[:300],

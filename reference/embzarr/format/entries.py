@@ -95,8 +95,10 @@ COLUMNS = "columns/"
 
 def known_features(section: str, version: str) -> tuple[str, ...]:
     """Those that an entry may require in a checkpoint of this version."""
-    later = _FROM_1_2 if version in BEFORE_1_2 else ()
-    return tuple(f for f in (TABLE_FEATURES if section == TABLES else ENTRY_FEATURES) if f not in later)
+    features = TABLE_FEATURES if section == TABLES else ENTRY_FEATURES
+    if version in BEFORE_1_2:
+        return tuple(feature for feature in features if feature not in _FROM_1_2)
+    return features
 
 
 class ArraySpec(NamedTuple):
@@ -222,14 +224,15 @@ class Entry:
         whole, named = self._whole_arrays(), delta.arrays
         if len(set(named)) < len(named) or not whole.keys() >= set(named):
             return "it must name arrays of the entry, each at most once"
-        if bool(delta.rows) != bool(delta.patched) or delta.rows > sum(self.shape[:1]):
+        rows = self.shape[0] if self.shape else 0
+        if bool(delta.rows) != bool(delta.patched) or delta.rows > rows:
             return (
                 "a patch must have from 1 row up to as many as the entry, and with no patch, rows must be 0"
             )
         for path in delta.patched:
             if self.row_space.owns(path) or whole[path].shape[:1] != self.shape[:1]:
                 return f"{path!r} is not an array that can be patched"
-        if delta.base_rows is not None and not 0 < sum(self.shape[:1]) - delta.base_rows <= delta.rows:
+        if delta.base_rows is not None and not 0 < rows - delta.base_rows <= delta.rows:
             return "the entry must have more rows than base_rows, and its patch at least that many more"
         for path, of, runs, literals in delta.spliced:
             if not self.row_space.owns(path) or not self.row_space.owns(of or path):
@@ -248,15 +251,18 @@ class Entry:
         return {self.value_path: ArraySpec(self.shape, self.dtype, self._dimensions("col"))}
 
     def _to_json(self) -> Json:
-        return {
+        manifest: Json = {
             "key": self.key,
             "shape": list(self.shape),
             "dtype": self.dtype,
             "required_features": self.required_features,
-            "optimizer": self.optimizer and self.optimizer.to_json(),
-            **({"follows": self.follows} if self.follows else {}),
-            **({"delta": self.delta.to_json()} if self.delta else {}),
+            "optimizer": self.optimizer.to_json() if self.optimizer else None,
         }
+        if self.follows:
+            manifest["follows"] = self.follows
+        if self.delta:
+            manifest["delta"] = self.delta.to_json()
+        return manifest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,7 +317,7 @@ class TableEntry(Entry):
         return arrays
 
     def _to_json(self) -> Json:
-        return super()._to_json() | {
+        manifest = super()._to_json() | {
             "name": self.name,
             "features": list(self.features),
             "pooling": self.pooling,
@@ -319,8 +325,10 @@ class TableEntry(Entry):
             "row_space": {"type": INDEX.name},
             "sharding": self.sharding.to_json(),
             **self.row_space.manifest_fields(self.shape[0]),
-            **({"columns": dict(self.columns)} if self.columns else {}),
         }
+        if self.columns:
+            manifest["columns"] = dict(self.columns)
+        return manifest
 
 
 class FirstAxis(NamedTuple):
@@ -369,12 +377,18 @@ def parse_entry(
         "shape": integers(manifest["shape"]),
         "dtype": manifest["dtype"],
         "aliases": aliases,
-        "optimizer": manifest["optimizer"] and OptimizerRecord.from_json(manifest["optimizer"]),
+        "optimizer": OptimizerRecord.from_json(manifest["optimizer"]) if manifest["optimizer"] else None,
         "follows": manifest.get("follows"),
         "delta": Delta.from_json(manifest["delta"]) if "delta" in manifest else None,
         "has_extended_state": EXTENDED_STATE in manifest["required_features"],
     }
-    entry = _table(manifest, common) if is_table else (StateEntry if section == STATE else Entry)(**common)
+    entry: Entry
+    if is_table:
+        entry = _table(manifest, common)
+    elif section == STATE:
+        entry = StateEntry(**common)
+    else:
+        entry = Entry(**common)
     if version in BEFORE_1_2 and entry.bits and entry.delta and entry.delta.patched:
         raise broken(Rule.DELTA_ARRAYS, "before format 1.2, a quantized table cannot be patched", "delta")
     raise_first(

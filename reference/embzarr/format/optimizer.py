@@ -50,13 +50,16 @@ SPARSE_SLOTS, SLOT_TYPES, SLOT_AXES = "sparse_slots", "slot_types", "slot_axes"
 
 
 def is_by_row(shape: Shape, values: Shape) -> bool:
-    """Whether state of this shape has one row for each of the values', and nothing else of their number."""
+    """Whether state of this shape has a row for each row of the values.
+
+    Unless the shapes are equal, a second axis that is as long as the first leaves that in doubt.
+    """
     return shape == values or (bool(shape) and shape[:1] == values[:1] and values[0] not in shape[1:])
 
 
 def is_free_of_rows(shape: Shape, values: Shape) -> bool:
     """Whether state of this shape can be only about the columns of the values, or about all of them."""
-    return {*shape} <= {1, *values[1:]} - {*values[:1]} | {1}
+    return all(length == 1 or (length in values[1:] and length != values[0]) for length in shape)
 
 
 class Slot(NamedTuple):
@@ -87,6 +90,17 @@ class Slot(NamedTuple):
             return cls(shape, dtype)
         return cls((shape[0], len(column_bounds) - 1), dtype, column_bounds)
 
+    def to_json(self) -> Json:
+        record: Json = {"folder": self.folder, "shape": list(self.shape), "dtype": self.dtype}
+        if self.column_bounds is not None:
+            record["column_bounds"] = list(self.column_bounds)
+        return record
+
+    @classmethod
+    def from_json(cls, record: Json) -> "Slot":
+        column_bounds = integers(record["column_bounds"]) if "column_bounds" in record else None
+        return cls(integers(record["shape"]), record["dtype"], column_bounds, record["folder"])
+
 
 @dataclass(frozen=True)
 class OptimizerRecord:
@@ -100,7 +114,10 @@ class OptimizerRecord:
 
     def __post_init__(self) -> None:
         if not all(slot.folder for slot in self.slots.values()):
-            slots = {n: Slot(*self.slots[n][:3], folder) for n, folder in _folders(tuple(self.slots))}
+            slots = {}
+            for name, folder in _folders(tuple(self.slots)):
+                shape, dtype, column_bounds, _ = self.slots[name]
+                slots[name] = Slot(shape, dtype, column_bounds, folder)
             object.__setattr__(self, "slots", slots)
 
     @property
@@ -127,30 +144,17 @@ class OptimizerRecord:
             "fused": self.fused,
             "step": self.step,
             "hyperparameters": tagged.encode_each(self.hyperparameters, "hyperparameters"),
-            "slots": {
-                name: {"folder": slot.folder, "shape": list(slot.shape), "dtype": slot.dtype}
-                | ({} if slot.column_bounds is None else {"column_bounds": list(slot.column_bounds)})
-                for name, slot in self.slots.items()
-            },
+            "slots": {name: slot.to_json() for name, slot in self.slots.items()},
             "values": tagged.encode_each(self.values, "optimizer state"),
         }
 
     @classmethod
     def from_json(cls, record: Json) -> Self:
-        slots = {
-            name: Slot(
-                integers(slot["shape"]),
-                slot["dtype"],
-                integers(slot["column_bounds"]) if "column_bounds" in slot else None,
-                slot["folder"],
-            )
-            for name, slot in record["slots"].items()
-        }
         return cls(
             record["kind"],
             tagged.decode_each(record["hyperparameters"], "optimizer.hyperparameters"),
             None if record["step"] is None else int(record["step"]),
-            slots,
+            {name: Slot.from_json(slot) for name, slot in record["slots"].items()},
             tagged.decode_each(record.get("values", {}), "optimizer.values"),
             record.get("fused"),
         )
@@ -221,10 +225,10 @@ _NOT_RECORDED = (
     "initial_accumulator_value",
 )
 _NUMBERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "momentum", "dampening", "lr_decay")
-NO_DECAY = {"weight_decay": 0.0, "weight_decay_mode": "none"}
+_NO_DECAY = {"weight_decay": 0.0, "weight_decay_mode": "none"}
 _FIXED_IN_KERNELS: dict[str, dict[str, Any]] = {
-    "sgd": NO_DECAY | {"momentum": 0.0, "dampening": 0.0, "nesterov": False},
-    "adagrad": NO_DECAY | {"lr_decay": 0.0},
+    "sgd": _NO_DECAY | {"momentum": 0.0, "dampening": 0.0, "nesterov": False},
+    "adagrad": _NO_DECAY | {"lr_decay": 0.0},
     "rowwise_adagrad": {"lr_decay": 0.0},
     "adam": {"amsgrad": False},
 }

@@ -27,7 +27,8 @@ def _unpack(codes: NDArray, bits: int) -> NDArray:
     if bits == 8:
         return codes
     words = codes.astype(f"<u{8 // bits}", order="C")
-    for shift, mask in [(4, 0x0F0F)] if bits == 4 else [(12, 0x000F000F), (6, 0x03030303)]:
+    steps = [(4, 0x0F0F)] if bits == 4 else [(12, 0x000F000F), (6, 0x03030303)]
+    for shift, mask in steps:
         words |= words << shift
         words &= mask
     return words.view(np.uint8)
@@ -70,7 +71,8 @@ def _pack(codes: NDArray, bits: int) -> NDArray:
     if missing := -codes.shape[1] % (8 // bits):
         codes = np.pad(codes, [(0, 0), (0, missing)])
     words = codes.view(f"<u{8 // bits}")
-    for shift in [4] if bits == 4 else [6, 12]:
+    shifts = [4] if bits == 4 else [6, 12]
+    for shift in shifts:
         words |= words >> shift
     return words.astype(np.uint8)
 

@@ -101,25 +101,29 @@ class Origin(NamedTuple):
     sha256: str | None = None
     """For the source of a rewritten checkpoint, the digest of its root."""
     operation: str | None = None
-    """And what was done to it."""
+    """For such a source, what was done to it."""
 
     @classmethod
     def new(cls, save_id: str) -> "Origin":
         return cls(save_id, datetime.now(UTC), f"embzarr {__version__}")
 
     def to_json(self) -> Json:
-        created = self.created and self.created.isoformat(timespec="microseconds").replace("+00:00", "Z")
-        fields = self._asdict() | {"created": created}
+        fields = self._asdict()
+        if self.created:
+            fields["created"] = self.created.isoformat(timespec="microseconds").replace("+00:00", "Z")
         return {name: value for name, value in fields.items() if value is not None}
 
     @classmethod
     def from_json(cls, record: Json, where: str) -> "Origin":
+        """`where` is "source." for that member of the run's manifest, and "" for the manifest itself."""
         try:
             created = datetime.fromisoformat(record["created"]) if "created" in record else None
         except ValueError as error:
             raise broken(Rule.MANIFEST_SCHEMA, f"not a time: {error}", f"{where}created") from None
-        of_source = (record.get("sha256"), record.get("operation")) if where else ()
-        return cls(record["save_id"], created, record.get("writer"), *of_source)
+        origin = cls(record["save_id"], created, record.get("writer"))
+        if not where:
+            return origin
+        return origin._replace(sha256=record.get("sha256"), operation=record.get("operation"))
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,9 @@ class RunRecord:
     @property
     def run(self) -> RunId | None:
         """The run that it belongs to, if any."""
-        return self.run_id or (UNNAMED if self.managed_as else None)
+        if self.run_id:
+            return self.run_id
+        return UNNAMED if self.managed_as else None
 
     @classmethod
     def checked(cls, step: Any, metadata: Any, extra_state: Mapping[str, Any] | None = None) -> Self:
@@ -171,31 +177,28 @@ class RunRecord:
             raise UsageError(message, rule=error.rule) from None
 
     def to_bytes(self, origin: Origin) -> bytes:
-        return group_bytes(
-            {
-                "version": VERSION,
-                **origin.to_json(),
-                "step": self.step,
-                "metadata": tagged.encode(self.metadata, "metadata"),
-                "extra_state": tagged.encode_each(self.extra_state, "state_dict"),
-            }
-            | (
-                {"managed_base_as" if self.is_base else "managed_as": self.managed_as}
-                if self.managed_as
-                else {}
-            )
-            | ({"base": self.base._asdict()} if self.base else {})
-            | ({"spent": self.spent._asdict()} if self.spent else {})
-            | ({"resumed_from": self.resumed_from} if self.resumed_from else {})
-            | ({"abandoned": [list(names) for names in self.abandoned]} if self.abandoned else {})
-            | ({"damaged": [list(each) for each in self.damaged]} if self.damaged else {})
-            | ({"retention": self.retention.to_json()} if self.retention else {})
-            | ({"run_id": self.run_id.to_json()} if self.run_id else {})
-            | ({"not_finite": self.not_finite._asdict()} if self.not_finite else {})
-            | ({"source": self.source.to_json()} if self.source else {})
-            | ({"archive": True} if self.is_archive else {})
-            | ({"lost": [each.to_json() for each in self.lost]} if self.lost else {})
-        )
+        manifest = {
+            "version": VERSION,
+            **origin.to_json(),
+            "step": self.step,
+            "metadata": tagged.encode(self.metadata, "metadata"),
+            "extra_state": tagged.encode_each(self.extra_state, "state_dict"),
+        }
+        optional = {
+            "managed_base_as" if self.is_base else "managed_as": self.managed_as,
+            "base": self.base._asdict() if self.base else None,
+            "spent": self.spent._asdict() if self.spent else None,
+            "resumed_from": self.resumed_from,
+            "abandoned": [list(names) for names in self.abandoned],
+            "damaged": [list(each) for each in self.damaged],
+            "retention": self.retention.to_json() if self.retention else None,
+            "run_id": self.run_id.to_json() if self.run_id else None,
+            "not_finite": self.not_finite._asdict() if self.not_finite else None,
+            "source": self.source.to_json() if self.source else None,
+            "archive": self.is_archive,
+            "lost": [each.to_json() for each in self.lost],
+        }
+        return group_bytes(manifest | {name: value for name, value in optional.items() if value})
 
     @classmethod
     def parse(cls, data: bytes, root: Root) -> Self:
@@ -217,9 +220,7 @@ class RunRecord:
             managed_as=manifest.get("managed_as") or manifest.get("managed_base_as"),
             is_base="managed_base_as" in manifest,
             base=Base.from_json(manifest["base"]) if "base" in manifest else None,
-            spent=WrittenSinceBase(*(int(manifest["spent"][name]) for name in WrittenSinceBase._fields))
-            if "spent" in manifest
-            else None,
+            spent=WrittenSinceBase.from_json(manifest["spent"]) if "spent" in manifest else None,
             resumed_from=manifest.get("resumed_from"),
             abandoned=tuple((first, last) for first, last in manifest.get("abandoned", ())),
             damaged=tuple(DamagedFile(*each) for each in manifest.get("damaged", ())),
@@ -293,13 +294,14 @@ def index_bytes(listings: Iterable[Listing], state: JobState | None = None) -> b
 
 
 def _listing_json(listing: Listing) -> Json:
-    return (
-        {"key": listing.key}
-        | ({"name": listing.name} if listing.section == TABLES else {})
-        | {"folder": listing.folder, "shape": list(listing.shape), "dtype": listing.dtype}
-        | ({"aliases": list(listing.aliases)} if listing.aliases else {})
-        | {"sha256": listing.sha256}
-    )
+    item: Json = {"key": listing.key}
+    if listing.section == TABLES:
+        item["name"] = listing.name
+    item |= {"folder": listing.folder, "shape": list(listing.shape), "dtype": listing.dtype}
+    if listing.aliases:
+        item["aliases"] = list(listing.aliases)
+    item["sha256"] = listing.sha256
+    return item
 
 
 def parse_index(data: bytes, section: str, version: str = VERSION) -> list[Listing]:

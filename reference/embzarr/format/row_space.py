@@ -26,6 +26,8 @@ SLOT_ROWS, SPARE_ROWS = "slot_rows", "spare_rows"
 BYTES, PRESENT = "ids/bytes", "ids/present"
 KEYS, KEY_ROWS, FENCES = "ids/keys", "ids/rows", "ids/fences"
 RAW_IDS, ROWS = "raw_ids", "rows"
+"""The names of an id map's two main arrays."""
+RAW_IDS_PATH, ROWS_PATH = f"id_map/{RAW_IDS}", f"id_map/{ROWS}"
 SORTED, HASHED = "sorted", "hashed"
 
 IdArrays = dict[str, tuple[int, str, str]]
@@ -143,8 +145,12 @@ class IdsRecord(RowSpace):
 
     @property
     def by_row(self) -> str:
-        """The path of the integers, or of the strings' offsets."""
-        return by_row_path(self.are_strings, self.has_gaps)
+        """The path of the integers, or of the strings' offsets.
+
+        With gaps it has another name, under which no stock Zarr reader takes a filler for an id.
+        """
+        name = "offsets" if self.are_strings else "values"
+        return f"ids/masked_{name}" if self.has_gaps else f"ids/{name}"
 
     @property
     def digested(self) -> list[str]:
@@ -153,12 +159,13 @@ class IdsRecord(RowSpace):
 
     @property
     def arrays(self) -> IdArrays:
-        arrays = {self.by_row: (self.length, self.type, "row")}
         if self.are_strings:
             arrays = {
                 self.by_row: (self.length + 1, "int64", "id_offset"),
                 BYTES: (self.bytes, "uint8", "id_byte"),
             }
+        else:
+            arrays = {self.by_row: (self.length, self.type, "row")}
         if self.has_gaps:
             arrays[PRESENT] = (self.length, "bool", "row")
         return arrays | {
@@ -171,7 +178,10 @@ class IdsRecord(RowSpace):
         return {"ids": self.to_json(rows)}
 
     def required_features(self, rows: int) -> list[str]:
-        return [SPARE_ROWS] * (self.count < rows) + [UINT64_IDS] * (self.type == "uint64")
+        features = [SPARE_ROWS] if self.count < rows else []
+        if self.type == "uint64":
+            features.append(UINT64_IDS)
+        return features
 
     def id_arrays(self, rows: int) -> IdArrays:
         return self.arrays
@@ -206,12 +216,6 @@ class IdsRecord(RowSpace):
         size = int(record["bytes"]) if record["type"] == UTF8 else 0
         length, count = int(record.get("length", rows)), int(record.get("count", rows))
         return cls(record["type"], record["sha256"], int(record["stride"]), length, count, size)
-
-
-def by_row_path(are_strings: bool, has_gaps: bool) -> str:
-    """With gaps it has another name, under which no stock Zarr reader takes a filler for an id."""
-    name = "offsets" if are_strings else "values"
-    return f"ids/masked_{name}" if has_gaps else f"ids/{name}"
 
 
 def string_keys(encoded: Sequence[bytes]) -> NDArray:

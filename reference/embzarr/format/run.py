@@ -57,20 +57,20 @@ class Retention(NamedTuple):
     keep_best: Best | None = None
 
     def to_json(self) -> Json:
-        return self._asdict() | {"keep_best": self.keep_best and self.keep_best._asdict()}
+        return self._asdict() | {"keep_best": self.keep_best._asdict() if self.keep_best else None}
 
     @classmethod
     def from_json(cls, record: Json) -> "Retention":
         last, every, best = (record[name] for name in cls._fields)
         return cls(
-            last and int(last),
-            every and int(every),
-            best and Best(best["name"], best["mode"], int(best["number"])),
+            None if last is None else int(last),
+            None if every is None else int(every),
+            None if best is None else Best(best["name"], best["mode"], int(best["number"])),
         )
 
 
 class NotFinite(NamedTuple):
-    """By key, `NAN` if an entry of the model has one, and else `INFINITY` if it has one."""
+    """By key, the entries that are not finite: `NAN` for one that holds a NaN, and else `INFINITY`."""
 
     parameters: Mapping[str, str]
     others: Mapping[str, str]
@@ -114,7 +114,8 @@ class LostRows(NamedTuple):
         if not self.rows:
             return "it was lost"
         what = "optimizer state" if self.part == "optimizer" else self.part
-        return f"{self.rows.count:,} row{'s' * (self.rows.count > 1)} lost the {what}: {self.rows}"
+        noun = "row" if self.rows.count == 1 else "rows"
+        return f"{self.rows.count:,} {noun} lost the {what}: {self.rows}"
 
 
 class WrittenSinceBase(NamedTuple):
@@ -124,16 +125,25 @@ class WrittenSinceBase(NamedTuple):
     bytes: int
     """Before compression."""
 
+    @classmethod
+    def from_json(cls, record: Json) -> "WrittenSinceBase":
+        return cls(int(record["saves"]), int(record["bytes"]))
+
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 
 
 def worst_in(values: NDArray, dtype: str) -> str | None:
-    """Of values in their stored type. Two maxima of integers take far less time than `isfinite`."""
+    """`NAN`, `INFINITY` or None, for values in their stored type.
+
+    It compares their bits, as two maxima of integers take far less time than `isfinite`.
+    """
     if not (infinity := _INFINITY_BITS.get(dtype)):
         return None
     size = values.itemsize
     positive = int(values.view(f"<i{size}").max(initial=0))
     negative = int(values.view(f"<u{size}").max(initial=0)) - 2 ** (8 * size - 1)
     largest = max(positive, negative)
-    return None if largest < infinity else INFINITY if largest == infinity else NAN
+    if largest < infinity:
+        return None
+    return INFINITY if largest == infinity else NAN

@@ -65,9 +65,8 @@ class JobState:
 
     def only(self, name: str) -> "JobState":
         values = {name: self.values[name]} if name in self.values else {}
-        return JobState(
-            self.world_size, values, {name: self.rank_values[name]} if name in self.rank_values else {}
-        )
+        rank_values = {name: self.rank_values[name]} if name in self.rank_values else {}
+        return JobState(self.world_size, values, rank_values)
 
     def to_json(self) -> Json:
         return {
@@ -113,7 +112,8 @@ def to_tagged(value: Any, name: str, store: Store, path: Path = ()) -> Any:
     if len(path) > MAX_JSON_DEPTH:
         raise UsageError(f"{name} is nested too deeply, or contains itself", rule=Rule.LIMIT_DEPTH)
     if isinstance(value, np.bool_ | np.integer | np.floating):
-        return inline(NUMBER, *numpy_values(value, place(name, path))[1:])
+        _, values, dtype = numpy_values(value, place(name, path))
+        return inline(NUMBER, values, dtype)
     if array := store(value, path):
         return array
     if isinstance(value, list | tuple):
@@ -121,7 +121,7 @@ def to_tagged(value: Any, name: str, store: Store, path: Path = ()) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, Mapping):
         mapping = {key: to_tagged(item, name, store, (*path, key)) for key, item in value.items()}
-        tagged.encode(dict.fromkeys(mapping), place(name, path))
+        tagged.encode(dict.fromkeys(mapping), place(name, path))  # refuses keys that cannot be stored
         if isinstance(value, OrderedDict):
             return Tagged(_ORDERED, mapping)
         return Counter(mapping) if isinstance(value, Counter) else mapping
@@ -135,9 +135,9 @@ def to_tagged(value: Any, name: str, store: Store, path: Path = ()) -> Any:
 
 def from_tagged(value: Any, fetch: Fetch, path: Path = ()) -> Any:
     if isinstance(value, Tagged):
-        return (
-            OrderedDict(from_tagged(value.body, fetch, path)) if value.tag == _ORDERED else fetch(value, path)
-        )
+        if value.tag == _ORDERED:
+            return OrderedDict(from_tagged(value.body, fetch, path))
+        return fetch(value, path)
     if isinstance(value, list | tuple):
         return type(value)(from_tagged(item, fetch, (*path, i)) for i, item in enumerate(value))
     if isinstance(value, dict):
@@ -179,13 +179,12 @@ def from_numpy(tag: str, values: NDArray, dtype: str) -> Any:
 
 
 def is_inlined(name: str, shape: Shape) -> bool:
-    """Whether an array of a name's value is not worth the files of an entry.
-
-    A loader moves `:replicas` by row.
-    """
-    return (
-        math.prod(shape) <= _MOST_INLINE if name == OPTIMIZERS else name != REPLICAS and shape in ((), (1,))
-    )
+    """Whether an array of a name's value is not worth the files of an entry."""
+    if name == OPTIMIZERS:
+        return math.prod(shape) <= _MOST_INLINE
+    if name == REPLICAS:  # a loader moves these by row, which needs an entry
+        return False
+    return shape in ((), (1,))
 
 
 def free_key(path: str, taken: Container[str]) -> str:
@@ -239,12 +238,7 @@ def record_of(
         data.extend(values.tobytes())
         return Tagged(tag, body | fields)
 
-    return pack_record(to_tagged(value, name, store), data)
-
-
-def pack_record(value: Any, data: bytearray) -> bytes:
-    """`value` is from `to_tagged`, and its arrays give their offsets in `data`."""
-    text = documents.dumps(tagged.encode(value, "state"))
+    text = documents.dumps(tagged.encode(to_tagged(value, name, store), "state"))
     return b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, data])
 
 
