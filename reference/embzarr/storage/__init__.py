@@ -19,7 +19,7 @@ _MANGLED_URL = re.compile(rf"(?:^|/)({'|'.join(_SCHEMES)}|file|hdfs|gcs|s3a|oss)
 
 
 def open_store(location: Location) -> Store:
-    """A name that ends in `.zip` may also be a folder's."""
+    """A name that ends in `.zip` is a ZIP file's only if such a file exists, and else a folder's."""
     store = _folder_at(location)
     zipped = _zip_at(store)
     return zipped if zipped and store.child("..").has(_name_of(store)) else store

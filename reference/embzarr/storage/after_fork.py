@@ -37,7 +37,9 @@ class _Helper:
             except BaseException as error:
                 self._process.kill()  # a later call must not take this one's reply for its own
                 self._process = None
-                raise OSError("the helper process ended") if isinstance(error, EOFError) else error from None
+                if isinstance(error, EOFError):
+                    raise OSError("the helper process ended") from None
+                raise
         if failure:
             raise failure
         return result
@@ -68,7 +70,9 @@ def serve() -> None:
         except EOFError:
             return
         try:
-            result = getattr(buckets.setdefault(url, bucket_for(url)), method)(*arguments, **options)
+            if url not in buckets:
+                buckets[url] = bucket_for(url)
+            result = getattr(buckets[url], method)(*arguments, **options)
             reply = pickle.dumps((None, result))
         except (OSError, CheckpointError, PassingFailure) as failure:
             reply = pickle.dumps((failure, None))

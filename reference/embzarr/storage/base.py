@@ -61,8 +61,9 @@ class Remains(Enum):
     """A save that has not committed."""
     PARTLY_DELETED = auto()
     LOST_ROOT = auto()
-    """Surely a checkpoint once."""
+    """It was surely a checkpoint once."""
     CUT_SHORT = auto()
+    """Any other files, such as those of a copy that did not finish."""
 
 
 class InputFile(ABC):
@@ -82,7 +83,7 @@ class InputFile(ABC):
         """Fill each buffer from its own offset, or raise EOFError."""
 
     def expect_long_read(self) -> None:  # noqa: B027
-        """A hint."""
+        """A hint that much of the file is about to be read in order."""
 
     def scatter(self, offset: int, buffers: list[memoryview]) -> int:
         """Try to fill the buffers in turn with consecutive bytes, in one call. Returns how many came."""
@@ -97,7 +98,7 @@ class InputFile(ABC):
 
 
 class HeldFile(InputFile):
-    """One that is in memory."""
+    """A file whose bytes are in memory."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -148,11 +149,11 @@ class Draft(ABC):
         self.join()
 
     def manifests(self) -> dict[str, bytes]:
-        """Those that this process has written, if the one that commits needs them for `add_manifests`."""
+        """The manifests written here, if the process that commits needs them for `add_manifests`."""
         return {}
 
     def add_manifests(self, manifests: Mapping[str, bytes]) -> None:  # noqa: B027
-        """Those of another process."""
+        """Take in the `manifests` of another process."""
 
     def take_up(self) -> None:  # noqa: B027
         """In place of `begin`, for a draft that an earlier process has left."""
@@ -207,6 +208,10 @@ def _joined(pickled: bytes) -> Draft:
     return draft
 
 
+def never() -> bool:
+    return False
+
+
 class Store(ABC):
     location: str
     threads = THREADS
@@ -220,6 +225,7 @@ class Store(ABC):
         return self._look()
 
     def _look(self) -> tuple[bool, bool]:
+        """Whether the location shows here, and whether its root does."""
         return not self.why_no_checkpoint(), self.has(MANIFEST_NAME)
 
     @property
@@ -311,7 +317,7 @@ class Store(ABC):
         return True
 
     @abstractmethod
-    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = never) -> bool:
         """Durably delete any root, then these files and our own traces, and leave any other file.
 
         `is_spared` is asked once others can see `DELETING`. If it says yes, all is put back as it was.
@@ -350,7 +356,7 @@ class ReadOnlyStore(Store):
     def draft(self, save_id: str, discard_incomplete: bool = False) -> Draft:
         self._refuse()
 
-    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = never) -> bool:
         self._refuse()
 
     def put(self, name: str, data: bytes) -> None:

@@ -38,11 +38,11 @@ def _retried(request: Callable[Concatenate["Bucket", P], T]) -> Callable[Concate
 
 
 class _Start(NamedTuple):
-    """Of an upload."""
+    """When an upload began."""
 
     time: float
     silence: float
-    """The client's limit then."""
+    """How long the client then waited for a silent store."""
 
 
 class Bucket:
@@ -55,7 +55,7 @@ class Bucket:
         self.retries = retries.Retries(url)
         self._uploads: dict[str, tuple[Any, _Start]] = {}
         self._beginnings: dict[str, bytearray] = {}
-        """Of files that may yet fit one request."""
+        """The bytes so far of files that may yet fit one request."""
 
     @_retried
     def get(
@@ -66,7 +66,9 @@ class Bucket:
             self.client.store, self._prefix + path, options={"range": byte_range} if byte_range else None
         )
         size = response.meta["size"]
-        return size, b"" if limit is not None and size > limit else bytes(response.bytes())
+        if limit is not None and size > limit:
+            return size, b""
+        return size, bytes(response.bytes())
 
     def get_or_none(self, path: str) -> bytes | None:
         try:
@@ -179,8 +181,9 @@ class Bucket:
             self._delete(paths)
         except FileNotFoundError:
             # Google Cloud and Azure stop at a missing object, which a mere retried request can cause.
-            for path in paths if len(paths) > 1 else ():
-                self.delete([path])
+            if len(paths) > 1:
+                for path in paths:
+                    self.delete([path])
 
     @_retried
     def _delete(self, paths: Sequence[str]) -> None:

@@ -47,7 +47,7 @@ _lock = threading.Lock()
 
 
 class Client:
-    """It also holds what the process has learnt of the store."""
+    """obstore's client for one bucket, with what the process has learnt of the store."""
 
     def __init__(self, url: str, environment: Mapping[str, str]) -> None:
         _check_endpoints(url, environment)
@@ -108,7 +108,8 @@ def _client(url: str, settings: frozenset[tuple[str, str]]) -> Client:
 
 def _check_endpoints(url: str, environment: Mapping[str, str]) -> None:
     """obstore would panic, or take a part of the password for the host and the rest for a path."""
-    service = _PREFIXES.get(url[:2], ())
+    if not (service := _PREFIXES.get(url[:2])):
+        return
     for name in _ENDPOINT_SETTINGS:
         if not name.startswith(service) or not (endpoint := environment.get(name)):
             continue

@@ -125,7 +125,7 @@ def copy_access(replaced: str, new: str) -> None:
     if os.stat(new).st_gid != wanted.st_gid:
         # Neither group may gain by the change, so both get only what the group and all others had.
         common = mode & (mode >> 3) & stat.S_IRWXO
-        mode = mode & stat.S_IRWXU | common << 3 | common
+        mode = (mode & stat.S_IRWXU) | (common << 3) | common
     if sys.platform == "linux":
         for name in _ACLS:
             with suppress(OSError):

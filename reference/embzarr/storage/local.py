@@ -34,6 +34,7 @@ from embzarr.storage.base import (
     OutputFile,
     Remains,
     Store,
+    never,
     writing,
 )
 
@@ -62,11 +63,18 @@ class DraftFolder(NamedTuple):
     def save_id(self) -> str:
         return self.name.split(".")[-2]
 
+    @property
+    def is_trash(self) -> bool:
+        """It has that name while it is being made or removed."""
+        return self.path.endswith("-trash")
+
     def is_dead(self, quiet_seconds: float) -> bool:
         """A live save holds a lock on its draft. Other hosts' locks may not show, so there we go by age."""
         is_locked = syscalls.is_locked(self.path)
-        if is_locked or not quiet_seconds:
-            return not is_locked
+        if is_locked:
+            return False
+        if not quiet_seconds:
+            return True
         if is_locked is not None and not file_systems.is_networked(self.path):
             return True
         with suppress(OSError):
@@ -162,9 +170,7 @@ class LocalDraft(Draft):
         return LocalDraft, (self._destination, self._save_id), state
 
     def allow_repeated_files(self) -> None:
-        """Nothing is truncated first, so a second writer that dies halfway leaves the first one's
-        file whole.
-        """
+        """Nothing is truncated first, so a second writer that dies halfway leaves the file whole."""
         self._create_flags &= ~os.O_EXCL
 
     def begin(self) -> None:
@@ -176,11 +182,12 @@ class LocalDraft(Draft):
                 )
             ancestor = self._parent
             while not os.path.exists(ancestor):
-                self._new_ancestors.append(ancestor := os.path.dirname(ancestor))
+                ancestor = os.path.dirname(ancestor)
+                self._new_ancestors.append(ancestor)
             file_systems.refuse_mounted_bucket(self._destination)
             os.makedirs(self._parent, exist_ok=True)
             for draft in drafts_in(self._parent):
-                is_retried = draft.destination == self._name and draft.path.endswith("-draft")
+                is_retried = draft.destination == self._name and not draft.is_trash
                 if is_retried and draft.is_dead(DEFAULT_TIMEOUT):
                     draft.remove()
             trial = self._folder.removesuffix("draft") + "trash"
@@ -243,7 +250,8 @@ class LocalDraft(Draft):
             self._make_folder(path.rpartition("/")[0])
             fd = os.open(full_path, self._create_flags, 0o666)
         try:
-            yield (sink := _LocalOutputFile(fd, partial(self._writing, path)))
+            sink = _LocalOutputFile(fd, partial(self._writing, path))
+            yield sink
         except BaseException:
             with suppress(OSError):
                 os.close(fd)
@@ -391,13 +399,11 @@ class LocalStore(Store):
         return next(str(folder) for folder in Path(self.location).parents if folder.is_dir())
 
     def why_no_checkpoint(self) -> str | None:
-        if not os.path.isdir(self.location):
-            return (
-                "is a file, and a checkpoint is a folder"
-                if os.path.exists(self.location)
-                else "does not exist"
-            )
-        return "is an unfinished save" if is_draft(self.location) else None
+        if os.path.isdir(self.location):
+            return "is an unfinished save" if is_draft(self.location) else None
+        if os.path.exists(self.location):
+            return "is a file, and a checkpoint is a folder"
+        return "does not exist"
 
     def await_commit(self) -> None:
         file_systems.appears(f"{self.location}/{MANIFEST_NAME}", os.path.exists)
@@ -407,7 +413,7 @@ class LocalStore(Store):
 
     def unfinished(self) -> list[str]:
         drafts, name = drafts_in(os.path.dirname(self.location)), _name_in_draft(self.location)
-        ours = (each for each in drafts if each.destination == name and each.path.endswith("-draft"))
+        ours = (each for each in drafts if each.destination == name and not each.is_trash)
         return [each.save_id for each in ours if each.is_dead(quiet_seconds=0)]
 
     def child(self, name: str) -> "LocalStore":
@@ -434,7 +440,7 @@ class LocalStore(Store):
         # Saves appear here whole, so a folder that has a run but no root has been damaged.
         return Remains.LOST_ROOT if f"run/{MANIFEST_NAME}" in files else Remains.CUT_SHORT
 
-    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = never) -> bool:
         root, mark = f"{self.location}/{MANIFEST_NAME}", f"{self.location}/{DELETING}"
         with writing(self.location):
             with suppress(FileNotFoundError):
@@ -477,6 +483,8 @@ class LocalStore(Store):
 
 
 def _remove_empty_folders(top: str) -> None:
-    for folder, _, _ in () if os.path.islink(top) else os.walk(top, topdown=False):
+    if os.path.islink(top):
+        return
+    for folder, _, _ in os.walk(top, topdown=False):
         with suppress(OSError):
             os.rmdir(folder)

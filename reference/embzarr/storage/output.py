@@ -55,8 +55,12 @@ def publishing(
             hidden.mkdir(0o700)
             copy_access(str(path), str(hidden))  # new files take on a replaced folder's group and ACL
             yield new
-            for each in new.rglob("*") if new.is_dir() else [new]:
-                (syscalls.sync_folder if each.is_dir() else syscalls.sync_file)(str(each))
+            made = new.rglob("*") if new.is_dir() else [new]
+            for each in made:
+                if each.is_dir():
+                    syscalls.sync_folder(str(each))
+                else:
+                    syscalls.sync_file(str(each))
             copy_access(str(path), str(new))
             if new.is_dir():
                 syscalls.sync_folder(str(new))

@@ -31,6 +31,7 @@ from embzarr.storage.base import (
     OutputFile,
     Remains,
     Store,
+    never,
     writing,
 )
 from embzarr.storage.bucket import Bucket
@@ -57,7 +58,7 @@ _CONFLICT_PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8)
 
 
 def _is_claim(path: str) -> bool:
-    """A checkpoint of format 1.0 has one beside the folder of claims."""
+    """A checkpoint of format 1.0 also has a claim outside the folder of claims."""
     return path.startswith(f"{CLAIMS}/") or path == ".embzarr-claim"
 
 
@@ -154,7 +155,8 @@ class RemoteDraft(Draft):
 
     def put(self, path: str, data: bytes) -> None:
         """Small objects wait for a `flush`, so that a chain of manifests does not take a round trip each."""
-        self.add_manifests({path: data} if path.endswith(MANIFEST_NAME) and not _is_claim(path) else {})
+        if path.endswith(MANIFEST_NAME) and not _is_claim(path):
+            self.add_manifests({path: data})
         if len(data) > _UNSENT_BYTES:
             self._send(path, data)
             return
@@ -164,7 +166,7 @@ class RemoteDraft(Draft):
             self.flush()
 
     def manifests(self) -> dict[str, bytes]:
-        """Few where they are large, as a table's are on many ranks."""
+        """Only the small ones, as a table's are large where it has many ranks."""
         return {path: data for path, data in self._manifests.items() if len(data) <= _UNSENT_BYTES}
 
     def add_manifests(self, manifests: Mapping[str, bytes]) -> None:
@@ -314,13 +316,13 @@ class RemoteStore(Store):
         yield _RemoteInputFile(self._bucket, path)
 
     def listed(self, files: int | None = None) -> Store:
-        is_worth_it = files is None or files >= _FILES_WORTH_A_LISTING
-        # An item of a listing costs far less than a request.
-        return (
-            _ListedStore(self.location, {}, files and 20 * files)
-            if is_worth_it
-            else RemoteStore(self.location)
-        )
+        if files is None:
+            return _ListedStore(self.location, {}, None)
+        if files < _FILES_WORTH_A_LISTING:
+            return RemoteStore(self.location)
+        return _ListedStore(
+            self.location, {}, 20 * files
+        )  # an item of a listing costs far less than a request
 
     def listing_children(self) -> Store:
         return _ListedStore(self.location, {}, None, is_checkpoint=False)
@@ -377,7 +379,7 @@ class RemoteStore(Store):
             self._bucket.put(CLAIM, group_bytes({"save_id": "0" * 32}))
             return self._bucket.get_or_none(MANIFEST_NAME) is None
 
-    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = bool) -> bool:
+    def delete(self, paths: Sequence[str], is_spared: Callable[[], bool] = never) -> bool:
         with writing(self.location):
             with suppress(OSError):  # a store that is over its quota must still be pruned
                 self._bucket.put(DELETING, b"")
@@ -446,12 +448,12 @@ class _ListedStore(RemoteStore):
         files, manifests, _ = self._known
         with self._lock:
             if _BUNDLE in files and _BUNDLE not in manifests:
-                manifests[_BUNDLE] = b""
+                manifests[_BUNDLE] = b""  # so that it is tried only once
                 with suppress(*READ_FAILURES, LookupError, TypeError, AttributeError):
-                    texts = manifest_in(loads(self._bucket.get(_BUNDLE, limit=MAX_MANIFEST_BYTES)[1]))[
-                        "manifests"
-                    ]
-                    for name, data in ((name, texts[name].encode()) for name in texts.keys() & files.keys()):
+                    _, bundle = self._bucket.get(_BUNDLE, limit=MAX_MANIFEST_BYTES)
+                    texts = manifest_in(loads(bundle))["manifests"]
+                    for name in texts.keys() & files.keys():
+                        data = texts[name].encode()
                         if hashlib.md5(data, usedforsecurity=False).hexdigest() in (files[name].tag or ""):
                             manifests[name] = data
         return manifests.get(path)
@@ -471,4 +473,5 @@ class _ListedStore(RemoteStore):
         return self if files is None else super().listed(files)
 
     def child(self, name: str) -> RemoteStore:
-        return _ListedStore(super().child(name).location, self._listings, self._most, name != "..")
+        location = super().child(name).location
+        return _ListedStore(location, self._listings, self._most, is_checkpoint=name != "..")

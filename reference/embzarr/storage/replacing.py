@@ -35,8 +35,9 @@ class ReplacingDraft(LocalDraft):
         shutil.copytree(
             path, new, symlinks=True, ignore=self._left_out, copy_function=_link, dirs_exist_ok=True
         )
-        for folder, _, _ in os.walk(new) if set(os.listdir(path)) - set(self._replaced) else ():
-            syscalls.sync_folder(folder)
+        if set(os.listdir(path)) - set(self._replaced):  # then the copy has added names
+            for folder, _, _ in os.walk(new):
+                syscalls.sync_folder(folder)
         if not syscalls.exchange(new, path):
             shutil.rmtree(aside, ignore_errors=True)
             os.rename(path, aside)

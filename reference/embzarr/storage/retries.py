@@ -18,7 +18,7 @@ from embzarr.storage.urls import scrubbed
 T = TypeVar("T")
 
 PATIENCE = 180.0
-"""Seconds."""
+"""For how many seconds a failing request is repeated."""
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 FOR_FIRST_CREDENTIALS = 15.0
 """The patience with a metadata server that is not there, as in a pod's first seconds, or on a laptop."""

@@ -120,8 +120,10 @@ def is_locked(folder: str) -> bool | None:
             lock_folder(fd, wait=False)
         finally:
             os.close(fd)
-    except OSError as error:
-        return isinstance(error, BlockingIOError) or None
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
     return False
 
 

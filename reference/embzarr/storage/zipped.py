@@ -16,10 +16,9 @@ from typing import Any
 from embzarr.errors import InvalidCheckpointError, StorageError, UnsupportedError
 from embzarr.format.rules import Rule
 from embzarr.storage import syscalls
-from embzarr.storage.base import Draft, FileInfo, InputFile, ReadOnlyStore, Store
+from embzarr.storage.base import Draft, FileInfo, InputFile, OutputFile, ReadOnlyStore, Store
 from embzarr.storage.local import LocalDraft, LocalStore, files_below
 
-SUFFIX = ".zip"
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 """Its signature, and the lengths of the name and the extra field that follow it."""
 _COPY_BYTES = 2**21
@@ -32,7 +31,8 @@ class _AsFile(io.RawIOBase):
         self._source, self._position = source, 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._source.size}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError(errno.EINVAL, "before the start of the file")
         self._position = position
@@ -132,7 +132,7 @@ class ZipStore(ReadOnlyStore):
 
 @lru_cache(maxsize=4)
 def _unpickled(kind: Callable[[str], Store], folder: str, name: str, token: str) -> ZipStore:
-    """All the tasks of one command share the directory."""
+    """All the tasks of one command share the directory. `token` keeps a later command from using it."""
     return ZipStore(kind(folder), name)
 
 
@@ -147,7 +147,8 @@ class _PackedDraft(LocalDraft):
 
     def _packed(self) -> str:
         paths = sorted(path for path, _ in files_below(self._folder) if not path.startswith("."))
-        with zipfile.ZipFile(packed := f"{self._folder}/{SUFFIX}", "w") as file:
+        packed = f"{self._folder}/.zip"
+        with zipfile.ZipFile(packed, "w") as file:
             for path in paths:
                 member = zipfile.ZipInfo.from_file(f"{self._folder}/{path}", path, strict_timestamps=False)
                 with open(f"{self._folder}/{path}", "rb") as source, file.open(member, "w") as sink:
@@ -170,7 +171,7 @@ class _UploadedDraft(_PackedDraft):
         os.chmod(self._folder, 0o700)  # others share the temporary folder
 
     def _take_name(self) -> None:
-        def fill(sink: Any) -> None:
+        def fill(sink: OutputFile) -> None:
             with open(packed, "rb") as source:
                 while piece := source.read(_COPY_BYTES):
                     sink.write([piece])
