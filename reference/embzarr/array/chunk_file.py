@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from embzarr.array import codecs
-from embzarr.array.codecs import CRC_BYTES, CRC_TYPE, crc32c, split
+from embzarr.array.codecs import CRC_BYTES, CRC_TYPE, crc32c, split, stored_crc
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format import dtypes
 from embzarr.format.array_manifest import ArrayManifest, FileRecord
@@ -24,6 +24,8 @@ ABSENT = 2**64 - 1
 CACHED_MAP_BYTES = 64 * 2**20
 """For each array that is open. That is enough for every file of an uncompressed table of 240 GiB."""
 _MOST_CACHED_CAPACITY = 2**16
+INDEX_ITEM_BYTES = 16
+"""A chunk's offset and its length."""
 
 
 class ChunkMap(NamedTuple):
@@ -41,7 +43,7 @@ class ChunkMap(NamedTuple):
     def own_bytes(self) -> int:
         """Roughly its memory. Files with the usual index share their offsets, and have only one length."""
         is_usual = not self.lengths.strides[0]
-        return 1024 + len(self.crcs) * (CRC_BYTES if is_usual else CRC_BYTES + 16)
+        return 1024 + len(self.crcs) * (CRC_BYTES if is_usual else CRC_BYTES + INDEX_ITEM_BYTES)
 
     def rows_of(self, chunk: int) -> tuple[int, int]:
         start = self.box.offsets[0] + chunk // self.across * self.chunk_height
@@ -81,7 +83,7 @@ def packed_index(lengths: NDArray, capacity: int) -> tuple[bytes, NDArray]:
     index = np.full((capacity, 2), ABSENT, "<u8")
     index[: len(lengths), 0], index[: len(lengths), 1] = offsets, lengths
     data = index.tobytes()
-    return data + codecs.crc32c(data).to_bytes(CRC_BYTES, "little"), offsets
+    return data + stored_crc(data), offsets
 
 
 @lru_cache(maxsize=64)
@@ -93,18 +95,15 @@ def _usual_index(length: int, chunks: int, capacity: int) -> tuple[bytes, NDArra
 def read_map(source: InputFile, manifest: ArrayManifest, file: int) -> ChunkMap:
     grid, record = manifest.grid, manifest.files[file]
     box = grid.file_box(file)
-    if is_one_column := grid.file_shape[1:] == grid.chunk_shape[1:]:
-        chunks, capacity = (
-            ceil_div(box.sizes[0], grid.chunk_shape[0]),
-            grid.file_shape[0] // grid.chunk_shape[0],
-        )
+    is_one_column = grid.file_shape[1:] == grid.chunk_shape[1:]
+    if is_one_column:
+        chunks = ceil_div(box.sizes[0], grid.chunk_shape[0])
+        capacity = grid.file_shape[0] // grid.chunk_shape[0]
     else:
-        chunks, capacity = (
-            math.prod(map(ceil_div, box.sizes, grid.chunk_shape)),
-            math.prod(grid.chunks_per_file),
-        )
-    table_bytes = CRC_BYTES * chunks * manifest.crc_table
-    tail_bytes = table_bytes + 16 * capacity + CRC_BYTES
+        chunks = math.prod(map(ceil_div, box.sizes, grid.chunk_shape))
+        capacity = math.prod(grid.chunks_per_file)
+    table_bytes = CRC_BYTES * chunks if manifest.crc_table else 0
+    tail_bytes = table_bytes + INDEX_ITEM_BYTES * capacity + CRC_BYTES
     data_end = record.size - tail_bytes
     try:
         tail = source.read(data_end, tail_bytes) if data_end >= 0 else None
@@ -119,36 +118,37 @@ def read_map(source: InputFile, manifest: ArrayManifest, file: int) -> ChunkMap:
     is_plain = not manifest.compressor and is_one_column and capacity <= _MOST_CACHED_CAPACITY
     usual = _usual_index(length, chunks, capacity) if is_plain and chunks * length <= data_end else None
     if usual and tail.endswith(usual[0]):
-        found = ChunkMap(box, 1, grid.chunk_shape[0], usual[1], usual[2], crcs)
+        _, offsets, lengths = usual
+        across = 1
     else:
         per_axis = tuple(map(ceil_div, box.sizes, grid.chunk_shape))
-        unread = ChunkMap(box, chunks // per_axis[0], grid.chunk_shape[0], crcs, crcs, crcs)
-        found = _with_index(unread, per_axis, tail[table_bytes:], data_end, manifest)
+        offsets, lengths = _checked_index(tail[table_bytes:], per_axis, data_end, manifest)
+        across = chunks // per_axis[0]
 
     if not table_bytes:
-        found = found._replace(crcs=np.empty(chunks, CRC_TYPE))
-        targets = codecs.split(codecs.byte_view(found.crcs), CRC_BYTES)
-        source.read_each((found.offsets + found.lengths - CRC_BYTES).tolist(), targets)
-    if codecs.file_digest(found.crcs) != record.digest:
+        crcs = np.empty(chunks, CRC_TYPE)
+        source.read_each((offsets + lengths - CRC_BYTES).tolist(), split(codecs.byte_view(crcs), CRC_BYTES))
+    if codecs.file_digest(crcs) != record.digest:
         message = "the file is not the one that was saved here: damaged, swapped or from another save"
         raise InvalidCheckpointError(message, rule=Rule.FILE_DIGEST)
-    return found
+    return ChunkMap(box, across, grid.chunk_shape[0], offsets, lengths, crcs)
 
 
 def record_of_file(source: InputFile, grid: Grid, file: int) -> FileRecord:
     """What its own CRC table says of a file that we have written."""
     table_bytes = CRC_BYTES * ceil_div(grid.file_box(file).sizes[0], grid.chunk_shape[0])
-    start = source.size - table_bytes - 16 * grid.chunks_per_file[0] - CRC_BYTES
+    start = source.size - table_bytes - INDEX_ITEM_BYTES * grid.chunks_per_file[0] - CRC_BYTES
     if start < 0:
         raise EOFError
-    return FileRecord(
-        source.size, codecs.file_digest(np.frombuffer(source.read(start, table_bytes), CRC_TYPE))
-    )
+    crcs = np.frombuffer(source.read(start, table_bytes), CRC_TYPE)
+    return FileRecord(source.size, codecs.file_digest(crcs))
 
 
-def _with_index(
-    chunk_map: ChunkMap, per_axis: Shape, data: bytes, data_end: int, manifest: ArrayManifest
-) -> ChunkMap:
+def _checked_index(
+    data: bytes, per_axis: Shape, data_end: int, manifest: ArrayManifest
+) -> tuple[NDArray, NDArray]:
+    """The offsets and lengths of the chunks that are in bounds, of which each axis has `per_axis`."""
+
     def refuse(wrong: NDArray, rule: Rule, problem: str) -> None:
         if wrong.any():
             raise InvalidCheckpointError(f"chunk {wrong.argmax()} {problem}", rule=rule)
@@ -171,7 +171,7 @@ def _with_index(
     overlaps = np.zeros(len(order), bool)
     overlaps[order[1:]] = offsets[order[1:]] < ends[order[:-1]]
     refuse(overlaps, Rule.CHUNK_RANGE, "overlaps another")
-    return chunk_map._replace(offsets=offsets, lengths=lengths)
+    return offsets, lengths
 
 
 _PAGE_BYTES = 4096
@@ -201,7 +201,7 @@ class ChunkBuffer:
 
 
 def _memory(size: int) -> memoryview:
-    """Large blocks start on a page: some AMD processors copy three times slower to just past one's start."""
+    """Large blocks are aligned to a page: some AMD processors copy 3 times slower if they are just off."""
     if size < _LARGE_BYTES:
         return np.empty(size, np.uint8).data
     memory = np.empty(size + _PAGE_BYTES, np.uint8)
@@ -217,7 +217,7 @@ def _frame_type(dtype: str, chunk_shape: Shape) -> np.dtype[Any]:
 def _intact_crc(count: int, frame_bytes: int) -> int:
     """A chunk's own CRC cancels its content out, so all intact frames give what frames of zeros do."""
     zeros = bytes(frame_bytes - CRC_BYTES)
-    frame, crc = zeros + crc32c(zeros).to_bytes(CRC_BYTES, "little"), 0
+    frame, crc = zeros + stored_crc(zeros), 0
     for _ in range(count):
         crc = crc32c(frame, crc)
     return crc
@@ -238,7 +238,8 @@ class FileReader(NamedTuple):
         count = len(offsets)
         if self.manifest.compressor:
             payloads = self._payloads(chunks, offsets)
-            self._decompress(chunks, payloads if decoding else [], self.manifest.compressor, buffer)
+            if decoding:
+                self._decompress(chunks, payloads, self.manifest.compressor, buffer)
             return buffer.chunks[:count]
         if _is_run(offsets, buffer.frame_bytes):
             self.source.read_into(offsets[0], buffer.data[: count * buffer.frame_bytes])
@@ -252,7 +253,8 @@ class FileReader(NamedTuple):
     def damaged_chunks(self, batch: int) -> list[tuple[InvalidCheckpointError, tuple[int, int]]]:
         """The first error in each run of damaged chunks, and the run's rows."""
         count = len(self.chunk_map.crcs)
-        buffer, found = ChunkBuffer(self.manifest, min(count, batch)), []
+        buffer = ChunkBuffer(self.manifest, min(count, batch))
+        found: list[tuple[InvalidCheckpointError, tuple[int, int]]] = []
         for start in range(0, count, batch):
             with suppress(InvalidCheckpointError):
                 self.read(slice(start, start + batch), buffer)
@@ -261,9 +263,12 @@ class FileReader(NamedTuple):
                 try:
                     self.read(slice(chunk, chunk + 1), buffer)
                 except InvalidCheckpointError as error:
-                    found.append((error.with_traceback(None), self.chunk_map.rows_of(chunk)))
-                    if len(found) > 1 and found[-2][1][1] >= found[-1][1][0]:
-                        found[-2:] = [(found[-2][0], (found[-2][1][0], found[-1][1][1]))]
+                    first, after = self.chunk_map.rows_of(chunk)
+                    if found and found[-1][1][1] >= first:  # it goes on from the last run
+                        earlier, (first, _) = found.pop()
+                        found.append((earlier, (first, after)))
+                    else:
+                        found.append((error.with_traceback(None), (first, after)))
         return found
 
     def _payloads(self, chunks: Chunks, offsets: list[int]) -> list[memoryview]:

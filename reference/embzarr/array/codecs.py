@@ -25,6 +25,11 @@ _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _per_thread = threading.local()
 
 
+def stored_crc(data: Buffer) -> bytes:
+    """Its CRC, as a file holds it."""
+    return int(crc32c(data)).to_bytes(CRC_BYTES, "little")
+
+
 def crcs_of(chunks: Sequence[Buffer]) -> NDArray:
     return np.fromiter(map(crc32c, chunks), CRC_TYPE, len(chunks))
 

@@ -59,7 +59,8 @@ class _Watched(InputFile):
         self._source.expect_long_read()
 
     def read(self, offset: int, length: int) -> bytes:
-        self._watcher.offer(offset, data := self._source.read(offset, length))
+        data = self._source.read(offset, length)
+        self._watcher.offer(offset, data)
         return data
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

@@ -8,13 +8,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from embzarr.array.chunk_file import ABSENT
-from embzarr.array.codecs import CRC_BYTES, crc32c
+from embzarr.array.chunk_file import ABSENT, INDEX_ITEM_BYTES
+from embzarr.array.codecs import CRC_BYTES, stored_crc
 from embzarr.format.array_manifest import ArrayManifest
 from embzarr.format.geometry import ceil_div
 
 _MOST_TRIES = 2**12
-_INDEX_ITEM = 16
 
 
 def _first_right(choices: Sequence[Sequence[bytes]], sha256: str) -> bytes | None:
@@ -34,10 +33,6 @@ def mended_document(copies: Sequence[bytes], sha256: str) -> bytes | None:
     return _first_right(parts, sha256)
 
 
-def _crc_of(payload: bytes) -> bytes:
-    return int(crc32c(payload)).to_bytes(CRC_BYTES, "little")
-
-
 class FileMender:
     """A copy may be cut short, or damaged anywhere, its index and its table of CRCs included."""
 
@@ -48,8 +43,9 @@ class FileMender:
         self._capacity = math.prod(grid.chunks_per_file)
         self._places = np.arange(self._capacity).reshape(grid.chunks_per_file)[in_bounds].ravel().tolist()
         """Where the index has each chunk."""
-        self._index_start = self._record.size - _INDEX_ITEM * self._capacity - CRC_BYTES
-        self._data_end = self._index_start - CRC_BYTES * len(self._places) * manifest.crc_table
+        self._index_start = self._record.size - INDEX_ITEM_BYTES * self._capacity - CRC_BYTES
+        table_bytes = CRC_BYTES * len(self._places) if manifest.crc_table else 0
+        self._data_end = self._index_start - table_bytes
 
     def mended(self) -> bytes | None:
         """With zeros for each chunk that no copy has. None if it cannot be told which chunks belong."""
@@ -59,17 +55,18 @@ class FileMender:
         spans = np.frombuffer(index[:-CRC_BYTES], "<u8").reshape(-1, 2)[self._places].tolist()
         if any(length <= CRC_BYTES or offset + length > self._data_end for offset, length in spans):
             return None
-        tables = [[each[self._data_end : self._index_start] for each in self._copies]]
-        table = _first_right(tables, self._record.digest) or _first_right(
-            list(itertools.starmap(self._crc_choices, enumerate(spans))), self._record.digest
-        )
+        tables = [each[self._data_end : self._index_start] for each in self._copies]
+        table = _first_right([tables], self._record.digest)
+        if not table:
+            choices = [self._crc_choices(chunk, *span) for chunk, span in enumerate(spans)]
+            table = _first_right(choices, self._record.digest)
         return self._joined(spans, table, index) if table else None
 
     def _joined(self, spans: list[list[int]], table: bytes, index: bytes) -> bytes:
         data = bytearray(self._copies[0][: self._data_end].ljust(self._data_end, b"\0"))
         for chunk, (offset, length) in enumerate(spans):
             crc = table[CRC_BYTES * chunk : CRC_BYTES * (chunk + 1)]
-            found = next((each for each in self._payloads(offset, length) if _crc_of(each) == crc), None)
+            found = next((each for each in self._payloads(offset, length) if stored_crc(each) == crc), None)
             data[offset : offset + length] = found + crc if found else bytes(length)
         return bytes(data + (table if self._manifest.crc_table else b"") + index)
 
@@ -80,23 +77,24 @@ class FileMender:
         start = self._data_end + CRC_BYTES * chunk
         return [each[start : start + CRC_BYTES] for each in self._copies if self._manifest.crc_table]
 
-    def _crc_choices(self, chunk: int, span: list[int]) -> list[bytes]:
+    def _after_chunk(self, end: int) -> list[bytes]:
+        """In each copy, the CRC of the chunk that ends there."""
+        return [each[end - CRC_BYTES : end] for each in self._copies]
+
+    def _crc_choices(self, chunk: int, offset: int, length: int) -> list[bytes]:
         """A CRC is stored twice in each copy, and can be computed. What two of those agree on is enough."""
-        end = sum(span)
-        votes = [
-            *map(_crc_of, self._payloads(*span)),
-            *(each[end - CRC_BYTES : end] for each in self._copies),
-        ]
-        computed, stored = votes[: len(self._copies)], votes[len(self._copies) :] + self._in_tables(chunk)
-        stored = [each for each in stored if len(each) == CRC_BYTES]
-        return list(dict.fromkeys([each for each in computed if each in stored] or stored + computed))
+        computed = list(map(stored_crc, self._payloads(offset, length)))
+        found = self._after_chunk(offset + length) + self._in_tables(chunk)
+        stored = [each for each in found if len(each) == CRC_BYTES]
+        agreed = [each for each in computed if each in stored]
+        return list(dict.fromkeys(agreed or stored + computed))
 
     def _indexes(self) -> list[bytes]:
         return [each[self._index_start : self._record.size] for each in self._copies]
 
     def _stored_index(self) -> bytes | None:
         whole = (each for each in self._indexes() if len(each) == self._record.size - self._index_start)
-        return next((each for each in whole if _crc_of(each[:-CRC_BYTES]) == each[-CRC_BYTES:]), None)
+        return next((each for each in whole if stored_crc(each[:-CRC_BYTES]) == each[-CRC_BYTES:]), None)
 
     def _derived_index(self) -> bytes | None:
         """For chunks that lie in order from the top of the file, as nearly all writers leave them."""
@@ -108,7 +106,7 @@ class FileMender:
                 listed = [int(each[place]) for each in claims if place < len(each)]
                 length = self._length_at(offset, chunk, listed)
             index[place], offset = (offset, length), offset + length
-        return index.tobytes() + _crc_of(index.tobytes())
+        return index.tobytes() + stored_crc(index.tobytes())
 
     def _length_at(self, offset: int, chunk: int, listed: list[int]) -> int:
         """That of a compressed chunk: what an index says of it, or else what its own bytes do."""
@@ -118,12 +116,9 @@ class FileMender:
         for length in itertools.chain(listed, own):
             if CRC_BYTES < length <= most:
                 lengths.append(length)
-                stored = [each[offset + length - CRC_BYTES : offset + length] for each in self._copies]
-                tables = self._in_tables(chunk)
-                if {*stored} & {*tables} or {*map(_crc_of, self._payloads(offset, length))} & {
-                    *stored,
-                    *tables,
-                }:
+                stored, tables = set(self._after_chunk(offset + length)), set(self._in_tables(chunk))
+                computed = map(stored_crc, self._payloads(offset, length))
+                if stored & tables or (stored | tables).intersection(computed):
                     return length
         return lengths[0] if lengths else 0
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource, Damaged, Lineage, Zeroed
+from embzarr.array.source import ArraySource, Damaged, InPlaceSource, Lineage, Zeroed
 from embzarr.errors import CheckpointError, InvalidCheckpointError, with_rows
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
@@ -46,7 +46,7 @@ class PatchRows:
         return type(self), (self.reader, self.height, self._base_rows)
 
     def between(self, start: int, stop: int) -> tuple[int, NDArray]:
-        """The patched rows of a run, and the place in the patch of the first."""
+        """The place in the patch of the first patched row of a run, and all its patched rows."""
         found = self._between(start, stop)
         self._refuse(lambda unknown: unknown.within(start, stop))
         return found
@@ -64,11 +64,9 @@ class PatchRows:
         while done < len(rows):
             number = self._block_of(int(rising[done]))
             block = self._block(number)
-            after = (
-                int(rising.searchsorted(self._first(number + 1)))
-                if number + 1 in self._numbers
-                else len(rows)
-            )
+            after = len(rows)
+            if number + 1 in self._numbers:
+                after = int(rising.searchsorted(self._first(number + 1)))
             within = block.searchsorted(rising[done:after]).clip(max=len(block) - 1)
             found = block[within] == rising[done:after]
             places[order[done:after][found]] = number * _BLOCK + within[found]
@@ -127,9 +125,7 @@ class PatchRows:
         return rows[before:]
 
     def _read(self, start: int, stop: int) -> NDArray:
-        """Stand-ins that keep the order take the place of damaged numbers, so that the others can
-        be found.
-        """
+        """Damaged numbers are replaced by stand-ins that keep the order, so the others can be found."""
         try:
             return self.reader.read(self.reader.whole.with_rows(start, stop))
         except InvalidCheckpointError:
@@ -154,9 +150,7 @@ class PatchRows:
         return gaps
 
 
-class Patched(ArraySource):
-    reads_in_place = True
-
+class Patched(InPlaceSource):
     def __init__(
         self, base: ArraySource, rows: PatchRows, values: ArrayReader, differs: bool = False
     ) -> None:
@@ -167,7 +161,9 @@ class Patched(ArraySource):
 
     def lineage(self) -> Lineage | None:
         base = self._base.lineage()
-        return base and Lineage(base.whole, lambda start, stop: self._rows.between(start, stop)[1])
+        if not base:
+            return None
+        return Lineage(base.whole, lambda start, stop: self._rows.between(start, stop)[1])
 
     def lost(self, damaged: Damaged) -> RowRanges:
         in_base = self._base.lost(damaged)
@@ -182,11 +178,6 @@ class Patched(ArraySource):
     def _of_base(self, box: Box) -> Box:
         start, stop = box.rows
         return box.with_rows(start, max(start, min(stop, self._base.shape[0])))
-
-    def read(self, box: Box) -> NDArray:
-        out = self.empty(box.sizes)
-        self.read_into(box, out)
-        return out
 
     def read_into(self, box: Box, out: NDArray) -> None:
         try:

@@ -14,7 +14,7 @@ from embzarr.array import codecs
 from embzarr.array.chunk_file import ChunkBuffer, ChunkMap, FileReader, MapCache, check_size, read_map
 from embzarr.array.codecs import CRC_BYTES, MOST_CHUNKS, joined_crcs
 from embzarr.array.hashing import FileHash, InOrder
-from embzarr.array.source import ArraySource, Damaged, Lineage
+from embzarr.array.source import Damaged, InPlaceSource, Lineage
 from embzarr.array.writer import BATCH_BYTES
 from embzarr.errors import CheckpointError, InvalidCheckpointError, locate
 from embzarr.format.array_manifest import ArrayManifest, file_name
@@ -75,9 +75,7 @@ class Fault(NamedTuple):
     rows: tuple[int, int]
 
 
-class ArrayReader(ArraySource):
-    reads_in_place = True
-
+class ArrayReader(InPlaceSource):
     def __init__(self, store: Store, path: str, manifest: ArrayManifest, home: Home = _NO_HOME) -> None:
         self.store, self.path, self.manifest, self.key, self._home = store, path, manifest, home.key, home
         self.spec, self.grid = manifest.spec, manifest.grid
@@ -111,11 +109,6 @@ class ArrayReader(ArraySource):
 
     def slabs(self, box: Box, max_bytes: int) -> Iterator[Box]:
         return self.grid.slabs(box, max_bytes // self.itemsize)
-
-    def read(self, box: Box) -> NDArray:
-        out = self.empty(box.sizes)
-        self.read_into(box, out)
-        return out
 
     def read_into(self, box: Box, out: NDArray) -> None:
         """After an error `out` holds unchecked bytes."""
@@ -177,11 +170,13 @@ class ArrayReader(ArraySource):
         try:
             with self.store.open(self.file_path(file)) as source:
                 if not (chunk_map := self._maps.get(file)):
-                    self._maps.add(file, chunk_map := read_map(source, self.manifest, file))
+                    chunk_map = read_map(source, self.manifest, file)
+                    self._maps.add(file, chunk_map)
                 if not whole_rows or not (hashing := self._hashing(file, chunk_map)):
                     yield FileReader(source, self.manifest, chunk_map)
                     return
-                (hashed, unread), top, height = hashing, chunk_map.box.offsets[0], chunk_map.chunk_height
+                hashed, unread = hashing
+                top, height = chunk_map.box.offsets[0], chunk_map.chunk_height
                 yield FileReader(hashed.watching(source), self.manifest, chunk_map)
                 unread[(whole_rows.start - top) // height : ceil_div(whole_rows.stop - top, height)] = False
                 if not unread.any():
@@ -192,9 +187,8 @@ class ArrayReader(ArraySource):
 
     def _hashing(self, file: int, chunk_map: ChunkMap) -> tuple[FileHash, NDArray] | None:
         if self.manifest.files[file].sha256 and file not in self._hashes:
-            self._hashes.setdefault(
-                file, (FileHash(), np.ones(len(chunk_map.crcs) // chunk_map.across, bool))
-            )
+            unread = np.ones(len(chunk_map.crcs) // chunk_map.across, bool)
+            self._hashes.setdefault(file, (FileHash(), unread))  # another thread may have come first
         return self._hashes.get(file)
 
     def _check_sha256(self, file: int, found: str | None) -> None:
@@ -235,7 +229,8 @@ class ArrayReader(ArraySource):
                         use(chunks)
                 if copied:
                     copied.finish(source)
-                self._check_sha256(file, found := hashed.result(source) if hashed else None)
+                found = hashed.result(source) if hashed else None
+                self._check_sha256(file, found)
                 return found
         except READ_FAILURES as error:
             self._fail(error, file)
@@ -266,8 +261,12 @@ class ArrayReader(ArraySource):
             raise
 
     def _located(self, error: CheckpointError, file: int) -> CheckpointError:
-        error.rows = (error.rows or self.grid.file_box(file).rows) if self._home.has_rows else None
-        error.message += f" (in the base, {self.store.location})" if self._home.in_base else ""
+        if not self._home.has_rows:
+            error.rows = None
+        elif not error.rows:
+            error.rows = self.grid.file_box(file).rows
+        if self._home.in_base:
+            error.message += f" (in the base, {self.store.location})"
         return locate(error, file=self.file_path(file), table=self.key, checkpoint=self.store.location)
 
 
@@ -383,7 +382,7 @@ def _read_direct(reader: FileReader, first: int, out: NDArray, batch: int) -> in
     crcs = chunk_map.crcs[first : first + count].reshape(-1, batch)
     data, stored = codecs.byte_view(out), bytearray(CRC_BYTES * batch)
     cuts = [slice(start, start + size) for start in range(0, batch * size, size)]
-    buffers = [data] * (2 * batch)
+    buffers = [data] * (2 * batch)  # in the file's order: a chunk, its CRC, the next chunk
     buffers[1::2] = codecs.split(memoryview(stored), CRC_BYTES)
     starts = zip(range(0, count, batch), offsets[::batch].tolist(), strict=True)
     for (done, offset), own, joined in zip(starts, crcs, joined_crcs(crcs, size), strict=True):

@@ -32,7 +32,7 @@ _DECODED_VALUES = 2**20
 
 
 class TooLargeError(UsageError, MemoryError):
-    pass
+    """What was asked for does not fit in memory."""
 
 
 Rows = range | NDArray
@@ -128,6 +128,20 @@ class ArraySource(ABC):
             yield from box.slabs(max(1, max_bytes // (self.itemsize * math.prod(box.sizes[1:]))))
 
 
+class InPlaceSource(ArraySource):
+    """One that reads straight into the memory that it is given."""
+
+    reads_in_place = True
+
+    def read(self, box: Box) -> NDArray:
+        out = self.empty(box.sizes)
+        self.read_into(box, out)
+        return out
+
+    @abstractmethod
+    def read_into(self, box: Box, out: NDArray) -> None: ...
+
+
 def read_in_parallel(source: ArraySource, box: Box, threads: int) -> NDArray:
     out = source.empty(box.sizes)
     slabs = source.slabs(box, TASK_BYTES)
@@ -202,7 +216,9 @@ class ReusedMemory(threading.local):
             return out
         done = 0  # a scan holds the interpreter for less of its time, which matters where all cores work
         for runs in source.scan(*box.rows):
-            out[done : (done := done + runs.shape[0] * runs.shape[1])].reshape(runs.shape)[...] = runs
+            end = done + runs.shape[0] * runs.shape[1]
+            out[done:end].reshape(runs.shape)[...] = runs
+            done = end
         return out
 
 
@@ -253,13 +269,15 @@ class Dequantized(ArraySource):
         for runs in codes.scan(start, stop):
             step = max(1, _DECODED_VALUES // (runs.shape[1] * self.width))
             for part in np.split(runs, range(step, len(runs), step)):
-                rows = slice(done, done := done + part.shape[0] * part.shape[1])
+                rows = slice(done, done + part.shape[0] * part.shape[1])
+                done = rows.stop
                 scale, bias = (each[rows].reshape(part.shape[:2]) for each in widened)
                 out = scratch.array((*part.shape[:2], self.width))
                 yield quantized.dequantize(part, scale, bias, self.bits, self.width, out)
 
     def take(self, rows: NDArray, span: Box | None = None) -> NDArray:
-        (codes, *per_row), span = self.parts, span or self.whole
+        codes, *per_row = self.parts
+        span = span or self.whole
         return self._decode(
             [codes.take(rows, self._in_codes(span)), *(each.take(rows) for each in per_row)], span
         )
@@ -286,7 +304,7 @@ class Regrouped(ArraySource):
 
     def lineage(self) -> Lineage | None:
         saved = self._saved.lineage()
-        return saved and saved._replace(whole=(saved.whole, self._saved_bounds, self._bounds))
+        return saved._replace(whole=(saved.whole, self._saved_bounds, self._bounds)) if saved else None
 
     def read(self, box: Box) -> NDArray:
         return self._regroup(read_rows(self._saved, *box.rows), box)

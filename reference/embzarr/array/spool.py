@@ -1,6 +1,5 @@
 """Arrays that are made a block at a time and may not fit in memory, and the sorting of such."""
 
-import math
 import tempfile
 import threading
 import weakref
@@ -76,7 +75,7 @@ class Spooled(ArraySource):
         self.shape, self.dtype, self._spool, self._offset = shape, dtype, spool, offset
 
     def read(self, box: Box) -> NDArray:
-        offset = self._offset + box.offsets[0] * math.prod(self.shape[1:]) * self.itemsize
+        offset = self._offset + box.offsets[0] * self.width * self.itemsize
         rows = self._spool.read(offset, (box.sizes[0], *self.shape[1:]), self.dtype)
         return rows[:, *box.within(self.whole)[1:]]
 

@@ -63,7 +63,7 @@ class ArrayPlan:
 def write_file(
     draft: Draft, plan: ArrayPlan, file: int, source: ArraySource, meter: Meter | None = None
 ) -> FileRecord:
-    counted: set[Box] = set()
+    counted: set[Box] = set()  # `fill` starts anew if an upload fails
 
     def fill(sink: OutputFile) -> FileRecord:
         encoder = FileEncoder(sink, plan)
@@ -105,7 +105,8 @@ class FileEncoder:
         ]
         crcs = codecs.crcs_of(chunks)
         buffers: list[Buffer] = [b""] * (2 * len(chunks))
-        buffers[::2], buffers[1::2] = chunks, codecs.split(codecs.byte_view(crcs), CRC_BYTES)
+        buffers[::2] = chunks
+        buffers[1::2] = codecs.split(codecs.byte_view(crcs), CRC_BYTES)  # each CRC follows its chunk
         self._sink.write(buffers)
         self._crcs.append(crcs)
         self._lengths += map(len, chunks)

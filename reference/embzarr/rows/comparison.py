@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +47,8 @@ def _match_rows(a: RowIds, b: RowIds, start: int) -> Matches:
     if a.can_pair_with(b):
         _, in_a, in_b = np.intersect1d(rows, their_rows, assume_unique=True, return_indices=True)
         stayed = ours[in_a] == theirs[in_b] if len(in_a) else np.zeros(0, bool)
-        partners[in_a[stayed]], is_found[in_b[stayed]] = rows[in_a[stayed]], True
+        partners[in_a[stayed]] = rows[in_a[stayed]]
+        is_found[in_b[stayed]] = True
         moved = partners == NO_ROW
         partners[moved] = b.rows_of(ours[moved], NO_ROW)
         is_found |= np.isin(their_rows, partners[moved])
@@ -70,8 +70,12 @@ def _match_items(a: StoredIdMap, b: StoredIdMap, share: int, passes: int) -> Mat
     ours, theirs = _share_of_ids(a, share, passes), _share_of_ids(b, share, passes)
     _, in_a, in_b = np.intersect1d(ours.raw_ids, theirs.raw_ids, return_indices=True)
     order = np.argsort(ours.rows[in_a])  # so that at least one table is read from top to bottom
-    sides = (IdMapItems(*np.stack(side)[:, at[order]]) for side, at in ((ours, in_a), (theirs, in_b)))
-    return Matches(next(sides), next(sides), np.delete(ours.rows, in_a), np.delete(theirs.rows, in_b))
+    return Matches(
+        IdMapItems(*np.stack(ours)[:, in_a[order]]),
+        IdMapItems(*np.stack(theirs)[:, in_b[order]]),
+        np.delete(ours.rows, in_a),
+        np.delete(theirs.rows, in_b),
+    )
 
 
 def _share_of_ids(id_map: StoredIdMap, share: int, passes: int) -> IdMapItems:
@@ -118,9 +122,8 @@ def changes_by_row(new: ArraySource, old: ArraySource) -> RowChanges:
 def changes_by_id(new: ArraySource, old: ArraySource, ours: RowIds, theirs: RowIds | None) -> RowChanges:
     """An id that has only moved to another row has not changed."""
     if not theirs:
-        return RowChanges(
-            np.concatenate([_NONE, *(as_array(r) for _, r in ours.in_row_order(IDS_PER_PASS))]), _NONE
-        )
+        with_ids = (as_array(rows) for _, rows in ours.in_row_order(IDS_PER_PASS))
+        return RowChanges(np.concatenate([_NONE, *with_ids]), _NONE)
     in_place = changes_by_row(new, old).rows
     if (
         isinstance(ours, StoredIds)
@@ -129,7 +132,8 @@ def changes_by_id(new: ArraySource, old: ArraySource, ours: RowIds, theirs: RowI
     ):
         return RowChanges(ours.with_ids(in_place), np.asarray(ours.take(_NONE)))
     changed, gone = [_NONE], [_NONE]
-    for a, b, only_ours, only_theirs in map(call, matchings(ours, theirs)):
+    for match in matchings(ours, theirs):
+        a, b, only_ours, only_theirs = match()
         changed.append(only_ours)
         gone.append(only_theirs)
         stayed = a.rows == b.rows

@@ -10,10 +10,7 @@ import numpy as np
 
 from embzarr.errors import OutOfRangeError, UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.row_space import (
-    INT64,
-    UINT64,
-)
+from embzarr.format.row_space import INT64, UINT64
 
 
 def as_ids(ids: Any, key: str) -> NDArray:
@@ -98,8 +95,8 @@ def check_count(ids: Any, rows: int | None, key: str) -> None:
         if isinstance(ids, str | bytes | Mapping | Set):
             raise TypeError
         count = len(ids)
-        if not hasattr(ids, "record"):  # as ids that are indexed already have
-            ids[:0]
+        if not hasattr(ids, "record"):  # `IndexedIds` have one, and need no slicing
+            ids[:0]  # raises unless they can be read in batches
     except TypeError:
         message = f"ids must be a list or array with the id of each row in order, not a {type(ids).__name__}"
         raise UsageError(message, table=key) from None
@@ -113,16 +110,23 @@ def without_spare_rows(batch: Any, key: str) -> tuple[NDArray, NDArray]:
     # Nulls go before NumPy sees the rest, as it would turn integers among nulls into floats.
     present = np.ones(len(batch), bool)
     if np.ma.isMaskedArray(batch):
-        batch = batch.data[present := ~np.ma.getmaskarray(batch)]
+        present = ~np.ma.getmaskarray(batch)
+        batch = batch.data[present]
     elif hasattr(batch, "isna"):  # pandas
-        batch = batch[present := ~np.asarray(batch.isna())]
-    elif hasattr(batch, "is_null") and (nulls := np.asarray(batch.is_null())).any():  # Arrow or Polars
-        batch = batch.filter(present := ~nulls)
+        present = ~np.asarray(batch.isna())
+        batch = batch[present]
+    elif hasattr(batch, "is_null"):  # Arrow or Polars
+        nulls = np.asarray(batch.is_null())
+        if nulls.any():
+            present = ~nulls
+            batch = batch.filter(present)
     if isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.dtype.kind in "OT"):
         given = [each is not None and each is not np.ma.masked for each in batch]
         if not all(given):
-            present[present], batch = given, list(compress(batch, given))
-    _check_one_axis(ids := as_ids(batch, key), key)
+            present[present] = given
+            batch = list(compress(batch, given))
+    ids = as_ids(batch, key)
+    _check_one_axis(ids, key)
     return present, ids
 
 

@@ -114,8 +114,11 @@ class IdFileReader:
                 return
             cells, are_strings = self._cells_of_rows(opener, head, rows)
             while batch := list(islice(cells, _BATCH_IDS)):
-                strings = [cell for _, cell in batch]
-                yield np.array(strings, object) if are_strings else np.asarray(_integers(batch, "line")[0])
+                if are_strings:
+                    yield np.array([cell for _, cell in batch], object)
+                else:
+                    [integers] = _integers(batch, "line")  # none is a range, so they are one run
+                    yield np.asarray(integers)
         except UsageError as error:
             raise UsageError(f"{self._name}: {error}") from None
         except OSError as error:
@@ -193,7 +196,8 @@ class IdFileReader:
         lines = (line for line in _lines(uncommented, default_separator=" ") if line.values)
         top = list(islice(lines, 4))  # a title, a header, and enough to tell a list from a column
         headings = self._headings(top)
-        header, body = headings[-1] if headings else None, top[len(headings) :]
+        header = headings[-1] if headings else None
+        body = top[len(headings) :]
         for line in headings:
             is_plain = _ID_NAME.fullmatch(line.values[0]) or line.values in (["row"], ["rows"])
             if not is_plain and not self._id_column(line):
@@ -203,10 +207,10 @@ class IdFileReader:
         if header and (name := self._id_column(header)):
             cells = self._column(name, header, io.StringIO(text))
             return _integers(((line.number, line.text) for line in cells), "line")
-        if is_list := len(body) == 1 and len(body[0].values) > 1:
-            _refuse_a_record(
-                body[0], text.split("\n")[header.number - 1 if header else 0 : body[0].number - 1]
-            )
+        is_list = len(body) == 1 and len(body[0].values) > 1
+        if is_list:
+            first = header.number - 1 if header else 0
+            _refuse_a_record(body[0], text.split("\n")[first : body[0].number - 1])
         if header and len(header.values) > 1 and header.separator != " ":
             raise self._several_columns(header)
         if is_list:
@@ -310,7 +314,8 @@ class IdFileReader:
 
     def _note(self, line: _Line, what: str) -> None:
         note = Note(self._name, f"line {line.number} {what}: {line.text.strip()[:60]!r}")
-        self.notes += [note] * (note not in self.notes[-1:])  # a long file is read more than once
+        if note not in self.notes[-1:]:  # a long file is read more than once
+            self.notes.append(note)
 
 
 def _text(opener: _Opener) -> Iterator[str]:

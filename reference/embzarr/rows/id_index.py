@@ -13,10 +13,10 @@ from embzarr.array.source import ArraySource, InMemory
 from embzarr.array.spool import PairSorter, Spool, Spooled
 from embzarr.errors import UsageError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.geometry import Box
 from embzarr.format.row_space import BYTES, FENCES, KEY_ROWS, KEYS, PRESENT, UTF8, IdsRecord, string_keys
 from embzarr.format.rules import MAX_ID_BYTES, Rule
 from embzarr.rows.given_ids import check_count, encode, of_both_signs, of_two_kinds, without_spare_rows
+from embzarr.rows.space import read_span
 
 _BATCH_IDS = 2**18
 _COMPARED_IDS = 2**8
@@ -84,7 +84,7 @@ def index_ids(ids: Any, key: str, earlier: IndexedIds | None = None) -> IndexedI
     check_count(ids, None, key)
     if isinstance(ids, IndexedIds):
         return ids
-    given = list(ids) if isinstance(ids, list | tuple) else ids.copy() if type(ids) is np.ndarray else None
+    given = _copy_of(ids)
     runs = list(_same_runs(given, earlier)) if earlier and given is not None else [(0, len(ids), False)]
     if earlier and runs == [(0, len(earlier), True)]:
         return earlier
@@ -94,7 +94,8 @@ def index_ids(ids: Any, key: str, earlier: IndexedIds | None = None) -> IndexedI
             builder.append_from(earlier, start, stop)
             continue
         for first in range(start, stop, _BATCH_IDS):
-            builder.append(batch := ids[first : min(stop, first + _BATCH_IDS)])
+            batch = ids[first : min(stop, first + _BATCH_IDS)]
+            builder.append(batch)
             if given is not None and not _cannot_change(batch):
                 given = None
     record, sources = builder.finish()
@@ -104,8 +105,15 @@ def index_ids(ids: Any, key: str, earlier: IndexedIds | None = None) -> IndexedI
     return IndexedIds(record, arrays, given)
 
 
+def _copy_of(ids: Any) -> list[Any] | NDArray | None:
+    """None for the kinds that `_same_runs` does not compare."""
+    if isinstance(ids, list | tuple):
+        return list(ids)
+    return ids.copy() if type(ids) is np.ndarray else None
+
+
 def _cannot_change(batch: Any) -> bool:
-    """As a list of tensors could."""
+    """Whether a shallow copy keeps its values, as that of a list of tensors does not."""
     if isinstance(batch, np.ndarray) and batch.dtype != object:
         return True
     return all(issubclass(kind, str | int | np.generic | None) for kind in set(map(type, batch)))
@@ -187,10 +195,8 @@ class _Builder:
         if len(self._kinds) > 1:
             raise of_two_kinds(self._key)
         if ids.dtype != object:
-            self._lowest, self._highest = (
-                min(self._lowest, int(ids.min())),
-                max(self._highest, int(ids.max())),
-            )
+            self._lowest = min(self._lowest, int(ids.min()))
+            self._highest = max(self._highest, int(ids.max()))
         if self._lowest < 0 and self._highest >= 2**63:
             raise of_both_signs(self._lowest, self._highest, self._key)
 
@@ -203,25 +209,28 @@ class _Builder:
             self._count += int(np.count_nonzero(present))
 
     def finish(self) -> BuiltIds:
-        kind = UTF8 if UTF8 in self._kinds else "uint64" if self._highest >= 2**63 else "int64"
+        if UTF8 in self._kinds:
+            kind = UTF8
+        elif self._highest >= 2**63:
+            kind = "uint64"
+        else:
+            kind = "int64"
         # A lookup reads all the fences and the keys between two of them, so make those about equal.
         stride = max(_LEAST_STRIDE, 1 << (self._count.bit_length() // 2))
         record = IdsRecord(kind, "", stride, self._length, self._count, self._bytes.size)
         spools = {record.by_row: self._by_row, BYTES: self._bytes, PRESENT: self._present}
         spools |= {path: Spool(self._folder) for path in (KEYS, KEY_ROWS, FENCES)}
+        skipped = {} if record.are_strings else {record.by_row: 8}  # only offsets start with a 0
         sources: dict[str, ArraySource] = {
-            path: Spooled(spools[path], (length,), dtype, 8 * (path == record.by_row and kind != UTF8))
+            path: Spooled(spools[path], (length,), dtype, skipped.get(path, 0))
             for path, (length, dtype, _) in record.arrays.items()
         }
         for keys, rows in self._checked_index(record, sources):
             spools[FENCES].append(keys[-(spools[KEYS].size // 8) % stride :: stride])
             spools[KEYS].append(keys)
             spools[KEY_ROWS].append(rows)
-        digest = hashlib.sha256()
-        for source in map(sources.__getitem__, record.digested):
-            for slab in source.slabs(source.whole, _SLAB_BYTES):
-                digest.update(source.read(slab).data)
-        return BuiltIds(replace(record, sha256=digest.hexdigest()), sources)
+        sha256 = digest_of(sources[path] for path in record.digested)
+        return BuiltIds(replace(record, sha256=sha256), sources)
 
     def _checked_index(
         self, record: IdsRecord, sources: Mapping[str, ArraySource]
@@ -245,8 +254,19 @@ class _Builder:
 
 
 def _id_of(row: int, record: IdsRecord, sources: Mapping[str, ArraySource]) -> int | str:
-    start, *stop = sources[record.by_row].read(Box((row,), (1 + record.are_strings,))).tolist()
-    return sources[BYTES].read(Box((start,), (stop[0] - start,))).tobytes().decode() if stop else int(start)
+    if not record.are_strings:
+        return int(read_span(sources[record.by_row], row, row + 1)[0])
+    start, stop = read_span(sources[record.by_row], row, row + 2).tolist()
+    return read_span(sources[BYTES], start, stop).tobytes().decode()
+
+
+def digest_of(sources: Iterable[ArraySource]) -> str:
+    """The SHA-256 of some arrays, laid end to end."""
+    digest = hashlib.sha256()
+    for source in sources:
+        for slab in source.slabs(source.whole, _SLAB_BYTES):
+            digest.update(source.read(slab).data)
+    return digest.hexdigest()
 
 
 def in_batches(ids: Any) -> Iterator[Any]:

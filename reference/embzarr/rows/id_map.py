@@ -11,9 +11,9 @@ from embzarr.errors import InvalidCheckpointError, UsageError
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import Box, ceil_div
 from embzarr.format.ranges import RowRanges
-from embzarr.format.row_space import HASHED, RAW_IDS, ROWS, SORTED, IdMap
+from embzarr.format.row_space import HASHED, RAW_IDS_PATH, ROWS, ROWS_PATH, SORTED, IdMap
 from embzarr.format.rules import Rule
-from embzarr.rows.space import NO_ROW, IdSources, RowIds, RuleCheck, named, places_of, read_span
+from embzarr.rows.space import NO_ROW, IdSources, RowIds, RuleCheck, Span, named, places_of, read_span
 
 SLAB_ITEMS = 2**17
 WINDOW_ROWS = 2**22
@@ -53,9 +53,9 @@ class _Buckets(NamedTuple):
 
     def route(self, ids: NDArray) -> NDArray:
         """An id that is past `input_hash_size` has no bucket, and gets a number that is none."""
-        return (
-            ids // ceil_div(self.input_hash_size, self.number) if self.input_hash_size else ids % self.number
-        )
+        if self.input_hash_size:
+            return ids // ceil_div(self.input_hash_size, self.number)
+        return ids % self.number
 
 
 class StoredIdMap(RowIds):
@@ -65,8 +65,8 @@ class StoredIdMap(RowIds):
         self.record, self._file = id_map, sources.file
         self._free_id, self._bounds = id_map.free_id, id_map.shard_bounds
         self._sorted, self._buckets = id_map.scheme == SORTED, _Buckets.of(id_map)
-        self._ids = sources.array(f"id_map/{RAW_IDS}")
-        self._rows = sources.array(f"id_map/{ROWS}") if ROWS in id_map.arrays else None
+        self._ids = sources.array(RAW_IDS_PATH)
+        self._rows = sources.array(ROWS_PATH) if ROWS in id_map.arrays else None
         self.key, self.rows = sources.key, self._bounds[-1]
         self._window: tuple[int, NDArray] = (0, np.empty(0, np.int64))
 
@@ -101,7 +101,9 @@ class StoredIdMap(RowIds):
         items = np.full(len(wanted), NO_ROW)
         for shard in pairwise(self._bounds):
             first, after = wanted.searchsorted(shard)
-            for slab in _slabs(*shard) if first < after else ():
+            if first == after:
+                continue
+            for slab in _slabs(*shard):
                 hits, places = _matches(self._rows_in(slab, shard), wanted)
                 items[places] = slab.offsets[0] + hits
             if (items[first:after] == NO_ROW).any():
@@ -116,7 +118,10 @@ class StoredIdMap(RowIds):
         rows, usable = np.full(len(wanted), NO_ROW), np.flatnonzero(wanted != self._free_id)
         if len(usable):
             sought = wanted[usable]
-            items, which = self._search(sought) if self._sorted else self._probe(sought) or self._scan(sought)
+            if self._sorted:
+                items, which = self._search(sought)
+            else:
+                items, which = self._probe(sought) or self._scan(sought)
             if len(repeated := sought[np.bincount(which, minlength=len(sought)) > 1]):
                 message = f"more than one row for {named(repeated)}; read those by row number"
                 raise UsageError(message, table=self.key)
@@ -156,21 +161,25 @@ class StoredIdMap(RowIds):
 
     def _search(self, wanted: NDArray) -> tuple[NDArray, NDArray]:
         """As `_scan`, by bisecting every shard, which needs no knowledge of the routing."""
+        # A part is a span of the items, and the run of `wanted` that it may hold.
         parts = [(start, stop, 0, len(wanted)) for start, stop in pairwise(self._bounds)]
         spans = []
         while parts:
-            # Halving is worth it until there is an id for every few chunks.
-            spans += [part[:2] for part in parts if part[1] - part[0] <= _LEAF_ITEMS * (part[3] - part[2])]
-            parts = [part for part in parts if part[1] - part[0] > _LEAF_ITEMS * (part[3] - part[2])]
-            middles = np.array([(start + stop) // 2 for start, stop, *_ in parts], np.int64)
-            cuts = wanted.searchsorted(self._ids.take(middles)).tolist()
-            halves = (
-                [(start, middle, first, cut), (middle, stop, cut, after)]
-                for (start, stop, first, after), middle, cut in zip(
-                    parts, middles.tolist(), cuts, strict=True
-                )
-            )
-            parts = [half for both in halves for half in both if half[2] < half[3]]
+            halved = []
+            for start, stop, first, after in parts:
+                # Halving is worth it until there is an id for every few chunks.
+                if stop - start > _LEAF_ITEMS * (after - first):
+                    halved.append((start, stop, first, after))
+                else:
+                    spans.append((start, stop))
+            middles = [(start + stop) // 2 for start, stop, _, _ in halved]
+            cuts = wanted.searchsorted(self._ids.take(np.array(middles, np.int64))).tolist()
+            parts = []
+            for (start, stop, first, after), middle, cut in zip(halved, middles, cuts, strict=True):
+                if first < cut:
+                    parts.append((start, middle, first, cut))
+                if cut < after:
+                    parts.append((middle, stop, cut, after))
         return places_of(wanted, self._ids, spans, self._check_ascending)
 
     def _rows_of_items(self, items: NDArray) -> NDArray:
@@ -183,8 +192,7 @@ class StoredIdMap(RowIds):
         return rows
 
     def count(self) -> int:
-        """The number of rows that hold an id."""
-        slabs = _slabs(0, self._bounds[-1])
+        slabs = _slabs(0, self.rows)
         return sum(int(np.count_nonzero(self._ids.read(slab) != self._free_id)) for slab in slabs)
 
     def empty_rows(self, start: int, stop: int) -> NDArray:
@@ -197,15 +205,15 @@ class StoredIdMap(RowIds):
                 yield IdMapItems(ids[used], slab.offsets[0] + used, self._rows_in(slab, shard)[used])
 
     def rows_at(self, path: str, elements: RowRanges) -> RowRanges:
-        if path == f"id_map/{ROWS}":  # a row's item is found by a pass over its shard
+        if path == ROWS_PATH:  # a row's item is found by a pass over its shard
             return RowRanges([shard for shard in pairwise(self._bounds) if elements.within(*shard)])
-        if path != f"id_map/{RAW_IDS}":
+        if path != RAW_IDS_PATH:
             return RowRanges()
         if not self._rows:
             return elements
         return RowRanges.union(self._rows_at(elements.within(*each), each) for each in pairwise(self._bounds))
 
-    def _rows_at(self, items: RowRanges, shard: tuple[int, int]) -> RowRanges:
+    def _rows_at(self, items: RowRanges, shard: Span) -> RowRanges:
         """The whole shard, if the items' rows are lost or wrong too."""
         found = []
         for slab in (slab for run in items for slab in _slabs(*run)):
@@ -221,25 +229,33 @@ class StoredIdMap(RowIds):
     def checks(self) -> list[RuleCheck]:
         return [(self.check_order, (Rule.ID_MAP_ORDER,)), (self.check_rows, (Rule.ID_MAP_ROWS,))]
 
-    def check_order(self, only: tuple[int, int] | None = None) -> None:
-        for shard in [only] if only else pairwise(self._bounds) if self._sorted else ():
+    def check_order(self, only: Span | None = None) -> None:
+        """Of one shard, or of all."""
+        if not only and not self._sorted:
+            return
+        for shard in self._shards(only):
             for _ in self._checked_ids(shard):
                 pass
 
-    def check_rows(self, only: tuple[int, int] | None = None) -> None:
+    def check_rows(self, only: Span | None = None) -> None:
         """A shard has as many items as rows, so if each row is named, none is named twice."""
-        for first, last in [only] if only else pairwise(self._bounds) if self._rows else ():
+        if not only and not self._rows:
+            return
+        for first, last in self._shards(only):
             for start in range(first, last, MARKED_ROWS):
                 count = min(last - start, MARKED_ROWS)
-                named = np.zeros(-(-count // 8), np.uint8)
+                marks = np.zeros(ceil_div(count, 8), np.uint8)
                 for slab in _slabs(first, last):
                     places = self._rows_in(slab, (first, last)) - start
                     places = places[(places >= 0) & (places < count)]
-                    np.bitwise_or.at(named, places >> 3, (1 << (places & 7)).astype(np.uint8))
-                if np.bitwise_count(named, out=named).sum() != count:
+                    np.bitwise_or.at(marks, places >> 3, (1 << (places & 7)).astype(np.uint8))
+                if np.bitwise_count(marks, out=marks).sum() != count:
                     raise self._misnamed((first, last))
 
-    def _checked_ids(self, shard: tuple[int, int]) -> Iterator[tuple[Box, NDArray]]:
+    def _shards(self, only: Span | None) -> list[Span]:
+        return [only] if only else list(pairwise(self._bounds))
+
+    def _checked_ids(self, shard: Span) -> Iterator[tuple[Box, NDArray]]:
         previous = np.empty(0, np.int64)
         for slab in _slabs(*shard):
             ids = self._ids.read(slab)
@@ -248,41 +264,40 @@ class StoredIdMap(RowIds):
             previous = ids[-1:]
             yield slab, ids
 
-    def _check_ascending(self, ids: NDArray, items: tuple[int, int]) -> None:
+    def _check_ascending(self, ids: NDArray, items: Span) -> None:
         before, after = ids[:-1], ids[1:]
         if (wrong := (after < before) | ((after == before) & (after != self._free_id))).any():
             message = f"the raw id {after[wrong.argmax()]} is repeated or out of order in its shard"
             raise InvalidCheckpointError(
                 message,
                 rule=Rule.ID_MAP_ORDER,
-                file=self._file(f"id_map/{RAW_IDS}"),
+                file=self._file(RAW_IDS_PATH),
                 table=self.key,
                 rows=items,
             )
 
-    def _ids_of(self, start: int, stop: int, shard: tuple[int, int]) -> NDArray:
-        if not self._rows:
-            return self._ids.read(Box((start,), (stop - start,)))
-        ids, named = np.empty(stop - start, np.int64), np.zeros(stop - start, bool)
+    def _ids_of(self, start: int, stop: int, shard: Span) -> NDArray:
+        ids, is_named = np.empty(stop - start, np.int64), np.zeros(stop - start, bool)
         for slab in _slabs(*shard):
             rows = self._rows_in(slab, shard)
             if (inside := (start <= rows) & (rows < stop)).any():
                 places = rows[inside] - start
-                ids[places], named[places] = self._ids.read(slab)[inside], True
-        if not named.all():
+                ids[places] = self._ids.read(slab)[inside]
+                is_named[places] = True
+        if not is_named.all():
             raise self._misnamed(shard)
         return ids
 
-    def _rows_in(self, slab: Box, shard: tuple[int, int]) -> NDArray:
+    def _rows_in(self, slab: Box, shard: Span) -> NDArray:
         rows = self._rows.read(slab) if self._rows else np.arange(*slab.rows)
         if rows.min() < shard[0] or rows.max() >= shard[1]:
             raise self._misnamed(shard)
         return rows
 
-    def _misnamed(self, shard: tuple[int, int]) -> InvalidCheckpointError:
+    def _misnamed(self, shard: Span) -> InvalidCheckpointError:
         message = "the id map must name each row of this shard once"
         return InvalidCheckpointError(
-            message, rule=Rule.ID_MAP_ROWS, file=self._file(f"id_map/{ROWS}"), table=self.key, rows=shard
+            message, rule=Rule.ID_MAP_ROWS, file=self._file(ROWS_PATH), table=self.key, rows=shard
         )
 
 

@@ -1,6 +1,5 @@
 """Read a table's ids: the ids of given rows, and through the index the rows of given ids."""
 
-import hashlib
 import secrets
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -11,13 +10,13 @@ import numpy as np
 from embzarr.array.source import ArraySource, read_in_parallel
 from embzarr.errors import InvalidCheckpointError
 from embzarr.format.dtypes import NDArray
-from embzarr.format.geometry import run_starts
+from embzarr.format.geometry import ceil_div, run_starts
 from embzarr.format.ranges import RowRanges
 from embzarr.format.row_space import BYTES, FENCES, KEY_ROWS, KEYS, PRESENT, IdsRecord, string_keys
 from embzarr.format.rules import MAX_ID_BYTES, Rule
 from embzarr.parallel import THREADS, map_ahead
 from embzarr.rows.given_ids import encode
-from embzarr.rows.id_index import IndexedIds
+from embzarr.rows.id_index import IndexedIds, digest_of
 from embzarr.rows.space import NO_ROW, IdSources, RowIds, RuleCheck, Span, places_of, read_span, slabs
 from embzarr.storage.base import NETWORK_THREADS
 
@@ -50,7 +49,9 @@ class StoredIds(RowIds):
         if (spare := self.empty_rows(start, stop)) is None:
             return self._read(start, stop)
         end = self._end_of_ids(start, stop)
-        return self._masked(self._read(start, end)[~spare[: end - start]] if start < end else (), spare)
+        if start == end:
+            return self._masked((), spare)
+        return self._masked(self._read(start, end)[~spare[: end - start]], spare)
 
     def take(self, rows: NDArray) -> NDArray:
         if not self.spare_rows:
@@ -169,7 +170,8 @@ class StoredIds(RowIds):
 
         cuts = np.union1d(run_starts(starts // _SLAB_BYTES), np.flatnonzero(gaps > _GAP_BYTES) + 1)
         runs = pairwise([*cuts.tolist(), len(starts)])
-        return chain.from_iterable((map_ahead if self._sources.is_networked else map)(cut, runs))
+        parts = map_ahead(cut, runs) if self._sources.is_networked else map(cut, runs)
+        return chain.from_iterable(parts)
 
     def _decoded(self, encoded: Iterable[bytes]) -> NDArray:
         try:
@@ -181,17 +183,19 @@ class StoredIds(RowIds):
         if path == PRESENT:
             return elements
         if path == self.record.by_row:
-            rows = RowRanges(elements.pairs - [self.are_strings, 0]).within(0, self.record.length)
+            before = 1 if self.are_strings else 0  # an offset also ends the string of the row before
+            rows = RowRanges(elements.pairs - [before, 0]).within(0, self.record.length)
             if not self.record.has_gaps:
                 return rows
             spans = (span for each in rows for span in slabs(*each))
             return RowRanges.union(RowRanges.of_rows(self.with_ids(np.arange(*span))) for span in spans)
+        if path != BYTES or not elements:
+            return RowRanges()
         found = []
-        for start, stop in slabs(0, self.record.length) if path == BYTES and elements else ():
+        for start, stop in slabs(0, self.record.length):
             offsets = read_span(self._by_row, start, stop + 1)
-            is_inside = elements.contains(offsets[:-1]) & (
-                offsets[:-1] == offsets[1:]
-            )  # the empty id goes with its neighbours
+            # The empty id goes with its neighbours.
+            is_inside = elements.contains(offsets[:-1]) & (offsets[:-1] == offsets[1:])
             is_hit = elements.touches(offsets[:-1], offsets[1:]) | is_inside
             found.append(RowRanges.of_rows(self.with_ids(start + np.flatnonzero(is_hit))))
         return RowRanges.union(found)
@@ -240,8 +244,11 @@ class StoredIds(RowIds):
         present: NDArray = read_span(self._array(PRESENT), start, stop).view(np.uint8) != 0
         if stop == self.record.length and not present[-1]:
             raise self._fault(Rule.IDS_SPARE, PRESENT, "the last row within length must have an id")
-        held = read_span(self._by_row, start, stop + self.are_strings)
-        if (np.diff(held) if self.are_strings else held)[~present].any():
+        if self.are_strings:
+            held = np.diff(read_span(self._by_row, start, stop + 1))
+        else:
+            held = read_span(self._by_row, start, stop)
+        if held[~present].any():
             raise self._fault(Rule.IDS_SPARE, self.record.by_row, "a spare row must hold 0, or no bytes")
         return present
 
@@ -252,7 +259,7 @@ class StoredIds(RowIds):
         for first, after in pairwise([*run_starts(offsets[:-1] // _SLAB_BYTES).tolist(), stop - start]):
             encoded = list(self._encoded(offsets[first:after], offsets[first + 1 : after + 1]))
             if not all(map(bytes.isascii, encoded)):
-                self._decoded(encoded)
+                self._decoded(encoded)  # raises unless they are UTF-8
             parts.append(string_keys(encoded))
         return np.concatenate(parts)
 
@@ -267,11 +274,12 @@ class StoredIds(RowIds):
             self._check_ascending(keys, (start, stop))
             if (rows[same + 1] <= rows[same]).any():
                 raise self._fault(Rule.IDS_INDEX, KEY_ROWS, "the rows of equal keys are out of order")
-            fences = read_span(self._array(FENCES), -(-start // stride), -(-stop // stride))
+            fences = read_span(self._array(FENCES), ceil_div(start, stride), ceil_div(stop, stride))
             if (fences != keys[before + -start % stride :: stride]).any():
                 raise self._fault(Rule.IDS_INDEX, FENCES, f"the fences are not every {stride}th key")
             shared = rows[np.union1d(same, same + 1)]
-            sharing = sharing if len(same) and same[0] == 0 else {}
+            if not len(same) or same[0] != 0:  # no run of equal keys goes on from the last slab
+                sharing = {}
             for each, row in zip(self._take(shared).tolist(), shared.tolist(), strict=True):
                 if (first := sharing.setdefault(each, row)) != row:
                     message = f"the id {each!r:.80} is repeated, in rows {first} and {row}"
@@ -281,13 +289,11 @@ class StoredIds(RowIds):
             yield keys[before:], rows[before:]
 
     def _check_digest(self) -> None:
-        digest = hashlib.sha256()
-        for name in self.record.digested:
-            source = self._array(name)
-            for slab in source.slabs(source.whole, _SLAB_BYTES):
-                digest.update(source.read(slab).data)
-        if digest.hexdigest() != self.record.sha256:
-            raise self._fault(Rule.IDS_DIGEST, name, "the ids do not match their SHA-256 in the manifest")
+        paths = self.record.digested
+        if digest_of(map(self._array, paths)) != self.record.sha256:
+            raise self._fault(
+                Rule.IDS_DIGEST, paths[-1], "the ids do not match their SHA-256 in the manifest"
+            )
 
     def _wrong_index(self) -> InvalidCheckpointError:
         return self._fault(Rule.IDS_INDEX, KEY_ROWS, "the index does not pair each row with its id's key")

@@ -46,7 +46,9 @@ class Neighbours:
     metric: str
 
     def _repr_html_(self) -> str:
-        header = ["query"] * (self.rows.ndim - 1) + ["id", "row", self.metric]
+        header = ["id", "row", self.metric]
+        if self.rows.ndim == 2:
+            header.insert(0, "query")
         rows = (
             [*at[:-1], self.ids[at], self.rows[at], f"{self.scores[at]:.4g}"]
             for at in np.ndindex(self.rows.shape)
@@ -64,7 +66,7 @@ def as_vectors(given: Any, width: int, key: str) -> NDArray | None:
     except (TypeError, ValueError) as error:
         raise UsageError(f"the query is not an array of numbers: {error}", table=key) from None
     if vectors.shape[-1:] != (width,) or vectors.ndim > 2:
-        hint = "; to search from rows of the table, pass ids= or rows=" * (array.dtype.kind in "iu")
+        hint = "; to search from rows of the table, pass ids= or rows=" if array.dtype.kind in "iu" else ""
         raise UsageError(
             f"vectors must be [{width}] or [queries, {width}], not {array.shape}{hint}", table=key
         )
@@ -80,7 +82,10 @@ def search(
     metric: str,
     workers: Workers,
 ) -> Neighbours:
-    """`queries` are float64, with the table's width as their last axis. None is given its own row."""
+    """`queries` are float64, with the table's width as their last axis.
+
+    `own_rows` has the row that each query came from, which is left out of its neighbours.
+    """
     if metric not in METRICS:
         raise UsageError(f"metric must be one of {', '.join(map(repr, METRICS))}, not {metric!r:.80}")
     if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
@@ -94,12 +99,12 @@ def search(
     best = _Best(flat, own, min(int(k), ids.rows), metric)
 
     most = SLAB_BYTES * source.width // (source.width + 8) // (1 if len(flat) <= _FEW_QUERIES else 8)
-    slabs = (slab.rows for slab in (whole_row_slabs(source, most) if len(flat) else ()))
+    slabs = (slab.rows for slab in whole_row_slabs(source, most)) if len(flat) else ()
     workers.share(partial(_best_in, source, ids, best), slabs, most, best.add)
     rows, merits = best.result()
     shape = (*queries.shape[:-1], rows.shape[1])
     found = np.asarray(ids.take(rows.reshape(-1)))
-    scores = np.sqrt(0 - merits) if metric == "euclidean" else merits
+    scores = np.sqrt(0 - merits) if metric == "euclidean" else merits  # `-merits` could give -0.0
     return Neighbours(rows.reshape(shape), found.reshape(shape), scores.reshape(shape), metric)
 
 
@@ -129,7 +134,8 @@ class _Products:
         if isinstance(source, Dequantized) and source.bits == 8:
             return self._of_codes(source, start, stop, results)
         for runs in source.scan(start, stop):
-            rows = slice(done, done := done + runs.shape[0] * runs.shape[1])
+            rows = slice(done, done + runs.shape[0] * runs.shape[1])
+            done = rows.stop
             self._multiply(runs, source.dtype, results[:, rows].reshape(-1, *runs.shape[:2]))
         return results[:-1], results[-1]
 
@@ -137,10 +143,12 @@ class _Products:
         self, source: Dequantized, start: int, stop: int, results: NDArray
     ) -> tuple[NDArray, NDArray]:
         """A row is scale * codes + bias, so its products follow from those of its centred codes."""
-        (codes, *per_row), sums, done = source.parts, np.empty(stop - start, np.float32), 0
+        codes, *per_row = source.parts
+        sums, done = np.empty(stop - start, np.float32), 0
         for runs in codes.scan(start, stop):
             for part in np.array_split(runs, min(len(runs), ceil_div(runs.size, _CODES_AT_A_TIME))):
-                rows = slice(done, done := done + part.shape[0] * part.shape[1])
+                rows = slice(done, done + part.shape[0] * part.shape[1])
+                done = rows.stop
                 work = self._rows.array((rows.stop - rows.start, source.width))
                 np.copyto(work.reshape(part.shape), (part ^ np.uint8(128)).view(np.int8))
                 np.matmul(work, self._ones, out=sums[rows])
@@ -196,7 +204,7 @@ class _Best:
         self._found, self._unsorted, self._lock = [_NONE_FOUND], 0, threading.Lock()
 
     def branch(self) -> "_Best":
-        """One that has found nothing, but knows what a row must reach. So is a copy that a worker gets."""
+        """A copy that has found nothing yet, but knows what a row must reach. Pickling gives the same."""
         return copy.copy(self)
 
     def consider(self, source: ArraySource, start: int, stop: int, empty: NDArray | None) -> None:
@@ -212,13 +220,15 @@ class _Best:
             values = read_rows(source, start, stop)
             rough = values.astype(np.float32, copy=False)
             squares = np.einsum("ij,ij->i", rough, rough)
-            for first in range(0, len(self._queries), step := max(1, _MOST_PRODUCTS // len(values))):
+            step = max(1, _MOST_PRODUCTS // len(values))
+            for first in range(0, len(self._queries), step):
                 possible = self._screen(first, self._rough[first : first + step] @ rough.T, squares, empty)
                 self._offer(first, possible, start, values.__getitem__)
 
     def _offer(self, first: int, possible: NDArray, start: int, fetch: Callable[[NDArray], NDArray]) -> None:
         queries, rows = np.divmod(np.flatnonzero(possible), possible.shape[1])
-        for at in range(0, len(rows), most := max(1, _MOST_PRODUCTS // self._queries.shape[1])):
+        most = max(1, _MOST_PRODUCTS // self._queries.shape[1])
+        for at in range(0, len(rows), most):
             part = slice(at, at + most)
             self._score(first + queries[part], start + rows[part], fetch(rows[part]))
 
@@ -227,7 +237,8 @@ class _Best:
         part, width = slice(first, first + len(merits)), self._queries.shape[1]
         lengths, (low, high) = self._lengths[part], _SAFE_SQUARES
         unsafe = np.empty(0, np.int64)
-        if not low < squares.min() <= (largest := squares.max()) < high:
+        largest = squares.max()
+        if not low < squares.min() <= largest < high:
             unsafe, squares = np.flatnonzero(~((squares > low) & (squares < high))), squares.copy()
             squares[unsafe] = low
             largest = squares.max()
@@ -251,7 +262,8 @@ class _Best:
         if place > 0 and np.isneginf(floors).any():
             floors = np.maximum(floors, np.partition(merits, place, axis=1)[:, place] - 2 * margins)
         possible: NDArray = merits >= floors.astype(np.float32)[:, None]
-        possible[:, unsafe] = possible[np.square(lengths) > high] = True
+        possible[:, unsafe] = True
+        possible[np.square(lengths) > high] = True
         if empty is not None:
             possible[:, empty] = False
         return possible

@@ -112,8 +112,10 @@ class RowIds(ABC):
         rows = np.full(len(flat), NO_ROW)
         if self.has_kind and flat.dtype == self.dtype:
             rows = self._find(flat)
-        elif self.has_kind and (fits := flat.view(np.int64) >= 0).any():  # as both an int64 and a uint64
-            rows[fits] = self._find(flat[fits].view(self.dtype))
+        elif self.has_kind:  # one side is int64 and the other uint64, so only ids that fit both can match
+            fits = flat.view(np.int64) >= 0
+            if fits.any():
+                rows[fits] = self._find(flat[fits].view(self.dtype))
         if (absent := rows == NO_ROW).any():
             if missing is None:
                 raise OutOfRangeError(f"no row for {named(flat[absent])}: {self.why_absent}", table=self.key)
@@ -144,7 +146,8 @@ def as_array(rows: Rows) -> NDArray:
 def named(ids: NDArray, most: int = 8) -> str:
     distinct = sorted(set(ids.tolist()))
     more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
-    return f"the raw id{'s' * (len(distinct) > 1)} {', '.join(f'{i!r:.80}' for i in distinct[:most])}{more}"
+    noun = "ids" if len(distinct) > 1 else "id"
+    return f"the raw {noun} {', '.join(f'{i!r:.80}' for i in distinct[:most])}{more}"
 
 
 def slabs(start: int, stop: int) -> Iterator[Span]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from embzarr.format.dtypes import NDArray
 from embzarr.format.geometry import run_starts
-from embzarr.format.row_space import BYTES, FENCES, KEY_ROWS, KEYS, PRESENT, RAW_IDS
+from embzarr.format.row_space import BYTES, FENCES, KEY_ROWS, KEYS, PRESENT, RAW_IDS_PATH
 from embzarr.rows.id_index import IndexedIds
 
 _RUN_BYTES = 24
@@ -57,8 +57,10 @@ def splice_ids(new: IndexedIds, old: IndexedIds) -> dict[str, Runs]:
     partners = {KEYS: entries, KEY_ROWS: entries, FENCES: _in_place(len(ours[FENCES]), len(theirs[FENCES]))}
     found = {path: _spliced(ours[path], path, theirs[path], each) for path, each in partners.items()}
     by_row, old_by_row = ours[new.record.by_row], theirs[old.record.by_row]
-    ends = np.append(rows, rows[-1] + 1 if rows[-1] != _NONE else _NONE) if new.record.are_strings else rows
-    found[new.record.by_row] = _spliced(by_row, old.record.by_row, old_by_row, ends)
+    places = rows
+    if new.record.are_strings:  # one more offset ends the last string
+        places = np.append(rows, _NONE if rows[-1] == _NONE else rows[-1] + 1)
+    found[new.record.by_row] = _spliced(by_row, old.record.by_row, old_by_row, places)
     if new.record.bytes:
         found[BYTES] = _spliced_strings(ours[BYTES], by_row, theirs[BYTES], old_by_row, rows)
     if new.record.has_gaps and old.record.has_gaps:
@@ -69,12 +71,13 @@ def splice_ids(new: IndexedIds, old: IndexedIds) -> dict[str, Runs]:
 
 
 def splice_items(new: Mapping[str, NDArray], old: Mapping[str, NDArray]) -> dict[str, Runs]:
-    """For some arrays of an id map, or a shard of them, by path. If an id has moved, with the raw ids."""
+    """For some arrays of an id map, or a shard of them, by path. If an id has moved, include the raw ids."""
     partners = np.arange(len(next(iter(new.values()))))
-    if (raw_ids := f"id_map/{RAW_IDS}") in new:
-        order = np.argsort(old[raw_ids], kind="stable")
-        moved = np.flatnonzero(new[raw_ids] != old[raw_ids])  # free items all have one id
-        found = _partners(new[raw_ids][moved], old[raw_ids][order])
+    if RAW_IDS_PATH in new:
+        ours, theirs = new[RAW_IDS_PATH], old[RAW_IDS_PATH]
+        order = np.argsort(theirs, kind="stable")
+        moved = np.flatnonzero(ours != theirs)  # free items all have one id
+        found = _partners(ours[moved], theirs[order])
         partners[moved] = np.where(found == _NONE, _NONE, order[found])
     return {path: _spliced(values, path, old[path], partners) for path, values in new.items()}
 

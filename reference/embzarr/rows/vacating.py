@@ -51,9 +51,10 @@ def without_items(
                 values[start:stop] = values[start:stop][order]
     if id_map.scheme == HASHED:
         _keep_probes_going(id_map, arrays[RAW_IDS], items)
-    return {
+    result: dict[str, ArraySource] = {
         path: InMemory(arrays[path.partition("/")[2]], each.dtype) for path, each in sources.items()
-    }, rows
+    }
+    return result, rows
 
 
 def _keep_probes_going(id_map: IdMap, raw_ids: NDArray, items: NDArray) -> None:
