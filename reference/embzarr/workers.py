@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 MOST_IN_FLIGHT = 256
 """Tasks that an executor has been given, and whose results have not been used."""
-TASK_BYTES = 64 * 2**20
+WORKER_TASK_BYTES = 64 * 2**20
 """What a task reads, where that is ours to choose. It dwarfs the cost of sending one."""
 
 Step = tuple[Callable[[Meter], Any], Callable[[Any], object]]
@@ -99,7 +99,9 @@ class Workers:
         use: Callable[[R], object],
     ) -> None:
         """For a function that has threads of its own. With no executor, one call gets all the parts."""
-        groups = in_groups(parts, max(1, TASK_BYTES // max(1, part_bytes))) if self.executor else [parts]
+        groups = (
+            in_groups(parts, max(1, WORKER_TASK_BYTES // max(1, part_bytes))) if self.executor else [parts]
+        )
         self.run(((partial(function, group), use) for group in groups), threads=1)
 
     def _send(self, task: Callable[[Meter], Any]) -> Future[Any] | None:

@@ -32,7 +32,7 @@ def client():
 @pytest.fixture
 def large(path, monkeypatch):
     monkeypatch.setattr("embzarr.format.grid.FILE_BYTES", 2**20)
-    monkeypatch.setattr(workers, "TASK_BYTES", 2**20)
+    monkeypatch.setattr(workers, "WORKER_TASK_BYTES", 2**20)
     with embzarr.Writer(path) as writer:
         writer.add_table("t", VALUES, optimizer=embzarr.OptimizerState("adagrad", {"sum": VALUES**2}))
     return path

@@ -325,7 +325,7 @@ class Regrouped(ArraySource):
         return out
 
 
-class RowRange(ArraySource):
+class RowSlice(ArraySource):
     """`height` rows of another source, from the row `start`."""
 
     def __init__(self, whole: ArraySource, start: int, height: int) -> None:

@@ -71,8 +71,7 @@ class EntryDamage:
         if not entry.row_space.owns(path):
             if path in entry.row_arrays:
                 return elements
-            height = entry.shape[0] if entry.shape else 1
-            return RowRanges([(0, max(1, height))])
+            return RowRanges([(0, max(1, entry.height))])
         ids = self.readable.row_ids()
         assert ids
         return ids.rows_at(path, elements)

@@ -104,8 +104,7 @@ def _rows_as_they_were(
 
 
 def _rows_compared(new: Version, base: Version, sources: dict[str, ArraySource]) -> Delta:
-    entry = new.entry
-    height = entry.shape[0] if entry.shape else 0
+    entry, height = new.entry, new.entry.height
     patched = [path for path in entry.row_arrays if _can_patch(path, entry, base.entry)]
     changed = {path: _differing_rows(new.sources[path], base.sources[path]) for path in patched}
     rows = reduce(np.union1d, changed.values(), np.empty(0, np.int64))

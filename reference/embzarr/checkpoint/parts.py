@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embzarr.array.reader import ArrayReader
-from embzarr.array.source import ArraySource, RowRange
+from embzarr.array.source import ArraySource, RowSlice
 from embzarr.array.spool import Spool
 from embzarr.array.writer import ArrayPlan, write_file
 from embzarr.checkpoint.builder import Builder, Done, Encoding, check_entry
@@ -54,7 +54,7 @@ class _Layout(NamedTuple):
         """`block` has the rows from `start` on."""
         self.draft.check_is_open()
         files = plan.grid.files_touching(Box.whole(plan.grid.shape).with_rows(start, start + block.shape[0]))
-        source = RowRange(block, -start, plan.grid.shape[0])
+        source = RowSlice(block, -start, plan.grid.shape[0])
         return {(plan.path, file): write_file(self.draft, plan, file, source) for file in files}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 
-from embzarr import messages
+from embzarr import errors
 from embzarr.errors import CheckpointError, InvalidCheckpointError, StorageError, UnsupportedError, UsageError
 from embzarr.format.optimizer import OptimizerRecord
 from embzarr.messages import Note
@@ -24,7 +24,7 @@ class Exit(IntEnum):
 def printable(text: str, keep: str = "\n") -> str:
     """With control characters spelled out, and those that the output's encoding lacks."""
     encoding = sys.stdout.encoding or "ascii"
-    return messages.printable(text, keep).encode(encoding, "backslashreplace").decode(encoding)
+    return errors.printable(text, keep).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_line(text: str) -> None:

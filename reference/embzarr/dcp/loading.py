@@ -1,5 +1,6 @@
 """From a dict to the job that is loaded, and the loaded values back into the dict."""
 
+import re
 from collections.abc import Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import Tree, open_with_hints
 from embzarr.dcp.flat import (
+    GROUPS,
     STATE,
     FlatDict,
     Place,
@@ -224,9 +226,9 @@ class _Filling:
             self.values |= {name: own[name] for name in names}
             return []
         text = f"the ranks saved different values, and there are now {collective.size} in place of {then}"
-        return [
-            Note(name, f"{text}, so all get the first one's") for name in names if "param_groups" not in name
-        ]
+        # Which parameters a rank's group lists says nothing about training.
+        settings = [name for name in names if not re.search(rf"{GROUPS}\.\d+\.params(\.|$)", name)]
+        return [Note(name, f"{text}, so all get the first one's") for name in settings]
 
     def finish(self) -> None:
         flat = self._flat

@@ -131,6 +131,8 @@ class KeyedTable(NamedTuple):
     """Without its slots."""
     slots: Callable[[BuiltIds, Spool, Notes], Mapping[str, ArraySource]] = lambda *_: {}
     """Puts their rows in the order of the table's ids."""
+    module: str = ""
+    """The path of the module that held it, if the dump says."""
 
 
 class Dump(NamedTuple):

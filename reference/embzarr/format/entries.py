@@ -140,6 +140,11 @@ class Entry:
     """Training on it also needs state that format 1.1 had no place for."""
 
     @property
+    def height(self) -> int:
+        """The length of its first axis, or 0 for a scalar."""
+        return self.shape[0] if self.shape else 0
+
+    @property
     def short_name(self) -> str:
         return self.key
 
@@ -224,7 +229,7 @@ class Entry:
         whole, named = self._whole_arrays(), delta.arrays
         if len(set(named)) < len(named) or not whole.keys() >= set(named):
             return "it must name arrays of the entry, each at most once"
-        rows = self.shape[0] if self.shape else 0
+        rows = self.height
         if bool(delta.rows) != bool(delta.patched) or delta.rows > rows:
             return (
                 "a patch must have from 1 row up to as many as the entry, and with no patch, rows must be 0"

@@ -41,7 +41,7 @@ from embzarr.rewriting.job_state import weights_of
 from embzarr.rewriting.runs import Source, apply
 from embzarr.storage import Location, open_store
 from embzarr.storage.base import Store
-from embzarr.workers import TASK_BYTES, Workers
+from embzarr.workers import WORKER_TASK_BYTES, Workers
 
 _SLAB_VALUES = 2**20
 _THREADS = min(BUSY_THREADS, 8)  # one thread writes what they all make
@@ -156,7 +156,9 @@ class _Quantize(Rewrite):
             values = stored.values()
             if delta and delta.patched:
                 values = ChosenRows(values, new.patch_rows().between(0, entry.shape[0])[1])
-            slabs = Box.whole(values.shape[:1]).slabs(max(1, TASK_BYTES // (values.width * values.itemsize)))
+            slabs = Box.whole(values.shape[:1]).slabs(
+                max(1, WORKER_TASK_BYTES // (values.width * values.itemsize))
+            )
             tasks = (
                 partial(_loss_of, values.only(*each.rows), self._bits, entry.key, each.rows) for each in slabs
             )

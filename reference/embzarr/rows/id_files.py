@@ -36,6 +36,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.'_\s])\d{3}(\1\d{3})*")
 _COMMENT = re.compile(r"^[ \t]*#+([ \t].*)?$", re.MULTILINE)  # but not a spreadsheet's #N/A
 _NOT_A_NAME = re.compile(r"(?i):|nan|<?n/?a>?|null|none|true|false|[+-]?inf(inity)?|#n/a|#\S+[!?]")
 _ID_NAME = re.compile(r"(?i:([^\W\d]+[ _-])?ids?)|[a-z]+I[dD]s?")
+_FROM_A_SPREADSHEET = re.compile(rf"#N/A|#[A-Z/0]+[!?]|{_THOUSANDS.pattern}")
 _TWO_MEANINGS = "could mean two things; save the ids as a JSON list"
 
 
@@ -49,6 +50,11 @@ class _Line(NamedTuple):
 
     def refused(self, cause: str) -> UsageError:
         return UsageError(f"line {self.number}: {self.text.strip()[:40]!r} {cause}")
+
+
+def may_be_marked(cell: str) -> bool:
+    """Whether its first character may be the apostrophe that keeps a spreadsheet from running a formula."""
+    return cell.startswith("'") and bool(FORMULA.match(cell, 1))
 
 
 def _local(path: str) -> str:
@@ -134,8 +140,16 @@ class IdFileReader:
             items = enumerate(_from_json("".join(_text(opener)), are_strings), 1)
             return items if are_strings else _only_integers(items), are_strings
         lines = self._lines_of_rows(partial(_text, opener), rows)
-        if all(_WRITTEN_AS_INTEGER.fullmatch(line.values[0]) for line in lines()):
+
+        def others() -> Iterator[_Line]:
+            return (line for line in lines() if not _WRITTEN_AS_INTEGER.fullmatch(line.values[0]))
+
+        if not (first := next(others(), None)):
             return ((line.number, line.values[0]) for line in lines()), False
+        if all(_FROM_A_SPREADSHEET.fullmatch(line.text) for line in others()):
+            raise first.refused(
+                "would turn integer ids into strings; mend it, or save the ids as a JSON list"
+            )
         return ((line.number, line.text) for line in lines()), True
 
     def _lines_of_rows(self, text: Callable[[], Iterable[str]], rows: int) -> Callable[[], Iterator[_Line]]:
@@ -177,7 +191,9 @@ class IdFileReader:
         headings = top[:surplus] if has_headings else []
         for line in headings:
             self._note(line, "was skipped as a heading")
-        if top and top[0].values[0].lower() in ("id", "ids") and not surplus:
+        starts = [line.values[0].lower() for line in top]
+        like_headers = [each in ("id", "ids") or each.endswith("_id") for each in starts]
+        if like_headers in ([True], [True, False]) and not surplus:
             raise top[0].refused(
                 "looks like a header, and then the ids are one too few; if it is an id, use JSON"
             )
@@ -357,12 +373,14 @@ def _lone_mark(line: _Line) -> str:
 
 def _as_one_id(line: _Line, is_csv: bool) -> _Line:
     """Quotes and the padding of CSV are no part of an id. Anything else between the outer spaces is."""
-    if line.text == line.values[0]:
-        return line
     whole = line.text.strip(" \t")
     if len(line.values) > 1:
         return line._replace(text=whole, values=[whole])
-    return line._replace(text=line.values[0] if is_csv or whole.startswith('"') else whole)
+    if not is_csv and not whole.startswith('"'):
+        return line._replace(text=whole)
+    if may_be_marked(line.values[0]):
+        raise line.refused(f"starts with an apostrophe that {_TWO_MEANINGS}")
+    return line._replace(text=line.values[0])
 
 
 def _only_integers(items: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
@@ -389,7 +407,7 @@ def _with_ids(lines: list[_Line], table: RowIds) -> list[tuple[_Line, str | None
         if len(line.values) != 1:
             return (line.text, "") if line.text.strip(" ,;\t") == '""' else (line.text,)
         cell = line.values[0]
-        return line.text, cell[1:] if cell[0] == "'" and FORMULA.match(cell, 1) else cell
+        return line.text, cell[1:] if may_be_marked(cell) else cell
 
     asked = np.array(list({text for line in lines for text in readings(line)}), object)
     known = set(asked[table.rows_of(asked, NO_ROW) != NO_ROW])

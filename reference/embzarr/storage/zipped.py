@@ -142,8 +142,11 @@ class _PackedDraft(LocalDraft):
     def _take_name(self) -> None:
         packed = self._packed()
         syscalls.sync_file(packed)
-        self._refuse_if_taken()
-        os.rename(packed, self._destination)
+        try:
+            os.link(packed, self._destination)  # unlike a rename, it never replaces a file
+        except OSError:  # the name is taken, or the file system has no links
+            self._refuse_if_taken()
+            os.rename(packed, self._destination)
 
     def _packed(self) -> str:
         paths = sorted(path for path, _ in files_below(self._folder) if not path.startswith("."))

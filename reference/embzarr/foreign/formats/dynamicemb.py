@@ -50,7 +50,9 @@ def read(files: Files, paths: Sequence[str]) -> Dump:
         arguments = _arguments(files, table + ARGUMENTS)
         key = name if uses[name] == 1 else table
         dump.files.add(table + ARGUMENTS)
-        dump.tables.extend(_tables(files, key, name, _by_rank(table, items), arguments, dump.notes))
+        tables = _tables(files, key, name, _by_rank(table, items), arguments, dump.notes)
+        module = posixpath.basename(folder).removeprefix("model.")
+        dump.tables.extend(each._replace(module=module) for each in tables)
         dump.metadata[METADATA][key] = {"folder": folder, "opt_args": arguments}
     return dump
 

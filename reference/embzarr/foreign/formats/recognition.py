@@ -157,11 +157,11 @@ def _placeholders(contents: SourceContents, dump: Dump) -> list[KeyPath]:
     """A state dict has a stand-in for each hash table."""
     found = []
     for table in dump.tables:
-        named = re.compile(rf"(^|\.)(embedding_bags|embeddings)\.{re.escape(table.name)}\.weight($|\.)")
-        paths = [path for path in contents.leaves if named.search(dotted(path))]
+        named = rf"(embedding_bags|embeddings)\.{re.escape(table.name)}\.weight($|\.)"
+        paths = [path for path in contents.leaves if re.search(rf"(^|\.){named}", dotted(path))]
         # Another module may have an ordinary table of the same name.
-        own_key = f".{table.key.removeprefix('model.')}."
-        found += [path for path in paths if own_key in f".{dotted(path)}."] or paths
+        in_module = re.compile(rf"(^|\.){re.escape(table.module)}\.{named}")
+        found += [path for path in paths if in_module.search(dotted(path))] or paths
     return found
 
 

@@ -22,6 +22,7 @@ from embzarr.foreign.tensors import ForeignArray
 from embzarr.format import dtypes
 from embzarr.format.rules import MAX_ID_BYTES
 from embzarr.messages import Note, listed
+from embzarr.rows.id_files import may_be_marked
 from embzarr.rows.id_index import in_batches
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -241,6 +242,9 @@ def _read_text(text: IO[str], dialect: _Dialect, rows: _Rows) -> Iterator[bytes]
             raise rows.fault(number, "repeats the names of the columns; remove it")
         rows.width = rows.width or _first_width(row, line, rows, number)
         word = _word(line, cells, not row.has_whole_word and not columns, rows, number)
+        if columns and line.startswith('"') and may_be_marked(word):
+            remedy = "which may be a spreadsheet's mark or a part of the id; use Parquet for such ids"
+            raise rows.fault(number, f"starts with an apostrophe, {remedy}")
         yield _numbers(cells[-rows.width :], rows, number)
         rows.add(word, number)
         only_integers = only_integers and all(map(_INTEGER.fullmatch, cells))

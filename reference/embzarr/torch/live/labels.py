@@ -205,8 +205,7 @@ def _check_twins(
 
 
 def _rows(live: LiveModel, key: str) -> int:
-    shape = live.entries[key].entry.shape
-    return shape[0] if shape else 0
+    return live.entries[key].entry.height
 
 
 def _extends(new: IndexedIds, old: IndexedIds) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from embzarr.array.source import ArraySource, RowRange
+from embzarr.array.source import ArraySource, RowSlice
 from embzarr.checkpoint.state import StoredState
 from embzarr.checkpoint.tree import StoredEntry
 from embzarr.format.entries import STATE, StateEntry
@@ -166,4 +166,4 @@ def number_and_count(everyone: list[list[Place]]) -> list[Numbered]:
 def _source(state: StoredState, saved: Mapping[str, Any], number: int) -> ArraySource:
     others = state.entry(saved["others"].body["key"]).values()
     height = others.shape[0] // (saved["replicas"] - 1)
-    return RowRange(others, (number - 1) * height, height)
+    return RowSlice(others, (number - 1) * height, height)

@@ -15,7 +15,7 @@ from embzarr.parallel import SMALL_BYTES, THREADS, Task, run_tasks
 from embzarr.storage.base import Store
 from embzarr.torch.live.staging import Staging
 from embzarr.torch.ranks.collective import Collective
-from embzarr.torch.saving.fingerprints import Fingerprints, Unit, height_of, of_live, of_stored, units_of
+from embzarr.torch.saving.fingerprints import Fingerprints, Unit, of_live, of_stored, units_of
 from embzarr.torch.saving.read_back import read_back
 from embzarr.torch.saving.snapshot import Snapshot
 from embzarr.torch.saving.splices import BaseIds
@@ -40,7 +40,7 @@ class BaseMemory:
         """For each unit, a mask of the rows or slabs that differ from the base's."""
         self.units = {unit.name: self.units[unit.name] for unit in units if unit.name in self.units}
         unread = [unit for unit in units if unit.name not in self.units]
-        fresh = {unit.name: Fingerprints(unit, height_of(stored[unit.key].entry)) for unit in unread}
+        fresh = {unit.name: Fingerprints(unit, stored[unit.key].entry.height) for unit in unread}
         _run_by_size(
             unread, lambda unit: fresh[unit.name].filling(unit, of_stored(stored[unit.key].reader)), store
         )

@@ -26,7 +26,7 @@ from embzarr.torch.live.shards import LocalShard, PickedRows
 from embzarr.torch.ranks.collective import Collective
 from embzarr.torch.saving import finite
 from embzarr.torch.saving.base_memory import keep, recall
-from embzarr.torch.saving.fingerprints import Span, Unit, height_of, patchable, units_of
+from embzarr.torch.saving.fingerprints import Span, Unit, patchable, units_of
 from embzarr.torch.saving.plan import GlobalPlan, LocalPlan, merge_plans
 from embzarr.torch.saving.snapshot import Snapshot
 from embzarr.torch.saving.splices import (
@@ -242,7 +242,7 @@ def _decide(
         if entry.key not in stored:
             continue
         held = sorted(runs.get(entry.key, []), key=lambda run: run[:2])
-        count, places = _unite(height_of(entry), held)
+        count, places = _unite(entry.height, held)
         differing = {path for path in entry.arrays if (entry.key, path) in changed}
         delta = _delta_for(entry, stored[entry.key].entry, count, differing)
         if entry.key in whole:

@@ -39,14 +39,10 @@ Block = NDArray | torch.Tensor
 Span = tuple[int, int]
 
 
-def height_of(entry: Entry) -> int:
-    return entry.shape[0] if entry.shape else 0
-
-
 def patchable(entry: Entry) -> list[str]:
     """The arrays that have a row for each of the entry's, and are patched together."""
     size = math.prod(entry.shape) * dtypes.stored(entry.dtype).itemsize
-    is_small = size < max(_LEAST_DENSE_BYTES, _LEAST_DENSE_ROW * height_of(entry))
+    is_small = size < max(_LEAST_DENSE_BYTES, _LEAST_DENSE_ROW * entry.height)
     if not size or (is_small and entry.section != TABLES):
         return []
     return entry.row_arrays
