@@ -252,3 +252,15 @@ def test_the_report_lists_the_saved_values_that_the_dict_has_no_place_for(path, 
     report = dcp.load(state := {"words": {"pad": 9}, "seen": {}}, checkpoint_id=path)
     assert state == {"words": {"pad": 0}, "seen": {"a": 1}}
     assert sorted(note.key for note in report.skipped) == ["epoch", "words.cat", "words.rare"]
+
+
+def test_rates_that_differed_between_ranks_are_reported_on_another_world_size(path):
+    @on_ranks(2)
+    def _():
+        rank = dist.get_rank()
+        dcp.save({"plan": {"param_groups": [{"lr": 0.1 + rank, "params": [f"t{rank}"]}]}}, checkpoint_id=path)
+
+    state = {"plan": {"param_groups": [{"lr": 0.0, "params": [""]}]}}
+    with pytest.warns(CheckpointWarning, match="param_groups.0.lr.*all get the first one's") as caught:
+        dcp.load(state, checkpoint_id=path)
+    assert state["plan"]["param_groups"][0]["lr"] == 0.1 and "params" not in str(caught[-1].message)
