@@ -10,6 +10,7 @@ import os
 import random
 import shutil
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from tests.support.damage import flip_bit
 
 pytestmark = pytest.mark.slow
 ROWS = 300
+DEFAULT_RULES = {"keep_last": 3, "keep_every": None, "keep_best": None}
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class Saved:
     ids: list
     has_average: bool
     base: "Saved | None"
+    rules: dict
     is_hurt: bool = False
     """One of its own files is damaged."""
 
@@ -91,7 +94,6 @@ class Night:
     def __init__(self, folder, seed):
         self.folder, self.random, self.run = folder, random.Random(seed), embzarr.Run(folder)
         self.saved, self.ticks, self.pinned, self.unpinned = [], itertools.count(1), set(), set()
-        self.rules = {"keep_last": 3, "keep_every": None, "keep_best": None}
         self.hidden = None
         """The checkpoint with a flipped bit, which a prune cannot see."""
         self.job, self.served, self.mirror = Job(self), build(), folder.with_name("mirror")
@@ -125,6 +127,7 @@ class Night:
                 [None, f"in place at {tick}"]
             )
         before = {each: self.loads_exactly(each) for each in self.present()}
+        rules = self.recorded_rules() | job.rules
         if kill_after is None:
             assert job.manager.save(job.step, {"loss": loss, "tick": tick}, ids={"weight": job.ids})
             job.manager.wait()
@@ -132,16 +135,22 @@ class Night:
             os.waitpid(pid, 0)
         else:
             self.die_while_saving(kill_after, {"loss": loss, "tick": tick})
-        new = self.note_commit(tick, loss)
+        new = self.note_commit(tick, loss, rules)
         assert new or kill_after is not None, "the checkpoint that was just saved is gone"
-        rules, self.rules = self.rules | job.rules, self.rules | job.rules if new else self.rules
         self.check_deletions(before, rules)
         if kill_after is None:
-            self.check_what_is_kept(
-                [each for each in (*before, new) if each.is_sound], new, self.hidden in before
-            )
+            loading = [each for each, loads in before.items() if loads]
+            self.check_what_is_kept([*loading, new], new, self.hidden in before)
 
-    def note_commit(self, tick, loss):
+    def recorded_rules(self):
+        """Those of the latest checkpoint whose record can be read."""
+        for each in reversed(self.present()):
+            with suppress(InvalidCheckpointError):
+                if embzarr.open(self.folder / each.name).step == each.step:
+                    return each.rules
+        return DEFAULT_RULES
+
+    def note_commit(self, tick, loss, rules):
         job, known = self.job, {each.name: each for each in self.present()}
         for root in self.folder.glob("step-*/zarr.json"):
             is_new = f'"tick":{tick}}}'.encode() in b"".join(map(Path.read_bytes, root.parent.glob("run/*")))
@@ -150,7 +159,7 @@ class Night:
                 base = embzarr.open(root.parent).base
                 values = job.line, job.model.weight.clone(), job.ids, job.has_average
                 base = base and known[Path(base).name]
-                self.saved.append(Saved(root.parent.name, job.step, tick, loss, *values, base))
+                self.saved.append(Saved(root.parent.name, job.step, tick, loss, *values, base, rules))
                 return self.saved[-1]
         return None
 
@@ -184,12 +193,13 @@ class Night:
                 assert any(each.is_as_good_as(gone) for each in loading + unnoticed), gone.name
                 assert loading or (not gone.base and rules["keep_last"] == 1), gone.name
 
-    def check_what_is_kept(self, sound, new, has_hidden_damage):
-        keep_last, keep_every, keep_best = self.rules.values()
-        present, live = self.present(), [each for each in sound if each.tick in new.line]
+    def check_what_is_kept(self, loading, new, has_hidden_damage):
+        """A checkpoint may count as whole although a file that it does not need is damaged."""
+        keep_last, keep_every, keep_best = new.rules.values()
+        present, live = self.present(), [each for each in loading if each.tick in new.line]
         best = sorted(live, key=lambda each: each.loss)[: keep_best[2] if keep_best else 0]
         if not has_hidden_damage:  # which may take the place of a sound checkpoint
-            assert {*live[-keep_last:], *best} <= set(present)
+            assert all(each in present for each in (*live[-keep_last:], *best) if each.is_sound)
             spares = [
                 each for each in present if not each.base and each is not new.base and each.tick in new.line
             ]

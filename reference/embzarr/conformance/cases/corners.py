@@ -149,10 +149,11 @@ def _deltas() -> Iterator[ReaderCase]:
         edits=free,
         **on_base(basic(), {KEY: _PATCH}, version="1.0"),
     )
-    later = {f"{BASE}/tables/item": {"required_features": ["from_a_later_version"]}}
-    yield valid(
-        "base-arrays", "base-with-an-unsupported-entry", edits=later, **on_base(basic(), {KEY: _PATCH})
-    )
+    later = {f"{BASE}/tables/dropped": {"required_features": ["from_a_later_version"]}}
+    older = before(basic(), {KEY: _PATCH})
+    older["tables"].append(table("dropped"))
+    fields = on_base(basic(), {KEY: _PATCH}, older)
+    yield valid("base-arrays", "base-with-an-unsupported-entry", edits=later, **fields)
     later_delta: Json = {USER: {"delta.base_rows": 3, "delta.spliced": [{"array": "weight"}]}}
     yield valid(
         "read-unknown-fields", "delta-of-1.2-in-1.1", edits=later_delta, **on_base(basic(), {KEY: _PATCH})
