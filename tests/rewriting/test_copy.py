@@ -1,6 +1,7 @@
 """`copy` and `archive` of runs, ZIP files, and what a result says of its source."""
 
 import hashlib
+import json
 import shutil
 import subprocess
 import tracemalloc
@@ -170,3 +171,15 @@ def test_a_damaged_zip_is_found_out(packed, tmp_path):
 def test_a_folder_may_be_named_like_a_zip_file(tmp_path):
     embzarr.write(tmp_path / "a.zip", {"t": np.ones((2, 2))})
     assert (tmp_path / "a.zip").is_dir() and embzarr.verify(tmp_path / "a.zip").ok
+
+
+def test_a_damaged_root_is_not_blamed_on_its_sound_copy(run, tmp_path):
+    embzarr.copy(run, mirror := tmp_path / "mirror")
+    shutil.rmtree(mirror / "step-1")
+    root, before = run / "step-3/zarr.json", files_of(mirror / "step-3")
+    digest = json.loads(root.read_bytes())["attributes"]["embzarr"]["children"]["tables"]
+    root.write_text(root.read_text().replace(digest, digest[::-1]))
+    for source, destination in ((run, mirror), (run / "step-3", mirror / "step-3")):
+        with pytest.raises(embzarr.InvalidCheckpointError, match="manifest-digest"):
+            embzarr.copy(source, destination)
+    assert files_of(mirror / "step-3") == before and embzarr.verify(mirror / "step-1").ok

@@ -292,7 +292,8 @@ class Night:
             report = self.follower.update()
         except CheckpointError:
             assert same_bits(self.served.weight, before)
-            assert not all(each.is_sound and each.is_finite for each in present)
+            has_lost_a_root = any(each.is_hurt and each not in present for each in self.saved[-1:])
+            assert has_lost_a_root or not all(each.is_sound and each.is_finite for each in present)
             return
         if report:
             (taken,) = [each for each in present if each.tick == report.metadata["tick"]]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from embzarr.checkpoint.tree import Tree
+from embzarr.checkpoint.verification import verify_tree
 from embzarr.checkpoint.work import new_save_id, read_mark, write_mark
 from embzarr.display import as_html
 from embzarr.errors import (
@@ -110,12 +111,19 @@ def _write_one(rewrite: Rewrite, source: Source, destination: Store) -> tuple[li
         _check_is_outside(destination, [tree.base.store])
     if rewrite.is_mirror and _is_made_from(destination, tree, rewrite.operation):
         return [], [destination.location]
+    _blame_damage(rewrite, tree, destination)
     rewrite.prepare([tree])
     engine, meter = Engine(rewrite), rewrite.workers.meter
     meter.total = meter.done + (engine.size(tree, stays_delta=False) if meter.progress else 0)
     engine.write(tree, destination, rewrite.base, is_of_run=False)
     meter.advance(meter.total - meter.done)
     return [destination.location], []
+
+
+def _blame_damage(rewrite: Rewrite, tree: Tree, destination: Store) -> None:
+    """A source whose root is damaged differs from its sound copy, which nobody may be told to remove."""
+    if rewrite.is_mirror and is_checkpoint(destination):
+        raise_first(verify_tree(tree, quick=True).problems)
 
 
 def _is_made_from(destination: Store, tree: Tree, operation: str) -> bool:
@@ -174,6 +182,7 @@ class _Run:
         for name, size in sizes.items():
             end = meter.done + size
             with self._trying(name):
+                _blame_damage(rewrite, trees[name], store.child(name))
                 new_base = NewBase(Tree(store.child(bases[name]), is_base=True)) if name in bases else None
                 self._engine.write(trees[name], store.child(name), new_base, is_of_run=True)
                 store.child(name).note_commit()
