@@ -128,7 +128,7 @@ def keep_saving(rank: int, launch: Launch, board: Board) -> None:
         signals=[signal.SIGTERM],
     )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*is damaged, so the one before it")
+        warnings.filterwarnings("ignore", ".*(is damaged, so the one before it|so it is passed over)")
         report = manager.restore(**launch.restore)
     restored = report.metadata.get("tick", 0)
     require(restored == launch.expected_tick, f"tick {restored} was restored, and not {launch.expected_tick}")

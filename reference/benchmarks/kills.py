@@ -237,7 +237,8 @@ def main() -> None:
         (work / "run").mkdir()
         night = Night(work, f"s3://{servers.BUCKET}/run" if options.seaweedfs else f"{work}/run", options)
         if options.tight:
-            stack.enter_context(tight_disk(work / "run", KEEP_LAST + 1 + options.incremental))
+            room = KEEP_LAST + (3 if options.incremental else 1)  # and the next; or also a base and its spare
+            stack.enter_context(tight_disk(work / "run", room))
         if options.seaweedfs:
             night.server = stack.enter_context(servers.seaweedfs(work / "run"))
             os.environ.update(servers.environment_for(night.server.port))

@@ -49,7 +49,10 @@ def _counting_server() -> Iterator[list[int]]:
 
 
 def small_tables(settings: Settings) -> Figures:
-    """A manager's third save is a delta. Each job is a launch of its own, and the counts are differences."""
+    """A tenth of the tables change, so a manager's third save is a delta.
+
+    Each job is a launch of its own, and the counts are differences.
+    """
     counts: dict[str, float] = {}
     with _counting_server() as replies:
         for name, job in {"full save": (2,), "delta save": (3,)}.items():
@@ -76,7 +79,7 @@ def _saving(url: str, steps: int) -> None:
     model = Model(SMALL_TABLES, 100, "row_wise")
     with CheckpointManager(url, model.dmp, incremental=True) as manager:
         for step in range(1, steps + 1):
-            for shard in model.tensors[: len(model.tensors) * 9 // 10]:
+            for shard in model.tensors[: len(model.tensors) // 10]:
                 shard[0] += 1
             manager.save(step)
 
