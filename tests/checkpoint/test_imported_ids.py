@@ -54,6 +54,7 @@ def test_a_string_among_integers_is_neither_respelled_nor_dropped(tmp_path, text
     [
         ("1\n#N/A\n3\n", "line 2: '#N/A' would turn integer ids into strings"),
         ('999\n"1,234"\n5\n', "line 2: .* would turn integer ids into strings"),
+        ("id\nuser_id\nage\n", "line 1: 'id' looks like a header"),
         ("user_id\n1\n2\n", "line 1: 'user_id' looks like a header"),
         ('id,0\n"a",1\n"\'=b",2\n"c",3\n', "line 3: .* starts with an apostrophe"),
     ],

@@ -191,9 +191,7 @@ class IdFileReader:
         headings = top[:surplus] if has_headings else []
         for line in headings:
             self._note(line, "was skipped as a heading")
-        starts = [line.values[0].lower() for line in top]
-        like_headers = [each in ("id", "ids") or each.endswith("_id") for each in starts]
-        if like_headers in ([True], [True, False]) and not surplus:
+        if top and not surplus and _starts_like_a_header(top):
             raise top[0].refused(
                 "looks like a header, and then the ids are one too few; if it is an id, use JSON"
             )
@@ -364,6 +362,13 @@ def _lines(text: str | Iterable[str], default_separator: str) -> Iterator[_Line]
                 )
             cells = [cell if '"' in line and cell.strip() else cell.strip() for cell in cells]
         yield _Line(number, line, separator, cells, list(filter(None, cells)))
+
+
+def _starts_like_a_header(top: list[_Line]) -> bool:
+    """A list of features may well begin with two names that end in `_id`."""
+    first, *others = (line.values[0].lower() for line in top)
+    has_company = any(each in ("id", "ids") or each.endswith("_id") for each in others)
+    return first in ("id", "ids") or (first.endswith("_id") and not has_company)
 
 
 def _lone_mark(line: _Line) -> str:
