@@ -1,8 +1,9 @@
 """`archive`: a rewrite that changes no value, is read back, and carries the documents that explain it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 
+from embzarr.array.reader import ArrayReader
 from embzarr.checkpoint.builder import Builder, Encoding
 from embzarr.checkpoint.tree import Tree
 from embzarr.checkpoint.verification import Checked, VerifyReport, file_key, verify_tree
@@ -65,24 +66,30 @@ class _Archive(Rewrite):
 
     def recall(self, tree: Tree, written: Store) -> None:
         super().recall(tree, written)
-        self._count(Tree(written))
+        archive = Tree(written)
+        for reader in _readers(archive):
+            self._count(archive, reader)
 
-    def _count(self, archive: Tree) -> None:
-        for stored in entries_of(archive, archive.all_listings()):
-            own = [reader for reader in archive.open_all([stored]) if reader.store is archive.store]
-            self.sizes += [record.size for reader in own for record in reader.manifest.files]
+    def _count(self, archive: Tree, reader: ArrayReader) -> None:
+        if reader.store is archive.store:
+            self.sizes += [record.size for record in reader.manifest.files]
 
     def check(self, tree: Tree, written: Tree, builder: Builder) -> None:
         """Check every rule.
 
         A file is not read again if its manifest has what was read back, or it is a base's.
         """
-        self._count(written)
         checked: Checked = {}
-        for stored in entries_of(written, written.all_listings()):
-            for reader in written.open_all([stored]):
-                for file, record in enumerate(reader.manifest.files):
-                    is_own = reader.store is written.store
-                    if not is_own or builder.files.get((reader.path, file)) == record:
-                        checked[file_key(reader, file)] = []
+        for reader in _readers(written):
+            self._count(written, reader)
+            is_own = reader.store is written.store
+            for file, record in enumerate(reader.manifest.files):
+                if not is_own or builder.files.get((reader.path, file)) == record:
+                    checked[file_key(reader, file)] = []
         raise_first(verify_tree(written, workers=Workers(self.workers.executor), checked=checked).problems)
+
+
+def _readers(archive: Tree) -> Iterator[ArrayReader]:
+    """Of its own arrays, and of those that it takes from a base."""
+    for stored in entries_of(archive, archive.all_listings()):
+        yield from archive.open_all([stored])

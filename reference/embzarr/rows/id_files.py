@@ -382,7 +382,7 @@ def _as_one_id(line: _Line, is_csv: bool) -> _Line:
     if len(line.values) > 1:
         return line._replace(text=whole, values=[whole])
     if not is_csv and not whole.startswith('"'):
-        return line._replace(text=whole)
+        return line if whole == line.text else line._replace(text=whole)  # most need no copy
     if may_be_marked(line.values[0]):
         raise line.refused(f"starts with an apostrophe that {_TWO_MEANINGS}")
     return line._replace(text=line.values[0])

@@ -7,6 +7,7 @@ from dataclasses import replace
 from embzarr.conformance.cases.case import ReaderCase, invalid, valid
 from embzarr.conformance.cases.content import Json, key_of
 from embzarr.conformance.cases.encoder import Files
+from embzarr.conformance.cases.invalid_tree import changing, removing
 
 _SUMS, _SPEC = "SHA256SUMS", "SPEC.md"
 
@@ -22,20 +23,16 @@ def _archive(damage: Callable[[Files], object] = len) -> Json:
     return {"version": "1.2", "whole_file_digests": True, "edits": edits, "afterwards": add_documents}
 
 
-def _changing(path: str, change: Callable[[bytes], bytes]) -> Callable[[Files], None]:
-    return lambda files: files.update({path: change(files[path])})
-
-
 def cases() -> Iterator[ReaderCase]:
     rule = "archive-sums"
     yield valid(rule, "sound", **_archive())
     yield valid(rule, "flag-in-1.1", version="1.1", edits={"run": {"archive": True}})
     faults: dict[str, tuple[str, Callable[[Files], object]]] = {
-        "no-sums": (_SUMS, lambda files: files.pop(_SUMS)),
-        "no-spec": (_SPEC, lambda files: files.pop(_SPEC)),
-        "changed-spec": (_SPEC, _changing(_SPEC, bytes.upper)),
-        "root-not-listed": (_SUMS, _changing(_SUMS, lambda sums: b"".join(sums.splitlines(True)[:-1]))),
-        "malformed-line": (_SUMS, _changing(_SUMS, lambda sums: sums + b"the end\n")),
+        "no-sums": (_SUMS, removing(_SUMS)),
+        "no-spec": (_SPEC, removing(_SPEC)),
+        "changed-spec": (_SPEC, changing(_SPEC, bytes.upper)),
+        "root-not-listed": (_SUMS, changing(_SUMS, lambda sums: b"".join(sums.splitlines(True)[:-1]))),
+        "malformed-line": (_SUMS, changing(_SUMS, lambda sums: sums + b"the end\n")),
     }
     for variant, (file, damage) in faults.items():
         yield replace(invalid(rule, variant, file, **_archive(damage)), needs=("archive",))

@@ -19,14 +19,13 @@ from embzarr.conformance.cases.content import (
     sorted_id_map,
     table,
 )
-from embzarr.conformance.cases.deltas import KEY, SUM, before, on_base
+from embzarr.conformance.cases.deltas import KEY, PATCH, SUM, before, on_base
 from embzarr.conformance.cases.encoder import BASE, DROP, Delta, Files, Layout, Splice, encode
 from embzarr.conformance.cases.extended_deltas import extended, first_rows
 from embzarr.conformance.cases.job_state import with_state
 from embzarr.conformance.cases.table_ids import SAME_KEY
 
 _NUMBERS = list(range(10, 19))
-_PATCH = Delta(patched=["weight", SUM], rows=(1, 5, 6))
 
 
 def cases() -> Iterator[ReaderCase]:
@@ -147,16 +146,16 @@ def _deltas() -> Iterator[ReaderCase]:
         "base-arrays",
         "base-with-names-of-1.1-in-1.0",
         edits=free,
-        **on_base(basic(), {KEY: _PATCH}, version="1.0"),
+        **on_base(basic(), {KEY: PATCH}, version="1.0"),
     )
     later = {f"{BASE}/tables/dropped": {"required_features": ["from_a_later_version"]}}
-    older = before(basic(), {KEY: _PATCH})
+    older = before(basic(), {KEY: PATCH})
     older["tables"].append(table("dropped"))
-    fields = on_base(basic(), {KEY: _PATCH}, older)
+    fields = on_base(basic(), {KEY: PATCH}, older)
     yield valid("base-arrays", "base-with-an-unsupported-entry", edits=later, **fields)
     later_delta: Json = {USER: {"delta.base_rows": 3, "delta.spliced": [{"array": "weight"}]}}
     yield valid(
-        "read-unknown-fields", "delta-of-1.2-in-1.1", edits=later_delta, **on_base(basic(), {KEY: _PATCH})
+        "read-unknown-fields", "delta-of-1.2-in-1.1", edits=later_delta, **on_base(basic(), {KEY: PATCH})
     )
 
 
@@ -178,7 +177,7 @@ def _splices() -> Iterator[ReaderCase]:
 
 def _spelling() -> Iterator[ReaderCase]:
     content = basic(ids=ids(_NUMBERS))
-    delta = _PATCH._replace(spliced=[Splice("ids/values", "ids/values", [[8, 0, 0], [9, -1, 0]], [18])])
+    delta = PATCH._replace(spliced=[Splice("ids/values", "ids/values", [[8, 0, 0], [9, -1, 0]], [18])])
     numbers = {
         "ids.stride": 4.0,
         "delta.rows": 3.0,

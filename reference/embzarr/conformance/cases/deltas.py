@@ -32,7 +32,8 @@ KEY, SUM = key_of("user"), "optimizer/sum"
 ID_MAP = ["id_map/raw_ids", "id_map/rows", "id_map/counts"]
 _IDS = ["ids/offsets", "ids/bytes", "ids/keys", "ids/rows", "ids/fences"]
 _ROWS = 1, 5, 6
-_PATCHED = {KEY: Delta(patched=["weight", SUM], rows=_ROWS)}
+PATCH = Delta(patched=["weight", SUM], rows=_ROWS)
+_PATCHED = {KEY: PATCH}
 _RUN, _ROOT = manifest_file("run"), manifest_file(BASE)
 
 
@@ -114,14 +115,12 @@ def _contents() -> Iterator[ReaderCase]:
     yield case("quantized-partly-inherited", packed, {KEY: Delta(["scale"])})
 
     mapped, named = basic(id_map=sorted_id_map()), basic(ids=ids(list("abcdefghi")))
-    yield case("id-map-inherited", mapped, {KEY: _PATCHED[KEY]._replace(inherited=ID_MAP)})
+    yield case("id-map-inherited", mapped, {KEY: PATCH._replace(inherited=ID_MAP)})
     other_map = before(basic(id_map=sorted_id_map(first_ids=(1, 2, 3))), _PATCHED)
     yield case("id-map-copied", mapped, _PATCHED, other_map)
-    yield case(
-        "id-map-partly-inherited", mapped, {KEY: _PATCHED[KEY]._replace(inherited=ID_MAP[1:])}, other_map
-    )
+    yield case("id-map-partly-inherited", mapped, {KEY: PATCH._replace(inherited=ID_MAP[1:])}, other_map)
     for with_ids in (
-        case("ids-inherited", named, {KEY: _PATCHED[KEY]._replace(inherited=_IDS)}),
+        case("ids-inherited", named, {KEY: PATCH._replace(inherited=_IDS)}),
         case("ids-copied", named, _PATCHED, before(basic(ids=ids(list("zbcdefgha"))), _PATCHED)),
     ):
         yield replace(with_ids, absent_ids={KEY: ["z"]})
@@ -139,7 +138,7 @@ def _contents() -> Iterator[ReaderCase]:
     yield case("slots-only-in-the-delta", basic(), {KEY: Delta(["weight"])}, bare)
     yield valid("patch-rows", "equal-to-the-base", **on_base(basic(), _PATCHED, basic()))
     for variant, rows in {"first": [0], "last": [8], "all": range(9), "every-other": range(0, 9, 2)}.items():
-        yield valid("patch-rows", variant, **on_base(basic(), {KEY: _PATCHED[KEY]._replace(rows=rows)}))
+        yield valid("patch-rows", variant, **on_base(basic(), {KEY: PATCH._replace(rows=rows)}))
 
 
 def _not_from_the_base() -> Iterator[ReaderCase]:
@@ -151,8 +150,8 @@ def _not_from_the_base() -> Iterator[ReaderCase]:
         bits = bits_of(array)
         bits[list(_ROWS)] = 0
         array["hex"] = bits.tobytes().hex()
-    yield case("rows-reset-to-zeros", reset, _PATCHED[KEY], basic())
-    yield case("rows-that-were-zeros", basic(), _PATCHED[KEY], reset)
+    yield case("rows-reset-to-zeros", reset, PATCH, basic())
+    yield case("rows-that-were-zeros", basic(), PATCH, reset)
 
     whole = Delta(["weight", SUM])
     yield replace(case("state-only-in-the-base", basic(), whole, with_state()), needs=("state",))
@@ -257,7 +256,7 @@ def _wrong_bases() -> Iterator[ReaderCase]:
         inherited = on_base(basic(), {KEY: Delta(["weight", SUM])})
         yield replace(case, variant=f"{case.variant}-inherited", layout=replace(case.layout, **inherited))
 
-    every_row = on_base(basic(), {KEY: _PATCHED[KEY]._replace(rows=range(9))})
+    every_row = on_base(basic(), {KEY: PATCH._replace(rows=range(9))})
     yield _fault("base-present", "gone-with-every-row-patched", _ROOT, afterwards=remove, **every_row)
 
     older = before(basic(), _PATCHED)
@@ -310,7 +309,7 @@ def _wrong_arrays() -> Iterator[ReaderCase]:
         "past-the-end": (1, 5, 9),
         "past-32-bits": (1, 5, 2**32 + 7),
     }.items():
-        fields = on_base(basic(), {KEY: _PATCHED[KEY]._replace(rows=rows)})
+        fields = on_base(basic(), {KEY: PATCH._replace(rows=rows)})
         yield _fault("patch-rows", variant, f"{USER}/patch/rows", **fields)
 
 

@@ -20,10 +20,9 @@ from embzarr.conformance.cases.content import (
     sorted_id_map,
     table,
 )
-from embzarr.conformance.cases.deltas import KEY, SUM, before, on_base
+from embzarr.conformance.cases.deltas import KEY, PATCH, SUM, before, on_base
 from embzarr.conformance.cases.encoder import BASE, DROP, Delta, Edits, Splice
 
-_PATCH = Delta(patched=["weight", SUM], rows=(1, 5, 6))
 _NAMES = ["ann", "bo", "cy", "dee", "\xe9d", "flo", "gus", "hal", "ida"]
 _PARTS = ["codes", "scale", "bias"]
 _RUNS = f"{USER}/patch/runs-0"
@@ -95,7 +94,7 @@ def cases() -> Iterator[ReaderCase]:
 def _with_ids(now: Sequence[Any], then: Sequence[Any]) -> tuple[Json, Json]:
     """The content and the layout of a delta whose ids are all spliced."""
     content, record = basic(ids=ids(now, stride=2)), ids(then)
-    deltas = {KEY: _PATCH._replace(spliced=all_spliced("ids", content["tables"][0]["ids"], record))}
+    deltas = {KEY: PATCH._replace(spliced=all_spliced("ids", content["tables"][0]["ids"], record))}
     return content, extended(content, deltas, before(basic(ids=record), deltas))
 
 
@@ -119,7 +118,7 @@ def _splices() -> Iterator[ReaderCase]:
     yield valid("splice-runs", "runs-in-columns", content, file=(2, 2), chunk=(1, 1), **layout)
 
     mapped, old_map = sorted_id_map(), sorted_id_map(first_ids=(1, 2, 3))
-    deltas = {KEY: _PATCH._replace(spliced=all_spliced("id_map", mapped, old_map))}
+    deltas = {KEY: PATCH._replace(spliced=all_spliced("id_map", mapped, old_map))}
     older = before(basic(id_map=old_map), deltas)
     yield valid("splice-runs", "id-map", content := basic(id_map=mapped), **extended(content, deltas, older))
     # Literals take an addend too, and need be neither in order nor all used.
@@ -136,14 +135,14 @@ def _grown() -> Iterator[ReaderCase]:
         older = first_rows(before(content, {key: delta}), delta.base_rows or 0)
         return valid("base-arrays", f"grown-{variant}", content, **extended(content, {key: delta}, older))
 
-    yield case("table", basic(), KEY, _PATCH._replace(rows=(1, 5, 7, 8), base_rows=7))
-    yield case("only-new-rows", basic(), KEY, _PATCH._replace(rows=range(3, 9), base_rows=3))
-    yield case("from-no-rows", basic(), KEY, _PATCH._replace(rows=range(9), base_rows=0))
+    yield case("table", basic(), KEY, PATCH._replace(rows=(1, 5, 7, 8), base_rows=7))
+    yield case("only-new-rows", basic(), KEY, PATCH._replace(rows=range(3, 9), base_rows=3))
+    yield case("from-no-rows", basic(), KEY, PATCH._replace(rows=range(9), base_rows=0))
     bias = checkpoint(dense=[dense("w", (9, 2), optimizer=optimizer("adagrad", (9, 2)))])
     yield case("dense", bias, "w", Delta(patched=["value"], rows=(0, 8), base_rows=8))
 
     def fault(rule: str, variant: str, file: str, rows: Sequence[int], held: int) -> ReaderCase:
-        deltas = {KEY: _PATCH._replace(rows=rows, base_rows=7)}
+        deltas = {KEY: PATCH._replace(rows=rows, base_rows=7)}
         layout = extended(basic(), deltas, first_rows(before(basic(), deltas), held))
         return replace(invalid(rule, variant, file, **layout), rows_at_fault={KEY: [7]})
 
@@ -156,20 +155,20 @@ def _other_patches() -> Iterator[ReaderCase]:
         now, other = quantized_table("user", 9, 7, bits), quantized_table("other", 9, 7, bits)["quantized"]
         parts = {name: bits_of(now["quantized"][name]) for name in _PARTS}
         for name, part in parts.items():
-            part[list(_PATCH.rows)] = bits_of(other[name])[list(_PATCH.rows)]
+            part[list(PATCH.rows)] = bits_of(other[name])[list(PATCH.rows)]
         then = now | {
             "quantized": other | {name: from_bits(other[name]["dtype"], parts[name]) for name in parts}
         }
-        layout = extended(checkpoint(now), {KEY: _PATCH._replace(patched=_PARTS)}, checkpoint(then))
+        layout = extended(checkpoint(now), {KEY: PATCH._replace(patched=_PARTS)}, checkpoint(then))
         yield valid("delta-arrays", f"{bits}-bit-rows-patched", checkpoint(now), **layout)
 
     content = basic(columns={"count": from_bits("int32", range(9)), "seen": random("float64", (9,), "seen")})
-    deltas = {KEY: Delta(["columns/seen"], ["columns/count", "weight"], _PATCH.rows)}
+    deltas = {KEY: Delta(["columns/seen"], ["columns/count", "weight"], PATCH.rows)}
     older = before(content, deltas)
     older["tables"][0]["columns"]["count"] = from_bits("int32", [0, 7, 2, 3, 4, 7, 7, 7, 8])
     yield valid("delta-arrays", "columns", content, **extended(content, deltas, older))
     hinted = {USER: {"delta.weights_differ": True}}
-    yield valid("delta-arrays", "weights-differ", edits=hinted, **extended(basic(), {KEY: _PATCH}))
+    yield valid("delta-arrays", "weights-differ", edits=hinted, **extended(basic(), {KEY: PATCH}))
 
 
 def _wrong_runs() -> Iterator[ReaderCase]:

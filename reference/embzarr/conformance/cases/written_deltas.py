@@ -17,6 +17,7 @@ from embzarr.conformance.cases.content import (
 )
 from embzarr.conformance.cases.deltas import KEY, on_base
 from embzarr.conformance.cases.encoder import Delta
+from embzarr.conformance.cases.invalid_tree import removing
 from embzarr.conformance.cases.job_state import with_state
 
 _SHAPE = 300, 4
@@ -66,9 +67,9 @@ def cases() -> Iterator[WriterCase]:
 
     file = f"{WEIGHT}/c.1.0"
     for rule, variant, base in (
-        ("base-present", "no-root", _base(old, afterwards=lambda files: files.pop("zarr.json"))),
+        ("base-present", "no-root", _base(old, afterwards=removing("zarr.json"))),
         ("base-kept", "managed", _base(old, edits={"run": {"managed_as": "base"}})),
-        ("base-kept", "file-lost", _base(old, afterwards=lambda files: files.pop(file))),
+        ("base-kept", "file-lost", _base(old, afterwards=removing(file))),
         ("base-kept", "file-cut", _base(old, afterwards=lambda files: files.update({file: b""}))),
         ("base-full", "a-delta", valid("", "", old, **on_base(old, {KEY: Delta(["weight"])}, path="../old"))),
     ):

@@ -155,13 +155,18 @@ def _read_folder(folder: SourceFiles) -> SourceContents | None:
 
 def _placeholders(contents: SourceContents, dump: Dump) -> list[KeyPath]:
     """A state dict has a stand-in for each hash table."""
+    names = "|".join(re.escape(table.name) for table in dump.tables)
+    placeholder = re.compile(rf"(^|\.)(embedding_bags|embeddings)\.(?P<name>{names})\.weight($|\.)")
+    modules: dict[str, dict[KeyPath, str]] = {}  # by the table's name, the module of each path that has it
+    for path in contents.leaves:
+        if match := placeholder.search(key := dotted(path)):
+            modules.setdefault(match["name"], {})[path] = key[: match.start()]
     found = []
     for table in dump.tables:
-        named = rf"(embedding_bags|embeddings)\.{re.escape(table.name)}\.weight($|\.)"
-        paths = [path for path in contents.leaves if re.search(rf"(^|\.){named}", dotted(path))]
+        named = modules.get(table.name, {})
         # Another module may have an ordinary table of the same name.
-        in_module = re.compile(rf"(^|\.){re.escape(table.module)}\.{named}")
-        found += [path for path in paths if in_module.search(dotted(path))] or paths
+        own = [path for path, module in named.items() if f".{module}".endswith(f".{table.module}")]
+        found += own if table.module and own else list(named)
     return found
 
 

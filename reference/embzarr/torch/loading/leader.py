@@ -176,7 +176,7 @@ class Leader:
         report = LoadReport(path=tree.store.location, step=record.step, metadata=record.metadata)
         report.warnings += [each.note for each in record.lost]
         for key in beside_entries:
-            if not options.dense or job.skips(key) or job.skips(options.renamed(key)):
+            if not options.dense or matching.is_skipped(key, job, options):
                 report.skipped.append(Note(key, "not asked for"))
         saved += [listing for key, listing in state.listings.items() if key in entries]
         pairing = matching.match(entries, saved, job, tuple(views[0].flexible), options, report)

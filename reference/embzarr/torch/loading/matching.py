@@ -48,7 +48,7 @@ def match(
         if listing.key not in paired
         and (options.tables is None if listing.section == TABLES else options.dense)
         and not listing.key.startswith(OPTIMIZER_PREFIX)
-        and not (job.skips(listing.key) or job.skips(options.renamed(listing.key)))
+        and not is_skipped(listing.key, job, options)
     ]
     pairs = {key: pairs[key] for key in wanted if key in pairs and not job.skips(pairs[key].key)}
     absent = [key for key in wanted if key not in pairs and not key.startswith(OPTIMIZER_PREFIX)]
@@ -93,6 +93,11 @@ def match(
 def _without(keys: Iterable[str], others: Iterable[str]) -> list[str]:
     left_out = set(others)
     return [key for key in keys if key not in left_out]
+
+
+def is_skipped(saved_key: str, job: Job, options: LoadOptions) -> bool:
+    """`skip=` may name it as it was saved, or as it is renamed."""
+    return job.skips(saved_key) or job.skips(options.renamed(saved_key))
 
 
 def check_complete(missing: Sequence[str], unexpected: Sequence[str], options: LoadOptions) -> None:

@@ -378,10 +378,7 @@ class StatePlanner:
     ) -> dict[str, Any]:
         """By live key."""
         values, renamed = dict(extra_state), self.options.renamed
-
-        def is_skipped(saved_key: str) -> bool:
-            return self.job.skips(saved_key) or self.job.skips(renamed(saved_key))
-
+        is_skipped = partial(matching.is_skipped, job=self.job, options=self.options)
         if MODEL in self.saved.manifest.values:
             values |= self.saved.value(MODEL, partial(self._restored, MODEL, present))
         if MODEL in self.saved.manifest.rank_values:
